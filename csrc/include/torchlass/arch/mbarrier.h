@@ -1,0 +1,70 @@
+#pragma once
+
+#include "torchlass/arch/cluster.h"
+
+namespace torchlass::arch {
+
+// A shared-memory barrier that counts arrivals and bytes (sm_90).
+class Mbarrier {
+ public:
+  TORCHLASS_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  // Makes the initialisation visible to TMA and to the cluster.
+  static TORCHLASS_DEVICE void fence_init() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  TORCHLASS_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  TORCHLASS_DEVICE void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(this, rank))
+                 : "memory");
+  }
+
+  // Writes `value` to block `rank`'s copy of `slot`, and counts its bytes on that block's barrier.
+  TORCHLASS_DEVICE void send_to_block(int rank, int* slot, int value) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+            peer_address(slot, rank)),
+        "r"(value), "r"(peer_address(this, rank))
+        : "memory");
+  }
+
+  // Returns once the phase of this parity is complete.
+  TORCHLASS_DEVICE void wait(int parity) {
+#ifdef TORCHLASS_DEBUG
+    // A wrong arrival or byte count would otherwise hang the GPU.
+    for (int tries = 0; !try_wait(parity); ++tries) {
+      if (tries == 1 << 20) __trap();
+    }
+#else
+    while (!try_wait(parity)) {
+    }
+#endif
+  }
+
+  TORCHLASS_DEVICE uint32_t address() const { return shared_address(this); }
+
+ private:
+  TORCHLASS_DEVICE bool try_wait(int parity) {
+    uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, "
+        "p; }"
+        : "=r"(done)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return done;
+  }
+
+  uint64_t state_;
+};
+
+}  // namespace torchlass::arch

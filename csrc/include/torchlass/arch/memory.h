@@ -1,0 +1,91 @@
+// Shared and global memory instructions of sm_80 and later.
+#pragma once
+
+#include <cstdint>
+
+#include "torchlass/core/array.h"
+
+namespace torchlass::arch {
+
+TORCHLASS_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Copies `bytes` (0 to 16) and fills the rest of the 16 with zeros.
+TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes)
+      : "memory");
+}
+
+TORCHLASS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+TORCHLASS_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+TORCHLASS_DEVICE void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+TORCHLASS_DEVICE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Two or four 8x8 matrices of 16-bit elements. Lane `l` gives the address of row `l % 8` of matrix
+// `l / 8`, and holds columns `2 * (l % 4)` and the next of row `l / 4` of each matrix.
+template <int kCount>
+using Matrices = Array<uint32_t, kCount>;
+
+#define TORCHLASS_LDMATRIX(modifier)                                                         \
+  if constexpr (kCount == 4) {                                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                            \
+                 : "r"(shared_address(row))                                                  \
+                 : "memory");                                                                \
+  } else {                                                                                   \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2" modifier ".shared.b16 {%0,%1}, [%2];"       \
+                 : "=r"(m[0]), "=r"(m[1])                                                    \
+                 : "r"(shared_address(row))                                                  \
+                 : "memory");                                                                \
+  }
+
+template <int kCount, bool kTranspose>
+TORCHLASS_DEVICE Matrices<kCount> ldmatrix(const void* row) {
+  Matrices<kCount> m;
+  if constexpr (kTranspose) {
+    TORCHLASS_LDMATRIX(".trans")
+  } else {
+    TORCHLASS_LDMATRIX("")
+  }
+  return m;
+}
+#undef TORCHLASS_LDMATRIX
+
+#define TORCHLASS_STMATRIX(modifier)                                            \
+  if constexpr (kCount == 4) {                                                  \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                       \
+                 ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)), \
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])                     \
+                 : "memory");                                                   \
+  } else {                                                                      \
+    asm volatile("stmatrix.sync.aligned.m8n8.x2" modifier                       \
+                 ".shared.b16 [%0], {%1,%2};" ::"r"(shared_address(row)),       \
+                 "r"(m[0]), "r"(m[1])                                           \
+                 : "memory");                                                   \
+  }
+
+// sm_90 and later.
+template <int kCount, bool kTranspose>
+TORCHLASS_DEVICE void stmatrix(void* row, const Matrices<kCount>& m) {
+  if constexpr (kTranspose) {
+    TORCHLASS_STMATRIX(".trans")
+  } else {
+    TORCHLASS_STMATRIX("")
+  }
+}
+#undef TORCHLASS_STMATRIX
+
+}  // namespace torchlass::arch

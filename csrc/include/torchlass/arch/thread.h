@@ -1,0 +1,72 @@
+// Who a thread is, and how it meets the others.
+#pragma once
+
+#include <cstdint>
+
+#include "torchlass/core/shape.h"
+
+namespace torchlass::arch {
+
+// Tells the compiler that all lanes hold the same value, so that it can use uniform registers.
+TORCHLASS_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+TORCHLASS_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
+// Read afresh on each call. Addresses derived from it then stay out of the main loop's registers.
+TORCHLASS_DEVICE int lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+
+// A register copy that the compiler cannot turn into an indexed load.
+TORCHLASS_DEVICE float opaque_copy(float value) {
+  float copy;
+  asm volatile("mov.b32 %0, %1;" : "=f"(copy) : "f"(value));
+  return copy;
+}
+
+// True in one lane of a converged warp, always the same one. sm_90 and later.
+TORCHLASS_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+TORCHLASS_DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+TORCHLASS_DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+template <int kRegisters>
+TORCHLASS_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+TORCHLASS_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A kernel that was launched early may not read or write global memory before this. It may
+// prefetch into L2, which is only a hint.
+TORCHLASS_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Waits likewise, then lets the stream's next kernel start its own set-up.
+TORCHLASS_DEVICE void follow_previous_kernel() {
+  wait_for_previous_kernel();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace torchlass::arch

@@ -1,0 +1,73 @@
+// The tensor memory accelerator (sm_90). Every map has three dimensions: column, row, batch.
+#pragma once
+
+#include <cuda.h>
+
+#include "torchlass/arch/mbarrier.h"
+#include "torchlass/core/shape.h"
+
+namespace torchlass::arch {
+
+// L2 eviction policies, as `createpolicy` encodes them.
+enum class CacheHint : uint64_t {
+  kNormal = 0x1000000000000000,
+  kEvictFirst = 0x12F0000000000000,
+};
+
+TORCHLASS_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+TORCHLASS_DEVICE void tma_load(void* shared, const CUtensorMap& map, int batch, Coord at,
+                               Mbarrier& full, CacheHint hint) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(batch), "r"(full.address()),
+      "l"(static_cast<uint64_t>(hint))
+      : "memory");
+}
+
+// The data and the byte count land at the same offsets in every block of the mask.
+TORCHLASS_DEVICE void tma_load_multicast(void* shared, const CUtensorMap& map, int batch, Coord at,
+                                         Mbarrier& full, CacheHint hint, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(at.col), "r"(at.row), "r"(batch), "r"(full.address()), "h"(blocks),
+      "l"(static_cast<uint64_t>(hint))
+      : "memory");
+}
+
+TORCHLASS_DEVICE void tma_prefetch(const CUtensorMap& map, int batch, Coord at, CacheHint hint) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
+          &map),
+      "r"(at.col), "r"(at.row), "r"(batch), "l"(static_cast<uint64_t>(hint))
+      : "memory");
+}
+
+TORCHLASS_DEVICE void tma_store(const CUtensorMap& map, int batch, Coord at, const void* shared) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.col), "r"(at.row), "r"(batch), "r"(shared_address(shared))
+      : "memory");
+}
+
+TORCHLASS_DEVICE void tma_store_commit() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Waits until all but the calling thread's last `kPending` groups have read their shared memory.
+template <int kPending>
+TORCHLASS_DEVICE void tma_store_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Every thread that wrote shared memory runs this before TMA or wgmma reads it.
+TORCHLASS_DEVICE void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace torchlass::arch

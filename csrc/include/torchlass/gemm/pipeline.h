@@ -1,0 +1,34 @@
+#pragma once
+
+#include "torchlass/arch/mbarrier.h"
+
+namespace torchlass::gemm {
+
+// A place in a ring of stages. The phase flips on each lap, and is never reset between tiles.
+template <int kStages>
+struct RingCursor {
+  int stage = 0, phase = 0;
+
+  TORCHLASS_HOST_DEVICE void operator++() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+};
+
+// The barriers between a block's producer and the consumers of every block that it multicasts to.
+template <int kStages>
+struct Pipeline {
+  using Cursor = RingCursor<kStages>;
+
+  arch::Mbarrier full[kStages], empty[kStages];
+
+  TORCHLASS_DEVICE void init(int stage, int consumer_warps) {
+    full[stage].init(1);
+    empty[stage].init(consumer_warps);
+  }
+
+  // Waiting for the phase before the first passes at once, which suits the empty ring.
+  TORCHLASS_DEVICE void wait_empty(Cursor at) { empty[at.stage].wait(at.phase ^ 1); }
+  TORCHLASS_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase); }
+};
+
+}  // namespace torchlass::gemm

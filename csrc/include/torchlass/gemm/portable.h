@@ -1,0 +1,183 @@
+// The portable kernel (sm_80 and later): a cp.async ring, ldmatrix and mma.sync, one tile per
+// block.
+#pragma once
+
+#include "torchlass/epilogue/by_output_type.h"
+#include "torchlass/epilogue/staged.h"
+#include "torchlass/gemm/launch.h"
+#include "torchlass/gemm/scheduler.h"
+#include "torchlass/warp/mma_tensor_op.h"
+
+namespace torchlass::gemm {
+
+// Moves one operand's tiles from global memory into the ring, a K tile at a time. Unless kAligned,
+// it reads single elements, and so takes any strides.
+template <class Element, class Layout, int kThreads, bool kAligned>
+class OperandStream {
+  using Traits = tile::TileTraits<Layout::kRows, Layout::kCols, kThreads>;
+  using Load =
+      tile::TileLoadIterator<Traits, Element,
+                             Layout::kTransposed ? tile::Advance::kRow : tile::Advance::kCol,
+                             tile::Space::kGlobal>;
+  using Store =
+      tile::TileStoreIterator<Traits, Element, tile::Advance::kStage, tile::Space::kShared, Layout>;
+  static_assert(Traits::active(kThreads - 1));
+
+ public:
+  using Params = typename Load::Params;
+
+  static Params lower(const Operand& operand) {
+    const Params params(operand.view.as<const Element>().transposed_if(Layout::kTransposed));
+    require(!kAligned || params.aligned, "this kernel needs operands with 16-byte aligned rows");
+    return params;
+  }
+
+  TORCHLASS_DEVICE OperandStream(const Params& params, const typename Store::Params& ring,
+                                 int batch, int mn, int k)
+      : from_(params, batch, Layout::stored_at(mn, k), threadIdx.x), to_(ring, threadIdx.x) {}
+
+  TORCHLASS_DEVICE void load_next() {
+    if constexpr (kAligned) {
+      tile::copy_async(from_, to_);
+    } else {
+      tile::copy(from_, to_);
+    }
+    ++from_;
+    ++to_;
+  }
+
+ private:
+  Load from_;
+  Store to_;
+};
+
+// Config gives Element, OutputOp, Tile, Warps (along M, N and K), kStages, kMajorA, kMajorB and
+// kAligned.
+template <class Config>
+struct PortableGemm {
+  using Element = typename Config::Element;
+  using OutputOp = typename Config::OutputOp;
+  using Tile = typename Config::Tile;
+  using Warps = typename Config::Warps;
+  static constexpr int kStages = Config::kStages;
+  static constexpr int kPartitionsK = Warps::kK;
+  static constexpr int kWarpsPerPartition = Warps::kM * Warps::kN;
+  static constexpr int kThreads = kWarpsPerPartition * kPartitionsK * kWarpSize;
+
+  using TileA = tile::OperandTile<Element, Tile::kM, Tile::kK, Config::kMajorA>;
+  using TileB = tile::OperandTile<Element, Tile::kN, Tile::kK, Config::kMajorB>;
+  using StreamA = OperandStream<Element, TileA, kThreads, Config::kAligned>;
+  using StreamB = OperandStream<Element, TileB, kThreads, Config::kAligned>;
+  static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes;
+  static_assert(kSharedBytes <= 99 * 1024, "consumer cards have 99 KB");
+
+  using WarpShape = Shape<Tile::kM / Warps::kM, Tile::kN / Warps::kN, Tile::kK / kPartitionsK>;
+  using Mma = warp::MmaTensorOp<WarpShape, warp::MmaTensorOpPolicy<arch::MmaSync<Element>>>;
+  using Map = typename Mma::Map;
+  static constexpr int kSubsteps = WarpShape::kK / Mma::kDepth;
+  static_assert(kSubsteps % 2 == 0, "two sets of fragments take turns");
+
+  // The epilogues reuse the ring. A tile that partitions K is too small to gain from staging.
+  template <class Out>
+  using Direct = epilogue::DirectEpilogueTensorOp<
+      Map, epilogue::DirectOutput<OutputOp, Element, epilogue::RoundToNearest<Out>>, false,
+      kWarpsPerPartition, kPartitionsK>;
+  using Staged =
+      epilogue::StagedEpilogue<epilogue::StagedEpilogueTraits<Element, Map, OutputOp, false, false,
+                                                              kSharedBytes / kWarpsPerPartition>>;
+  using Epilogue =
+      epilogue::ByOutputType<std::conditional_t<(kPartitionsK > 1), Direct<Element>, Staged>,
+                             Direct<float>>;
+  static_assert(Direct<float>::kSharedBytes <= kSharedBytes);
+
+  struct Params {
+    TileScheduler scheduler;
+    typename StreamA::Params a;
+    typename StreamB::Params b;
+    typename Epilogue::Params epilogue;
+
+    Params(const Arguments& args, const Schedule& schedule)
+        : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
+          a(StreamA::lower(args.a)),
+          b(StreamB::lower(args.b)),
+          epilogue(args.epilogue) {
+      require(scheduler.cluster_size() == 1, "the portable kernel has no clusters");
+    }
+  };
+
+  static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
+    const WorkTile work = params.scheduler.work(blockIdx.x, {}, 0);
+    const int warp = arch::warp_index(), lane = threadIdx.x % kWarpSize;
+    const Coord warp_origin{warp % Warps::kM * WarpShape::kM,
+                            warp / Warps::kM % Warps::kN * WarpShape::kN};
+    const int warp_k = kPartitionsK > 1 ? warp / kWarpsPerPartition * WarpShape::kK : 0;
+
+    const int first_k = work.first_step * Tile::kK;
+    StreamA a(params.a, {ring, kStageBytes, kStages}, work.batch, work.origin.row, first_k);
+    StreamB b(params.b, {ring + TileA::kBytes, kStageBytes, kStages}, work.batch, work.origin.col,
+              first_k);
+    // Commits even when nothing is left, so that the count of pending groups stays the same.
+    const auto load_stage = [&](int step) {
+      if (step < work.steps) a.load_next(), b.load_next();
+      arch::cp_async_commit();
+    };
+    const auto wait_for_stage = [] {
+      arch::cp_async_wait<kStages - 2>();
+      __syncthreads();
+    };
+
+    typename Mma::Accumulators d{};
+    typename Mma::Fragments fragments[2];
+    int stage = 0;
+    const auto load_fragments = [&](int substep) {
+      const char* tiles = ring + stage * kStageBytes;
+      Mma::template load<TileA, TileB>(fragments[substep % 2], tiles, tiles + TileA::kBytes,
+                                       warp_origin, warp_k + substep * Mma::kDepth, lane);
+    };
+
+    TORCHLASS_NO_UNROLL
+    for (int step = 0; step < kStages - 1; ++step) load_stage(step);
+    wait_for_stage();
+    load_fragments(0);
+
+    // Fragments are read one substep ahead of their use, across the stage boundary too.
+    TORCHLASS_NO_UNROLL
+    for (int step = 0; step < work.steps; ++step) {
+      TORCHLASS_UNROLL
+      for (int substep = 0; substep < kSubsteps; ++substep) {
+        if (substep == kSubsteps - 1) {
+          wait_for_stage();
+          stage = stage + 1 == kStages ? 0 : stage + 1;
+        }
+        load_fragments((substep + 1) % kSubsteps);
+        Mma::multiply(d, fragments[substep % 2]);
+        if (substep == 0) load_stage(step + kStages - 1);
+      }
+    }
+
+    __syncthreads();
+    Epilogue(params.epilogue, ring, warp)(d, work.output_plane, work.origin + warp_origin);
+  }
+};
+
+template <class Config>
+__global__ void __launch_bounds__(PortableGemm<Config>::kThreads, 2)
+    portable(const __grid_constant__ typename PortableGemm<Config>::Params params) {
+  extern __shared__ __align__(1024) char shared[];
+  PortableGemm<Config>::run(params, shared);
+}
+
+template <class Config>
+constexpr Kernel portable_kernel(const char* name) {
+  using Gemm = PortableGemm<Config>;
+  return {name,
+          [](int) { return prepare(portable<Config>, Gemm::kThreads, Gemm::kSharedBytes, 1); },
+          [](const Arguments& args, const Schedule& schedule, int, cudaStream_t stream) {
+            const typename Gemm::Params params(args, schedule);
+            launch(portable<Config>, params,
+                   {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes}, stream);
+          }};
+}
+
+}  // namespace torchlass::gemm

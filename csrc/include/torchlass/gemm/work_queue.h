@@ -1,0 +1,54 @@
+#pragma once
+
+#include "torchlass/arch/mbarrier.h"
+
+namespace torchlass::gemm {
+
+// Hands a persistent cluster its units. One thread in each block calls `next`.
+//
+// With no counter, clusters stride through the units. With one, the first block draws each unit and
+// posts it to the others, so that a cluster that starts late, behind another stream's kernel, finds
+// the work done.
+class WorkQueue {
+ public:
+  struct Mailbox {
+    arch::Mbarrier posted, collected;
+    int unit;
+
+    TORCHLASS_DEVICE void init(int cluster_size) {
+      posted.init(1);
+      collected.init(larger(cluster_size - 1, 1));
+    }
+  };
+
+  TORCHLASS_DEVICE WorkQueue(Mailbox& mailbox, unsigned* counter, int units, int cluster_size)
+      : mailbox_(mailbox), counter_(counter), units_(units), cluster_size_(cluster_size) {}
+
+  // A value of `units` or more means that there is no more work.
+  TORCHLASS_DEVICE int next() {
+    const int turn = turns_++;
+    if (!counter_) return arch::cluster_index() + turn * arch::cluster_count();
+
+    if (arch::cluster_rank() > 0) {
+      mailbox_.posted.arrive_expecting(sizeof(int));
+      mailbox_.posted.wait(turn % 2);
+      const int unit = mailbox_.unit;
+      mailbox_.collected.arrive_in_block(0);
+      return unit;
+    }
+    // Every cluster draws one blank, and the last blank wraps the counter back to zero.
+    const int unit = atomicInc(counter_, units_ + arch::cluster_count() - 1);
+    if (cluster_size_ > 1) mailbox_.collected.wait(turn % 2 ^ 1);
+    TORCHLASS_NO_UNROLL
+    for (int rank = 1; rank < cluster_size_; ++rank)
+      mailbox_.posted.send_to_block(rank, &mailbox_.unit, unit);
+    return unit;
+  }
+
+ private:
+  Mailbox& mailbox_;
+  unsigned* counter_;
+  int units_, cluster_size_, turns_ = 0;
+};
+
+}  // namespace torchlass::gemm

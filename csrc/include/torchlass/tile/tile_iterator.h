@@ -1,0 +1,170 @@
+// Iterators that let a group of threads move a tile, 16 bytes per access.
+#pragma once
+
+#include "torchlass/arch/memory.h"
+#include "torchlass/core/chunk.h"
+#include "torchlass/core/tensor_ref.h"
+
+namespace torchlass::tile {
+
+enum class Space { kGlobal, kShared };
+
+// Where `++` moves the tile. A shared iterator moves round the stages of a ring instead.
+enum class Advance { kRow, kCol, kStage };
+
+// Which thread accesses what: neighbouring threads take neighbouring chunks of a row.
+template <int Rows, int Cols, int kThreads>
+struct TileTraits {
+  static constexpr int kRows = Rows, kCols = Cols;
+  static constexpr int kThreadsPerRow = kCols / Chunk::kElements;
+  static constexpr int kRowsPerAccess = kThreads / kThreadsPerRow;
+  static constexpr int kAccesses = ceil_div(kRows, kRowsPerAccess);
+  static_assert(kCols % Chunk::kElements == 0 && kThreads % kThreadsPerRow == 0);
+  static_assert(kRows % kRowsPerAccess == 0 || kAccesses == 1);
+
+  static TORCHLASS_HOST_DEVICE constexpr Coord coord(unsigned thread, int access = 0) {
+    return {static_cast<int>(thread / kThreadsPerRow) + access * kRowsPerAccess,
+            static_cast<int>(thread % kThreadsPerRow) * Chunk::kElements};
+  }
+
+  // False for the threads that a small tile leaves without work.
+  static TORCHLASS_HOST_DEVICE constexpr bool active(int thread) {
+    return kRows >= kRowsPerAccess || coord(thread).row < kRows;
+  }
+};
+
+// A thread's position in a tile: the part that load and store iterators share.
+template <class Traits, class Element, Advance kAdvance, Space kSpace, class Layout>
+class TileCursor;
+
+template <class Traits, class Element, Advance kAdvance>
+class TileCursor<Traits, Element, kAdvance, Space::kGlobal, void> {
+ public:
+  struct Params {
+    TensorRef<Element> ref;
+    Coord extent;
+    int64_t access_increment = 0, advance_increment = 0;
+    bool aligned = false;
+
+    Params() = default;
+    explicit Params(const TensorView<Element>& view)
+        : ref(view.ref),
+          extent(view.extent),
+          access_increment(Traits::kRowsPerAccess * ref.stride.row),
+          advance_increment(kStepRows * ref.stride.row + kStepCols * ref.stride.col),
+          aligned(ref.rows_aligned_to(Chunk::kElements, sizeof(Element))) {}
+  };
+
+  TORCHLASS_HOST_DEVICE TileCursor(const Params& params, int batch, Coord origin, int thread)
+      : params_(params) {
+    const Coord at = origin + Traits::coord(thread);
+    pointer_ = params.ref.pointer(batch, at);
+    left_ = {params.extent.row - at.row, params.extent.col - at.col};
+  }
+
+  TORCHLASS_HOST_DEVICE Element* pointer(int access) const {
+    return pointer_ + access * params_.access_increment;
+  }
+
+  // How many of this access's eight elements lie inside the tensor.
+  TORCHLASS_HOST_DEVICE int valid(int access) const {
+    const int cols = larger(0, smaller(left_.col, int{Chunk::kElements}));
+    return access * Traits::kRowsPerAccess < left_.row ? cols : 0;
+  }
+
+  TORCHLASS_HOST_DEVICE void operator++() {
+    pointer_ += params_.advance_increment;
+    left_ = {left_.row - kStepRows, left_.col - kStepCols};
+  }
+
+ protected:
+  static constexpr int kStepRows = kAdvance == Advance::kRow ? Traits::kRows : 0;
+  static constexpr int kStepCols = kAdvance == Advance::kCol ? Traits::kCols : 0;
+
+  const Params& params_;
+  Element* pointer_;
+  Coord left_;
+};
+
+template <class Traits, class Element, class Layout>
+class TileCursor<Traits, Element, Advance::kStage, Space::kShared, Layout> {
+ public:
+  struct Params {
+    char* storage;
+    int stage_bytes = 0, stages = 1;
+  };
+
+  TORCHLASS_HOST_DEVICE TileCursor(const Params& params, int thread)
+      : params_(params), thread_(thread) {}
+
+  TORCHLASS_HOST_DEVICE Chunk* pointer(int access) const {
+    // Rows that are a whole swizzle period apart differ by a constant.
+    constexpr bool kPeriodic = Traits::kRowsPerAccess % 8 == 0;
+    const int offset = kPeriodic ? Layout::offset(Traits::coord(thread_)) +
+                                       Layout::offset(Traits::coord(0, access))
+                                 : Layout::offset(Traits::coord(thread_, access));
+    return reinterpret_cast<Chunk*>(params_.storage + stage_offset_ + offset);
+  }
+
+  TORCHLASS_HOST_DEVICE void operator++() {
+    stage_offset_ += params_.stage_bytes;
+    if (stage_offset_ == params_.stages * params_.stage_bytes) stage_offset_ = 0;
+  }
+
+ private:
+  Params params_;
+  int thread_, stage_offset_ = 0;
+};
+
+// Reads a tile. In global memory any strides will do, and what lies past an edge reads as zero.
+// `Layout` is the SharedTile, and so the swizzle, of a tile in shared memory.
+template <class Traits_, class Element, Advance kAdvance, Space kSpace, class Layout = void>
+struct TileLoadIterator : TileCursor<Traits_, const Element, kAdvance, kSpace, Layout> {
+  using Traits = Traits_;
+  using TileCursor<Traits, const Element, kAdvance, kSpace, Layout>::TileCursor;
+
+  TORCHLASS_HOST_DEVICE Chunk load(int access) const {
+    if constexpr (kSpace == Space::kShared) {
+      return *this->pointer(access);
+    } else {
+      return Chunk::gather(this->pointer(access), this->params_.ref.stride.col,
+                           this->valid(access));
+    }
+  }
+};
+
+// Writes a tile. In global memory the rows must be aligned, and nothing past an edge is written.
+template <class Traits_, class Element, Advance kAdvance, Space kSpace, class Layout = void>
+struct TileStoreIterator : TileCursor<Traits_, Element, kAdvance, kSpace, Layout> {
+  using Traits = Traits_;
+  using TileCursor<Traits, Element, kAdvance, kSpace, Layout>::TileCursor;
+
+  TORCHLASS_HOST_DEVICE void store(int access, const Chunk& chunk) const {
+    if constexpr (kSpace == Space::kShared) {
+      *this->pointer(access) = chunk;
+    } else {
+      chunk.store(this->pointer(access), 0, this->valid(access));
+    }
+  }
+};
+
+// Moves one tile through registers.
+template <class Load, class Store>
+TORCHLASS_HOST_DEVICE void copy(const Load& from, const Store& to) {
+  TORCHLASS_UNROLL
+  for (int access = 0; access < Load::Traits::kAccesses; ++access) {
+    to.store(access, from.load(access));
+  }
+}
+
+// Starts moving one tile from aligned global memory to shared memory.
+template <class Load, class Store>
+TORCHLASS_DEVICE void copy_async(const Load& from, const Store& to) {
+  TORCHLASS_UNROLL
+  for (int access = 0; access < Load::Traits::kAccesses; ++access) {
+    arch::cp_async(to.pointer(access), from.pointer(access),
+                   from.valid(access) * sizeof(*from.pointer(access)));
+  }
+}
+
+}  // namespace torchlass::tile

@@ -1,0 +1,50 @@
+#include "registry.h"
+
+#include <map>
+
+#include "runtime.h"
+#include "torchlass/core/status.h"
+
+namespace torchlass::runtime {
+namespace {
+
+std::map<std::string_view, const gemm::Kernel*>& registry() {
+  static std::map<std::string_view, const gemm::Kernel*> kernels;
+  return kernels;
+}
+
+const gemm::Kernel& find_kernel(std::string_view name) {
+  const auto found = registry().find(name);
+  if (found == registry().end()) {
+    throw std::runtime_error("torchlass: the kernel " + std::string(name) +
+                             " is on the menu but not in this build; install torchlass again");
+  }
+  return *found->second;
+}
+
+}  // namespace
+
+Registration::Registration(std::span<const gemm::Kernel> kernels) {
+  for (const gemm::Kernel& kernel : kernels) registry()[kernel.name] = &kernel;
+}
+
+std::vector<std::string> kernel_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, kernel] : registry()) names.emplace_back(name);
+  return names;
+}
+
+int resident_clusters(std::string_view kernel, int device, int cluster_size) {
+  check_cuda(cudaSetDevice(device), "selecting the device");
+  return find_kernel(kernel).prepare(cluster_size);
+}
+
+Plan make_plan(std::string_view kernel, int device, const gemm::Schedule& schedule,
+               bool dynamic_tiles) {
+  const int size = schedule.cluster.row * schedule.cluster.col * schedule.cluster_splits;
+  const int resident = resident_clusters(kernel, device, size);
+  require(resident > 0, "this device has no room for a cluster of that size");
+  return {&find_kernel(kernel), resident, schedule, dynamic_tiles};
+}
+
+}  // namespace torchlass::runtime

@@ -1,0 +1,45 @@
+// The kernel library's interface. Nothing behind it depends on torch.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "torchlass/gemm/arguments.h"
+
+#pragma GCC visibility push(default)
+namespace torchlass::runtime {
+
+enum class DType { kFloat16, kBFloat16 };
+
+struct Stream {
+  int device;
+  cudaStream_t handle;
+};
+
+// A kernel that is ready on one device, with its run-time choices.
+struct Plan {
+  const gemm::Kernel* kernel;
+  int resident_clusters;
+  gemm::Schedule schedule;
+  bool dynamic_tiles;
+};
+
+std::vector<std::string> kernel_names();
+
+// How many clusters of this kernel and size the device holds at once.
+int resident_clusters(std::string_view kernel, int device, int cluster_size);
+
+Plan make_plan(std::string_view kernel, int device, const gemm::Schedule& schedule,
+               bool dynamic_tiles);
+
+size_t workspace_bytes(const Plan& plan, const gemm::Arguments& args);
+
+void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* workspace,
+         Stream stream);
+
+// Copies 16-bit elements. The rows of `to` are aligned, and have room for whole 16-byte chunks.
+void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream);
+
+}  // namespace torchlass::runtime
+#pragma GCC visibility pop

@@ -1,0 +1,94 @@
+#include "gemm_call.h"
+
+namespace torchlass::binding {
+namespace {
+
+// Leaves room for the tiles that hang over an edge.
+constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 4096;
+
+int checked_extent(int64_t size) {
+  TORCH_CHECK(size <= kMaxExtent, "torchlass: a GEMM dimension may be at most ", kMaxExtent,
+              ", got ", size);
+  return size;
+}
+
+// All leading dimensions as rows of one matrix. This copies only if they are not evenly spaced.
+TensorView<const void> folded_view(const at::Tensor& tensor, std::vector<at::Tensor>& copies) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  int64_t rows = 1, row_stride = 0;
+  for (int dim = tensor.dim() - 2; dim >= 0; --dim) {
+    if (sizes[dim] == 1) continue;
+    if (rows == 1) row_stride = strides[dim];
+    if (strides[dim] != rows * row_stride && tensor.numel() > 0) {
+      return folded_view(copies.emplace_back(tensor.contiguous()), copies);
+    }
+    rows *= sizes[dim];
+  }
+  return {{tensor.const_data_ptr(), {0, row_stride, strides.back()}},
+          {checked_extent(rows), checked_extent(sizes.back())}};
+}
+
+// A dimension of size one may have any stride, so give it the one that suits `major`.
+gemm::Operand as_major(TensorView<const void> view, Major major) {
+  view = view.transposed_if(major == Major::kMN);
+  if (view.extent.col == 1) view.ref.stride.col = 1;
+  if (view.extent.row == 1) view.ref.stride.row = aligned_stride(view.extent.col);
+  return {view.transposed_if(major == Major::kMN), major};
+}
+
+gemm::Operand classify(const TensorView<const void>& view) {
+  const gemm::Operand by_k = as_major(view, Major::kK), by_mn = as_major(view, Major::kMN);
+  if (is_aligned(by_k)) return by_k;
+  if (is_aligned(by_mn) && view.extent.row > 1) return by_mn;
+  const bool k_is_nearer = view.extent.col > 1 && view.ref.stride.col <= view.ref.stride.row;
+  return view.extent.row == 1 || k_is_nearer ? by_k : by_mn;
+}
+
+}  // namespace
+
+TensorView<const void> matrix_view(const at::Tensor& tensor) {
+  const int batches = tensor.dim() == 3 ? checked_extent(tensor.size(0)) : 1;
+  return {{tensor.const_data_ptr(),
+           {batches > 1 ? tensor.stride(0) : 0, tensor.stride(-2), tensor.stride(-1)}},
+          {checked_extent(tensor.size(-2)), checked_extent(tensor.size(-1))},
+          batches};
+}
+
+bool is_aligned(const gemm::Operand& operand) {
+  const auto stored = operand.view.transposed_if(operand.major == Major::kMN);
+  return stored.ref.rows_aligned_to(8, 2) && stored.ref.stride.row >= stored.extent.col;
+}
+
+LoweredCall lower(const GemmCall& call) {
+  LoweredCall lowered;
+  const auto view = [&](const at::Tensor& tensor) {
+    return call.b.dim() == 3 ? matrix_view(tensor) : folded_view(tensor, lowered.copies);
+  };
+  gemm::Arguments& args = lowered.args;
+  args.a = classify(view(call.a));
+  args.b = classify(matrix_view(call.b));
+
+  epilogue::Arguments& io = args.epilogue;
+  io.extent = {args.a.view.extent.row, args.b.view.extent.row};
+  io.batches = args.a.view.batches;
+  io.scalars = call.scalars;
+  io.float_output = call.outputs[0].scalar_type() == at::kFloat;
+  for (int i = 0; i < call.outputs.kSize; ++i) {
+    if (!call.outputs[i].defined()) continue;
+    const auto ref = as_major(view(call.outputs[i]), Major::kK).view.ref;
+    io.outputs[i] = {call.outputs[i].mutable_data_ptr(), ref.stride};
+  }
+  for (int i = 0; i < call.sources.kSize; ++i) {
+    const at::Tensor& source = call.sources[i];
+    if (!source.defined()) continue;
+    const auto sizes = call.outputs[0].sizes();
+    io.sources[i] = view(source.sizes() == sizes ? source : source.expand(sizes)).ref;
+  }
+  for (int i = 0; i < call.vectors.kSize; ++i) {
+    const at::Tensor& vector = call.vectors[i];
+    if (vector.defined()) io.vectors[i] = {vector.const_data_ptr(), {0, 0, vector.stride(0)}};
+  }
+  return lowered;
+}
+
+}  // namespace torchlass::binding

@@ -1,0 +1,152 @@
+#include "operators.h"
+
+#include <ATen/native/Resize.h>
+#include <ATen/ops/_unsafe_view.h>
+#include <torch/library.h>
+
+#include "checks.h"
+
+namespace torchlass::binding {
+namespace {
+
+bool wants_float(const at::Tensor& input, OptionalDType out_dtype) {
+  TORCH_CHECK(!out_dtype || out_dtype == at::kFloat || out_dtype == input.scalar_type(),
+              "torchlass: out_dtype must be float32 or the input's dtype ", input.scalar_type(),
+              ", got ", *out_dtype);
+  return out_dtype == at::kFloat;
+}
+
+// A tensor to add to a @ b.mT: the kernels' bias if it is one row, and otherwise their source.
+struct Addend {
+  OptionalTensor bias, source;
+
+  Addend() = default;
+  Addend(const char* name, const at::Tensor& tensor, const at::Tensor& a, const at::Tensor& b,
+         double beta, bool float_output) {
+    const bool is_float = float_output && tensor.scalar_type() == at::kFloat;
+    check_same_device(name, tensor, a);
+    if (!is_float) check_dtype(name, tensor, a.scalar_type());
+    if (tensor.dim() == 1 && tensor.sym_size(0) == b.sym_size(0) && beta == 1 && !is_float) {
+      bias = tensor;
+    } else {
+      check_broadcasts(name, tensor, product_sizes(a, b));
+      source = float_output ? tensor.to(at::kFloat) : tensor;
+    }
+  }
+};
+
+at::Tensor addmm_weight(const at::Tensor& mat1, const at::Tensor& mat2) {
+  TORCH_CHECK(mat1.dim() == 2 && mat2.dim() == 2,
+              "torchlass: mat1 and mat2 must be matrices, but have shapes ", mat1.sym_sizes(),
+              " and ", mat2.sym_sizes());
+  check_operands(mat1, "mat2", mat2, 0);
+  return mat2.t();
+}
+
+void prepare_out(const at::Tensor& out, const at::Tensor& input, bool float_output,
+                 c10::SymIntArrayRef sizes) {
+  check_same_device("out", out, input);
+  check_dtype("out", out, float_output ? at::kFloat : input.scalar_type());
+  at::native::resize_output_symint(out, sizes);
+}
+
+}  // namespace
+
+at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
+                  OptionalDType out_dtype, std::string_view config) {
+  check_operands(input, "the weight", weight, -1);
+  TORCH_CHECK(weight.dim() <= 2,
+              "torchlass: the weight must have one or two dimensions, but has shape ",
+              weight.sym_sizes());
+  if (weight.dim() == 1) {
+    const OptionalTensor column = bias ? OptionalTensor(bias->unsqueeze(-1)) : bias;
+    return linear(input, weight.unsqueeze(0), column, out_dtype, config).squeeze(-1);
+  }
+  const bool float_output = wants_float(input, out_dtype);
+  const Addend addend = bias ? Addend("the bias", *bias, input, weight, 1, float_output) : Addend();
+  return ops::gemm(input, weight, addend.bias, addend.source, 1, 1, float_output, config, true);
+}
+
+MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other) {
+  check_operands(input, "other", other, other.dim() > 1 ? -2 : -1);
+  const auto rows = input.sym_sizes().slice(0, input.dim() - 1);
+  if (other.dim() == 1) return {input, other.unsqueeze(0), c10::SymDimVector(rows)};
+  if (other.dim() == 2) {
+    const at::Tensor b = other.t();
+    return {input, b, product_sizes(input, b)};
+  }
+
+  const at::Tensor matrices = input.dim() == 1 ? input.unsqueeze(0) : input;
+  const auto batch_of = [](const at::Tensor& tensor) {
+    return tensor.sym_sizes().slice(0, tensor.dim() - 2);
+  };
+  c10::SymDimVector sizes = at::infer_size_symdimvector(batch_of(matrices), batch_of(other));
+  c10::SymInt batches = 1;
+  for (const c10::SymInt& size : sizes) batches *= size;
+  const auto as_batch = [&](const at::Tensor& tensor) {
+    c10::SymDimVector expanded = sizes;
+    expanded.append({tensor.sym_size(-2), tensor.sym_size(-1)});
+    return tensor.expand_symint(expanded).reshape_symint(
+        {batches, tensor.sym_size(-2), tensor.sym_size(-1)});
+  };
+  const at::Tensor a = as_batch(matrices), b = as_batch(other).mT();
+  if (input.dim() > 1) sizes.push_back(input.sym_size(-2));
+  sizes.push_back(other.sym_size(-1));
+  return {a, b, sizes};
+}
+
+at::Tensor matmul(const at::Tensor& input, const at::Tensor& other, OptionalDType out_dtype,
+                  std::string_view config) {
+  const auto [a, b, sizes] = matmul_operands(input, other);
+  const at::Tensor product =
+      ops::gemm(a, b, {}, {}, 1, 0, wants_float(input, out_dtype), config, true);
+  return product.dim() == std::ssize(sizes) ? product : at::_unsafe_view_symint(product, sizes);
+}
+
+void matmul_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor& other,
+                 OptionalDType out_dtype, std::string_view config) {
+  const auto [a, b, sizes] = matmul_operands(input, other);
+  prepare_out(out, input, wants_float(input, out_dtype), sizes);
+  // This is a view unless out's strides forbid it.
+  const at::Tensor folded = out.reshape_symint(product_sizes(a, b));
+  ops::gemm_into(folded, a, b, {}, {}, 1, 0, config);
+  if (!folded.is_alias_of(out)) out.copy_(folded.view_symint(sizes));
+}
+
+at::Tensor addmm(const at::Tensor& input, const at::Tensor& mat1, const at::Tensor& mat2,
+                 double beta, double alpha, OptionalDType out_dtype, std::string_view config) {
+  const at::Tensor b = addmm_weight(mat1, mat2);
+  const bool float_output = wants_float(mat1, out_dtype);
+  const Addend addend("input", input, mat1, b, beta, float_output);
+  return ops::gemm(mat1, b, addend.bias, addend.source, alpha, beta, float_output, config, true);
+}
+
+void addmm_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor& mat1,
+                const at::Tensor& mat2, double beta, double alpha, OptionalDType out_dtype,
+                std::string_view config) {
+  const at::Tensor b = addmm_weight(mat1, mat2);
+  const bool float_output = wants_float(mat1, out_dtype);
+  const Addend addend("input", input, mat1, b, beta, float_output);
+  prepare_out(out, mat1, float_output, product_sizes(mat1, b));
+  ops::gemm_into(out, mat1, b, addend.bias, addend.source, alpha, beta, config);
+}
+
+TORCH_LIBRARY_FRAGMENT(torchlass, library) {
+  library.def(
+      "linear(Tensor input, Tensor weight, Tensor? bias=None, ScalarType? out_dtype=None, str "
+      "config='') -> Tensor");
+  library.def(
+      "matmul(Tensor input, Tensor other, ScalarType? out_dtype=None, str config='') -> Tensor");
+  library.def(
+      "addmm(Tensor input, Tensor mat1, Tensor mat2, float beta=1., float alpha=1., ScalarType? "
+      "out_dtype=None, "
+      "str config='') -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(torchlass, CompositeImplicitAutograd, library) {
+  library.impl("linear", TORCH_FN(linear));
+  library.impl("matmul", TORCH_FN(matmul));
+  library.impl("addmm", TORCH_FN(addmm));
+}
+
+}  // namespace torchlass::binding

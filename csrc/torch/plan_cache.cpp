@@ -1,0 +1,68 @@
+#include "plan_cache.h"
+
+#include <c10/util/hash.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+namespace torchlass::binding {
+namespace {
+
+using Key = std::tuple<int, Problem, std::string, bool>;
+
+constexpr size_t kMaxPlans = 1 << 14;
+
+PythonHooks python;
+std::atomic<bool> recording;
+std::mutex mutex;
+std::unordered_map<Key, std::shared_ptr<const ChosenPlan>, c10::hash<Key>> plans;
+
+std::shared_ptr<const ChosenPlan> cached(const Key& key) {
+  const std::lock_guard lock(mutex);
+  const auto found = plans.find(key);
+  return found == plans.end() ? nullptr : found->second;
+}
+
+}  // namespace
+
+Problem describe(const GemmCall& call, const gemm::Arguments& args) {
+  const epilogue::Arguments& io = args.epilogue;
+  return {call.a.scalar_type() == at::kBFloat16,
+          io.batches,
+          io.extent.row,
+          io.extent.col,
+          args.depth(),
+          args.a.major == Major::kK,
+          args.b.major == Major::kK,
+          is_aligned(args.a),
+          is_aligned(args.b),
+          io.extent.col % 8 == 0 && io.outputs[0].rows_aligned_to(8, 2),
+          io.float_output};
+}
+
+void set_python_hooks(PythonHooks hooks) { python = hooks; }
+
+void set_recording(bool enabled) { recording = enabled; }
+
+void clear_plans() {
+  const std::lock_guard lock(mutex);
+  plans.clear();
+}
+
+std::shared_ptr<const ChosenPlan> find_plan(int device, const Problem& problem,
+                                            ConfigRequest config) {
+  const Key key{device, problem, config.text, config.required && !config.text.empty()};
+  std::shared_ptr<const ChosenPlan> plan = cached(key);
+  if (!plan) {
+    // Python takes the GIL, whose holder may be waiting for this lock, so it is not held here.
+    plan = std::make_shared<const ChosenPlan>(python.choose(device, problem, config));
+    const std::lock_guard lock(mutex);
+    if (plans.size() == kMaxPlans) plans.clear();
+    plans.emplace(key, plan);
+  }
+  if (recording) python.observe(problem, *plan);
+  return plan;
+}
+
+}  // namespace torchlass::binding

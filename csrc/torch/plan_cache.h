@@ -1,0 +1,38 @@
+// Remembers what Python chose for each problem.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <tuple>
+
+#include "../runtime/runtime.h"
+#include "gemm_call.h"
+
+namespace torchlass::binding {
+
+// The fields of Python's Problem, in order: dtype, batch, m, n, k, whether a and b are K-major,
+// whether a, b and the output are aligned, and whether the output is float32.
+using Problem = std::tuple<int, int, int, int, int, bool, bool, bool, bool, bool, bool>;
+
+Problem describe(const GemmCall& call, const gemm::Arguments& args);
+
+struct ChosenPlan {
+  runtime::Plan plan;
+  bool needs_aligned_operands;
+  std::string config;
+};
+
+// Calls into Python. The module sets them once, at import.
+struct PythonHooks {
+  ChosenPlan (*choose)(int device, const Problem&, ConfigRequest);
+  void (*observe)(const Problem&, const ChosenPlan&);
+};
+void set_python_hooks(PythonHooks hooks);
+
+void set_recording(bool enabled);
+void clear_plans();
+
+std::shared_ptr<const ChosenPlan> find_plan(int device, const Problem& problem,
+                                            ConfigRequest config);
+
+}  // namespace torchlass::binding

@@ -1,0 +1,92 @@
+"""Builds two libraries: the kernels, which know nothing of torch, and the thin torch binding."""
+
+import os
+import sys
+import types
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+
+# The menu is imported without running the package's __init__, which would load the libraries.
+sys.modules["torchlass"] = package = types.ModuleType("torchlass")
+package.__path__ = [str(Path(__file__).parent / "torchlass")]
+from torchlass import _codegen, _menu  # noqa: E402
+
+INCLUDE_DIRS = [str(Path(folder).resolve()) for folder in ("csrc/include", "csrc/runtime")]
+DEBUG_FLAGS = ["-DTORCHLASS_DEBUG"] if os.environ.get("TORCHLASS_DEBUG") == "1" else []
+KERNELS_PER_FILE = 12
+
+
+def sources_in(folder: str, suffix: str) -> list[str]:
+    return sorted(map(str, Path(folder).glob(f"*{suffix}")))
+
+
+def generate_sources(kernel: str) -> list[str]:
+    structs = [
+        item
+        for dtype in _menu.DTYPES
+        for tiling in _menu.TILINGS
+        if tiling.kernel == kernel
+        for item in _codegen.kernel_structs(tiling, dtype).items()
+    ]
+    paths = []
+    for first in range(0, len(structs), KERNELS_PER_FILE):
+        path = Path("build", "generated", f"{kernel}_{first}.cu")
+        text = _codegen.source_file(kernel, dict(structs[first : first + KERNELS_PER_FILE]))
+        # An untouched file is not compiled again.
+        if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+        paths.append(str(path))
+    return paths
+
+
+def native_build(toolkit: Path) -> dict[str, object]:
+    os.environ["CUDA_HOME"] = str(toolkit)  # cpp_extension reads it at import
+    from torch.utils import cpp_extension
+
+    kernels = Extension(
+        "torchlass._kernels",
+        sources=sources_in("csrc/runtime", ".cpp"),
+        include_dirs=[*INCLUDE_DIRS, str(toolkit / "include")],
+        library_dirs=[str(toolkit / "lib64"), str(toolkit / "lib")],
+        libraries=["cudart"],
+        extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+    )
+    binding = cpp_extension.CUDAExtension(
+        "torchlass._C",
+        sources=sources_in("csrc/torch", ".cpp"),
+        include_dirs=INCLUDE_DIRS,
+        extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+    )
+
+    class Build(cpp_extension.BuildExtension):
+        def build_extension(self, extension: Extension) -> None:
+            if extension is kernels:
+                # An extension has one set of flags, but each kernel has its own architectures.
+                extension.extra_objects = [
+                    *self.compile_cuda("hopper", generate_sources("hopper")),
+                    *self.compile_cuda("portable", generate_sources("portable")),
+                    *self.compile_cuda("runtime", sources_in("csrc/runtime", ".cu")),
+                ]
+            super().build_extension(extension)
+
+        def compile_cuda(self, target: str, sources: list[str]) -> list[str]:
+            flags = [*_codegen.NVCC_FLAGS, *_codegen.TARGET_FLAGS[target], *DEBUG_FLAGS]
+            return self.compiler.compile(
+                sources,
+                output_dir=os.path.join(self.build_temp, target),
+                include_dirs=INCLUDE_DIRS,
+                extra_postargs={"cxx": [], "nvcc": flags},
+            )
+
+    return {"ext_modules": [kernels, binding], "cmdclass": {"build_ext": Build}}
+
+
+if torch.version.cuda and (toolkit := _codegen.find_toolkit()):
+    setup(**native_build(toolkit))
+else:
+    missing = "no CUDA toolkit (nvcc) was found" if torch.version.cuda else "torch has no CUDA"
+    print(f"torchlass: {missing}, so no kernels are built", file=sys.stderr)
+    setup()

@@ -1,0 +1,109 @@
+"""Which configs exist, and which of them can run a problem."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+
+from ._config import Config
+from ._menu import TILINGS, HopperTiling, Tiling
+from ._problem import Device, Problem
+
+MAX_CLUSTER_SIZE = 8
+MAX_WORKSPACE_BYTES = 64 * 10**6
+CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+CLUSTER_SPLITS = (2, 3, 4, 5, 6, 8)
+WORKSPACE_SPLITS = (2, 3, 4, 5, 7, 11, 16, 32, 64)
+
+_TILINGS = {(t.kernel, t.tile, t.schedule, t.swap): t for t in TILINGS}
+
+
+def find_tiling(config: Config) -> Tiling | None:
+    return _TILINGS.get((config.kernel, config.tile, config.schedule, config.swap))
+
+
+def tiling_of(config: Config) -> Tiling:
+    return _TILINGS[config.kernel, config.tile, config.schedule, config.swap]
+
+
+def cluster_splits(config: Config) -> int:
+    return config.split_k if config.reduction == "cluster" else 1
+
+
+def cluster_size(config: Config) -> int:
+    return config.cluster[0] * config.cluster[1] * cluster_splits(config)
+
+
+def _variants(tiling: Tiling) -> Iterator[Config]:
+    splits = [(1, "workspace")]
+    splits += [(parts, "cluster") for parts in CLUSTER_SPLITS]
+    splits += [(parts, "workspace") for parts in WORKSPACE_SPLITS]
+    for cluster, (split_k, reduction) in itertools.product(CLUSTERS, splits):
+        if split_k > 1 and (tiling.schedule == "pingpong" or cluster[0] * cluster[1] > 2):
+            continue
+        yield Config(
+            kernel=tiling.kernel,
+            tile=tiling.tile,
+            schedule=tiling.schedule,
+            swap=tiling.swap,
+            cluster=cluster,
+            split_k=split_k,
+            reduction=reduction,
+        )
+
+
+@functools.cache
+def all_configs() -> tuple[Config, ...]:
+    return tuple(config for tiling in TILINGS for config in _variants(tiling))
+
+
+def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> str | None:
+    if problem.k == 0:
+        return "the Hopper kernel needs k > 0"
+    sharers = config.cluster[::-1]
+    for extent, k_major, blocks in zip(config.tile[:2], problem.majors, sharers, strict=True):
+        if not k_major and extent % 16:
+            return f"a tile side of {extent} needs an operand that is contiguous along k"
+        rows = extent if k_major else tiling.depth
+        if rows % (8 * blocks):
+            return f"{blocks} blocks cannot share {rows} rows in multiples of 8"
+    splits = cluster_splits(config)
+    if splits > 1:
+        if tiling.schedule == "pingpong":
+            return "ping-pong cannot split k in a cluster"
+        warps = 4 * tiling.consumers
+        warp_bytes = 4 * tiling.rows * tiling.cols // warps
+        if -(-warps // splits) * (splits - 1) * warp_bytes > tiling.stages * tiling.stage_bytes:
+            return f"the sums of {splits} parts do not fit in this tile's shared memory"
+    return None
+
+
+def refusal(config: Config, problem: Problem, device: Device) -> str | None:
+    """The rule that keeps `config` from running `problem`, if there is one."""
+    tiling = find_tiling(config)
+    if tiling is None:
+        return "no kernel with that tile and schedule is built"
+    if config.reduction not in ("cluster", "workspace"):
+        return "reduction must be 'cluster' or 'workspace'"
+    size = cluster_size(config)
+    if config.split_k < 1 or not 1 <= size <= MAX_CLUSTER_SIZE:
+        return f"split_k must be positive, and a cluster has 1 to {MAX_CLUSTER_SIZE} blocks"
+
+    if isinstance(tiling, HopperTiling):
+        if not device.is_hopper:
+            return f"the Hopper kernel needs compute capability 9.0, which {device.name} lacks"
+        if device.resident_clusters[tiling.blocks_per_sm - 1][size - 1] == 0:
+            return f"{device.name} has no room for a cluster of {size}"
+        if rule := _hopper_refusal(config, tiling, problem):
+            return rule
+    elif size > 1:
+        return "the portable kernel has no clusters"
+    elif problem.majors not in tiling.majors:
+        return "this tile is not built for these operand layouts"
+
+    if config.split_k > max(1, -(-problem.k // config.tile[2])):
+        return f"each of {config.split_k} parts needs at least one tile of depth {config.tile[2]}"
+    slices = config.split_k // cluster_splits(config)
+    workspace = 4 * slices * problem.batch * problem.m * (problem.n + -problem.n % 4)
+    if slices > 1 and workspace > MAX_WORKSPACE_BYTES:
+        return f"its workspace of {workspace} bytes is over the limit of {MAX_WORKSPACE_BYTES}"
+    return None

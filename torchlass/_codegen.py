@@ -1,0 +1,85 @@
+"""Turns the menu into CUDA sources, and says how to compile them."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from ._menu import ALL_MAJORS, HopperTiling, Majors, Tiling, kernel_name
+
+NVCC_FLAGS = ["-std=c++20", "-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
+
+# The portable kernel is one sm_80 program on every GPU, so an H100 tests what the others run.
+TARGET_FLAGS = {
+    "hopper": ["-gencode=arch=compute_90a,code=sm_90a"],
+    "portable": ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"],
+    "runtime": [
+        "-gencode=arch=compute_80,code=sm_80",
+        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+    ],
+}
+
+
+def find_toolkit() -> Path | None:
+    """The CUDA toolkit's root. nvcc is asked, since the one on PATH may be a wrapper script."""
+    if home := os.environ.get("CUDA_HOME"):
+        return Path(home) if Path(home, "bin", "nvcc").exists() else None
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if nvcc is None:
+        return None
+    dry_run = subprocess.run(
+        [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True, check=True
+    )
+    return Path(re.findall(r"^#\$ TOP=(.*)$", dry_run.stderr, re.MULTILINE)[0]).resolve()
+
+
+def _shape(*sizes: int) -> str:
+    return f"Shape<{', '.join(map(str, sizes))}>"
+
+
+def _config_struct(name: str, tiling: Tiling, dtype: str, majors: Majors) -> str:
+    types = {"Element": dtype, "OutputOp": "epilogue::LinearCombination"}
+    values: dict[str, object] = {"kStages": tiling.stages}
+    if isinstance(tiling, HopperTiling):
+        types["Tile"] = _shape(tiling.rows, tiling.cols, tiling.depth)
+        values |= {
+            "kConsumers": tiling.consumers,
+            "kBlocksPerSm": tiling.blocks_per_sm,
+            "kPingPong": tiling.schedule == "pingpong",
+            "kSwap": tiling.swap,
+        }
+    else:
+        types |= {"Tile": _shape(*tiling.tile), "Warps": _shape(*tiling.warps)}
+        major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
+        values |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}
+    lines = [f"  using {alias} = {value};" for alias, value in types.items()]
+    for constant, value in values.items():
+        literal = str(value).lower() if isinstance(value, bool) else value
+        lines.append(f"  static constexpr auto {constant} = {literal};")
+    return "\n".join([f"struct {name} {{", *lines, "};"])
+
+
+def kernel_structs(tiling: Tiling, dtype: str) -> dict[str, str]:
+    """The config struct of each of a tiling's kernels, by kernel name."""
+    variants = ALL_MAJORS[:1] if isinstance(tiling, HopperTiling) else tiling.majors
+    names = {kernel_name(tiling, dtype, majors): majors for majors in variants}
+    return {name: _config_struct(name, tiling, dtype, majors) for name, majors in names.items()}
+
+
+def source_file(kernel: str, structs: dict[str, str]) -> str:
+    """A source file that compiles and registers these kernels."""
+    entries = [f'    gemm::{kernel}_kernel<{name}>("{name}"),' for name in structs]
+    lines = [
+        "// Generated from torchlass/_menu.py.",
+        '#include "registry.h"',
+        f'#include "torchlass/gemm/{kernel}.h"',
+        "namespace torchlass::menu {",
+        *structs.values(),
+        "static const gemm::Kernel kernels[] = {",
+        *entries,
+        "};",
+        "static const runtime::Registration registration(kernels);",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,120 @@
+"""linear, matmul and addmm."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from . import _cost_model
+from ._config import Config
+from ._native import binding
+from ._planner import describe_device
+from ._problem import Problem
+from ._routing import announce_fallback, fallback_reason
+
+
+def _config_text(config: Config | None) -> str:
+    if config is None:
+        return ""
+    if not isinstance(config, Config):
+        raise TypeError(f"torchlass: config must be a torchlass.Config, got {config!r}")
+    return str(config)
+
+
+def _operators() -> Any:
+    """The same operators either way: pybind11 is quicker, and torch.ops can be traced."""
+    return torch.ops.torchlass if is_compiling() else binding
+
+
+def _run_in_torch(
+    op: Callable[..., Tensor],
+    tensors: tuple[Tensor | None, ...],
+    out_dtype: torch.dtype | None,
+    **options: Any,
+) -> Tensor:
+    input = tensors[-2] if op is torch.addmm else tensors[0]
+    assert input is not None
+    if out_dtype is None or (out_dtype == input.dtype and out_dtype != torch.float32):
+        return op(*tensors, **options)
+    if out_dtype != torch.float32 or input.dtype == torch.float64:
+        raise RuntimeError(
+            f"torchlass: out_dtype must be float32 or the input's dtype {input.dtype}, got {out_dtype}"
+        )
+    with torch.autocast(input.device.type, enabled=False):
+        return op(*[None if tensor is None else tensor.float() for tensor in tensors], **options)
+
+
+def linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    config: Config | None = None,
+) -> Tensor:
+    """`input @ weight.T + bias`, like `torch.nn.functional.linear`.
+
+    Args:
+        out_dtype: `torch.float32` returns the fp32 accumulators of 16-bit inputs unrounded.
+        config: Forces a kernel. Backward uses it too, wherever it can.
+    """
+    if reason := fallback_reason(input, weight, bias):
+        announce_fallback(reason, input, weight, is_weight=True)
+        return _run_in_torch(torch.nn.functional.linear, (input, weight, bias), out_dtype)
+    result: Tensor = _operators().linear(input, weight, bias, out_dtype, _config_text(config))
+    return result
+
+
+def matmul(
+    input: Tensor,
+    other: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    config: Config | None = None,
+) -> Tensor:
+    """`input @ other`, with the broadcasting and vector rules of `torch.matmul`."""
+    if reason := fallback_reason(input, other, out, autocasts=out is None):
+        announce_fallback(reason, input, other)
+        return _run_in_torch(torch.matmul, (input, other), out_dtype, out=out)
+    return _run("matmul", out, input, other, out_dtype, _config_text(config))
+
+
+def addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    config: Config | None = None,
+) -> Tensor:
+    """`beta * input + alpha * mat1 @ mat2`, like `torch.addmm`. With `beta=0`, input is not read."""
+    if reason := fallback_reason(mat1, mat2, input, out, autocasts=out is None):
+        announce_fallback(reason, mat1, mat2)
+        tensors = (input, mat1, mat2)
+        return _run_in_torch(torch.addmm, tensors, out_dtype, beta=beta, alpha=alpha, out=out)
+    return _run("addmm", out, input, mat1, mat2, beta, alpha, out_dtype, _config_text(config))
+
+
+def _run(name: str, out: Tensor | None, *arguments: Any) -> Tensor:
+    if out is not None and not is_compiling():
+        getattr(binding, f"{name}_into")(out, *arguments)
+        return out
+    result: Tensor = getattr(_operators(), name)(*arguments)
+    return result if out is None else out.copy_(result)
+
+
+def configs(input: Tensor, other: Tensor) -> list[Config]:
+    """Every config that can run `matmul(input, other)`, best estimate first.
+
+    For a linear layer, pass `weight.T`. The list is empty if the call would go to torch.
+    """
+    if fallback_reason(input, other, autocasts=False):
+        return []
+    problem = Problem(*binding.matmul_problem(input, other))
+    return _cost_model.ranked(problem, describe_device(input.device.index))

@@ -1,0 +1,38 @@
+"""What the choice of a config depends on: the problem and the device."""
+
+from typing import NamedTuple
+
+from ._menu import DTYPES, Majors
+
+
+class Problem(NamedTuple):
+    """`[batch, m, k]` times `[batch, k, n]`. The binding fills these fields, in this order."""
+
+    dtype_index: int
+    batch: int
+    m: int
+    n: int
+    k: int
+    a_k_major: bool = True
+    b_k_major: bool = True
+    a_aligned: bool = True
+    b_aligned: bool = True
+    out_aligned: bool = True
+    float_output: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return DTYPES[self.dtype_index]
+
+    @property
+    def majors(self) -> Majors:
+        return self.a_k_major, self.b_k_major
+
+
+class Device(NamedTuple):
+    name: str
+    is_hopper: bool
+    sms: int
+    # Clusters of each size from 1 up that fit at once, with one and with two blocks per SM. It
+    # depends on how the chip's SMs are grouped.
+    resident_clusters: tuple[tuple[int, ...], tuple[int, ...]]

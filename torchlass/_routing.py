@@ -1,0 +1,77 @@
+"""Decides whether a call runs on torchlass's kernels or goes to torch."""
+
+import functools
+import math
+import warnings
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from . import _flags, _record
+from ._native import unavailable_reason
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
+_KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16})
+_has_tensor_cores: dict[int, bool] = {}
+
+
+def _device_is_supported(index: int) -> bool:
+    if index not in _has_tensor_cores:
+        _has_tensor_cores[index] = torch.cuda.get_device_capability(index) >= (8, 0)
+    return _has_tensor_cores[index]
+
+
+# This is torch.compiler.assume_constant_result, whose import of dynamo would take a second.
+_device_is_supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def fallback_reason(input: Tensor, *others: Tensor | None, autocasts: bool = True) -> str | None:
+    """Why torch must run this call, if it must. The binding checks that the tensors agree."""
+    if unavailable_reason:
+        return unavailable_reason
+    for tensor in (input, *others):
+        if tensor is None:
+            continue
+        if type(tensor) not in _PLAIN_TYPES:
+            return f"{type(tensor).__name__} is not a plain tensor"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "sparse and nested tensors have no kernel"
+    if not input.is_cuda:
+        return f"the input is on the {input.device.type} device"
+    dtype = input.dtype
+    if autocasts and dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
+        dtype = torch.get_autocast_dtype("cuda")
+    if dtype not in _KERNEL_DTYPES:
+        return f"{dtype} has no kernel"
+    if not _device_is_supported(input.device.index):
+        return "the GPU is older than compute capability 8.0"
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "torch.func or forward-mode AD is active"
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"torchlass is running on torch's own ops: {reason}", stacklevel=4)
+
+
+def announce_fallback(
+    reason: str, input: Tensor, other: Tensor, *, is_weight: bool = False
+) -> None:
+    """Raises, warns or records, as the user asked. `other` is `[n, k]` if it is a weight."""
+    if _flags.current.strict:
+        raise RuntimeError(f"torchlass: strict=True forbids going to torch's op, but {reason}")
+    if torch.compiler.is_compiling():
+        return
+    if unavailable_reason:
+        _warn_once(unavailable_reason)
+    if _record.active and isinstance(input, Tensor) and input.dim() > 0:
+        k = input.size(-1)
+        n = other.size(0 if is_weight else -1) if other.dim() > 1 else 1
+        batch = math.prod(other.shape[:-2])
+        m = input.size(-2) if other.dim() > 2 and input.dim() > 1 else input.numel() // max(k, 1)
+        dtype = str(input.dtype).removeprefix("torch.")
+        _record.note(_record.Call(batch=batch, m=m, n=n, k=k, dtype=dtype, fallback=reason))
