@@ -1,0 +1,36 @@
+# Uses the active Python if it has torch, and otherwise makes a .venv.
+ifndef PYTHON
+HAS_TORCH := $(shell python3 -c "import importlib.util as u; print(u.find_spec('torch') is not None)")
+PYTHON := $(if $(filter True,$(HAS_TORCH)),python3,.venv/bin/python)
+endif
+
+CPP_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+# torch looks for ninja on PATH, and pip puts it beside the interpreter.
+WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
+
+.PHONY: run test bench lint build requirements
+
+run: build
+	$(PYTHON) -m examples.train
+
+test: build
+	$(PYTHON) -m pytest
+
+bench: build
+	$(PYTHON) -m benchmarks.gemm
+
+lint: requirements
+	$(PYTHON) -m pip install --quiet -r requirements-lint.txt
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(WITH_SCRIPTS) clang-format --dry-run --Werror $(CPP_SOURCES)
+
+build: requirements
+	$(WITH_SCRIPTS) $(PYTHON) setup.py build_ext --inplace
+
+requirements: | $(filter .venv/%,$(PYTHON))
+	$(PYTHON) -m pip install --quiet -r requirements-dev.txt
+
+.venv/bin/python:
+	python3 -m venv .venv

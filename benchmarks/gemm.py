@@ -1,0 +1,81 @@
+"""Measures torchlass beside cuBLAS: python -m benchmarks.gemm [SUITE ...] [--json FILE]"""
+
+import argparse
+import json
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+import torchlass
+
+from .measure import check_product, time_calls
+from .workloads import Workload, load_workloads
+
+
+def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
+    sets = workload.operand_sets()
+    config = next(c for c in torchlass.configs(*sets[0]) if c.kernel == kernel) if kernel else None
+    with torchlass.record() as calls:
+        check_product(torchlass.matmul(*sets[0], config=config), *sets[0])
+    torch_us, torchlass_us = time_calls(
+        [
+            lambda i: torch.matmul(*sets[i % len(sets)]),
+            lambda i: torchlass.matmul(*sets[i % len(sets)], config=config),
+        ],
+        len(sets),
+    )
+    return asdict(workload) | {
+        "torch_us": round(torch_us, 2),
+        "torchlass_us": round(torchlass_us, 2),
+        "ratio": round(torch_us / torchlass_us, 3),
+        "tflops": round(workload.flops / torchlass_us / 1e6),
+        "config": str(calls[0].config),
+    }
+
+
+def print_table(rows: list[dict[str, Any]]) -> None:
+    print(
+        f"{'name':23}{'op':7}{'m':>6}{'n':>7}{'k':>7}{'torch us':>9}{'ours us':>9}{'ratio':>6}{'TFLOP/s':>8}  config"
+    )
+    line = "{name:23}{op:7}{m:6}{n:7}{k:7}{torch_us:9.1f}{torchlass_us:9.1f}{ratio:6.2f}{tflops:8}  {config}"
+    for row in rows:
+        print(line.format_map(row))
+    for suite in dict.fromkeys(row["suite"] for row in rows):
+        ratios = [row["ratio"] for row in rows if row["suite"] == suite]
+        print(
+            f"{suite}: geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}"
+        )
+
+
+def main() -> None:
+    workloads = load_workloads()
+    suites = list(dict.fromkeys(workload.suite for workload in workloads))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(suites)}; default all"
+    )
+    parser.add_argument(
+        "--kernel", choices=["hopper", "portable"], help="force this kernel's best config"
+    )
+    parser.add_argument("--json", type=Path, help="also write the rows to this file")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(suites):
+        parser.error(f"no suite is named {', '.join(unknown)}; there are {', '.join(suites)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmark needs a GPU")
+
+    torchlass.set_flags(strict=True)
+    chosen = [workload for workload in workloads if workload.suite in (options.suites or suites)]
+    rows = [measure(workload, options.kernel) for workload in tqdm(chosen, unit="row")]
+    print_table(rows)
+    if options.json:
+        report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": rows}
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""Inputs that expose mistakes, and the two ways to check a product."""
+
+import torch
+
+from torchlass import Config
+from torchlass._menu import TILINGS, HopperTiling
+
+DTYPES = [torch.float16, torch.bfloat16]
+SENTINEL = 777.0
+
+
+def integers(*shape, dtype=torch.bfloat16, device="cuda", grad=False):
+    """Small integers, whose products and sums are exact in fp32."""
+    return torch.randint(-2, 3, shape, device=device).to(dtype).requires_grad_(grad)
+
+
+def _ringed(shape, like, fill, offset, pad):
+    *batch, rows, cols = shape
+    pitch = cols + -cols % 8 + 16 + pad
+    ring = torch.full((*batch, rows + 2, pitch), fill, dtype=like.dtype, device=like.device)
+    return ring, ring[..., 1:-1, 8 + offset : 8 + offset + cols]
+
+
+def embed(tensor, *, transposed=False, offset=0, pad=0):
+    """The same values in the middle of NaNs. Rows are aligned unless `offset` or `pad` say not."""
+    stored = tensor.mT if transposed else tensor
+    _, inside = _ringed(stored.shape, stored, float("nan"), offset, pad)
+    inside.copy_(stored)
+    return inside.mT if transposed else inside
+
+
+class GuardedOutput:
+    """A tensor full of NaN, ringed with sentinels."""
+
+    def __init__(self, like, *, offset=0, pad=0):
+        self.ring, self.tensor = _ringed(like.shape, like, SENTINEL, offset, pad)
+        self.tensor.fill_(float("nan"))
+        self.expected_ring, inside = _ringed(like.shape, like, SENTINEL, offset, pad)
+        inside.copy_(like)
+
+    def is_exact(self):
+        return torch.equal(self.ring, self.expected_ring)
+
+
+def assert_exact(actual, exact):
+    """`actual` has the bits of the float64 result rounded once."""
+    assert actual.shape == exact.shape
+    torch.testing.assert_close(actual, exact.to(actual.dtype), rtol=0, atol=0)
+
+
+def assert_within_rounding(actual, a, b, addend=0):
+    """Per element: one rounding of the output, plus a bound on fp32 accumulation."""
+    a, b = a.detach().double(), b.detach().double()
+    exact = a @ b + addend
+    limits = torch.finfo(actual.dtype)
+    rounding = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal)
+    excess = (actual.double() - exact).abs() - rounding - 32 * 2**-23 * (a.abs() @ b.abs())
+    assert excess.max() <= 0
+
+
+def gradients(output, inputs, grad):
+    return torch.autograd.grad(output, inputs, grad.to(output.dtype))
+
+
+def as_float64(*tensors):
+    return [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in tensors]
+
+
+def base_config(tiling):
+    return Config(
+        kernel=tiling.kernel, tile=tiling.tile, schedule=tiling.schedule, swap=tiling.swap
+    )
+
+
+MENU = [base_config(tiling) for tiling in TILINGS]
+HOPPER_MENU = [base_config(tiling) for tiling in TILINGS if isinstance(tiling, HopperTiling)]

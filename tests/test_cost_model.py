@@ -1,0 +1,58 @@
+"""The choice of a config, for devices that are only described."""
+
+import itertools
+
+import pytest
+
+from torchlass import _cost_model, _native
+from torchlass._candidates import all_configs, refusal
+from torchlass._codegen import kernel_structs
+from torchlass._config import parse_config
+from torchlass._menu import ALL_MAJORS, DTYPES, TILINGS
+from torchlass._planner import lower
+from torchlass._problem import Device, Problem
+
+H100 = Device(
+    "H100", True, 132, ((132, 66, 39, 30, 22, 17, 15, 15), (264, 132, 79, 62, 47, 39, 32, 30))
+)
+A100 = Device("A100", False, 108, ((108,), (216,)))
+BUILT = {name for tiling in TILINGS for dtype in DTYPES for name in kernel_structs(tiling, dtype)}
+
+
+def blocks(config, m, n):
+    return -(-m // config.tile[0]) * -(-n // config.tile[1]) * config.split_k
+
+
+def test_the_build_holds_exactly_the_menu(built):
+    assert set(_native.binding.kernel_names()) == BUILT
+
+
+def test_configs_survive_as_text():
+    assert all(parse_config(str(config)) == config for config in all_configs())
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+def test_every_problem_gets_a_kernel_that_can_run_it(device):
+    sizes = [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (64, 64, 2**20), (2**22, 50257, 768)]
+    for size, majors, aligned in itertools.product(sizes, ALL_MAJORS, [True, False]):
+        problem = Problem(1, 1, *size, *majors, aligned, aligned, aligned)
+        config = _cost_model.choose(problem, device)
+        assert config == _cost_model.ranked(problem, device)[0]
+        assert refusal(config, problem, device) is None
+        assert lower(config, problem, device).kernel in BUILT
+        assert device.is_hopper or config.kernel == "portable"
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+def test_large_problems_get_large_tiles_and_no_split(device):
+    config = _cost_model.choose(Problem(1, 1, 8192, 8192, 8192), device)
+    assert config.kernel == ("hopper" if device.is_hopper else "portable")
+    assert config.tile[0] * config.tile[1] >= 128 * 128
+    assert config.split_k == 1
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+@pytest.mark.parametrize("size", [(8, 1024, 8192), (256, 256, 65536)], ids=str)
+def test_small_outputs_with_long_k_still_fill_the_gpu(device, size):
+    config = _cost_model.choose(Problem(1, 1, *size), device)
+    assert blocks(config, *size[:2]) >= device.sms // 3

@@ -1,0 +1,149 @@
+"""Streams, graphs, threads, `out=` and forced configs on a GPU."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from checking import MENU, assert_exact, embed, integers
+
+import torchlass
+
+pytestmark = pytest.mark.gpu
+
+# Decode, split-K, several waves, and ragged.
+SHAPES = [(8, 1024, 4096), (200, 264, 8192), (4096, 4096, 2048), (1001, 1003, 1005)]
+
+
+def test_hopper_is_the_default_there(hopper):
+    layer = torchlass.Linear(512, 1024, device="cuda", dtype=torch.bfloat16)
+    with torchlass.record() as calls:
+        layer(integers(2048, 512, grad=True)).sum().backward()
+    assert [(c.m, c.n, c.k) for c in calls] == [
+        (2048, 1024, 512),
+        (2048, 512, 1024),
+        (1024, 512, 2048),
+    ]
+    assert {call.config.kernel for call in calls} == {"hopper"}
+
+
+def test_frozen_weight_costs_no_gemm():
+    with torchlass.record() as calls:
+        torchlass.linear(integers(64, 32, grad=True), integers(16, 32)).sum().backward()
+    assert len(calls) == 2
+
+
+def test_every_listed_config_runs():
+    a, b = integers(70, 520), integers(520, 136)
+    listed = torchlass.configs(a, b)
+    with torchlass.record() as calls:
+        expected = torchlass.matmul(a, b)
+    assert calls[0].config == listed[0]
+    assert_exact(expected, a.double() @ b.double())
+    assert all(torch.equal(torchlass.matmul(a, b, config=config), expected) for config in listed)
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        ({"tile": (100, 100, 64)}, "no kernel with that tile"),
+        ({"split_k": 64}, "each of 64 parts needs"),
+        ({"split_k": 0}, "split_k must be positive"),
+        ({"cluster": (2, 1)}, "no clusters"),
+        ({"split_k": 2, "reduction": "atomic"}, "reduction must be"),
+    ],
+)
+def test_a_config_that_cannot_run_is_refused(change, rule):
+    config = next(config for config in MENU if config.kernel == "portable")
+    x, weight = integers(16, 64), integers(8, 64)
+    with pytest.raises(ValueError, match=f"m=16, n=8, k=64: .*{rule}"):
+        torchlass.linear(x, weight, config=replace(config, **change))
+    assert_exact(torchlass.linear(x, weight, config=config), x.double() @ weight.double().T)
+
+
+def test_mismatched_devices():
+    with pytest.raises(RuntimeError, match=r"same device.*cuda:0 and the weight is on cpu"):
+        torchlass.linear(integers(4, 8), integers(3, 8, device="cpu"))
+    with pytest.raises(RuntimeError, match=r"same device.*cuda:0 and the bias is on cpu"):
+        torchlass.linear(integers(4, 8), integers(3, 8), integers(3, device="cpu"))
+
+
+def test_out_of_any_layout_or_overlap():
+    a, b, c = integers(264, 264), integers(264, 264), integers(264, 264)
+    product = a.double() @ b.double()
+    for out in (a.new_empty(0), embed(c, transposed=True), embed(c, offset=1, pad=1)):
+        assert torchlass.matmul(a, b, out=out) is out
+        assert_exact(out, product)
+    for total in (c.clone(), embed(c, offset=1, pad=1)):
+        assert_exact(torchlass.addmm(total, a, b, out=total), product + c)
+    assert_exact(torchlass.matmul(a, b, out=a), product)
+    assert a._version > 0
+    with pytest.raises(RuntimeError, match="out must have the dtype BFloat16"):
+        torchlass.matmul(a, b, out=c.half())
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        torchlass.matmul(a.requires_grad_(), b, out=c)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+def test_two_streams_and_two_graphs_at_once(m, n, k):
+    x, weight = integers(m + 1, k), integers(n, k)
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    graphs, outputs = [], []
+    for _ in streams:
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            outputs.append(torchlass.linear(x, weight))
+    torch.cuda.synchronize()
+    for _ in range(4):
+        for stream, graph in zip(streams, graphs, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+                outputs.append(torchlass.linear(x, weight))
+    torch.cuda.synchronize()
+    del graphs[0]
+    outputs[1].zero_()
+    graphs[0].replay()
+    exact = x.double() @ weight.double().T
+    for output in outputs:
+        assert_exact(output, exact)
+
+
+@pytest.mark.parametrize("size", [256, 1001, 2048])
+def test_each_call_waits_for_the_one_that_wrote_its_weight(size):
+    shift = torch.eye(size, device="cuda", dtype=torch.bfloat16).roll(1, 0)
+    start = y = integers(size, size)
+    for _ in range(50):
+        y = torchlass.linear(shift, torchlass.linear(shift, y))
+    assert_exact(y, start.roll((50, 50), (0, 1)))
+
+
+def test_offsets_past_32_bits():
+    storage = torch.empty(2**32 + 2**20, device="cuda", dtype=torch.bfloat16)
+    x, out = (storage.as_strided((3, 64), (2**31 + 64, 1), offset) for offset in (0, 1024))
+    x.copy_(integers(3, 64))
+    other = integers(64, 64)
+    for config in {c.schedule: c for c in torchlass.configs(x, other)}.values():
+        assert_exact(
+            torchlass.matmul(x, other, out=out.zero_(), config=config), x.double() @ other.double()
+        )
+
+
+def test_a_batch_over_65535():
+    a, b = integers(70000, 3, 5), integers(70000, 5, 2)
+    for config in {c.schedule: c for c in reversed(torchlass.configs(a, b))}.values():
+        assert_exact(torchlass.matmul(a, b, config=config), a.double() @ b.double())
+
+
+def test_first_call_on_a_thread_with_no_context():
+    script = (
+        "import concurrent.futures, torch, torchlass\n"
+        "x = torch.ones(256, 256, device='cuda', dtype=torch.bfloat16, requires_grad=True)\n"
+        "y = concurrent.futures.ThreadPoolExecutor().submit(torchlass.linear, x, x).result()\n"
+        "y.backward(torch.ones_like(y))\n"
+        "print(y.min().item(), x.grad.min().item())\n"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=True
+    )
+    assert run.stdout.split() == ["256.0", "512.0"]
