@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from torchlass._contest import ROTATION_BYTES
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-# Well past the L2 cache, which would otherwise be all that small rows measure.
-ROTATION_BYTES = 200e6
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from ._flags import flags, set_flags
 from ._functional import addmm, configs, linear, matmul
 from ._modules import Linear
 from ._record import record
+from ._tuning import tune
 
 __all__ = [
     "Config",
@@ -16,6 +17,7 @@ __all__ = [
     "matmul",
     "record",
     "set_flags",
+    "tune",
 ]
 
 # Pickles then name the public path, which outlives any move between private modules.

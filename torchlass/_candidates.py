@@ -1,7 +1,6 @@
 """Which configs exist, and which of them can run a problem."""
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 from ._config import Config
@@ -10,9 +9,13 @@ from ._problem import Device, Problem
 
 MAX_CLUSTER_SIZE = 8
 MAX_WORKSPACE_BYTES = 64 * 10**6
-CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
-CLUSTER_SPLITS = (2, 3, 4, 5, 6, 8)
-WORKSPACE_SPLITS = (2, 3, 4, 5, 7, 11, 16, 32, 64)
+# The run-time choices worth considering: cluster, split_k and reduction.
+VARIANTS = (
+    *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]),
+    *(((1, 1), parts, "cluster") for parts in (2, 3, 4, 5, 6, 8)),
+    *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 3, 4)),
+    *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 11, 16, 32, 64)),
+)
 
 _TILINGS = {(t.kernel, t.tile, t.schedule, t.swap): t for t in TILINGS}
 
@@ -34,11 +37,8 @@ def cluster_size(config: Config) -> int:
 
 
 def _variants(tiling: Tiling) -> Iterator[Config]:
-    splits = [(1, "workspace")]
-    splits += [(parts, "cluster") for parts in CLUSTER_SPLITS]
-    splits += [(parts, "workspace") for parts in WORKSPACE_SPLITS]
-    for cluster, (split_k, reduction) in itertools.product(CLUSTERS, splits):
-        if split_k > 1 and (tiling.schedule == "pingpong" or cluster[0] * cluster[1] > 2):
+    for cluster, split_k, reduction in VARIANTS:
+        if split_k > 1 and tiling.schedule == "pingpong":
             continue
         yield Config(
             kernel=tiling.kernel,

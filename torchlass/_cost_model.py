@@ -1,61 +1,106 @@
-"""Estimates each config's time from the problem's shape, with no GPU."""
+"""Estimates every config's time from the problem's shape, with no GPU.
+
+`python -m benchmarks.fit` fits the corrections in cost_model.json to a sweep.
+"""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ._candidates import all_configs, cluster_size, cluster_splits, refusal, tiling_of
 from ._config import Config
+from ._cost_terms import features, physical_terms
+from ._menu import Majors
 from ._problem import Device, Problem
 
-# An H100's rates, per microsecond.
-SM_FLOPS = {
-    "cooperative": 6.6e6,
-    "pingpong": 6.5e6,
-    "streaming": 6e6,
-    "multistage": 3e6,
-    "gather": 0.5e6,
-}
-CHIP_FLOPS = 720e6
-SM_LOAD_BYTES = 100e3
-L2_BYTES = 6.5e6
-DRAM_BYTES = 3e6
+WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
+# An aligning pass's launch, as the number of elements that take as long to copy.
+ALIGN_LAUNCH_ELEMENTS = 1e6
 
 
-def estimate(config: Config, problem: Problem, device: Device) -> float:
-    """Microseconds: a fixed cost, plus the slowest of the SMs, the power limit, L2 and DRAM."""
-    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+def geometry(config: Config, device: Device) -> dict[str, float]:
+    blocks_per_sm = tiling_of(config).blocks_per_sm
+    by_size = device.resident_clusters[blocks_per_sm - 1]
+    return {
+        "unit_m": config.tile[0] * config.cluster[0],
+        "unit_n": config.tile[1] * config.cluster[1],
+        "step_k": config.tile[2] * config.split_k,
+        "slices": config.split_k // cluster_splits(config),
+        # Two blocks on one SM take turns, so they count as two waves.
+        "per_wave": by_size[cluster_size(config) - 1] / blocks_per_sm,
+    }
+
+
+def sizes(problem: Problem) -> dict[str, float]:
     _, batch, m, n, k, *_ = problem
-    size, per_sm = cluster_size(config), tiling_of(config).blocks_per_sm
-    slices = config.split_k // cluster_splits(config)
-    units = -(-m // (tile_m * cluster_m)) * -(-n // (tile_n * cluster_n)) * batch * slices
-    resident = device.resident_clusters[per_sm - 1][size - 1] / per_sm
-    waves = -(-units // resident)
-    span = -(-k // (depth * config.split_k)) * depth
+    unaligned = ((m, problem.a_aligned), (n, problem.b_aligned))
+    return {
+        "batch": batch,
+        "m": m,
+        "n": n,
+        "k": k,
+        "inputs": batch * (m + n) * k,
+        "outputs": batch * m * n,
+        "copied": sum(batch * rows * k + ALIGN_LAUNCH_ELEMENTS for rows, ok in unaligned if not ok),
+    }
 
-    flops = 2 * tile_m * tile_n * span
-    main_loop = max(flops / SM_FLOPS[config.schedule], 2 * (tile_m + tile_n) * span / SM_LOAD_BYTES)
-    epilogues = 1 if config.schedule == "pingpong" else waves
-    sm = waves * main_loop + epilogues * (0.2 + tile_m * tile_n / 25e3)
-    l2 = units * size * 2 * (tile_m / cluster_n + tile_n / cluster_m) * span / L2_BYTES
-    power = units * size * flops / CHIP_FLOPS + 0.15 * l2
-    dram = 2 * batch * (m * k + n * k + m * n) / DRAM_BYTES
 
-    fixed = 1.5 + 0.1 * size
-    if slices > 1:
-        fixed += 2 + 16 * slices * batch * m * n / L2_BYTES
-    elif config.split_k > 1:
-        fixed += 0.5 + tile_m * tile_n / 15e3
-    if config.schedule != "gather":
-        fixed += sum(
-            1.5 + 4 * batch * rows * k / DRAM_BYTES
-            for rows, aligned in ((m, problem.a_aligned), (n, problem.b_aligned))
-            if not aligned
-        )
-    return float(fixed + (sm**6 + power**6 + l2**6 + dram**6) ** (1 / 6))
+def estimate(c: Mapping[str, Any], size: Mapping[str, Any], ceil: Any = np.ceil) -> Any:
+    """Microseconds, for columns of `geometry` and terms: numpy's here, and torch's in the fit."""
+    units = (
+        ceil(size["m"] / c["unit_m"]) * ceil(size["n"] / c["unit_n"]) * c["slices"] * size["batch"]
+    )
+    steps = ceil(size["k"] / c["step_k"])
+    busiest_sm = ceil(units / c["per_wave"]) * (steps * c["step"] + c["epilogue"])
+    whole_chip = units * steps * (c["power"] + c["l2"])
+    dram = size["inputs"] * c["read"] + size["outputs"] * c["write"]
+    # A soft maximum: limits that are near each other also slow each other.
+    slowest = (busiest_sm * busiest_sm**2 + whole_chip * whole_chip**2 + dram * dram**2) ** (1 / 3)
+    return c["launch"] + slowest + size["outputs"] * c["workspace"] + size["copied"] * c["align"]
+
+
+@functools.cache
+def _table(
+    device: Device, majors: Majors, out_aligned: bool, has_k: bool
+) -> tuple[list[Config], dict[str, Any]]:
+    """The configs that suit a kind of problem, and their constants as columns."""
+    tiny_output = Problem(0, 1, 1, 1, 2**20 * has_k, *majors)
+    configs = [config for config in all_configs() if refusal(config, tiny_output, device) is None]
+    fitted = json.loads(WEIGHTS_FILE.read_bytes())
+    names = {name: i for i, name in enumerate(fitted["weights"])}
+    present = np.zeros((len(configs), len(names)))
+    for row, config in enumerate(configs):
+        for name, value in features(config, majors, out_aligned).items():
+            if name in names:
+                present[row, names[name]] = value
+    corrections = np.exp(present @ np.array(list(fitted["weights"].values())))
+
+    rows = [geometry(config, device) | physical_terms(config, device) for config in configs]
+    columns = {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
+    for term, correction in zip(fitted["terms"], corrections.T, strict=True):
+        columns[term] *= correction
+    return configs, columns
+
+
+def _best_first(problem: Problem, device: Device) -> Iterator[Config]:
+    configs, columns = _table(device, problem.majors, problem.out_aligned, problem.k > 0)
+    times = estimate(columns, sizes(problem))
+    # Usually only the first is wanted, so nothing is sorted.
+    for _ in configs:
+        best = times.argmin()
+        times[best] = np.inf
+        if refusal(configs[best], problem, device) is None:
+            yield configs[best]
 
 
 def ranked(problem: Problem, device: Device) -> list[Config]:
     """Every config that can run the problem, best estimate first."""
-    able = [config for config in all_configs() if refusal(config, problem, device) is None]
-    return sorted(able, key=lambda config: estimate(config, problem, device))
+    return list(_best_first(problem, device))
 
 
 def choose(problem: Problem, device: Device) -> Config:
-    return ranked(problem, device)[0]
+    return next(_best_first(problem, device))

@@ -8,9 +8,17 @@ import torch
 from . import _cost_model
 from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, refusal, tiling_of
 from ._config import Config, parse_config
-from ._menu import ALL_MAJORS, DTYPES, TILINGS, HopperTiling, kernel_name
+from ._menu import ALL_MAJORS, DTYPES, ELEMENT_BYTES, TILINGS, kernel_name
 from ._native import binding
 from ._problem import Device, Problem
+from ._tuning import tuned_config
+
+SQUARE_WAVE_SIDE = 2048
+BAND_BYTES = 12 * 2**20
+# A prefetch holds up the block's TMA like a load, so only the first few stages pay.
+PREFETCH_BYTES = 64 * 2**10
+# Drawing tiles from a counter adds about a microsecond. This many K tiles per SM hide it.
+DYNAMIC_STEPS = 200
 
 
 class Caching(NamedTuple):
@@ -31,6 +39,7 @@ class Plan(NamedTuple):
     column_bands: bool
     a: Caching
     b: Caching
+    admit_next_steps: int
     dynamic_tiles: bool
 
 
@@ -52,12 +61,27 @@ def describe_device(index: int) -> Device:
         return Device(properties.name, is_hopper, sms, (resident(1), resident(2)))
 
 
+def _bands(clusters: tuple[int, int], sides: tuple[int, int], k: int) -> tuple[int, bool]:
+    """Cuts the output's shorter side into equal bands, whose operand rows stay in L2."""
+    column_bands = clusters[1] * sides[1] < clusters[0] * sides[0]
+    across, side = clusters[column_bands], sides[column_bands]
+    width = max(SQUARE_WAVE_SIDE, BAND_BYTES // (ELEMENT_BYTES * max(k, 1)))
+    return -(-across // max(1, round(across * side / width))), column_bands
+
+
 def lower(config: Config, problem: Problem, device: Device) -> Plan:
-    tiling = tiling_of(config)
-    splits = cluster_splits(config)
-    column_bands = problem.n < problem.m
-    side = config.tile[column_bands] * config.cluster[column_bands]
-    caching = Caching(tiling.stages if isinstance(tiling, HopperTiling) else 0)
+    tiling, splits = tiling_of(config), cluster_splits(config)
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    sides = tile_m * cluster_m, tile_n * cluster_n
+    clusters = -(-problem.m // sides[0]), -(-problem.n // sides[1])
+    band, column_bands = _bands(clusters, sides, problem.k)
+    steps = problem.k // (depth * config.split_k)
+    waves = problem.batch * clusters[0] * clusters[1] * cluster_m * cluster_n / device.sms
+
+    # An operand that only one cluster reads comes from DRAM, and is not needed again.
+    streamed = Caching(
+        min(PREFETCH_BYTES // (ELEMENT_BYTES * depth * (tile_m + tile_n)), steps // 4), True
+    )
     return Plan(
         config=str(config),
         kernel=kernel_name(tiling, problem.dtype, problem.majors),
@@ -65,11 +89,19 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         cluster=config.cluster,
         cluster_splits=splits,
         slices=config.split_k // splits,
-        band=max(1, 2048 // side),
+        band=band,
         column_bands=column_bands,
-        a=caching,
-        b=caching,
-        dynamic_tiles=False,
+        a=streamed if clusters[1] == 1 and problem.m > problem.n else Caching(),
+        b=streamed if clusters[0] == 1 and problem.n >= problem.m else Caching(),
+        # Admitted late, the next kernel's prefetch is still in L2 when it is needed. But its blocks
+        # may then land unevenly, which costs a long kernel more than the prefetch gains.
+        admit_next_steps=8 if config.schedule == "streaming" and steps <= 48 else 0,
+        dynamic_tiles=(
+            config.kernel == "hopper"
+            and splits == 1
+            and waves > 2
+            and waves * steps > DYNAMIC_STEPS
+        ),
     )
 
 
@@ -85,4 +117,5 @@ def plan(device_index: int, fields: tuple[Any, ...], requested: str, required: b
                 f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."
             )
-    return lower(_cost_model.choose(problem, device), problem, device)
+    config = tuned_config(device_index, problem, device) or _cost_model.choose(problem, device)
+    return lower(config, problem, device)

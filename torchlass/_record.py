@@ -1,6 +1,7 @@
 """A log of which kernel, or which fallback, ran each GEMM."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -36,11 +37,23 @@ class Calls(list[Call]):
 
 
 active: dict[int, Calls] = {}
+_paused_threads: set[int] = set()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Keeps this thread's GEMMs out of the log."""
+    _paused_threads.add(threading.get_ident())
+    try:
+        yield
+    finally:
+        _paused_threads.remove(threading.get_ident())
 
 
 def note(call: Call) -> None:
-    for calls in list(active.values()):
-        calls.append(call)
+    if threading.get_ident() not in _paused_threads:
+        for calls in list(active.values()):
+            calls.append(call)
 
 
 def note_kernel(fields: tuple[Any, ...], config: str) -> None:

@@ -1,6 +1,8 @@
 #include "registry.h"
 
 #include <map>
+#include <mutex>
+#include <tuple>
 
 #include "runtime.h"
 #include "torchlass/core/status.h"
@@ -35,8 +37,16 @@ std::vector<std::string> kernel_names() {
 }
 
 int resident_clusters(std::string_view kernel, int device, int cluster_size) {
-  check_cuda(cudaSetDevice(device), "selecting the device");
-  return find_kernel(kernel).prepare(cluster_size);
+  static std::mutex mutex;
+  static std::map<std::tuple<const gemm::Kernel*, int, int>, int> prepared;
+  const gemm::Kernel& found = find_kernel(kernel);
+  const std::lock_guard lock(mutex);
+  int& resident = prepared[{&found, device, cluster_size}];
+  if (resident == 0) {
+    check_cuda(cudaSetDevice(device), "selecting the device");
+    resident = found.prepare(cluster_size);
+  }
+  return resident;
 }
 
 Plan make_plan(std::string_view kernel, int device, const gemm::Schedule& schedule,

@@ -36,7 +36,7 @@ at::Tensor aligned_for_sharing(const at::Tensor& matrix) {
       matrix.storage_offset() % 8 != 0) {
     return ops::align(matrix);
   }
-  for (const auto [inner, outer] : {std::pair{-1, -2}, std::pair{-2, -1}}) {
+  for (const auto& [inner, outer] : {std::pair{-1, -2}, std::pair{-2, -1}}) {
     const c10::SymInt pitch = matrix.sym_stride(outer);
     if (TORCH_GUARD_OR_TRUE(matrix.sym_stride(inner).sym_eq(1)) &&
         TORCH_GUARD_OR_TRUE((pitch % 8).sym_eq(0)) && TORCH_GUARD_OR_TRUE(pitch.sym_ne(0))) {
@@ -72,7 +72,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
     const at::Tensor &a = saved[0], &b = saved[1], &grad = grads[0];
-    const auto& options = ctx->saved_data["options"].toTupleRef().elements();
+    const c10::ArrayRef<c10::IValue> options = ctx->saved_data["options"].toTupleRef().elements();
     const double alpha = options[0].toDouble(), beta = options[1].toDouble();
     const std::string_view config = options[2].toStringView();
     const at::ScalarType dtype = options[3].toScalarType();
@@ -85,6 +85,9 @@ struct Gemm : torch::autograd::Function<Gemm> {
     const auto product = [&](const at::Tensor& left, const at::Tensor& right) {
       return ops::gemm(left, right, {}, {}, alpha, 0, false, config, false);
     };
+    // Unless this is differentiated again, its views need no tracking, which takes host time.
+    std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd;
+    if (!at::GradMode::is_enabled()) below_autograd.emplace();
     variable_list result(9);
     if (needs_a || needs_b) {
       at::Tensor dy = batched ? grad : as_matrix(grad);

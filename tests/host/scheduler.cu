@@ -20,9 +20,7 @@ void covers_the_problem(Coord extent, int batches, const Schedule& schedule, boo
 
   std::map<std::tuple<int, int, int, int>, int> visits;
   for (int unit = 0; unit < scheduler.units; ++unit) {
-    const auto work_of = [&](int rank) {
-      return scheduler.work(unit, scheduler.place(rank), scheduler.split(rank));
-    };
+    const auto work_of = [&](int rank) { return scheduler.work(unit, scheduler.seats[rank]); };
     for (int rank = 0; rank < scheduler.cluster_size(); ++rank) {
       const WorkTile work = work_of(rank);
       CHECK(work.steps > 0 && work.output_plane % batches == work.batch &&
@@ -31,10 +29,10 @@ void covers_the_problem(Coord extent, int batches, const Schedule& schedule, boo
         const WorkTile mate = work_of(other);
         const bool same_k = mate.first_step == work.first_step && mate.steps == work.steps;
         CHECK(mate.output_plane == work.output_plane &&
-              same_k == (scheduler.split(rank) == scheduler.split(other)));
-        CHECK((scheduler.sharing_a(rank) >> other & 1) ==
+              same_k == (scheduler.seats[rank].split == scheduler.seats[other].split));
+        CHECK((scheduler.seats[rank].sharing_a >> other & 1) ==
               (same_k && mate.origin.row == work.origin.row));
-        CHECK((scheduler.sharing_b(rank) >> other & 1) ==
+        CHECK((scheduler.seats[rank].sharing_b >> other & 1) ==
               (same_k && mate.origin.col == work.origin.col));
       }
       if (work.origin.row >= extent.row || work.origin.col >= extent.col) continue;
@@ -59,6 +57,14 @@ int main() {
           covers_the_problem(extent, 1 + options % 3, schedule, options & 2);
         }
       }
+    }
+  }
+
+  for (const int divisor : {1, 2, 3, 7, 641, 65536, 1000003, INT_MAX}) {
+    for (const int dividend :
+         {0, 1, divisor - 1, divisor, INT_MAX / divisor * divisor - 1, INT_MAX}) {
+      const auto [quotient, remainder] = Divisor(divisor).divide(dividend);
+      CHECK(quotient == dividend / divisor && remainder == dividend % divisor);
     }
   }
 

@@ -23,12 +23,8 @@ TORCHLASS_DEVICE int cluster_count() {
   return count;
 }
 
-// Every thread of the cluster meets here, and sees what the others wrote before.
-TORCHLASS_DEVICE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// The same meeting without the memory fence.
+// Every thread of the cluster meets here. It is no memory fence, which would cost half a
+// microsecond.
 TORCHLASS_DEVICE void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
@@ -40,11 +36,6 @@ TORCHLASS_DEVICE uint32_t peer_address(const void* shared, int rank) {
       : "=r"(address)
       : "r"(shared_address(shared)), "r"(rank));
   return address;
-}
-
-template <class T>
-TORCHLASS_DEVICE T* peer_pointer(T* shared, int rank) {
-  return static_cast<T*>(__cluster_map_shared_rank(shared, rank));
 }
 
 }  // namespace torchlass::arch

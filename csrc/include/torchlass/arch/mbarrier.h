@@ -37,6 +37,14 @@ class Mbarrier {
         : "memory");
   }
 
+  TORCHLASS_DEVICE void send_to_block(int rank, float4* slots, int index, float4 value) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, "
+        "[%5];" ::"r"(peer_address(slots, rank) + index * uint32_t{sizeof(float4)}),
+        "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(peer_address(this, rank))
+        : "memory");
+  }
+
   // Returns once the phase of this parity is complete.
   TORCHLASS_DEVICE void wait(int parity) {
 #ifdef TORCHLASS_DEBUG

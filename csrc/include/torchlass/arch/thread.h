@@ -61,9 +61,8 @@ TORCHLASS_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Waits likewise, then lets the stream's next kernel start its own set-up.
-TORCHLASS_DEVICE void follow_previous_kernel() {
-  wait_for_previous_kernel();
+// Lets the stream's next kernel begin its set-up, once every block has said so or ended.
+TORCHLASS_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

@@ -40,12 +40,10 @@ TORCHLASS_DEVICE void tma_load_multicast(void* shared, const CUtensorMap& map, i
       : "memory");
 }
 
-TORCHLASS_DEVICE void tma_prefetch(const CUtensorMap& map, int batch, Coord at, CacheHint hint) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%1, %2, %3}], %4;" ::"l"(
-          &map),
-      "r"(at.col), "r"(at.row), "r"(batch), "l"(static_cast<uint64_t>(hint))
-      : "memory");
+TORCHLASS_DEVICE void tma_prefetch(const CUtensorMap& map, int batch, Coord at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.col), "r"(at.row), "r"(batch)
+               : "memory");
 }
 
 TORCHLASS_DEVICE void tma_store(const CUtensorMap& map, int batch, Coord at, const void* shared) {

@@ -25,10 +25,6 @@ class ByOutputType {
   TORCHLASS_DEVICE ByOutputType(const Params& params, char* shared, int warp)
       : params_(params), narrow_(params.narrow, shared, warp), wide_(params.wide, shared, warp) {}
 
-  TORCHLASS_DEVICE void prefetch(int batch, Coord origin) const {
-    if (!params_.float_output) narrow_.prefetch(batch, origin);
-  }
-
   TORCHLASS_DEVICE void operator()(typename Narrow::Accumulators& d, int batch, Coord origin) {
     if (params_.float_output) {
       wide_(d, batch, origin);
@@ -37,7 +33,8 @@ class ByOutputType {
     }
   }
 
-  TORCHLASS_DEVICE void finish() const { narrow_.finish(); }
+  // With a float32 output its Params are empty, so it has nothing to prefetch, defer or finish.
+  TORCHLASS_DEVICE Narrow& narrow() { return narrow_; }
 
  private:
   const Params& params_;

@@ -14,18 +14,20 @@ struct PartialSums {
 
   float4 quads[kQuads][kWarpSize];
 
+  static TORCHLASS_HOST_DEVICE float4 quad(const Accumulators& d, int i) {
+    return {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
+  }
+
   TORCHLASS_HOST_DEVICE void deposit(const Accumulators& d, int lane) {
     TORCHLASS_UNROLL
-    for (int i = 0; i < kQuads; ++i) {
-      quads[i][lane] = {d[4 * i], d[4 * i + 1], d[4 * i + 2], d[4 * i + 3]};
-    }
+    for (int i = 0; i < kQuads; ++i) quads[i][lane] = quad(d, i);
   }
 
   TORCHLASS_HOST_DEVICE void add_to(Accumulators& d, int lane) const {
     TORCHLASS_UNROLL
     for (int i = 0; i < kQuads; ++i) {
-      const float4 quad = quads[i][lane];
-      d[4 * i] += quad.x, d[4 * i + 1] += quad.y, d[4 * i + 2] += quad.z, d[4 * i + 3] += quad.w;
+      const float4 sums = quads[i][lane];
+      d[4 * i] += sums.x, d[4 * i + 1] += sums.y, d[4 * i + 2] += sums.z, d[4 * i + 3] += sums.w;
     }
   }
 };

@@ -20,6 +20,7 @@ class StagedEpilogue {
   using OutputOp = typename Traits::OutputOp;
   using Map = typename Traits::Map;
   using Layout = typename Traits::Layout;
+  using Matrices = arch::Matrices<Traits::kMatrices>;
   static constexpr int kSlots = Traits::kSlots;
   static constexpr bool kTransposed = Traits::kTransposed;
   static_assert(kSlots >= 2 && (Traits::kUseTma || !kTransposed));
@@ -65,6 +66,13 @@ class StagedEpilogue {
   TORCHLASS_DEVICE StagedEpilogue(const Params& params, char* shared, int warp)
       : params_(params), ring_(shared + warp * Traits::kWarpBytes) {}
 
+  TORCHLASS_DEVICE void prefetch_tensor_maps() const {
+    TORCHLASS_UNROLL
+    for (int o = 0; o < OutputOp::kOutputs; ++o) {
+      if (params_.by_tma && params_.destination[o].ref) arch::prefetch_tensor_map(params_.map[o]);
+    }
+  }
+
   // Brings a tile's inputs nearer while its main loop runs.
   TORCHLASS_DEVICE void prefetch(int batch, Coord origin) const {
     if (!params_.has_inputs) return;
@@ -91,29 +99,76 @@ class StagedEpilogue {
   TORCHLASS_DEVICE void operator()(const Accumulators& d, int batch, Coord origin) {
     const int lane = arch::lane_index();
     constexpr bool kUnroll = Traits::kUseTma && OutputOp::kCheap;
-    if (!kUnroll || !params_.by_tma || params_.has_sources) {
+    if (!kUnroll || !can_defer()) {
       run_looped(d, batch, origin, lane);
     } else if constexpr (kUnroll) {
-      params_.has_inputs ? run_unrolled<true>(d, batch, origin)
-                         : run_unrolled<false>(d, batch, origin);
+      run_unrolled(d, batch, origin);
     }
     first_slot_ = (first_slot_ + Traits::kIterations) % kSlots;
+  }
+
+  // A finished tile, rounded and held in half as many registers, that has yet to be stored. When
+  // all SMs end a tile together, their stores outrun the memory system. With a backlog the next
+  // main loop starts at once, and the stores trickle out beneath it.
+  struct Backlog {
+    Array<Array<Matrices, Traits::kBlocks>, Traits::kIterations> subtiles;
+    Coord origin;
+    int batch, left = 0;
+  };
+
+  TORCHLASS_DEVICE bool can_defer() const { return params_.by_tma && !params_.has_sources; }
+
+  TORCHLASS_DEVICE Backlog defer(const Accumulators& d, int batch, Coord origin) const {
+    static_assert(OutputOp::kOutputs == 1);
+    Backlog backlog{.origin = origin, .batch = batch, .left = Traits::kIterations};
+    for_each_subtile(origin, [&]<bool kWithVectors>(int i, Coord at) {
+      compute<kWithVectors, false>(
+          &d[i * Traits::kRegisters], nullptr, at, arch::lane_index(),
+          [&](int, int block, const Matrices& pairs) { backlog.subtiles[i][block] = pairs; });
+    });
+    return backlog;
+  }
+
+  TORCHLASS_DEVICE void store_next(Backlog& backlog) {
+    const int next = Traits::kIterations - backlog.left--, lane = arch::lane_index();
+    wait_for_stores<kSlots - 1>();
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Traits::kIterations; ++i) {
+      if (i != next) continue;
+      TORCHLASS_UNROLL
+      for (int block = 0; block < Traits::kBlocks; ++block) {
+        stage(backlog.subtiles[i][block], slot(0), block, lane);
+      }
+    }
+    store_by_tma(slot(0), backlog.batch, Traits::subtile_origin(backlog.origin, next));
+    first_slot_ = (first_slot_ + 1) % kSlots;
   }
 
   // Shared memory must outlive the stores that read it.
   TORCHLASS_DEVICE void finish() const { wait_for_stores<0>(); }
 
  private:
+  // Unrolled twice over: with vectors to read, and without.
+  template <class Body>
+  TORCHLASS_DEVICE void for_each_subtile(Coord origin, Body body) const {
+    const auto unrolled = [&]<bool kWithVectors>() {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < Traits::kIterations; ++i) {
+        body.template operator()<kWithVectors>(i, Traits::subtile_origin(origin, i));
+      }
+    };
+    params_.has_inputs ? unrolled.template operator()<true>()
+                       : unrolled.template operator()<false>();
+  }
+
   // The commonest case, in which the tensor cores may be waiting for every instruction.
-  template <bool kWithVectors>
   TORCHLASS_DEVICE void run_unrolled(const Accumulators& d, int batch, Coord origin) const {
-    TORCHLASS_UNROLL
-    for (int i = 0; i < Traits::kIterations; ++i) {
-      const Coord at = Traits::subtile_origin(origin, i);
+    for_each_subtile(origin, [&]<bool kWithVectors>(int i, Coord at) {
       wait_for_stores<kSlots - 1>();
-      compute<kWithVectors, false>(&d[i * Traits::kRegisters], slot(i), at, arch::lane_index());
+      compute_in_slot<kWithVectors, false>(&d[i * Traits::kRegisters], slot(i), at,
+                                           arch::lane_index());
       store_by_tma(slot(i), batch, at);
-    }
+    });
   }
 
   TORCHLASS_DEVICE void run_looped(const Accumulators& d, int batch, Coord origin, int lane) const {
@@ -127,9 +182,9 @@ class StagedEpilogue {
         warp::select_run(d, i, run);
         wait_for_stores<kLookahead>();
         if (params_.has_inputs) {
-          compute<true, true>(&run[0], slot(i), at, lane);
+          compute_in_slot<true, true>(&run[0], slot(i), at, lane);
         } else {
-          compute<false, false>(&run[0], slot(i), at, lane);
+          compute_in_slot<false, false>(&run[0], slot(i), at, lane);
         }
         store(i, batch, at, lane);
       }
@@ -173,8 +228,17 @@ class StagedEpilogue {
   }
 
   template <bool kWithVectors, bool kWithSources>
-  TORCHLASS_DEVICE void compute(const float* run, char* slot, Coord at, int lane) const {
-    using Matrices = arch::Matrices<Traits::kMatrices>;
+  TORCHLASS_DEVICE void compute_in_slot(const float* run, char* slot, Coord at, int lane) const {
+    compute<kWithVectors, kWithSources>(
+        run, slot, at, lane, [&](int output, int block, const Matrices& pairs) {
+          if (output == 0 || params_.destination[output].ref)
+            stage(pairs, slot + output * Layout::kBytes, block, lane);
+        });
+  }
+
+  template <bool kWithVectors, bool kWithSources, class Sink>
+  TORCHLASS_DEVICE void compute(const float* run, const char* slot, Coord at, int lane,
+                                Sink sink) const {
     constexpr int kVectors = kWithVectors ? OutputOp::kVectors : 0;
     constexpr int kSources = kWithSources ? OutputOp::kSources : 0;
     const OutputOp output_op{params_.output_op};
@@ -218,15 +282,11 @@ class StagedEpilogue {
         for (int o = 0; o < OutputOp::kOutputs; ++o) out[o][j] = convert(low[o], high[o]);
       }
       TORCHLASS_UNROLL
-      for (int o = 0; o < OutputOp::kOutputs; ++o) {
-        if (o == 0 || params_.destination[o].ref)
-          stage(out[o], slot + o * Layout::kBytes, block, lane);
-      }
+      for (int o = 0; o < OutputOp::kOutputs; ++o) sink(o, block, out[o]);
     }
   }
 
-  static TORCHLASS_DEVICE void stage(const arch::Matrices<Traits::kMatrices>& pairs, char* buffer,
-                                     int block, int lane) {
+  static TORCHLASS_DEVICE void stage(const Matrices& pairs, char* buffer, int block, int lane) {
     if constexpr (Traits::kUseTma) {
       arch::stmatrix<Traits::kMatrices, kTransposed>(
           buffer + Traits::matrix_row_offset(block, lane), pairs);

@@ -40,7 +40,8 @@ __global__ void align_rows(const __grid_constant__ Params params) {
                     threadIdx.x % kWarpSize * Chunk::kElements;
   const uint16_t* from = params.from.ref.pointer(batch, {row, 0});
   uint16_t* to = params.to.pointer(batch, {row, 0});
-  arch::follow_previous_kernel();
+  arch::wait_for_previous_kernel();
+  arch::admit_next_kernel();
   if (segment >= params.segments) return;
 
   Chunk chunks[Params::kChunksPerLane];

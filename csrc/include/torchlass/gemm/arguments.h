@@ -41,6 +41,9 @@ struct Schedule {
   int band = 8;
   bool column_bands = false;
   Caching a, b;
+  // The next kernel is admitted this many K tiles before a block's first tile ends. Zero is at
+  // once.
+  int admit_next_steps = 0;
   // If set, tiles go to whichever block is free. Zero before and after, and private to the stream.
   unsigned* tile_counter = nullptr;
 };

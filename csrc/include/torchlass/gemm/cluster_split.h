@@ -1,6 +1,6 @@
 #pragma once
 
-#include "torchlass/arch/cluster.h"
+#include "torchlass/arch/mbarrier.h"
 #include "torchlass/arch/thread.h"
 #include "torchlass/epilogue/partitions.h"
 #include "torchlass/gemm/scheduler.h"
@@ -8,7 +8,7 @@
 namespace torchlass::gemm {
 
 // Sums the parts of K that the blocks of one cluster computed, in a fixed order and with no
-// workspace. Each warp's tile has one owning block; the others write their sums into that block's
+// workspace. Each warp's tile has one owning block; the others send their sums into that block's
 // pipeline stages, which are idle by then.
 template <class Accumulators, int kWarps>
 struct ClusterSplit {
@@ -18,30 +18,31 @@ struct ClusterSplit {
     return ceil_div(kWarps, splits) * (splits - 1) * sizeof(Partial);
   }
 
-  // Returns whether this warp now holds the total.
-  static TORCHLASS_DEVICE bool reduce(Accumulators& d, char* stages, const TileScheduler& scheduler,
-                                      int warp) {
+  // Returns whether this warp now holds the total. `delivered` is the warp's own barrier.
+  static TORCHLASS_DEVICE bool reduce(Accumulators& d, char* stages, arch::Mbarrier& delivered,
+                                      const TileScheduler& scheduler, Divisor splits, int warp) {
     const int rank = arch::cluster_rank(), lane = arch::lane_index();
-    const int splits = scheduler.cluster_splits, split = scheduler.split(rank),
-              owner = warp % splits;
-    Partial* partials = reinterpret_cast<Partial*>(stages) + warp / splits * (splits - 1);
+    const int split = scheduler.seats[rank].split, senders = scheduler.cluster_splits - 1;
+    const auto [slot, owner] = splits.divide(warp);
+    Partial* partials = reinterpret_cast<Partial*>(stages) + slot * senders;
 
+    // Every thread of the cluster meets here, the producer's warps too.
     arch::cluster_sync_relaxed();
     if (split != owner) {
       const int owner_rank = rank + (owner - split) * scheduler.blocks_per_split();
-      arch::peer_pointer(partials + split - (split > owner), owner_rank)->deposit(d, lane);
+      Partial& target = partials[split - (split > owner)];
+      TORCHLASS_UNROLL
+      for (int i = 0; i < Partial::kQuads; ++i) {
+        delivered.send_to_block(owner_rank, &target.quads[0][lane], i * kWarpSize,
+                                Partial::quad(d, i));
+      }
+      return false;
     }
-    arch::cluster_sync();
-    if (split != owner) return false;
+    if (lane == 0) delivered.arrive_expecting(senders * sizeof(Partial));
+    delivered.wait(0);
     TORCHLASS_NO_UNROLL
-    for (int i = 0; i < splits - 1; ++i) partials[i].add_to(d, lane);
+    for (int i = 0; i < senders; ++i) partials[i].add_to(d, lane);
     return true;
-  }
-
-  // The cluster's barriers count the threads that hold no accumulators too.
-  static TORCHLASS_DEVICE void stand_by() {
-    arch::cluster_sync_relaxed();
-    arch::cluster_sync_relaxed();
   }
 };
 

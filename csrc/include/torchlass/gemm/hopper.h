@@ -67,6 +67,7 @@ struct HopperGemm {
     Assignment assignments[kStages];
     Pipeline<kStages> pipeline;
     WorkQueue::Mailbox mailbox;
+    arch::Mbarrier delivered[kConsumerWarps];
     Cursor turn[2];
   };
 
@@ -78,9 +79,12 @@ struct HopperGemm {
                                                  (kSharedLimit - kRingBytes - sizeof(Control)) /
                                                      kConsumerWarps>;
   using FloatOutput = epilogue::DirectOutput<OutputOp, Element, epilogue::RoundToNearest<float>>;
+  using Staged = epilogue::StagedEpilogue<Staging>;
+  // Ping-pong hides its stores already, and a larger tile has no registers to spare.
+  static constexpr bool kDefersStores =
+      !kPingPong && kConsumers == 2 && OutputOp::kCheap && Accumulators::kSize <= 128;
   using Epilogue = epilogue::ByOutputType<
-      epilogue::StagedEpilogue<Staging>,
-      epilogue::DirectEpilogueTensorOp<Map, FloatOutput, kSwap, kConsumerWarps>>;
+      Staged, epilogue::DirectEpilogueTensorOp<Map, FloatOutput, kSwap, kConsumerWarps>>;
 
   struct Shared {
     char ring[kRingBytes];
@@ -92,7 +96,8 @@ struct HopperGemm {
   struct Params {
     TileScheduler scheduler;
     unsigned* tile_counter;
-    int prefetch_a, prefetch_b;
+    int prefetch_a, prefetch_b, admit_next_steps;
+    Divisor splits;
     typename LoaderA::Params a;
     typename LoaderB::Params b;
     typename Epilogue::Params epilogue;
@@ -102,6 +107,8 @@ struct HopperGemm {
           tile_counter(schedule.tile_counter),
           prefetch_a((kSwap ? schedule.b : schedule.a).prefetch_steps),
           prefetch_b((kSwap ? schedule.a : schedule.b).prefetch_steps),
+          admit_next_steps(schedule.admit_next_steps),
+          splits(schedule.cluster_splits),
           a(lower<LoaderA>(kSwap ? args.b : args.a, kSwap ? schedule.b : schedule.a,
                            scheduler.cluster.col)),
           b(lower<LoaderB>(kSwap ? args.a : args.b, kSwap ? schedule.a : schedule.b,
@@ -126,20 +133,21 @@ struct HopperGemm {
     const int warp = arch::warp_index();
     const bool clustered = scheduler.cluster_size() > 1;
 
-    if (threadIdx.x < kStages) {
-      shared.control.pipeline.init(threadIdx.x, kWarpsPerTile * scheduler.blocks_per_split());
-      if (threadIdx.x == 0) shared.control.mailbox.init(scheduler.cluster_size());
+    if (warp == 0 && arch::elect_one()) {
+      shared.control.pipeline.init(kWarpsPerTile * scheduler.blocks_per_split());
+      for (arch::Mbarrier& delivered : shared.control.delivered) delivered.init(1);
+      shared.control.mailbox.init(scheduler.cluster_size());
       arch::Mbarrier::fence_init();
     }
     if (warp == kConsumerWarps && arch::elect_one()) {
-      arch::prefetch_tensor_map(params.a.map);
-      arch::prefetch_tensor_map(params.b.map);
+      LoaderA::prefetch_maps(params.a);
+      LoaderB::prefetch_maps(params.b);
     }
     __syncthreads();
     if (clustered) arch::cluster_sync_relaxed();
 
-    // A block must outlive the arrivals that its peers send it. A split's own barriers see to that.
-    const bool meet_at_exit = clustered && scheduler.cluster_splits == 1;
+    // A block must outlive the arrivals that its peers send it, so a cluster meets once more. With
+    // a split, that meeting is the one inside the reduction.
     if (warp >= kConsumerWarps) {
       if constexpr (kMoveRegisters) arch::shrink_registers<kProducerRegisters>();
       if (warp == kConsumerWarps && arch::elect_one()) {
@@ -148,12 +156,11 @@ struct HopperGemm {
         });
       }
       __syncwarp();
-      if (scheduler.cluster_splits > 1) Split::stand_by();
-      if (meet_at_exit) arch::cluster_sync_relaxed();
+      if (clustered) arch::cluster_sync_relaxed();
     } else {
       if constexpr (kMoveRegisters) arch::grow_registers<kConsumerRegisters>();
       consume(params, shared, warp);
-      if (meet_at_exit) arch::cluster_sync_relaxed();
+      if (clustered && scheduler.cluster_splits == 1) arch::cluster_sync_relaxed();
     }
   }
 
@@ -170,31 +177,32 @@ struct HopperGemm {
   static TORCHLASS_DEVICE void produce(const Params& params, Shared& shared) {
     const TileScheduler& scheduler = params.scheduler;
     Control& control = shared.control;
-    const int rank = arch::cluster_rank(), split = scheduler.split(rank);
-    const Coord place = scheduler.place(rank);
-    const LoaderA a(params.a, place.col, scheduler.sharing_a(rank));
-    const LoaderB b(params.b, place.row, scheduler.sharing_b(rank));
+    const Seat seat = scheduler.seats[arch::cluster_rank()];
     WorkQueue queue(control.mailbox, params.tile_counter, scheduler.units,
                     scheduler.cluster_size());
 
     // A fixed first tile can be worked out, and prefetched, while the previous kernel ends.
-    bool waited = params.tile_counter != nullptr;
-    if (waited) arch::follow_previous_kernel();
-
+    if (params.tile_counter) arch::wait_for_previous_kernel();
+    bool first = true;
     Cursor cursor;
-    for (int unit; (unit = queue.next()) < scheduler.units;) {
-      const WorkTile work = scheduler.work(unit, place, split);
-      if (!waited) {
+    for (int unit; (unit = queue.next()) < scheduler.units; first = false) {
+      const WorkTile work = scheduler.work(unit, seat);
+      const typename LoaderA::template Stream<TileA> a(params.a, seat.col, seat.sharing_a,
+                                                       work.batch, work.origin.row);
+      const typename LoaderB::template Stream<TileB> b(params.b, seat.row, seat.sharing_b,
+                                                       work.batch, work.origin.col);
+      if (first) {
         const int steps = smaller(work.steps, larger(params.prefetch_a, params.prefetch_b));
         TORCHLASS_NO_UNROLL
         for (int step = 0; step < steps; ++step) {
           const int k = (work.first_step + step) * Tile::kK;
-          if (step < params.prefetch_a) a.template prefetch<TileA>(work.batch, work.origin.row, k);
-          if (step < params.prefetch_b) b.template prefetch<TileB>(work.batch, work.origin.col, k);
+          if (step < params.prefetch_a) a.prefetch(k);
+          if (step < params.prefetch_b) b.prefetch(k);
         }
-        arch::follow_previous_kernel();
-        waited = true;
+        arch::wait_for_previous_kernel();
       }
+      const int admit_at =
+          params.admit_next_steps ? larger(work.steps - params.admit_next_steps, 0) : 0;
 
       TORCHLASS_NO_UNROLL
       for (int step = 0; step < work.steps; ++step, ++cursor) {
@@ -204,9 +212,10 @@ struct HopperGemm {
         arch::Mbarrier& full = control.pipeline.full[cursor.stage];
         char* stage = shared.ring + cursor.stage * kStageBytes;
         const int k = (work.first_step + step) * Tile::kK;
-        full.arrive_expecting(kStageBytes);
-        a.template load<TileA>(stage, full, work.batch, work.origin.row, k);
-        b.template load<TileB>(stage + LoaderA::kBytes, full, work.batch, work.origin.col, k);
+        full.arrive_expecting(a.bytes() + b.bytes());
+        a.load(stage, full, k);
+        b.load(stage + LoaderA::kBytes, full, k);
+        if (step == admit_at) arch::admit_next_kernel();
       }
     }
     control.pipeline.wait_empty(cursor);
@@ -223,11 +232,18 @@ struct HopperGemm {
     // Lane i tells the i-th block that shares these loads when the warp is done with a stage.
     const int lane = threadIdx.x % kWarpSize, sharers = scheduler.blocks_per_split();
     const int release_to =
-        lane < sharers ? scheduler.split(arch::cluster_rank()) * sharers + lane : -1;
+        lane < sharers ? scheduler.seats[arch::cluster_rank()].split * sharers + lane : -1;
     Epilogue epilogue(params.epilogue, shared.staging, warp);
+    Staged& staged = epilogue.narrow();
+    typename Staged::Backlog backlog;
+    const auto flush_backlog = [&] {
+      TORCHLASS_NO_UNROLL
+      while (kDefersStores && backlog.left > 0) staged.store_next(backlog);
+    };
     Accumulators d;
     Cursor cursor;
 
+    if (threadIdx.x == 0) staged.prefetch_tensor_maps();
     arch::wait_for_previous_kernel();
     for (bool my_turn = !kPingPong || consumer == 0;; my_turn = !kPingPong) {
       if (!my_turn) {
@@ -245,7 +261,7 @@ struct HopperGemm {
       }
       const Coord origin =
           Coord{arch::uniform(work.origin.row), arch::uniform(work.origin.col)} + warp_offset;
-      epilogue.prefetch(plane, origin);
+      staged.prefetch(plane, origin);
 
       with_layouts(params, [&]<class TileA, class TileB>(TileA, TileB) {
         const uint32_t ring = arch::shared_address(shared.ring);
@@ -264,6 +280,7 @@ struct HopperGemm {
           arch::wgmma_wait<1>();
           if (step > 0) release(previous);
           previous = cursor.stage;
+          if (kDefersStores && backlog.left > 0 && step % 2 == 0) staged.store_next(backlog);
           ++cursor;
         } while (++step < steps);
         pass_turn(control, consumer, cursor);
@@ -273,11 +290,22 @@ struct HopperGemm {
       });
 
       if constexpr (!kPingPong) {
-        if (scheduler.cluster_splits > 1 && !Split::reduce(d, shared.ring, scheduler, warp)) break;
+        if (scheduler.cluster_splits > 1 &&
+            !Split::reduce(d, shared.ring, control.delivered[warp], scheduler, params.splits, warp))
+          break;
+      }
+      if constexpr (kDefersStores) {
+        flush_backlog();
+        if (staged.can_defer()) {
+          backlog = staged.defer(d, plane, origin);
+          continue;
+        }
       }
       epilogue(d, plane, origin);
+      backlog = {};  // Tells the compiler that those registers were free.
     }
-    epilogue.finish();
+    flush_backlog();
+    staged.finish();
   }
 
   // Barrier 0 is __syncthreads.

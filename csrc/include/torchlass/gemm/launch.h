@@ -8,7 +8,7 @@ namespace torchlass::gemm {
 
 struct LaunchShape {
   int blocks, threads, shared_bytes = 0, cluster_size = 1;
-  // Only for kernels that call arch::follow_previous_kernel, on sm_90 and later.
+  // Only for kernels that call arch::wait_for_previous_kernel, on sm_90 and later.
   bool start_early = false;
 };
 

@@ -21,9 +21,13 @@ struct Pipeline {
 
   arch::Mbarrier full[kStages], empty[kStages];
 
-  TORCHLASS_DEVICE void init(int stage, int consumer_warps) {
-    full[stage].init(1);
-    empty[stage].init(consumer_warps);
+  // For one thread. Spread over lanes, each initialisation would get a slow fence of its own.
+  TORCHLASS_DEVICE void init(int consumer_warps) {
+    TORCHLASS_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
+    }
   }
 
   // Waiting for the phase before the first passes at once, which suits the empty ring.

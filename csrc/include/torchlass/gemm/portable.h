@@ -107,7 +107,7 @@ struct PortableGemm {
   };
 
   static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
-    const WorkTile work = params.scheduler.work(blockIdx.x, {}, 0);
+    const WorkTile work = params.scheduler.work(blockIdx.x, {});
     const int warp = arch::warp_index(), lane = threadIdx.x % kWarpSize;
     const Coord warp_origin{warp % Warps::kM * WarpShape::kM,
                             warp / Warps::kM % Warps::kN * WarpShape::kN};

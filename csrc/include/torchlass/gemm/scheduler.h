@@ -2,10 +2,18 @@
 
 #include <climits>
 
+#include "torchlass/core/divisor.h"
 #include "torchlass/core/status.h"
 #include "torchlass/gemm/arguments.h"
 
 namespace torchlass::gemm {
+
+// A block's place in its cluster. Ranks run along M first, then N, then K.
+struct alignas(8) Seat {
+  uint8_t row, col, split;
+  // Bit masks of the ranks that need the same tile of A, and of B.
+  uint16_t sharing_a, sharing_b;
+};
 
 // One block's piece of work, in the kernel's orientation.
 struct WorkTile {
@@ -16,83 +24,84 @@ struct WorkTile {
 
 // Numbers the work of a GEMM. A unit is what one cluster does at a time. Consecutive units walk a
 // band of the output, so that those in flight together cover a compact patch and share L2.
-struct TileScheduler {
-  Coord tile, cluster, clusters;
-  int cluster_splits, batches, band, units;
-  int steps_per_part, longer_parts;
-  bool column_bands;
+class TileScheduler {
+ public:
+  static constexpr int kMaxClusterSize = 8;
+
+  int units, cluster_splits;
+  Coord cluster;
+  Array<Seat, kMaxClusterSize> seats{};
 
   // `tile` is in the kernel's orientation, which `swap` makes the transpose of the output's.
   TileScheduler(const Arguments& args, const Schedule& schedule, Coord tile, int tile_depth,
                 bool swap)
-      : tile(tile),
+      : cluster_splits(schedule.cluster_splits),
         cluster(schedule.cluster.transposed_if(swap)),
-        cluster_splits(schedule.cluster_splits),
-        batches(args.a.view.batches),
-        band(schedule.band),
-        column_bands(schedule.column_bands != swap) {
+        tile_(tile),
+        column_bands_(schedule.column_bands != swap) {
     const Coord extent = Coord{args.a.view.extent.row, args.b.view.extent.row}.transposed_if(swap);
-    clusters = {ceil_div(extent.row, tile.row * cluster.row),
-                ceil_div(extent.col, tile.col * cluster.col)};
-    const int64_t count = int64_t{clusters.row} * clusters.col * batches * schedule.slices;
+    const Coord grid = Coord{ceil_div(extent.row, tile.row * cluster.row),
+                             ceil_div(extent.col, tile.col * cluster.col)}
+                           .transposed_if(column_bands_);
+    const int64_t count = int64_t{grid.row} * grid.col * args.a.view.batches * schedule.slices;
+    require(cluster_size() <= kMaxClusterSize, "a cluster may have at most 8 blocks");
     require(count * cluster_size() < INT_MAX / 2, "a GEMM may have at most 2**30 tiles");
     units = count;
-    band = smaller(band, clusters.transposed_if(column_bands).row);
+
+    band_ = smaller(schedule.band, grid.row);
+    band_length_ = grid.col;
+    whole_bands_ = grid.row / band_;
+    per_plane_ = Divisor(grid.row * grid.col);
+    per_band_ = Divisor(band_ * grid.col);
+    whole_height_ = Divisor(band_);
+    last_height_ = Divisor(larger(grid.row % band_, 1));
+    batches_ = Divisor(args.a.view.batches);
 
     const int steps = ceil_div(args.depth(), tile_depth), parts = cluster_splits * schedule.slices;
     require(parts == 1 || parts <= steps, "each part of a split needs at least one K tile");
-    steps_per_part = steps / parts;
-    longer_parts = steps % parts;
+    steps_per_part_ = steps / parts;
+    longer_parts_ = steps % parts;
+
+    for (int rank = 0; rank < cluster_size(); ++rank) {
+      Seat& seat = seats[rank];
+      seat.row = rank % cluster.row;
+      seat.col = rank / cluster.row % cluster.col;
+      seat.split = rank / blocks_per_split();
+      for (int col = 0; col < cluster.col; ++col)
+        seat.sharing_a |= 1 << (rank + (col - seat.col) * cluster.row);
+      for (int row = 0; row < cluster.row; ++row) seat.sharing_b |= 1 << (rank + row - seat.row);
+    }
   }
 
   TORCHLASS_HOST_DEVICE int blocks_per_split() const { return cluster.row * cluster.col; }
   TORCHLASS_HOST_DEVICE int cluster_size() const { return blocks_per_split() * cluster_splits; }
 
-  // Ranks run along M first, then N, then K.
-  TORCHLASS_HOST_DEVICE Coord place(unsigned rank) const {
-    return {static_cast<int>(rank % cluster.row),
-            static_cast<int>(rank / cluster.row % cluster.col)};
-  }
-  TORCHLASS_HOST_DEVICE int split(unsigned rank) const { return rank / blocks_per_split(); }
-
-  // The ranks that need the same tile of A as `rank`, and the same tile of B.
-  TORCHLASS_HOST_DEVICE uint16_t sharing_a(int rank) const {
-    return mask(rank - place(rank).col * cluster.row, cluster.row, cluster.col);
-  }
-  TORCHLASS_HOST_DEVICE uint16_t sharing_b(int rank) const {
-    return mask(rank - place(rank).row, 1, cluster.row);
-  }
-
   // A cluster that hangs over an edge still gives all its blocks the same K loop.
-  TORCHLASS_HOST_DEVICE WorkTile work(unsigned unit, Coord place, int split) const {
-    const Coord grid = clusters.transposed_if(column_bands);
-    const unsigned per_plane = grid.row * grid.col, per_band = band * grid.col;
-    const unsigned plane = unit / per_plane, in_plane = unit % per_plane;
-    const unsigned band_index = in_plane / per_band, in_band = in_plane % per_band;
-    const int first_row = band_index * band;
-    const unsigned height = smaller(band, grid.row - first_row);
-    const int along = in_band / height, across = in_band % height;
+  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat) const {
+    const auto [plane, in_plane] = per_plane_.divide(unit);
+    const auto [band, in_band] = per_band_.divide(in_plane);
+    const auto [along, across] =
+        band < whole_bands_ ? whole_height_.divide(in_band) : last_height_.divide(in_band);
     // Odd bands run backwards, to begin with the tiles that L2 still holds.
     const Coord at =
-        Coord{first_row + across, band_index % 2 ? grid.col - 1 - along : along}.transposed_if(
-            column_bands);
+        Coord{band * band_ + across, band & 1 ? band_length_ - 1 - along : along}.transposed_if(
+            column_bands_);
 
-    const int part = plane / batches * cluster_splits + split;
-    return {{(at.row * cluster.row + place.row) * tile.row,
-             (at.col * cluster.col + place.col) * tile.col},
-            static_cast<int>(plane % batches),
-            static_cast<int>(plane),
-            part * steps_per_part + smaller(part, longer_parts),
-            steps_per_part + (part < longer_parts)};
+    const auto [slice, batch] = batches_.divide(plane);
+    const int part = slice * cluster_splits + seat.split;
+    return {{(at.row * cluster.row + seat.row) * tile_.row,
+             (at.col * cluster.col + seat.col) * tile_.col},
+            batch,
+            plane,
+            part * steps_per_part_ + smaller(part, longer_parts_),
+            steps_per_part_ + (part < longer_parts_)};
   }
 
  private:
-  static TORCHLASS_HOST_DEVICE uint16_t mask(int first, int stride, int count) {
-    uint16_t bits = 0;
-    TORCHLASS_NO_UNROLL
-    for (int i = 0; i < count; ++i) bits |= 1 << (first + i * stride);
-    return bits;
-  }
+  Coord tile_;
+  bool column_bands_;
+  int band_, band_length_, whole_bands_, steps_per_part_, longer_parts_;
+  Divisor per_plane_, per_band_, whole_height_, last_height_, batches_;
 };
 
 }  // namespace torchlass::gemm

@@ -20,7 +20,8 @@ __global__ void reduce_slices(const __grid_constant__ SliceReducerParams<Output>
   const int quad = blockIdx.x * blockDim.x + threadIdx.x;
   const int row = quad / params.quads_per_row, col = quad % params.quads_per_row * 4;
   const int rows = params.output.extent.row;
-  arch::follow_previous_kernel();
+  arch::wait_for_previous_kernel();
+  arch::admit_next_kernel();
   if (quad >= params.quads_per_slice) return;
 
   float sum[4] = {};

@@ -36,19 +36,23 @@ class WorkQueue {
       mailbox_.collected.arrive_in_block(0);
       return unit;
     }
-    // Every cluster draws one blank, and the last blank wraps the counter back to zero.
-    const int unit = atomicInc(counter_, units_ + arch::cluster_count() - 1);
+    const int unit = turn == 0 ? draw() : ticket_;
     if (cluster_size_ > 1) mailbox_.collected.wait(turn % 2 ^ 1);
     TORCHLASS_NO_UNROLL
     for (int rank = 1; rank < cluster_size_; ++rank)
       mailbox_.posted.send_to_block(rank, &mailbox_.unit, unit);
+    // Drawn a tile ahead, so that the loads never wait for it.
+    if (unit < units_) ticket_ = draw();
     return unit;
   }
 
  private:
+  // Every cluster draws one blank, and the last blank wraps the counter back to zero.
+  TORCHLASS_DEVICE int draw() { return atomicInc(counter_, units_ + arch::cluster_count() - 1); }
+
   Mailbox& mailbox_;
   unsigned* counter_;
-  int units_, cluster_size_, turns_ = 0;
+  int units_, cluster_size_, turns_ = 0, ticket_ = 0;
 };
 
 }  // namespace torchlass::gemm

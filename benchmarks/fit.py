@@ -1,0 +1,150 @@
+"""Fits the cost model to sweeps, with no GPU: python -m benchmarks.fit FILE ... [--write]"""
+
+import argparse
+import collections
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlass._candidates import all_configs
+from torchlass._cost_model import WEIGHTS_FILE, estimate, geometry, sizes
+from torchlass._cost_terms import features, physical_terms
+from torchlass._problem import Device, Problem
+
+ITERATIONS = 600
+# Pulls corrections towards the physical estimate, one kernel's own more than the shared ones.
+RIDGE, KERNEL_RIDGE = 3e-5, 1e-3
+
+
+class Sweep:
+    """One sample for each shape and config that was timed."""
+
+    def __init__(self, shapes: list[dict[str, Any]]) -> None:
+        menu = {str(config): config for config in all_configs()}
+        samples, described = [], []
+        self.configs = []
+        for index, shape in enumerate(shapes):
+            device, problem = Device(*shape["device"]), Problem(*shape["problem"])
+            for text, time in shape["us"].items():
+                if config := menu.get(text):
+                    terms = physical_terms(config, device)
+                    samples.append(
+                        {"shape": index, "time": time}
+                        | geometry(config, device)
+                        | terms
+                        | sizes(problem)
+                    )
+                    described.append(features(config, problem.majors, problem.out_aligned))
+                    self.configs.append(config)
+        self.shapes, self.terms = len(shapes), list(terms)
+        self.columns = {
+            name: torch.tensor([float(s[name]) for s in samples]) for name in samples[0]
+        }
+        self.names = sorted({name for found in described for name in found})
+        self.features = torch.tensor(
+            [[float(found.get(name, 0)) for name in self.names] for found in described]
+        )
+        self.shape, self.log_time = self.columns["shape"].long(), self.columns["time"].log()
+        self.behind_best = self.log_time - self.per_shape(self.log_time, "amin")[self.shape]
+
+    def per_shape(self, values: Tensor, reduce: str) -> Tensor:
+        return values.new_zeros(self.shapes).scatter_reduce(
+            0, self.shape, values, reduce, include_self=False
+        )
+
+    def weighted_mean(self, values: Tensor, weights: Tensor) -> Tensor:
+        return self.per_shape(values * weights, "sum") / self.per_shape(weights, "sum")
+
+    def log_estimate(self, weights: Tensor) -> Tensor:
+        corrections = (self.features @ weights).exp().T
+        corrected = {
+            term: self.columns[term] * c for term, c in zip(self.terms, corrections, strict=True)
+        }
+        return estimate(self.columns | corrected, self.columns, torch.ceil).log()
+
+    def regret(self, weights: Tensor) -> Tensor:
+        """For each shape, the log of the chosen config's time over the best one's."""
+        predicted = self.log_estimate(weights)
+        chosen = predicted == self.per_shape(predicted, "amin")[self.shape]
+        return self.per_shape(self.behind_best * chosen, "amax")
+
+
+def fit(sweep: Sweep, training: Tensor) -> Tensor:
+    """Only the order of one shape's configs matters, and mostly that of the good ones."""
+    weights = torch.zeros(len(sweep.names), len(sweep.terms), requires_grad=True)
+    ridge = torch.tensor(
+        [KERNEL_RIDGE if name.startswith("kernel") else RIDGE for name in sweep.names]
+    )
+    optimizer = torch.optim.Adam([weights], 0.03)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ITERATIONS)
+    importance = (-sweep.behind_best / 0.2).exp()
+    for _ in range(ITERATIONS):
+        predicted = sweep.log_estimate(weights)
+        error = predicted - sweep.log_time
+        offset = sweep.weighted_mean(error, importance)
+        spread = torch.hypot(error - offset[sweep.shape], torch.tensor(0.02))
+        lead = predicted - sweep.per_shape(predicted.detach(), "amin")[sweep.shape]
+        soft_regret = sweep.weighted_mean(sweep.behind_best, (-lead / 0.02).exp())
+        losses = sweep.weighted_mean(spread, importance) + 0.2 * offset.abs() + soft_regret
+        optimizer.zero_grad()
+        (losses[training].mean() + ridge @ weights.square().sum(1)).backward()
+        optimizer.step()
+        schedule.step()
+    return weights.detach()
+
+
+def write_weights(sweep: Sweep, weights: Tensor) -> None:
+    rows = [
+        f"  {json.dumps(name)}: {json.dumps([round(weight, 3) for weight in row])}"
+        for name, row in zip(sweep.names, weights.tolist(), strict=True)
+    ]
+    lines = [
+        "{",
+        f' "terms": {json.dumps(sweep.terms)},',
+        ' "weights": {',
+        ",\n".join(rows),
+        " }",
+        "}",
+    ]
+    WEIGHTS_FILE.write_text("\n".join(lines) + "\n")
+
+
+def report_wins(sweep: Sweep) -> None:
+    wins = collections.Counter({(c.tile, c.schedule, c.swap): 0 for c in all_configs()})
+    for config, behind in zip(sweep.configs, sweep.behind_best.tolist(), strict=True):
+        wins[config.tile, config.schedule, config.swap] += behind == 0
+    for (tile, schedule, swap), count in wins.most_common():
+        print(f"{count:4} wins  {'x'.join(map(str, tile))} {schedule}{' swap' * swap}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", nargs="+", type=Path, help="written by benchmarks.sweep")
+    parser.add_argument("--folds", type=int, default=4, help="for the held-out error; 0 skips it")
+    parser.add_argument(
+        "--write", action="store_true", help=f"fit all shapes, into {WEIGHTS_FILE.name}"
+    )
+    options = parser.parse_args()
+    sweep = Sweep(
+        [json.loads(line) for file in options.files for line in file.read_bytes().splitlines()]
+    )
+    report_wins(sweep)
+
+    if options.folds:
+        folds = [
+            torch.arange(sweep.shapes) % options.folds == fold for fold in range(options.folds)
+        ]
+        regret = torch.cat([sweep.regret(fit(sweep, ~held_out))[held_out] for held_out in folds])
+        print(
+            f"On {sweep.shapes} shapes, each held out of its fit, the choice is {regret.mean().expm1():.2%} "
+            f"behind the best (geometric mean), and {regret.max().expm1():.0%} at worst."
+        )
+    if options.write:
+        write_weights(sweep, fit(sweep, torch.ones(sweep.shapes, dtype=torch.bool)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Times configs against each other on one problem. `tune` and the cost model's sweep share it."""
+
+import collections
+import math
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ._config import Config
+from ._native import binding
+from ._problem import Problem
+from ._timing import Call, Stopwatch
+
+# Inputs rotate through more memory than L2 holds, as a model's weights do.
+ROTATION_BYTES = 200e6
+MAX_SETS = 48
+GRAPH_MICROSECONDS = 200
+FINALISTS = 12
+
+
+def entrants(ranked: Sequence[Config], per_kernel: int, limit: int) -> list[Config]:
+    """The best estimates, with a cap per kernel so that an underrated kernel still takes part."""
+    taken: collections.Counter[object] = collections.Counter()
+    chosen = []
+    for config in ranked:
+        kernel = config.tile, config.schedule, config.swap
+        taken[kernel] += 1
+        if taken[kernel] <= per_kernel:
+            chosen.append(config)
+    return chosen[:limit]
+
+
+def stand_ins(problem: Problem) -> list[tuple[Tensor, Tensor]]:
+    """Pairs of random operands, `[batch, m, k]` and `[batch, n, k]`, that lie like the problem's."""
+    # Its own generator leaves the user's random numbers alone.
+    generator = torch.Generator("cuda")
+    dtype = getattr(torch, problem.dtype)
+
+    def operand(extent: int, k_major: bool, aligned: bool) -> Tensor:
+        rows, cols = (extent, problem.k) if k_major else (problem.k, extent)
+        pitch = cols + -cols % 8 if aligned else cols + (cols % 8 == 0)
+        stored = torch.randn(
+            problem.batch, rows, pitch, dtype=dtype, device="cuda", generator=generator
+        )
+        return stored[..., :cols] if k_major else stored[..., :cols].mT
+
+    set_bytes = 2 * problem.batch * (problem.m + problem.n) * max(problem.k, 1)
+    return [
+        (
+            operand(problem.m, problem.a_k_major, problem.a_aligned),
+            operand(problem.n, problem.b_k_major, problem.b_aligned),
+        )
+        for _ in range(min(MAX_SETS, math.ceil(ROTATION_BYTES / set_bytes)))
+    ]
+
+
+def run_contest(
+    problem: Problem,
+    configs: Sequence[Config],
+    rival: Callable[[Tensor, Tensor], object] | None = None,
+) -> list[float]:
+    """Microseconds for each config on the current device, and then for `rival(a, b)` if given."""
+    sets = [(a, b.mT) for a, b in stand_ins(problem)]
+    out_dtype = torch.float32 if problem.float_output else None
+
+    def call_with(config: Config) -> Call:
+        text = str(config)
+        return lambda i: binding.matmul(*sets[i % len(sets)], out_dtype, text)
+
+    stopwatch = Stopwatch()
+    (lap,) = stopwatch.race([stopwatch.capture(call_with(configs[0]), range(len(sets)))], 1, 1)
+    numbers = range(len(sets) * math.ceil(GRAPH_MICROSECONDS / lap))
+    graphs = [stopwatch.capture(call_with(config), numbers) for config in configs]
+    laps = stopwatch.race(graphs, 1, 2)
+
+    # The leaders, and the first config, race again for longer. The rest are scaled to that race.
+    finalists = sorted({0, *sorted(range(len(configs)), key=laps.__getitem__)[:FINALISTS]})
+    final_graphs = [graphs[i] for i in finalists]
+    if rival:
+        rival(*sets[0])
+        final_graphs.append(stopwatch.capture(lambda i: rival(*sets[i % len(sets)]), numbers))
+    final_laps = stopwatch.race(final_graphs, 1, 8)
+    finals = dict(zip(finalists, final_laps, strict=False))
+    drift = statistics.median(final / laps[i] for i, final in finals.items())
+    laps = [finals.get(i, drift * lap) for i, lap in enumerate(laps)] + final_laps[len(finalists) :]
+    return [lap / len(numbers) for lap in laps]

@@ -1,0 +1,103 @@
+"""Opt-in tuning: time the candidates for the shapes seen, and keep the winners."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from . import _cost_model, _record, _tuning_file
+from ._candidates import refusal
+from ._config import Config
+from ._contest import entrants, run_contest
+from ._native import binding
+from ._problem import Device, Problem
+
+CONFIGS_PER_KERNEL = 6
+CONFIGS = 60
+
+# By GPU model and problem. They stay in force after `tune` ends.
+_winners: dict[tuple[str, Problem], Config] = {}
+
+
+class _Tuner:
+    def __init__(self) -> None:
+        self.seen: set[tuple[str, Problem]] = set()
+        self.postponed: set[tuple[int, Problem, Device]] = set()
+        self._lock = threading.Lock()
+        self._progress: tqdm | None = None
+
+    def see(self, index: int, problem: Problem, device: Device) -> None:
+        key = device.name, problem
+        self.seen.add(key)
+        with self._lock, torch.cuda.device(index):
+            if key in _winners:
+                return
+            if torch.cuda.is_current_stream_capturing():
+                self.postponed.add((index, problem, device))
+            else:
+                _winners[key] = self._time(problem, device)
+
+    def _time(self, problem: Problem, device: Device) -> Config:
+        if self._progress is None:
+            self._progress = tqdm(desc="torchlass: tuning", unit=" shapes")
+        self._progress.set_postfix(m=problem.m, n=problem.n, k=problem.k)
+        configs = entrants(_cost_model.ranked(problem, device), CONFIGS_PER_KERNEL, CONFIGS)
+        with _record.paused():
+            laps = run_contest(problem, configs)
+        self._progress.update()
+        return configs[laps.index(min(laps))]
+
+    def close(self) -> None:
+        if self._progress is not None:
+            self._progress.close()
+
+
+_tuners: list[_Tuner] = []
+
+
+def tuned_config(index: int, problem: Problem, device: Device) -> Config | None:
+    for tuner in _tuners:
+        tuner.see(index, problem, device)
+    config = _winners.get((device.name, problem))
+    return config if config and refusal(config, problem, device) is None else None
+
+
+def _plan_afresh() -> None:
+    if binding is not None:
+        binding.clear_plans()
+
+
+@contextlib.contextmanager
+def tune(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
+    """Times the candidates for each new shape that the block runs, and uses the winners from then on.
+
+    A shape first seen during graph capture is timed when the block ends.
+
+    Args:
+        path: A JSON file whose winners are loaded first, and to which new ones are added. Several
+            ranks and several GPU models can share it.
+    """
+    file = None if path is None else Path(path).expanduser().resolve()
+    stored = {}
+    if file:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        stored = _tuning_file.load(file)
+        _winners.update(stored)
+    tuner = _Tuner()
+    _tuners.append(tuner)
+    _plan_afresh()
+    try:
+        yield
+        for postponed in list(tuner.postponed):
+            tuner.see(*postponed)
+    finally:
+        _tuners.remove(tuner)
+        tuner.close()
+        _plan_afresh()
+        new = {key: _winners[key] for key in tuner.seen if key in _winners and key not in stored}
+        if file and new:
+            _tuning_file.save(file, new)
