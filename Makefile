@@ -14,7 +14,7 @@ run: build
 	$(PYTHON) -m examples.train
 
 test: build
-	$(PYTHON) -m pytest
+	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=8
 
 bench: build
 	$(PYTHON) -m benchmarks.gemm

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
 
 # The menu is imported without running the package's __init__, which would load the libraries.
 sys.modules["torchlass"] = package = types.ModuleType("torchlass")
 package.__path__ = [str(Path(__file__).parent / "torchlass")]
 from torchlass import _codegen, _menu  # noqa: E402
 
-INCLUDE_DIRS = [str(Path(folder).resolve()) for folder in ("csrc/include", "csrc/runtime")]
+INCLUDE_DIRS = [str(Path("csrc/include").resolve())]
 DEBUG_FLAGS = ["-DTORCHLASS_DEBUG"] if os.environ.get("TORCHLASS_DEBUG") == "1" else []
 KERNELS_PER_FILE = 12
 
@@ -26,9 +27,8 @@ def generate_sources(kernel: str) -> list[str]:
     structs = [
         item
         for dtype in _menu.DTYPES
-        for tiling in _menu.TILINGS
-        if tiling.kernel == kernel
-        for item in _codegen.kernel_structs(tiling, dtype).items()
+        for name, family in _menu.FAMILIES.items()
+        for item in _codegen.kernel_structs(name, family, kernel, dtype).items()
     ]
     paths = []
     for first in range(0, len(structs), KERNELS_PER_FILE):
@@ -40,6 +40,14 @@ def generate_sources(kernel: str) -> list[str]:
             path.write_text(text)
         paths.append(str(path))
     return paths
+
+
+class BuildWithHeaders(build_py):
+    """A user's Epilogue is compiled from the templates, so they are installed too."""
+
+    def run(self) -> None:
+        super().run()
+        self.copy_tree("csrc/include", os.path.join(self.build_lib, "torchlass", "include"))
 
 
 def native_build(toolkit: Path) -> dict[str, object]:
@@ -81,7 +89,10 @@ def native_build(toolkit: Path) -> dict[str, object]:
                 extra_postargs={"cxx": [], "nvcc": flags},
             )
 
-    return {"ext_modules": [kernels, binding], "cmdclass": {"build_ext": Build}}
+    return {
+        "ext_modules": [kernels, binding],
+        "cmdclass": {"build_ext": Build, "build_py": BuildWithHeaders},
+    }
 
 
 if torch.version.cuda and (toolkit := _codegen.find_toolkit()):
@@ -89,4 +100,4 @@ if torch.version.cuda and (toolkit := _codegen.find_toolkit()):
 else:
     missing = "no CUDA toolkit (nvcc) was found" if torch.version.cuda else "torch has no CUDA"
     print(f"torchlass: {missing}, so no kernels are built", file=sys.stderr)
-    setup()
+    setup(cmdclass={"build_py": BuildWithHeaders})

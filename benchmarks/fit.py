@@ -139,7 +139,8 @@ def main() -> None:
         ]
         regret = torch.cat([sweep.regret(fit(sweep, ~held_out))[held_out] for held_out in folds])
         print(
-            f"On {sweep.shapes} shapes, each held out of its fit, the choice is {regret.mean().expm1():.2%} "
+            f"On {sweep.shapes} shapes, each held out of its fit, the choice is "
+            f"{regret.mean().expm1():.2%} "
             f"behind the best (geometric mean), and {regret.max().expm1():.0%} at worst."
         )
     if options.write:

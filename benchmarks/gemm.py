@@ -1,6 +1,7 @@
-"""Measures torchlass beside cuBLAS: python -m benchmarks.gemm [SUITE ...] [--json FILE]"""
+"""Measures torchlass beside torch: python -m benchmarks.gemm [SUITE ...] [--json FILE]"""
 
 import argparse
+import itertools
 import json
 import statistics
 from dataclasses import asdict
@@ -12,11 +13,12 @@ from tqdm import tqdm
 
 import torchlass
 
+from .fused import time_fused
 from .measure import check_product, time_calls
-from .workloads import Workload, load_workloads
+from .workloads import Workload, load_workloads, random_workloads
 
 
-def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
+def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float, str]:
     sets = workload.operand_sets()
     config = next(c for c in torchlass.configs(*sets[0]) if c.kernel == kernel) if kernel else None
     with torchlass.record() as calls:
@@ -28,39 +30,49 @@ def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
         ],
         len(sets),
     )
-    return asdict(workload) | {
-        "torch_us": round(torch_us, 2),
-        "torchlass_us": round(torchlass_us, 2),
-        "ratio": round(torch_us / torchlass_us, 3),
-        "tflops": round(workload.flops / torchlass_us / 1e6),
-        "config": str(calls[0].config),
-    }
+    return (
+        torch_us,
+        torchlass_us,
+        f"{workload.flops / torchlass_us / 1e6:3.0f} TFLOP/s, {calls[0].config}",
+    )
+
+
+def measure_fused(workload: Workload) -> tuple[float, float, str]:
+    peers, torchlass_us = time_fused(workload)
+    return (
+        min(peers.values()),
+        torchlass_us,
+        ", ".join(f"{peer} {us:.1f}" for peer, us in peers.items()),
+    )
+
+
+def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
+    fused = workload.suite == "fused"
+    torch_us, torchlass_us, detail = (
+        measure_fused(workload) if fused else measure_matmul(workload, kernel)
+    )
+    times = {"torch_us": round(torch_us, 2), "torchlass_us": round(torchlass_us, 2)}
+    return asdict(workload) | times | {"ratio": round(torch_us / torchlass_us, 3), "detail": detail}
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
-    print(
-        f"{'name':23}{'op':7}{'m':>6}{'n':>7}{'k':>7}{'torch us':>9}{'ours us':>9}{'ratio':>6}{'TFLOP/s':>8}  config"
-    )
-    line = "{name:23}{op:7}{m:6}{n:7}{k:7}{torch_us:9.1f}{torchlass_us:9.1f}{ratio:6.2f}{tflops:8}  {config}"
+    print(f"{'name':23}{'op':16}{'m':>6}{'n':>7}{'k':>7} torch us  ours us ratio")
+    line = "{name:23}{op:16}{m:6}{n:7}{k:7}{torch_us:9.1f}{torchlass_us:9.1f}{ratio:6.2f}  {detail}"
     for row in rows:
         print(line.format_map(row))
     for suite in dict.fromkeys(row["suite"] for row in rows):
         ratios = [row["ratio"] for row in rows if row["suite"] == suite]
-        print(
-            f"{suite}: geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"{suite}: {len(ratios)} rows, geometric mean {mean:.3f}, lowest {min(ratios):.3f}")
 
 
 def main() -> None:
     workloads = load_workloads()
     suites = list(dict.fromkeys(workload.suite for workload in workloads))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(suites)}; default all"
-    )
-    parser.add_argument(
-        "--kernel", choices=["hopper", "portable"], help="force this kernel's best config"
-    )
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(suites)}")
+    parser.add_argument("--kernel", choices=["hopper", "portable"], help="force it in plain GEMMs")
+    parser.add_argument("--random", type=int, metavar="N", help="N random layer shapes instead")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(suites):
@@ -69,6 +81,9 @@ def main() -> None:
         parser.error("the benchmark needs a GPU")
 
     torchlass.set_flags(strict=True)
+    if options.random:
+        # The sweep's seeds are numbers, so the cost model has not been fitted to this draw.
+        workloads = list(itertools.islice(random_workloads("benchmark"), options.random))
     chosen = [workload for workload in workloads if workload.suite in (options.suites or suites)]
     rows = [measure(workload, options.kernel) for workload in tqdm(chosen, unit="row")]
     print_table(rows)

@@ -51,7 +51,8 @@ def main() -> None:
     def report(label: str, run: Callable[[Callable[..., torch.Tensor]], object]) -> None:
         theirs, ours = microseconds(lambda: run(F.linear), lambda: run(torchlass.linear))
         print(
-            f"{label:22} F.linear {theirs:6.1f} us   torchlass {ours:6.1f} us   {ours / theirs:.2f} of it"
+            f"{label:22} F.linear {theirs:6.1f} us   torchlass {ours:6.1f} us   "
+            f"{ours / theirs:.2f} of it"
         )
 
     with torch.no_grad():

@@ -1,6 +1,9 @@
 """The benchmark's rows, and the tensors and calls that each stands for."""
 
 import csv
+import math
+import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +13,12 @@ from torch import Tensor
 from torchlass._contest import ROTATION_BYTES
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Hidden sizes of real models, and how their layers widen or narrow them.
+WIDTHS = [256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 1536, 1600, 2048]
+WIDTHS += [2304, 2560, 3072, 3584, 4096, 5120, 7168, 8192]
+EXPANSIONS = [1 / 8, 1 / 4, 1, 1, 1.25, 1.5, 2, 8 / 3, 3, 3.5, 4, 5.4]
+MAX_FLOPS = 6e11
 
 
 @dataclass(frozen=True)
@@ -50,3 +59,40 @@ def load_workloads() -> list[Workload]:
     with Path(__file__).with_name("workloads.csv").open(newline="") as file:
         _, *rows = csv.reader(file)
     return [Workload(*row[:4], *map(int, row[4:])) for row in rows]
+
+
+def random_workload(rng: random.Random) -> Workload:
+    def log_uniform(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    suite = rng.choices(["train", "prefill", "decode", "ragged"], [8, 9, 4, 1])[0]
+    width = rng.choice(WIDTHS)
+    other = max(1, round(width * rng.choice(EXPANSIONS) / 128)) * 128
+    if suite == "train" and rng.random() < 0.12:
+        other = rng.choice([8, 16, 32, 64, 128])  # A LoRA adapter.
+    if suite == "ragged":
+        other += rng.randrange(1, 8)
+    n, k = rng.sample([width, other], 2)
+    m = {
+        "decode": log_uniform(1, 64),
+        "prefill": rng.choice([log_uniform(65, 2048), 32 * log_uniform(3, 64)]),
+        "train": rng.choice([2 ** rng.randrange(11, 16), 64 * log_uniform(32, 512)]),
+        "ragged": log_uniform(8, 8192),
+    }[suite]
+    op = (
+        rng.choice(["linear", "dgrad", "wgrad"])
+        if suite in ("train", "ragged") or rng.random() < 0.15
+        else "linear"
+    )
+    return Workload(suite, "random", op, "bf16", m, n, k)
+
+
+def random_workloads(seed: int | str) -> Iterator[Workload]:
+    """Never a row of the benchmark, so that those stay a test of the model."""
+    rng = random.Random(seed)
+    seen = {(row.op, row.m, row.n, row.k) for row in load_workloads()}
+    while True:
+        row = random_workload(rng)
+        if row.flops <= MAX_FLOPS and (row.op, row.m, row.n, row.k) not in seen:
+            seen.add((row.op, row.m, row.n, row.k))
+            yield row

@@ -1,9 +1,12 @@
 """Inputs that expose mistakes, and the two ways to check a product."""
 
+import contextlib
+import unittest.mock
+
 import torch
 
-from torchlass import Config
-from torchlass._menu import TILINGS, HopperTiling
+from torchlass import Config, _cost_model, _native, _tuning
+from torchlass._menu import FAMILIES
 
 DTYPES = [torch.float16, torch.bfloat16]
 SENTINEL = 777.0
@@ -72,5 +75,23 @@ def base_config(tiling):
     )
 
 
-MENU = [base_config(tiling) for tiling in TILINGS]
-HOPPER_MENU = [base_config(tiling) for tiling in TILINGS if isinstance(tiling, HopperTiling)]
+MENU = [base_config(tiling) for tiling in FAMILIES["linear"].tilings]
+
+
+@contextlib.contextmanager
+def preferring(is_wanted):
+    """Gives every GEMM the best config that is wanted, wherever one can run it."""
+
+    def choose(problem, device):
+        ranked = _cost_model.ranked(problem, device)
+        return next(filter(is_wanted, ranked), ranked[0])
+
+    with (
+        unittest.mock.patch.object(_cost_model, "choose", choose),
+        unittest.mock.patch.dict(_tuning._winners, clear=True),
+    ):
+        _native.binding.clear_plans()
+        try:
+            yield
+        finally:
+            _native.binding.clear_plans()

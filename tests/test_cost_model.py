@@ -8,7 +8,7 @@ from torchlass import _cost_model, _native
 from torchlass._candidates import all_configs, refusal
 from torchlass._codegen import kernel_structs
 from torchlass._config import parse_config
-from torchlass._menu import ALL_MAJORS, DTYPES, TILINGS
+from torchlass._menu import ALL_MAJORS, CUSTOM_PREFIX, DTYPES, FAMILIES
 from torchlass._planner import lower
 from torchlass._problem import Device, Problem
 
@@ -16,7 +16,14 @@ H100 = Device(
     "H100", True, 132, ((132, 66, 39, 30, 22, 17, 15, 15), (264, 132, 79, 62, 47, 39, 32, 30))
 )
 A100 = Device("A100", False, 108, ((108,), (216,)))
-BUILT = {name for tiling in TILINGS for dtype in DTYPES for name in kernel_structs(tiling, dtype)}
+BUILT = {
+    name
+    for (label, family), kernel, dtype in itertools.product(
+        FAMILIES.items(), ["hopper", "portable"], DTYPES
+    )
+    if not label.startswith(CUSTOM_PREFIX)
+    for name in kernel_structs(label, family, kernel, dtype)
+}
 
 
 def blocks(config, m, n):
@@ -24,7 +31,7 @@ def blocks(config, m, n):
 
 
 def test_the_build_holds_exactly_the_menu(built):
-    assert set(_native.binding.kernel_names()) == BUILT
+    assert {name for name in _native.binding.kernel_names() if CUSTOM_PREFIX not in name} == BUILT
 
 
 def test_configs_survive_as_text():
@@ -41,6 +48,29 @@ def test_every_problem_gets_a_kernel_that_can_run_it(device):
         assert refusal(config, problem, device) is None
         assert lower(config, problem, device).kernel in BUILT
         assert device.is_hopper or config.kernel == "portable"
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+@pytest.mark.parametrize(
+    ("family", "b_k_major"),
+    [
+        ("pair", False),
+        ("activation", True),
+        ("activation", False),
+        ("activation_gradient", True),
+        ("activation_gradient", False),
+        ("gated", True),
+        ("gated_gradient", False),
+    ],
+)
+def test_every_fused_problem_gets_a_kernel_that_is_built(device, family, b_k_major):
+    for size in [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (8192, 14336, 4096)]:
+        problem = Problem(1, 1, *size, b_k_major=b_k_major, family=family)
+        assert all(
+            lower(config, problem, device).kernel in BUILT
+            for config in _cost_model.ranked(problem, device)
+        )
+        assert _cost_model.ranked(problem, device)
 
 
 @pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)

@@ -168,6 +168,28 @@ def test_parity_with_torch_forward_and_backward(config, dtype):
     torch.testing.assert_close(product, torch.matmul(x, weight.T), rtol=tolerance, atol=tolerance)
 
 
+def test_bias_gradient_comes_out_of_the_weight_gradient(config):
+    """Both layouts of the weight, so that either operand is the one summed."""
+    variants = [
+        config,
+        replace(config, cluster=(2, 1)),
+        replace(config, cluster=(1, 2), split_k=2, reduction="cluster"),
+        replace(config, split_k=4),
+    ]
+    for variant, transposed, (n, k) in itertools.product(
+        variants, [False, True], [(523, 40), (1544, 3208)]
+    ):
+        x, dy = integers(1000, k), integers(1000, n)
+        weight = embed(integers(n, k), transposed=transposed).requires_grad_()
+        bias = integers(n, grad=True)
+        if can_run(variant, 1000, n, k, (True, not transposed)):
+            dw, db = gradients(
+                torchlass.linear(x, weight, bias, config=variant), (weight, bias), dy
+            )
+            assert_exact(dw, dy.double().T @ x.double())
+            assert_exact(db, dy.double().sum(0))
+
+
 def test_repeats_give_the_same_bits(config):
     x = torch.randn(24 * config.tile[0], 136, device="cuda", dtype=torch.bfloat16)
     weight = torch.randn(24 * config.tile[1], 136, device="cuda", dtype=torch.bfloat16)

@@ -136,6 +136,18 @@ def test_weight_gradient_has_the_weights_layout(backend):
     assert grad.is_contiguous()
 
 
+def test_float32_grad_dtype_in_either_layout(backend):
+    x, dy = (integers(3000, size, device=backend.device).abs() for size in (16, 8))
+    weight, other, bias = operands(backend, (8, 16), (16, 8), (8,))
+    weight.grad_dtype = other.grad_dtype = bias.grad_dtype = torch.float32
+    backend.ops.linear(x, weight).backward(dy)
+    backend.ops.addmm(bias, x, other).backward(dy)
+    assert weight.grad.dtype == other.grad.dtype == bias.grad.dtype == torch.float32
+    assert_exact(weight.grad, dy.double().T @ x.double())
+    assert_exact(other.grad, x.double().T @ dy.double())
+    assert_exact(bias.grad, dy.double().sum(0))
+
+
 def test_double_backward(backend):
     def penalty_gradients(linear, tensors):
         y = linear(*tensors)

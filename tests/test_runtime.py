@@ -118,6 +118,19 @@ def test_each_call_waits_for_the_one_that_wrote_its_weight(size):
     assert_exact(y, start.roll((50, 50), (0, 1)))
 
 
+def test_no_block_leaves_before_its_peers_last_arrival(hopper):
+    """Short tiles whose blocks overlap the next kernel's. A fault here would poison the process."""
+    a, b = integers(8192, 256), integers(256, 8)
+    graph = torch.cuda.CUDAGraph()
+    clustered = [config for config in torchlass.configs(a, b) if config.cluster != (1, 1)][:60]
+    with torch.cuda.graph(graph):
+        outputs = [torchlass.matmul(a, b, config=config) for config in clustered for _ in range(20)]
+    for _ in range(50):
+        graph.replay()
+    assert all(torch.equal(output, outputs[0]) for output in outputs)
+    assert_exact(outputs[0], a.double() @ b.double())
+
+
 def test_offsets_past_32_bits():
     storage = torch.empty(2**32 + 2**20, device="cuda", dtype=torch.bfloat16)
     x, out = (storage.as_strided((3, 64), (2**31 + 64, 1), offset) for offset in (0, 1024))

@@ -18,6 +18,7 @@ VERSION_1 = Path(__file__).with_name("data") / "tuning_v1.json"
 
 @pytest.fixture(autouse=True)
 def no_winners():
+    _tuning._winners.clear()
     yield
     _tuning._winners.clear()
     _tuning._plan_afresh()

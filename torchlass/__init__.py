@@ -1,24 +1,31 @@
 """A linear layer for PyTorch on handwritten tensor-core kernels."""
 
+from ._codegen import get_include
 from ._config import Config
+from ._epilogue import Epilogue
 from ._flags import flags, set_flags
 from ._functional import addmm, configs, linear, matmul
+from ._mlp import gated_mlp, mlp
 from ._modules import Linear
 from ._record import record
 from ._tuning import tune
 
 __all__ = [
     "Config",
+    "Epilogue",
     "Linear",
     "addmm",
     "configs",
     "flags",
+    "gated_mlp",
+    "get_include",
     "linear",
     "matmul",
+    "mlp",
     "record",
     "set_flags",
     "tune",
 ]
 
 # Pickles then name the public path, which outlives any move between private modules.
-Config.__module__ = Linear.__module__ = __name__
+Config.__module__ = Epilogue.__module__ = Linear.__module__ = __name__

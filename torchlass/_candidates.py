@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 
 from ._config import Config
-from ._menu import TILINGS, HopperTiling, Tiling
+from ._menu import FAMILIES, HopperTiling, Tiling
 from ._problem import Device, Problem
 
 MAX_CLUSTER_SIZE = 8
@@ -13,19 +13,33 @@ MAX_WORKSPACE_BYTES = 64 * 10**6
 VARIANTS = (
     *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]),
     *(((1, 1), parts, "cluster") for parts in (2, 3, 4, 5, 6, 8)),
-    *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 3, 4)),
-    *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 11, 16, 32, 64)),
+    *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 4)),
+    *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 16, 32, 64)),
 )
 
-_TILINGS = {(t.kernel, t.tile, t.schedule, t.swap): t for t in TILINGS}
+_TILINGS = {
+    (t.kernel, t.tile, t.schedule, t.swap): t
+    for family in FAMILIES.values()
+    for t in family.tilings
+}
 
 
-def find_tiling(config: Config) -> Tiling | None:
-    return _TILINGS.get((config.kernel, config.tile, config.schedule, config.swap))
+def find_tiling(config: Config, family: str) -> Tiling | None:
+    """The family's own tiling, since a portable one may be built for fewer majors."""
+    return _tilings_of(family).get((config.kernel, config.tile, config.schedule, config.swap))
 
 
 def tiling_of(config: Config) -> Tiling:
     return _TILINGS[config.kernel, config.tile, config.schedule, config.swap]
+
+
+def is_on_menu(config: Config) -> bool:
+    return (config.kernel, config.tile, config.schedule, config.swap) in _TILINGS
+
+
+@functools.cache
+def _tilings_of(family: str) -> dict[tuple[object, ...], Tiling]:
+    return {(t.kernel, t.tile, t.schedule, t.swap): t for t in FAMILIES[family].tilings}
 
 
 def cluster_splits(config: Config) -> int:
@@ -52,15 +66,16 @@ def _variants(tiling: Tiling) -> Iterator[Config]:
 
 
 @functools.cache
-def all_configs() -> tuple[Config, ...]:
-    return tuple(config for tiling in TILINGS for config in _variants(tiling))
+def all_configs(family: str = "linear") -> tuple[Config, ...]:
+    return tuple(config for tiling in FAMILIES[family].tilings for config in _variants(tiling))
 
 
 def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> str | None:
     if problem.k == 0:
         return "the Hopper kernel needs k > 0"
-    sharers = config.cluster[::-1]
-    for extent, k_major, blocks in zip(config.tile[:2], problem.majors, sharers, strict=True):
+    family, sharers = FAMILIES[problem.family], config.cluster[::-1]
+    extents = config.tile[0], config.tile[1] // family.stacked
+    for extent, k_major, blocks in zip(extents, problem.majors, sharers, strict=True):
         if not k_major and extent % 16:
             return f"a tile side of {extent} needs an operand that is contiguous along k"
         rows = extent if k_major else tiling.depth
@@ -72,16 +87,17 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
             return "ping-pong cannot split k in a cluster"
         warps = 4 * tiling.consumers
         warp_bytes = 4 * tiling.rows * tiling.cols // warps
-        if -(-warps // splits) * (splits - 1) * warp_bytes > tiling.stages * tiling.stage_bytes:
+        ring_bytes = tiling.stages(family) * tiling.stage_bytes
+        if -(-warps // splits) * (splits - 1) * warp_bytes > ring_bytes:
             return f"the sums of {splits} parts do not fit in this tile's shared memory"
     return None
 
 
 def refusal(config: Config, problem: Problem, device: Device) -> str | None:
     """The rule that keeps `config` from running `problem`, if there is one."""
-    tiling = find_tiling(config)
+    tiling = find_tiling(config, problem.family)
     if tiling is None:
-        return "no kernel with that tile and schedule is built"
+        return f"no kernel with that tile and schedule is built with the {problem.family} epilogue"
     if config.reduction not in ("cluster", "workspace"):
         return "reduction must be 'cluster' or 'workspace'"
     size = cluster_size(config)
@@ -103,6 +119,8 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
     if config.split_k > max(1, -(-problem.k // config.tile[2])):
         return f"each of {config.split_k} parts needs at least one tile of depth {config.tile[2]}"
     slices = config.split_k // cluster_splits(config)
+    if slices > 1 and not FAMILIES[problem.family].is_linear:
+        return "a fused epilogue cannot split k through a workspace"
     workspace = 4 * slices * problem.batch * problem.m * (problem.n + -problem.n % 4)
     if slices > 1 and workspace > MAX_WORKSPACE_BYTES:
         return f"its workspace of {workspace} bytes is over the limit of {MAX_WORKSPACE_BYTES}"

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from ._menu import ALL_MAJORS, HopperTiling, Majors, Tiling, kernel_name
+from ._menu import ALL_MAJORS, Family, HopperTiling, Majors, Tiling, kernel_name
 
 NVCC_FLAGS = ["-std=c++20", "-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
 
@@ -34,16 +34,24 @@ def find_toolkit() -> Path | None:
     return Path(re.findall(r"^#\$ TOP=(.*)$", dry_run.stderr, re.MULTILINE)[0]).resolve()
 
 
+def get_include() -> str:
+    """The folder of torchlass's C++ templates, for use in other extensions."""
+    package = Path(__file__).parent
+    installed = package / "include"
+    return str(installed if installed.is_dir() else package.parent / "csrc" / "include")
+
+
 def _shape(*sizes: int) -> str:
     return f"Shape<{', '.join(map(str, sizes))}>"
 
 
-def _config_struct(name: str, tiling: Tiling, dtype: str, majors: Majors) -> str:
-    types = {"Element": dtype, "OutputOp": "epilogue::LinearCombination"}
-    values: dict[str, object] = {"kStages": tiling.stages}
+def _config_struct(name: str, family: Family, tiling: Tiling, dtype: str, majors: Majors) -> str:
+    types = {"Element": dtype, "OutputOp": family.functor}
+    values: dict[str, object] = {"kProducts": family.products}
     if isinstance(tiling, HopperTiling):
         types["Tile"] = _shape(tiling.rows, tiling.cols, tiling.depth)
         values |= {
+            "kStages": tiling.stages(family),
             "kConsumers": tiling.consumers,
             "kBlocksPerSm": tiling.blocks_per_sm,
             "kPingPong": tiling.schedule == "pingpong",
@@ -52,6 +60,7 @@ def _config_struct(name: str, tiling: Tiling, dtype: str, majors: Majors) -> str
     else:
         types |= {"Tile": _shape(*tiling.tile), "Warps": _shape(*tiling.warps)}
         major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
+        values["kStages"] = tiling.stages
         values |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}
     lines = [f"  using {alias} = {value};" for alias, value in types.items()]
     for constant, value in values.items():
@@ -60,26 +69,32 @@ def _config_struct(name: str, tiling: Tiling, dtype: str, majors: Majors) -> str
     return "\n".join([f"struct {name} {{", *lines, "};"])
 
 
-def kernel_structs(tiling: Tiling, dtype: str) -> dict[str, str]:
-    """The config struct of each of a tiling's kernels, by kernel name."""
-    variants = ALL_MAJORS[:1] if isinstance(tiling, HopperTiling) else tiling.majors
-    names = {kernel_name(tiling, dtype, majors): majors for majors in variants}
-    return {name: _config_struct(name, tiling, dtype, majors) for name, majors in names.items()}
+def kernel_structs(name: str, family: Family, kernel: str, dtype: str) -> dict[str, str]:
+    """The config struct of each of a family's Hopper or portable kernels, by kernel name."""
+    structs = {}
+    for tiling in family.tilings:
+        if tiling.kernel == kernel:
+            for majors in ALL_MAJORS[:1] if isinstance(tiling, HopperTiling) else tiling.majors:
+                full_name = kernel_name(name, tiling, dtype, majors)
+                structs[full_name] = _config_struct(full_name, family, tiling, dtype, majors)
+    return structs
 
 
-def source_file(kernel: str, structs: dict[str, str]) -> str:
-    """A source file that compiles and registers these kernels."""
+def source_file(kernel: str, structs: dict[str, str], functor: str = "") -> str:
+    """A source file that compiles and registers these kernels. `functor` defines a user's."""
     entries = [f'    gemm::{kernel}_kernel<{name}>("{name}"),' for name in structs]
     lines = [
         "// Generated from torchlass/_menu.py.",
-        '#include "registry.h"',
+        '#include "torchlass/epilogue/functors.h"',
+        '#include "torchlass/gemm/registry.h"',
         f'#include "torchlass/gemm/{kernel}.h"',
         "namespace torchlass::menu {",
+        functor,
         *structs.values(),
         "static const gemm::Kernel kernels[] = {",
         *entries,
         "};",
-        "static const runtime::Registration registration(kernels);",
+        "static const gemm::Registration registration(kernels);",
         "}",
     ]
     return "\n".join(lines) + "\n"

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._config import Config
+from ._menu import FAMILIES
 from ._native import binding
 from ._problem import Problem
 from ._timing import Call, Stopwatch
@@ -18,6 +19,7 @@ ROTATION_BYTES = 200e6
 MAX_SETS = 48
 GRAPH_MICROSECONDS = 200
 FINALISTS = 12
+SOURCES = {"activation_gradient": 1, "gated_gradient": 2}
 
 
 def entrants(ranked: Sequence[Config], per_kernel: int, limit: int) -> list[Config]:
@@ -32,42 +34,78 @@ def entrants(ranked: Sequence[Config], per_kernel: int, limit: int) -> list[Conf
     return chosen[:limit]
 
 
-def stand_ins(problem: Problem) -> list[tuple[Tensor, Tensor]]:
-    """Pairs of random operands, `[batch, m, k]` and `[batch, n, k]`, that lie like the problem's."""
+def stand_ins(problem: Problem) -> list[list[Tensor]]:
+    """Sets of random tensors that lie like the problem's: its operands, then its sources."""
     # Its own generator leaves the user's random numbers alone.
     generator = torch.Generator("cuda")
     dtype = getattr(torch, problem.dtype)
 
+    def normal(rows: int, cols: int) -> Tensor:
+        return torch.randn(
+            problem.batch, rows, cols, dtype=dtype, device="cuda", generator=generator
+        )
+
     def operand(extent: int, k_major: bool, aligned: bool) -> Tensor:
         rows, cols = (extent, problem.k) if k_major else (problem.k, extent)
         pitch = cols + -cols % 8 if aligned else cols + (cols % 8 == 0)
-        stored = torch.randn(
-            problem.batch, rows, pitch, dtype=dtype, device="cuda", generator=generator
-        )
+        stored = normal(rows, pitch)
         return stored[..., :cols] if k_major else stored[..., :cols].mT
 
-    set_bytes = 2 * problem.batch * (problem.m + problem.n) * max(problem.k, 1)
+    def one_set() -> list[Tensor]:
+        family = FAMILIES[problem.family]
+        a = [
+            operand(problem.m, problem.a_k_major, problem.a_aligned) for _ in range(family.products)
+        ]
+        b = [
+            operand(problem.n, problem.b_k_major, problem.b_aligned)
+            for _ in range(family.products * family.stacked)
+        ]
+        sources = [normal(problem.m, problem.n) for _ in range(SOURCES.get(problem.family, 0))]
+        return [a[0], *b, *a[1:], *sources]
+
+    first = one_set()
+    set_bytes = max(1, sum(tensor.nbytes for tensor in first))
     return [
-        (
-            operand(problem.m, problem.a_k_major, problem.a_aligned),
-            operand(problem.n, problem.b_k_major, problem.b_aligned),
-        )
-        for _ in range(min(MAX_SETS, math.ceil(ROTATION_BYTES / set_bytes)))
+        first,
+        *(one_set() for _ in range(1, min(MAX_SETS, math.ceil(ROTATION_BYTES / set_bytes)))),
     ]
+
+
+def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
+    if problem.family == "linear":
+        out_dtype = torch.float32 if problem.float_output else None
+        return binding.matmul(tensors[0], tensors[1].mT, out_dtype, config)
+    matrices = [tensor[0] for tensor in tensors]
+    count, family = len(tensors) - SOURCES.get(problem.family, 0), FAMILIES[problem.family]
+    # In training, which is where gradients have sources, every output is wanted.
+    outputs = family.buffers if problem.family in SOURCES else 1
+    return torch.ops.torchlass.gemm_fused(
+        problem.family,
+        matrices[:count],
+        [],
+        [],
+        matrices[count:],
+        "silu",
+        [],
+        outputs,
+        problem.float_output,
+        False,
+        config,
+    )
 
 
 def run_contest(
     problem: Problem,
     configs: Sequence[Config],
     rival: Callable[[Tensor, Tensor], object] | None = None,
+    final_rounds: int = 8,
 ) -> list[float]:
     """Microseconds for each config on the current device, and then for `rival(a, b)` if given."""
-    sets = [(a, b.mT) for a, b in stand_ins(problem)]
-    out_dtype = torch.float32 if problem.float_output else None
+    sets = stand_ins(problem)
 
     def call_with(config: Config) -> Call:
         text = str(config)
-        return lambda i: binding.matmul(*sets[i % len(sets)], out_dtype, text)
+        return lambda i: _run(problem, sets[i % len(sets)], text)
 
     stopwatch = Stopwatch()
     (lap,) = stopwatch.race([stopwatch.capture(call_with(configs[0]), range(len(sets)))], 1, 1)
@@ -81,7 +119,7 @@ def run_contest(
     if rival:
         rival(*sets[0])
         final_graphs.append(stopwatch.capture(lambda i: rival(*sets[i % len(sets)]), numbers))
-    final_laps = stopwatch.race(final_graphs, 1, 8)
+    final_laps = stopwatch.race(final_graphs, 1 + final_rounds // 3, final_rounds)
     finals = dict(zip(finalists, final_laps, strict=False))
     drift = statistics.median(final / laps[i] for i, final in finals.items())
     laps = [finals.get(i, drift * lap) for i, lap in enumerate(laps)] + final_laps[len(finalists) :]

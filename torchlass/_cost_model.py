@@ -13,13 +13,16 @@ import numpy as np
 
 from ._candidates import all_configs, cluster_size, cluster_splits, refusal, tiling_of
 from ._config import Config
-from ._cost_terms import features, physical_terms
-from ._menu import Majors
+from ._cost_terms import features, functor_terms, physical_terms
+from ._menu import FAMILIES, Majors
 from ._problem import Device, Problem
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
 # An aligning pass's launch, as the number of elements that take as long to copy.
 ALIGN_LAUNCH_ELEMENTS = 1e6
+# Behind a different kernel, half-SM blocks may crowd into part of the chip and read more slowly. A
+# sweep repeats one kernel, so the fit cannot see that.
+UNEVEN_PLACEMENT = 1.04
 
 
 def geometry(config: Config, device: Device) -> dict[str, float]:
@@ -36,13 +39,21 @@ def geometry(config: Config, device: Device) -> dict[str, float]:
 
 
 def sizes(problem: Problem) -> dict[str, float]:
-    _, batch, m, n, k, *_ = problem
+    family = FAMILIES[problem.family]
+    batch, m, n, k = (
+        problem.batch,
+        problem.m,
+        problem.n * family.stacked,
+        problem.k * family.products,
+    )
     unaligned = ((m, problem.a_aligned), (n, problem.b_aligned))
     return {
         "batch": batch,
         "m": m,
         "n": n,
         "k": k,
+        "a": batch * m * k,
+        "b": batch * n * k,
         "inputs": batch * (m + n) * k,
         "outputs": batch * m * n,
         "copied": sum(batch * rows * k + ALIGN_LAUNCH_ELEMENTS for rows, ok in unaligned if not ok),
@@ -51,13 +62,14 @@ def sizes(problem: Problem) -> dict[str, float]:
 
 def estimate(c: Mapping[str, Any], size: Mapping[str, Any], ceil: Any = np.ceil) -> Any:
     """Microseconds, for columns of `geometry` and terms: numpy's here, and torch's in the fit."""
-    units = (
-        ceil(size["m"] / c["unit_m"]) * ceil(size["n"] / c["unit_n"]) * c["slices"] * size["batch"]
-    )
+    along_m, along_n = ceil(size["m"] / c["unit_m"]), ceil(size["n"] / c["unit_n"])
+    units = along_m * along_n * c["slices"] * size["batch"]
     steps = ceil(size["k"] / c["step_k"])
     busiest_sm = ceil(units / c["per_wave"]) * (steps * c["step"] + c["epilogue"])
     whole_chip = units * steps * (c["power"] + c["l2"])
-    dram = size["inputs"] * c["read"] + size["outputs"] * c["write"]
+    # An operand that several clusters want at once streams more slowly than one with one reader.
+    contended = size["inputs"] - size["a"] / along_n - size["b"] / along_m
+    dram = size["inputs"] * c["read"] + contended * c["reread"] + size["outputs"] * c["write"]
     # A soft maximum: limits that are near each other also slow each other.
     slowest = (busiest_sm * busiest_sm**2 + whole_chip * whole_chip**2 + dram * dram**2) ** (1 / 3)
     return c["launch"] + slowest + size["outputs"] * c["workspace"] + size["copied"] * c["align"]
@@ -65,11 +77,13 @@ def estimate(c: Mapping[str, Any], size: Mapping[str, Any], ceil: Any = np.ceil)
 
 @functools.cache
 def _table(
-    device: Device, majors: Majors, out_aligned: bool, has_k: bool
+    device: Device, family: str, majors: Majors, out_aligned: bool, has_k: bool
 ) -> tuple[list[Config], dict[str, Any]]:
     """The configs that suit a kind of problem, and their constants as columns."""
-    tiny_output = Problem(0, 1, 1, 1, 2**20 * has_k, *majors)
-    configs = [config for config in all_configs() if refusal(config, tiny_output, device) is None]
+    tiny_output = Problem(0, 1, 1, 1, 2**20 * has_k, *majors)._replace(family=family)
+    configs = [
+        config for config in all_configs(family) if refusal(config, tiny_output, device) is None
+    ]
     fitted = json.loads(WEIGHTS_FILE.read_bytes())
     names = {name: i for i, name in enumerate(fitted["weights"])}
     present = np.zeros((len(configs), len(names)))
@@ -83,11 +97,20 @@ def _table(
     columns = {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
     for term, correction in zip(fitted["terms"], corrections.T, strict=True):
         columns[term] *= correction
+    for term, extra in zip(
+        ("launch", "epilogue"),
+        np.array([functor_terms(c, FAMILIES[family]) for c in configs]).T,
+        strict=True,
+    ):
+        columns[term] += extra
+    columns["read"] *= [UNEVEN_PLACEMENT if c.schedule == "streaming" else 1 for c in configs]
     return configs, columns
 
 
 def _best_first(problem: Problem, device: Device) -> Iterator[Config]:
-    configs, columns = _table(device, problem.majors, problem.out_aligned, problem.k > 0)
+    configs, columns = _table(
+        device, problem.family, problem.majors, problem.out_aligned, problem.k > 0
+    )
     times = estimate(columns, sizes(problem))
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:

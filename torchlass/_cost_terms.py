@@ -4,7 +4,7 @@ import math
 
 from ._candidates import cluster_size, cluster_splits, tiling_of
 from ._config import Config
-from ._menu import ELEMENT_BYTES, HopperTiling, Majors
+from ._menu import ELEMENT_BYTES, Family, HopperTiling, Majors
 from ._problem import Device
 
 # An H100's rates, per microsecond.
@@ -35,10 +35,18 @@ def physical_terms(config: Config, device: Device) -> dict[str, float]:
         "power": share_of_chip * multiply,
         "l2": share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * depth / 300e3,
         "read": ELEMENT_BYTES / DRAM_BYTES,
+        "reread": 0.3 * ELEMENT_BYTES / DRAM_BYTES,
         "write": ELEMENT_BYTES / DRAM_BYTES,
         "workspace": (slices > 1) * slices * 4 / DRAM_BYTES,
         "align": (config.schedule != "gather") * 2 * ELEMENT_BYTES / DRAM_BYTES,
     }
+
+
+def functor_terms(config: Config, family: Family) -> tuple[float, float]:
+    """What a fused functor adds to a launch and to each tile. Ping-pong hides most but the last."""
+    time = family.cost * config.tile[0] * config.tile[1] / 128**2
+    hidden = 0.85 if config.schedule == "pingpong" else 0
+    return time * hidden, time * (1 - hidden)
 
 
 def features(config: Config, majors: Majors, out_aligned: bool) -> dict[str, float]:
@@ -52,6 +60,7 @@ def features(config: Config, majors: Majors, out_aligned: bool) -> dict[str, flo
         "swap": config.swap,
         "log area": math.log(area),
         f"multicast {cluster_m * cluster_n}": 1,
+        f"multicast {cluster_m}x{cluster_n}": 1,
         "log loads": math.log((tile_m / cluster_n + tile_n / cluster_m) / (tile_m + tile_n)),
     }
     if config.split_k > 1:

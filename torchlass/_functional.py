@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import _cost_model
+from ._activations import torch_activation
 from ._config import Config
-from ._native import binding
+from ._epilogue import Epilogue
+from ._native import binding, operators
 from ._planner import describe_device
 from ._problem import Problem
 from ._routing import announce_fallback, fallback_reason
@@ -21,11 +23,6 @@ def _config_text(config: Config | None) -> str:
     if not isinstance(config, Config):
         raise TypeError(f"torchlass: config must be a torchlass.Config, got {config!r}")
     return str(config)
-
-
-def _operators() -> Any:
-    """The same operators either way: pybind11 is quicker, and torch.ops can be traced."""
-    return torch.ops.torchlass if is_compiling() else binding
 
 
 def _run_in_torch(
@@ -40,7 +37,8 @@ def _run_in_torch(
         return op(*tensors, **options)
     if out_dtype != torch.float32 or input.dtype == torch.float64:
         raise RuntimeError(
-            f"torchlass: out_dtype must be float32 or the input's dtype {input.dtype}, got {out_dtype}"
+            f"torchlass: out_dtype must be float32 or the input's dtype {input.dtype}, got "
+            f"{out_dtype}"
         )
     with torch.autocast(input.device.type, enabled=False):
         return op(*[None if tensor is None else tensor.float() for tensor in tensors], **options)
@@ -51,20 +49,51 @@ def linear(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
+    activation: str | Epilogue | None = None,
+    residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """`input @ weight.T + bias`, like `torch.nn.functional.linear`.
+    """`activation(input @ weight.T + bias) + residual`, in one kernel.
 
     Args:
-        out_dtype: `torch.float32` returns the fp32 accumulators of 16-bit inputs unrounded.
+        activation: "relu", "relu2", "gelu", "gelu_tanh", "quick_gelu", "silu" or an `Epilogue`.
+        residual: Broadcasts to the output. If it is float32, so is the output.
+        out_dtype: `torch.float32` returns the fp32 results of 16-bit inputs unrounded.
         config: Forces a kernel. Backward uses it too, wherever it can.
     """
-    if reason := fallback_reason(input, weight, bias):
+    if reason := fallback_reason(input, weight, bias, residual):
+        if isinstance(activation, Epilogue):
+            raise RuntimeError(
+                f"torchlass: an Epilogue runs only on torchlass's kernels, but {reason}"
+            )
         announce_fallback(reason, input, weight, is_weight=True)
-        return _run_in_torch(torch.nn.functional.linear, (input, weight, bias), out_dtype)
-    result: Tensor = _operators().linear(input, weight, bias, out_dtype, _config_text(config))
-    return result
+        result = _run_in_torch(torch.nn.functional.linear, (input, weight, bias), out_dtype)
+        if activation is not None:
+            result = torch_activation(activation)(result)
+        if residual is not None:
+            result = result + residual
+        return result
+
+    text = _config_text(config)
+    if activation is None and residual is None:
+        plain: Tensor = operators().linear(input, weight, bias, out_dtype, text)
+        return plain
+    extras = _fused_arguments(activation, input, weight, bias)
+    fused: Tensor = operators().activated_linear(
+        input, weight, bias, residual, out_dtype, text, *extras
+    )
+    return fused
+
+
+def _fused_arguments(
+    activation: str | Epilogue | None, *operands: Tensor | None
+) -> tuple[Any, ...]:
+    if isinstance(activation, Epilogue):
+        return activation._arguments(*operands)
+    if activation is not None:
+        torch_activation(activation)
+    return activation or "", [], [], [], []
 
 
 def matmul(
@@ -93,7 +122,7 @@ def addmm(
     out: Tensor | None = None,
     config: Config | None = None,
 ) -> Tensor:
-    """`beta * input + alpha * mat1 @ mat2`, like `torch.addmm`. With `beta=0`, input is not read."""
+    """`beta * input + alpha * mat1 @ mat2`, like `torch.addmm`. `beta=0` leaves input unread."""
     if reason := fallback_reason(mat1, mat2, input, out, autocasts=out is None):
         announce_fallback(reason, mat1, mat2)
         tensors = (input, mat1, mat2)
@@ -105,7 +134,7 @@ def _run(name: str, out: Tensor | None, *arguments: Any) -> Tensor:
     if out is not None and not is_compiling():
         getattr(binding, f"{name}_into")(out, *arguments)
         return out
-    result: Tensor = getattr(_operators(), name)(*arguments)
+    result: Tensor = getattr(operators(), name)(*arguments)
     return result if out is None else out.copy_(result)
 
 

@@ -28,3 +28,8 @@ def _load() -> tuple[Any, str | None]:
 
 
 binding, unavailable_reason = _load()
+
+
+def operators() -> Any:
+    """The same operators either way: pybind11 is quicker, and torch.ops can be traced."""
+    return torch.ops.torchlass if torch.compiler.is_compiling() else binding

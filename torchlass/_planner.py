@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _cost_model
+from . import _cost_model, _epilogue_build
 from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, refusal, tiling_of
 from ._config import Config, parse_config
-from ._menu import ALL_MAJORS, DTYPES, ELEMENT_BYTES, TILINGS, kernel_name
+from ._menu import CUSTOM_PREFIX, DTYPES, ELEMENT_BYTES, FAMILIES, FORWARD, kernel_name
 from ._native import binding
 from ._problem import Device, Problem
 from ._tuning import tuned_config
@@ -52,8 +52,8 @@ def describe_device(index: int) -> Device:
     def resident(blocks_per_sm: int) -> tuple[int, ...]:
         if not is_hopper:
             return (blocks_per_sm * sms,)
-        tiling = next(t for t in TILINGS if t.blocks_per_sm == blocks_per_sm)
-        name = kernel_name(tiling, DTYPES[0], ALL_MAJORS[0])
+        tiling = next(t for t in FAMILIES["linear"].tilings if t.blocks_per_sm == blocks_per_sm)
+        name = kernel_name("linear", tiling, DTYPES[0], FORWARD)
         sizes = range(1, MAX_CLUSTER_SIZE + 1)
         return tuple(binding.resident_clusters(name, index, size) for size in sizes)
 
@@ -70,12 +70,13 @@ def _bands(clusters: tuple[int, int], sides: tuple[int, int], k: int) -> tuple[i
 
 
 def lower(config: Config, problem: Problem, device: Device) -> Plan:
-    tiling, splits = tiling_of(config), cluster_splits(config)
+    family, tiling, splits = FAMILIES[problem.family], tiling_of(config), cluster_splits(config)
+    n, k = problem.n * family.stacked, problem.k * family.products
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
     sides = tile_m * cluster_m, tile_n * cluster_n
-    clusters = -(-problem.m // sides[0]), -(-problem.n // sides[1])
-    band, column_bands = _bands(clusters, sides, problem.k)
-    steps = problem.k // (depth * config.split_k)
+    clusters = -(-problem.m // sides[0]), -(-n // sides[1])
+    band, column_bands = _bands(clusters, sides, k)
+    steps = k // (depth * config.split_k)
     waves = problem.batch * clusters[0] * clusters[1] * cluster_m * cluster_n / device.sms
 
     # An operand that only one cluster reads comes from DRAM, and is not needed again.
@@ -84,15 +85,15 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     )
     return Plan(
         config=str(config),
-        kernel=kernel_name(tiling, problem.dtype, problem.majors),
+        kernel=kernel_name(problem.family, tiling, problem.dtype, problem.majors),
         needs_aligned_operands=config.schedule != "gather",
         cluster=config.cluster,
         cluster_splits=splits,
         slices=config.split_k // splits,
         band=band,
         column_bands=column_bands,
-        a=streamed if clusters[1] == 1 and problem.m > problem.n else Caching(),
-        b=streamed if clusters[0] == 1 and problem.n >= problem.m else Caching(),
+        a=streamed if clusters[1] == 1 and problem.m > n else Caching(),
+        b=streamed if clusters[0] == 1 and n >= problem.m else Caching(),
         # Admitted late, the next kernel's prefetch is still in L2 when it is needed. But its blocks
         # may then land unevenly, which costs a long kernel more than the prefetch gains.
         admit_next_steps=8 if config.schedule == "streaming" and steps <= 48 else 0,
@@ -105,17 +106,28 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     )
 
 
-def plan(device_index: int, fields: tuple[Any, ...], requested: str, required: bool) -> Plan:
-    problem, device = Problem(*fields), describe_device(device_index)
+def _choose(index: int, problem: Problem, device: Device, requested: str, required: bool) -> Config:
     if requested:
         config = parse_config(requested)
         rule = refusal(config, problem, device)
         if rule is None:
-            return lower(config, problem, device)
+            return config
         if required:
             raise ValueError(
                 f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."
             )
-    config = tuned_config(device_index, problem, device) or _cost_model.choose(problem, device)
+    return tuned_config(index, problem, device) or _cost_model.choose(problem, device)
+
+
+def plan(index: int, fields: tuple[Any, ...], requested: str, required: bool) -> Plan:
+    problem, device = Problem(*fields), describe_device(index)
+    if problem.family not in FAMILIES:
+        raise ValueError(
+            f"torchlass: the Epilogue {problem.family} is not defined in this process; create the "
+            "same Epilogue before running a program that was exported with it"
+        )
+    config = _choose(index, problem, device, requested, required)
+    if problem.family.startswith(CUSTOM_PREFIX):
+        _epilogue_build.load(problem.family, config.kernel, problem.dtype)
     return lower(config, problem, device)

@@ -19,6 +19,7 @@ class Problem(NamedTuple):
     b_aligned: bool = True
     out_aligned: bool = True
     float_output: bool = False
+    family: str = "linear"
 
     @property
     def dtype(self) -> str:

@@ -13,6 +13,7 @@ from . import _cost_model, _record, _tuning_file
 from ._candidates import refusal
 from ._config import Config
 from ._contest import entrants, run_contest
+from ._menu import CUSTOM_PREFIX
 from ._native import binding
 from ._problem import Device, Problem
 
@@ -60,9 +61,15 @@ _tuners: list[_Tuner] = []
 
 
 def tuned_config(index: int, problem: Problem, device: Device) -> Config | None:
+    # A user's Epilogue has the activation's tiles, and takes its winners.
+    timed = (
+        problem._replace(family="activation")
+        if problem.family.startswith(CUSTOM_PREFIX)
+        else problem
+    )
     for tuner in _tuners:
-        tuner.see(index, problem, device)
-    config = _winners.get((device.name, problem))
+        tuner.see(index, timed, device)
+    config = _winners.get((device.name, timed))
     return config if config and refusal(config, problem, device) is None else None
 
 
@@ -73,7 +80,7 @@ def _plan_afresh() -> None:
 
 @contextlib.contextmanager
 def tune(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
-    """Times the candidates for each new shape that the block runs, and uses the winners from then on.
+    """Times the candidates for each new shape in the block, and uses the winners from then on.
 
     A shape first seen during graph capture is timed when the block ends.
 

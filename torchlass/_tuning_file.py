@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ._candidates import find_tiling
+from ._candidates import is_on_menu
 from ._config import Config, parse_config
 from ._menu import DTYPES
 from ._problem import Problem
@@ -53,10 +53,12 @@ def _read(path: Path) -> Entries:
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(
-            f"torchlass: the tuning file {path} is damaged ({cause}); mend it, or delete it to tune again"
+            f"torchlass: the tuning file {path} is damaged ({cause}); mend it, or delete it "
+            "to tune again"
         ) from error
     raise ValueError(
-        f"torchlass: the tuning file {path} has version {version!r}, but this release reads version {VERSION}"
+        f"torchlass: the tuning file {path} has version {version!r}, but this release reads "
+        f"version {VERSION}"
     )
 
 
@@ -64,7 +66,7 @@ def load(path: Path) -> dict[tuple[str, Problem], Config]:
     winners = {}
     for key, text in _read(path).items():
         config = parse_config(text)
-        if find_tiling(config):
+        if is_on_menu(config):
             winners[key] = config
         else:
             warnings.warn(

@@ -1,4 +1,4 @@
-#include "registry.h"
+#include "torchlass/gemm/registry.h"
 
 #include <map>
 #include <mutex>
@@ -10,12 +10,16 @@
 namespace torchlass::runtime {
 namespace {
 
+// A user's Epilogue may add kernels at any time.
+constinit std::mutex registry_mutex;
+
 std::map<std::string_view, const gemm::Kernel*>& registry() {
   static std::map<std::string_view, const gemm::Kernel*> kernels;
   return kernels;
 }
 
 const gemm::Kernel& find_kernel(std::string_view name) {
+  const std::lock_guard lock(registry_mutex);
   const auto found = registry().find(name);
   if (found == registry().end()) {
     throw std::runtime_error("torchlass: the kernel " + std::string(name) +
@@ -26,11 +30,8 @@ const gemm::Kernel& find_kernel(std::string_view name) {
 
 }  // namespace
 
-Registration::Registration(std::span<const gemm::Kernel> kernels) {
-  for (const gemm::Kernel& kernel : kernels) registry()[kernel.name] = &kernel;
-}
-
 std::vector<std::string> kernel_names() {
+  const std::lock_guard lock(registry_mutex);
   std::vector<std::string> names;
   for (const auto& [name, kernel] : registry()) names.emplace_back(name);
   return names;
@@ -58,3 +59,8 @@ Plan make_plan(std::string_view kernel, int device, const gemm::Schedule& schedu
 }
 
 }  // namespace torchlass::runtime
+
+torchlass::gemm::Registration::Registration(std::span<const Kernel> kernels) {
+  const std::lock_guard lock(runtime::registry_mutex);
+  for (const Kernel& kernel : kernels) runtime::registry()[kernel.name] = &kernel;
+}

@@ -1,5 +1,6 @@
 #include "runtime.h"
 #include "tile_counters.h"
+#include "torchlass/epilogue/functors.h"
 #include "torchlass/gemm/aligner.h"
 #include "torchlass/gemm/slice_reducer.h"
 
@@ -18,25 +19,41 @@ bool has_dependent_launch(Stream stream) {
   return major >= 9;
 }
 
-Coord padded_extent(const gemm::Arguments& args) {
-  return {args.epilogue.extent.row, round_up(args.epilogue.extent.col, 4)};
+// fp32 results that the parts of a split K leave in the workspace, in rows padded to whole quads.
+struct Partials {
+  int parts, batches;
+  Coord extent;
+
+  Coord padded() const { return {extent.row, round_up(extent.col, 4)}; }
+  size_t floats() const {
+    return parts > 1 ? size_t(parts) * batches * extent.row * padded().col : 0;
+  }
+};
+
+Partials output_partials(const Plan& plan, const gemm::Arguments& args) {
+  return {plan.schedule.slices, args.epilogue.batches, args.epilogue.extent};
 }
 
-template <class Element>
-void reduce_slices(const float* partials, int slices, const epilogue::Arguments& args,
-                   Stream stream) {
-  using OutputOp = epilogue::LinearCombination;
-  const auto launch = args.float_output ? gemm::launch_slice_reducer<OutputOp, Element, float>
-                                        : gemm::launch_slice_reducer<OutputOp, Element, Element>;
-  launch(partials, slices, args, has_dependent_launch(stream), stream.handle);
+Partials sum_partials(const Plan& plan, const gemm::Arguments& args) {
+  const int parts = args.sums.destination ? plan.schedule.slices * plan.schedule.cluster_splits : 0;
+  return {parts, 1, {1, args.epilogue.extent.transposed_if(args.sums.of_b).row}};
+}
+
+void reduce(const float* partials, int parts, DType dtype, const epilogue::Arguments& args,
+            Stream stream) {
+  const auto launcher = [&]<class Element>(Element) {
+    using OutputOp = epilogue::LinearCombination;
+    return args.float_output ? gemm::launch_slice_reducer<OutputOp, Element, float>
+                             : gemm::launch_slice_reducer<OutputOp, Element, Element>;
+  };
+  const auto launch = dtype == DType::kFloat16 ? launcher(float16{}) : launcher(bfloat16{});
+  launch(partials, parts, args, has_dependent_launch(stream), stream.handle);
 }
 
 }  // namespace
 
 size_t workspace_bytes(const Plan& plan, const gemm::Arguments& args) {
-  const Coord extent = padded_extent(args);
-  const int slices = plan.schedule.slices;
-  return slices == 1 ? 0 : sizeof(float) * slices * args.epilogue.batches * extent.row * extent.col;
+  return sizeof(float) * (output_partials(plan, args).floats() + sum_partials(plan, args).floats());
 }
 
 void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* workspace,
@@ -44,18 +61,27 @@ void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* works
   bind_context(stream);
   gemm::Schedule schedule = plan.schedule;
   if (plan.dynamic_tiles) schedule.tile_counter = tile_counter(stream);
-  if (schedule.slices == 1)
-    return plan.kernel->launch(args, schedule, plan.resident_clusters, stream.handle);
 
-  const Coord extent = padded_extent(args);
-  gemm::Arguments sliced = args;
-  sliced.epilogue = {
-      .extent = extent, .batches = args.epilogue.batches * schedule.slices, .float_output = true};
-  sliced.epilogue.outputs[0] = {workspace, {int64_t{extent.row} * extent.col, extent.col, 1}};
-  plan.kernel->launch(sliced, schedule, plan.resident_clusters, stream.handle);
+  const Partials output = output_partials(plan, args), sums = sum_partials(plan, args);
+  float* const output_slices = static_cast<float*>(workspace);
+  float* const sum_slices = output_slices + output.floats();
+  gemm::Arguments first_pass = args;
+  if (output.parts > 1) {
+    const Coord extent = output.padded();
+    first_pass.epilogue = {
+        .extent = extent, .batches = output.batches * output.parts, .float_output = true};
+    first_pass.epilogue.outputs[0] = {output_slices,
+                                      {int64_t{extent.row} * extent.col, extent.col, 1}};
+  }
+  if (sums.parts > 1) first_pass.sums = {sum_slices, true, args.sums.of_b};
+  plan.kernel->launch(first_pass, schedule, plan.resident_clusters, stream.handle);
 
-  const auto reduce = dtype == DType::kFloat16 ? reduce_slices<float16> : reduce_slices<bfloat16>;
-  reduce(static_cast<const float*>(workspace), schedule.slices, args.epilogue, stream);
+  if (output.parts > 1) reduce(output_slices, output.parts, dtype, args.epilogue, stream);
+  if (sums.parts > 1) {
+    epilogue::Arguments total{.extent = sums.extent, .float_output = args.sums.is_float};
+    total.outputs[0] = {args.sums.destination, {0, 0, 1}};
+    reduce(sum_slices, sums.parts, dtype, total, stream);
+  }
 }
 
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream) {

@@ -6,18 +6,29 @@
 namespace torchlass::binding {
 namespace {
 
-// Casts every tensor argument to the autocast dtype, through torch's cache of weight casts.
-template <c10::DeviceType kDevice, const auto& kOperator>
+// Casts an operator's tensor arguments to the autocast dtype, through torch's cache of weight
+// casts. The residual, at position `kResidual`, keeps its dtype, as it does in an eager addition.
+template <c10::DeviceType kDevice, const auto& kOperator, int kResidual = -1>
 struct Autocast;
 
 template <c10::DeviceType kDevice, class Result, class... Args, Result (*kKernel)(Args...),
-          const Operator<kKernel>& kOperator>
-struct Autocast<kDevice, kOperator> {
+          const Operator<kKernel>& kOperator, int kResidual>
+struct Autocast<kDevice, kOperator, kResidual> {
+  template <int kPosition, class Arg>
+  static auto cast(const Arg& arg) {
+    if constexpr (kPosition == kResidual) {
+      return arg;
+    } else {
+      return at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), arg, kDevice);
+    }
+  }
+
   static Result call(Args... args) {
     const c10::impl::ExcludeDispatchKeyGuard only_once(
         at::autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-    return kOperator(
-        at::autocast::cached_cast(at::autocast::get_autocast_dtype(kDevice), args, kDevice)...);
+    return [&]<int... kPositions>(std::integer_sequence<int, kPositions...>) {
+      return kOperator(cast<kPositions>(args)...);
+    }(std::make_integer_sequence<int, sizeof...(Args)>());
   }
 };
 
@@ -26,6 +37,8 @@ void register_autocast(torch::Library& library) {
   library.impl("linear", &Autocast<kDevice, ops::linear>::call);
   library.impl("matmul", &Autocast<kDevice, ops::matmul>::call);
   library.impl("addmm", &Autocast<kDevice, ops::addmm>::call);
+  library.impl("activated_linear", &Autocast<kDevice, ops::activated_linear, 3>::call);
+  library.impl("mlp", &Autocast<kDevice, ops::mlp, 7>::call);
 }
 
 }  // namespace

@@ -22,6 +22,18 @@ inline void check_like_input(const char* name, const at::Tensor& tensor, const a
   check_dtype(name, tensor, input.scalar_type());
 }
 
+inline void check_matrix(const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.dim() == 2, "torchlass: ", name, " must be a matrix, but has shape ",
+              tensor.sym_sizes());
+}
+
+inline void check_vector(const char* name, const at::Tensor& tensor, const at::Tensor& input,
+                         const c10::SymInt& size) {
+  check_like_input(name, tensor, input);
+  TORCH_CHECK(tensor.dim() == 1 && tensor.sym_size(0) == size, "torchlass: ", name,
+              " must have shape [", size, "], but has ", tensor.sym_sizes());
+}
+
 inline void check_broadcasts(const char* name, const at::Tensor& tensor,
                              c10::SymIntArrayRef sizes) {
   TORCH_CHECK(at::is_expandable_to(tensor.sym_sizes(), sizes), "torchlass: ", name, " of shape ",

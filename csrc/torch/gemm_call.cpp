@@ -36,7 +36,8 @@ gemm::Operand as_major(TensorView<const void> view, Major major) {
   return {view.transposed_if(major == Major::kMN), major};
 }
 
-gemm::Operand classify(const TensorView<const void>& view) {
+gemm::Operand classify(const TensorView<const void>& view, std::optional<Major> required) {
+  if (required) return as_major(view, *required);
   const gemm::Operand by_k = as_major(view, Major::kK), by_mn = as_major(view, Major::kMN);
   if (is_aligned(by_k)) return by_k;
   if (is_aligned(by_mn) && view.extent.row > 1) return by_mn;
@@ -56,7 +57,8 @@ TensorView<const void> matrix_view(const at::Tensor& tensor) {
 
 bool is_aligned(const gemm::Operand& operand) {
   const auto stored = operand.view.transposed_if(operand.major == Major::kMN);
-  return stored.ref.rows_aligned_to(8, 2) && stored.ref.stride.row >= stored.extent.col;
+  return stored.extent.row == 0 ||
+         (stored.ref.rows_aligned_to(8, 2) && stored.ref.stride.row >= stored.extent.col);
 }
 
 LoweredCall lower(const GemmCall& call) {
@@ -65,8 +67,13 @@ LoweredCall lower(const GemmCall& call) {
     return call.b.dim() == 3 ? matrix_view(tensor) : folded_view(tensor, lowered.copies);
   };
   gemm::Arguments& args = lowered.args;
-  args.a = classify(view(call.a));
-  args.b = classify(matrix_view(call.b));
+  args.a = classify(view(call.a), call.family.major_a);
+  args.b = classify(matrix_view(call.b), call.family.major_b);
+  if (call.second_a.defined()) args.second_a = classify(view(call.second_a), args.a.major);
+  if (call.second_b.defined()) args.second_b = classify(matrix_view(call.second_b), args.b.major);
+  if (call.sums.defined())
+    args.sums = {call.sums.mutable_data_ptr(), call.sums.scalar_type() == at::kFloat,
+                 call.sums_of_b};
 
   epilogue::Arguments& io = args.epilogue;
   io.extent = {args.a.view.extent.row, args.b.view.extent.row};
@@ -84,9 +91,14 @@ LoweredCall lower(const GemmCall& call) {
     const auto sizes = call.outputs[0].sizes();
     io.sources[i] = view(source.sizes() == sizes ? source : source.expand(sizes)).ref;
   }
-  for (int i = 0; i < call.vectors.kSize; ++i) {
-    const at::Tensor& vector = call.vectors[i];
-    if (vector.defined()) io.vectors[i] = {vector.const_data_ptr(), {0, 0, vector.stride(0)}};
+  for (int i = 0; i < call.row_vectors.kSize; ++i) {
+    const at::Tensor& vector = call.row_vectors[i];
+    if (vector.defined()) io.row_vectors[i] = {vector.const_data_ptr(), {0, 0, vector.stride(0)}};
+  }
+  for (int i = 0; i < call.column_vectors.kSize; ++i) {
+    const at::Tensor& vector = call.column_vectors[i];
+    if (vector.defined())
+      io.column_vectors[i] = {vector.const_data_ptr(), {0, vector.stride(0), 0}};
   }
   return lowered;
 }

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <string_view>
 
 #include "torchlass/gemm/arguments.h"
@@ -15,12 +16,31 @@ struct ConfigRequest {
   bool required = true;
 };
 
+// One of the FAMILIES of torchlass/_menu.py. An operand in another major is copied.
+struct Family {
+  std::string_view name;
+  int operands, outputs;
+  std::optional<Major> major_a, major_b;
+};
+
+inline constexpr Family kLinear{"linear", 2, 1};
+inline constexpr Family kPair{"pair", 4, 1, Major::kK, Major::kMN};
+inline constexpr Family kActivation{"activation", 2, 2, Major::kK};
+inline constexpr Family kActivationGradient{"activation_gradient", 2, 2, Major::kK};
+inline constexpr Family kGated{"gated", 3, 3, Major::kK, Major::kK};
+inline constexpr Family kGatedGradient{"gated_gradient", 2, 3, Major::kK, Major::kMN};
+inline constexpr std::string_view kCustomPrefix = "custom_";
+
 // `a` is [..., m, k]. `b` is [n, k], or both have one batch dimension. Sources broadcast to the
 // outputs.
 struct GemmCall {
-  at::Tensor a, b;
-  Array<at::Tensor, 1> outputs, sources, vectors;
+  Family family = kLinear;
+  at::Tensor a, b, second_a, second_b;
+  Array<at::Tensor, epilogue::kMaxTensors> outputs, sources, row_vectors;
+  Array<at::Tensor, epilogue::kMaxColumnVectors> column_vectors;
   epilogue::Scalars scalars;
+  at::Tensor sums;
+  bool sums_of_b = false;
   ConfigRequest config;
 };
 
@@ -32,7 +52,7 @@ struct LoweredCall {
 
 LoweredCall lower(const GemmCall& call);
 
-// Whether TMA and cp.async can read the operand as it lies.
+// Whether TMA and cp.async can read the operand as it lies. An absent one counts as aligned.
 bool is_aligned(const gemm::Operand& operand);
 
 // The row stride of an aligned copy. Long rows start on whole cache lines.

@@ -47,6 +47,19 @@ Problem matmul_problem(const at::Tensor& input, const at::Tensor& other) {
   return describe(call, lower(call).args);
 }
 
+// pybind11 converts lists to vectors, but not to views of them.
+at::Tensor activated_linear_of_vectors(const at::Tensor& input, const at::Tensor& weight,
+                                       const OptionalTensor& bias, const OptionalTensor& residual,
+                                       OptionalDType out_dtype, std::string_view config,
+                                       std::string_view activation,
+                                       const std::vector<double>& scalars,
+                                       const std::vector<at::Tensor>& row_vectors,
+                                       const std::vector<at::Tensor>& column_vectors,
+                                       const std::vector<at::Tensor>& tensors) {
+  return ops::activated_linear(input, weight, bias, residual, out_dtype, config, activation,
+                               scalars, row_vectors, column_vectors, tensors);
+}
+
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
 template <const auto& kOperator>
 struct Released;
@@ -66,6 +79,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("linear", Released<ops::linear>::function());
   module.def("matmul", Released<ops::matmul>::function());
   module.def("addmm", Released<ops::addmm>::function());
+  module.def("activated_linear", torch::wrap_pybind_function_no_gil(activated_linear_of_vectors));
+  module.def("mlp", Released<ops::mlp>::function());
   module.def("matmul_into", torch::wrap_pybind_function_no_gil(matmul_into));
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));

@@ -9,13 +9,6 @@
 namespace torchlass::binding {
 namespace {
 
-bool wants_float(const at::Tensor& input, OptionalDType out_dtype) {
-  TORCH_CHECK(!out_dtype || out_dtype == at::kFloat || out_dtype == input.scalar_type(),
-              "torchlass: out_dtype must be float32 or the input's dtype ", input.scalar_type(),
-              ", got ", *out_dtype);
-  return out_dtype == at::kFloat;
-}
-
 // A tensor to add to a @ b.mT: the kernels' bias if it is one row, and otherwise their source.
 struct Addend {
   OptionalTensor bias, source;
@@ -52,6 +45,13 @@ void prepare_out(const at::Tensor& out, const at::Tensor& input, bool float_outp
 
 }  // namespace
 
+bool wants_float(const at::Tensor& input, OptionalDType out_dtype) {
+  TORCH_CHECK(!out_dtype || out_dtype == at::kFloat || out_dtype == input.scalar_type(),
+              "torchlass: out_dtype must be float32 or the input's dtype ", input.scalar_type(),
+              ", got ", *out_dtype);
+  return out_dtype == at::kFloat;
+}
+
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
                   OptionalDType out_dtype, std::string_view config) {
   check_operands(input, "the weight", weight, -1);
@@ -64,7 +64,8 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const Optio
   }
   const bool float_output = wants_float(input, out_dtype);
   const Addend addend = bias ? Addend("the bias", *bias, input, weight, 1, float_output) : Addend();
-  return ops::gemm(input, weight, addend.bias, addend.source, 1, 1, float_output, config, true);
+  return ops::gemm(input, weight, addend.bias, addend.source, 1, 1, float_output, config, true,
+                   false);
 }
 
 MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other) {
@@ -97,9 +98,13 @@ MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other)
 
 at::Tensor matmul(const at::Tensor& input, const at::Tensor& other, OptionalDType out_dtype,
                   std::string_view config) {
+  const bool float_output = wants_float(input, out_dtype);
+  if (other.dim() == 2) {
+    check_operands(input, "other", other, 0);
+    return ops::gemm(input, other, {}, {}, 1, 0, float_output, config, true, true);
+  }
   const auto [a, b, sizes] = matmul_operands(input, other);
-  const at::Tensor product =
-      ops::gemm(a, b, {}, {}, 1, 0, wants_float(input, out_dtype), config, true);
+  const at::Tensor product = ops::gemm(a, b, {}, {}, 1, 0, float_output, config, true, false);
   return product.dim() == std::ssize(sizes) ? product : at::_unsafe_view_symint(product, sizes);
 }
 
@@ -118,7 +123,8 @@ at::Tensor addmm(const at::Tensor& input, const at::Tensor& mat1, const at::Tens
   const at::Tensor b = addmm_weight(mat1, mat2);
   const bool float_output = wants_float(mat1, out_dtype);
   const Addend addend("input", input, mat1, b, beta, float_output);
-  return ops::gemm(mat1, b, addend.bias, addend.source, alpha, beta, float_output, config, true);
+  return ops::gemm(mat1, mat2, addend.bias, addend.source, alpha, beta, float_output, config, true,
+                   true);
 }
 
 void addmm_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor& mat1,

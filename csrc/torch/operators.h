@@ -23,6 +23,27 @@ void addmm_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor
                 const at::Tensor& mat2, double beta, double alpha, OptionalDType out_dtype,
                 std::string_view config);
 
+// `activation` is empty, a built-in's name, or the family of a user's Epilogue, whose inputs
+// follow.
+at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
+                            const OptionalTensor& bias, const OptionalTensor& residual,
+                            OptionalDType out_dtype, std::string_view config,
+                            std::string_view activation, at::ArrayRef<double> scalars,
+                            at::TensorList row_vectors, at::TensorList column_vectors,
+                            at::TensorList tensors);
+
+at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTensor& gate,
+               const at::Tensor& down, const OptionalTensor& up_bias,
+               const OptionalTensor& gate_bias, const OptionalTensor& down_bias,
+               const OptionalTensor& residual, std::string_view activation, bool recompute);
+
+bool wants_float(const at::Tensor& input, OptionalDType out_dtype);
+
+// A float32 residual makes the output float32, as in torch's addition.
+inline bool promotes(const OptionalTensor& residual) {
+  return is_given(residual) && residual->scalar_type() == at::kFloat;
+}
+
 // A matmul as the gemm primitive takes it, and the shape that torch gives its result.
 struct MatmulOperands {
   at::Tensor a, b;
@@ -34,6 +55,9 @@ namespace ops {
 inline constexpr Operator<binding::linear> linear{"torchlass::linear"};
 inline constexpr Operator<binding::matmul> matmul{"torchlass::matmul"};
 inline constexpr Operator<binding::addmm> addmm{"torchlass::addmm"};
+inline constexpr Operator<binding::activated_linear> activated_linear{
+    "torchlass::activated_linear"};
+inline constexpr Operator<binding::mlp> mlp{"torchlass::mlp"};
 }  // namespace ops
 
 }  // namespace torchlass::binding

@@ -35,10 +35,11 @@ Problem describe(const GemmCall& call, const gemm::Arguments& args) {
           args.depth(),
           args.a.major == Major::kK,
           args.b.major == Major::kK,
-          is_aligned(args.a),
-          is_aligned(args.b),
+          is_aligned(args.a) && is_aligned(args.second_a),
+          is_aligned(args.b) && is_aligned(args.second_b),
           io.extent.col % 8 == 0 && io.outputs[0].rows_aligned_to(8, 2),
-          io.float_output};
+          io.float_output,
+          std::string(call.family.name)};
 }
 
 void set_python_hooks(PythonHooks hooks) { python = hooks; }

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
+#include "activations.h"
 #include "checks.h"
 #include "gemm_call.h"
 
@@ -20,18 +21,26 @@ void check_sixteen_bits(const at::Tensor& tensor) {
 void check(const GemmCall& call) {
   const at::Tensor &a = call.a, &b = call.b, &out = call.outputs[0];
   check_sixteen_bits(a);
-  for (const at::Tensor& vector : call.vectors.items) {
-    if (!vector.defined()) continue;
-    check_like_input("the bias", vector, a);
-    TORCH_CHECK(vector.dim() == 1 && vector.sym_size(0) == b.sym_size(-2),
-                "torchlass: the bias must have shape [", b.sym_size(-2), "], got ",
-                vector.sym_sizes());
+  for (const auto& [second, first] : {std::tie(call.second_a, a), std::tie(call.second_b, b)}) {
+    if (!second.defined()) continue;
+    check_like_input("a second operand", second, a);
+    TORCH_CHECK(second.sym_sizes() == first.sym_sizes(),
+                "torchlass: a second operand must have shape ", first.sym_sizes(), ", but has ",
+                second.sym_sizes());
+  }
+  for (const at::Tensor& vector : call.row_vectors.items) {
+    if (vector.defined()) check_vector("a bias or row vector", vector, a, b.sym_size(-2));
+  }
+  for (const at::Tensor& vector : call.column_vectors.items) {
+    if (vector.defined())
+      check_vector("a column vector", vector, a,
+                   c10::multiply_integers(a.sym_sizes().slice(0, a.dim() - 1)));
   }
   for (const at::Tensor& source : call.sources.items) {
     if (!source.defined()) continue;
-    check_same_device("the added tensor", source, a);
-    check_dtype("the added tensor", source, out.scalar_type());
-    check_broadcasts("the added tensor", source, out.sym_sizes());
+    check_same_device("a residual or other full tensor", source, a);
+    check_dtype("a residual or other full tensor", source, out.scalar_type());
+    check_broadcasts("a residual or other full tensor", source, out.sym_sizes());
   }
 }
 
@@ -45,18 +54,49 @@ GemmCall linear_combination(at::Tensor out, const at::Tensor& a, const at::Tenso
                             const OptionalTensor& bias, const OptionalTensor& source, double alpha,
                             double beta, ConfigRequest config) {
   // With beta = 0 the source is not read, so its NaNs do not spread.
-  const bool adds_source = source && source->defined() && beta != 0;
+  const bool adds_source = is_given(source) && beta != 0;
   return {.a = a,
           .b = b,
           .outputs = {std::move(out)},
           .sources = {adds_source ? *source : at::Tensor()},
-          .vectors = {bias.value_or(at::Tensor())},
+          .row_vectors = {bias.value_or(at::Tensor())},
           .scalars = {.alpha = float(alpha), .beta = adds_source ? float(beta) : 0},
           .config = config};
 }
 
+at::TensorOptions options_of(const at::Tensor& a, bool is_float) {
+  return a.options().dtype(is_float ? at::kFloat : a.scalar_type());
+}
+
+// The last row has its padding too, since kernels write whole chunks.
+at::Tensor empty_with_aligned_rows(c10::SymIntArrayRef sizes, at::TensorOptions options) {
+  if (TORCH_GUARD_OR_TRUE((sizes.back() % 8).sym_eq(0))) return at::empty_symint(sizes, options);
+  c10::SymDimVector padded(sizes);
+  padded.back() = aligned_stride(sizes.back().guard_int(__FILE__, __LINE__));
+  at::Tensor tensor = at::empty_symint(padded, options);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes,
+                                                      c10::SymDimVector(tensor.sym_strides()));
+  return tensor;
+}
+
+Family find_family(std::string_view name) {
+  if (name.starts_with(kCustomPrefix))
+    return {name, kActivation.operands, kActivation.outputs, kActivation.major_a};
+  for (const Family& family : {kPair, kActivation, kActivationGradient, kGated, kGatedGradient}) {
+    if (name == family.name) return family;
+  }
+  TORCH_CHECK(false, "torchlass: no family of kernels is named '", name, "'");
+}
+
+template <class Slots, class Values, class Convert>
+void fill(const char* what, Slots& slots, const Values& values, Convert convert) {
+  TORCH_CHECK(values.size() <= Slots::kSize, "torchlass: at most ", Slots::kSize, " ", what,
+              " fit, got ", values.size());
+  for (size_t i = 0; i < values.size(); ++i) slots[i] = convert(values[i]);
+}
+
 bool shares_storage(const at::Tensor& out, const OptionalTensor& other) {
-  return other && other->defined() && out.is_alias_of(*other);
+  return is_given(other) && out.is_alias_of(*other);
 }
 
 }  // namespace
@@ -73,9 +113,11 @@ c10::SymDimVector product_sizes(const at::Tensor& a, const at::Tensor& b) {
 
 at::Tensor gemm_kernel(const at::Tensor& a, const at::Tensor& b, const OptionalTensor& bias,
                        const OptionalTensor& source, double alpha, double beta, bool float_output,
-                       std::string_view config, bool config_required) {
-  at::Tensor out = at::empty_symint(product_sizes(a, b),
-                                    a.options().dtype(float_output ? at::kFloat : a.scalar_type()));
+                       std::string_view config, bool config_required, bool b_is_k_by_n) {
+  if (b_is_k_by_n)
+    return gemm_kernel(a, b.mT(), bias, source, alpha, beta, float_output, config, config_required,
+                       false);
+  at::Tensor out = at::empty_symint(product_sizes(a, b), options_of(a, float_output));
   execute(linear_combination(out, a, b, bias, source, alpha, beta, {config, config_required}));
   return out;
 }
@@ -100,22 +142,70 @@ void gemm_into_kernel(const at::Tensor& out, const at::Tensor& a, const at::Tens
       !shares_storage(out, bias)) {
     execute(call);
   } else {
-    out.copy_(gemm_kernel(a, b, bias, source, alpha, beta, float_output, config, true));
+    out.copy_(gemm_kernel(a, b, bias, source, alpha, beta, float_output, config, true, false));
   }
+}
+
+std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
+                                                         const at::Tensor& right,
+                                                         bool sums_of_right, double alpha,
+                                                         bool float_output, bool float_sums,
+                                                         std::string_view config) {
+  check_matrix("left", left);
+  check_matrix("right", right);
+  TORCH_CHECK(TORCH_GUARD_OR_TRUE((sums_of_right ? left : right).sym_size(1).sym_ne(0)),
+              "torchlass: the product may not be empty");
+  const at::Tensor a = left.t(), b = right.t();
+  GemmCall call =
+      linear_combination(at::empty_symint(product_sizes(a, b), options_of(a, float_output)), a, b,
+                         {}, {}, alpha, 0, {config, false});
+  call.family.major_a = call.family.major_b = Major::kMN;
+  call.sums = at::empty_symint({(sums_of_right ? b : a).sym_size(0)}, options_of(a, float_sums));
+  call.sums_of_b = sums_of_right;
+  execute(call);
+  return {call.outputs[0], call.sums};
+}
+
+std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
+                                          const c10::List<OptionalTensor>& row_vectors,
+                                          at::TensorList column_vectors,
+                                          const c10::List<OptionalTensor>& sources,
+                                          std::string_view activation, at::ArrayRef<double> scalars,
+                                          int64_t outputs, bool float_output, bool pad_rows,
+                                          std::string_view config) {
+  GemmCall call{.family = find_family(family), .config = {config}};
+  TORCH_CHECK(std::ssize(operands) == call.family.operands && outputs >= 1 &&
+                  outputs <= call.family.outputs,
+              "torchlass: ", family, " takes ", call.family.operands, " operands, and has 1 to ",
+              call.family.outputs, " outputs");
+  at::Tensor* const slots[] = {&call.a, &call.b, &call.second_b, &call.second_a};
+  for (size_t i = 0; i < operands.size(); ++i) *slots[i] = operands[i];
+  check_matrix("b", call.b);
+
+  const auto or_undefined = [](const OptionalTensor& tensor) {
+    return tensor.value_or(at::Tensor());
+  };
+  fill("row vectors", call.row_vectors, row_vectors, or_undefined);
+  fill("column vectors", call.column_vectors, column_vectors, or_undefined);
+  fill("full tensors", call.sources, sources, or_undefined);
+  fill("scalars", call.scalars.user, scalars, [](double x) { return float(x); });
+  if (!activation.empty()) call.scalars.activation = parse_activation(activation);
+
+  const c10::SymDimVector sizes = product_sizes(call.a, call.b);
+  const at::TensorOptions options = options_of(call.a, float_output);
+  for (int i = 0; i < outputs; ++i) {
+    call.outputs[i] =
+        pad_rows ? empty_with_aligned_rows(sizes, options) : at::empty_symint(sizes, options);
+  }
+  execute(call);
+  return {call.outputs.items, call.outputs.items + outputs};
 }
 
 at::Tensor align_kernel(const at::Tensor& tensor) {
   check_sixteen_bits(tensor);
   TORCH_CHECK(tensor.dim() == 2 || tensor.dim() == 3,
               "torchlass: align takes 2 or 3 dimensions, got ", tensor.sym_sizes());
-  const int64_t row_stride = aligned_stride(tensor.sym_size(-1).guard_int(__FILE__, __LINE__));
-  c10::SymDimVector padded(tensor.sym_sizes().begin(), tensor.sym_sizes().end());
-  padded.back() = row_stride;
-  // The last row has its padding too, since the kernel writes whole chunks.
-  at::Tensor copy = at::empty_symint(padded, tensor.options());
-  copy.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sym_sizes(),
-                                                    c10::SymDimVector(copy.sym_strides()));
-
+  at::Tensor copy = empty_with_aligned_rows(tensor.sym_sizes(), tensor.options());
   if (tensor.is_cuda() && tensor.numel() > 0) align_on_cuda(tensor, copy);
   if (tensor.is_cpu()) copy.copy_(tensor);
   return copy;
@@ -126,6 +216,8 @@ namespace {
 void register_kernels(torch::Library& library) {
   library.impl("gemm", TORCH_FN(gemm_kernel));
   library.impl("gemm_into", TORCH_FN(gemm_into_kernel));
+  library.impl("gemm_with_sums", TORCH_FN(gemm_with_sums_kernel));
+  library.impl("gemm_fused", TORCH_FN(gemm_fused_kernel));
   library.impl("align", TORCH_FN(align_kernel));
 }
 
@@ -136,12 +228,23 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
       "gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? source=None, float alpha=1., float "
       "beta=1., "
-      "bool float_output=False, str config='', bool config_required=True) -> Tensor",
+      "bool float_output=False, str config='', bool config_required=True, bool b_is_k_by_n=False) "
+      "-> Tensor",
       tags);
   library.def(
       "gemm_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias=None, Tensor? source=None, float "
       "alpha=1., "
       "float beta=1., str config='') -> ()");
+  library.def(
+      "gemm_with_sums(Tensor left, Tensor right, bool sums_of_right, float alpha, bool "
+      "float_output, bool float_sums, str config) -> (Tensor, Tensor)",
+      tags);
+  library.def(
+      "gemm_fused(str family, Tensor[] operands, Tensor?[] row_vectors, Tensor[] column_vectors, "
+      "Tensor?[] sources, "
+      "str activation, float[] scalars, int outputs, bool float_output, bool pad_rows, str config) "
+      "-> Tensor[]",
+      tags);
   library.def("align(Tensor tensor) -> Tensor", tags);
 }
 

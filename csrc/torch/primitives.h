@@ -11,6 +11,8 @@ namespace torchlass::binding {
 
 using OptionalTensor = std::optional<at::Tensor>;
 
+inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
+
 // Calls the operator `name`, which has the signature of `kKernel`, through the dispatcher.
 template <auto kKernel>
 struct Operator;
@@ -26,15 +28,33 @@ struct Operator<kKernel> {
   }
 };
 
-// alpha * a @ b.mT + bias + beta * source. See GemmCall for the shapes.
+// alpha * a @ b.mT + bias + beta * source. See GemmCall for the shapes. With `b_is_k_by_n` it
+// is a @ b: a transposed view would come between a parameter and its float32 gradient.
 at::Tensor gemm_kernel(const at::Tensor& a, const at::Tensor& b, const OptionalTensor& bias,
                        const OptionalTensor& source, double alpha, double beta, bool float_output,
-                       std::string_view config, bool config_required);
+                       std::string_view config, bool config_required, bool b_is_k_by_n);
 
 // The same into `out`, which may have any strides and may overlap the inputs. Not differentiable.
 void gemm_into_kernel(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                       const OptionalTensor& bias, const OptionalTensor& source, double alpha,
                       double beta, std::string_view config);
+
+// alpha * left.T @ right, and the column sums of `left`, or of `right`. Not differentiable.
+std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
+                                                         const at::Tensor& right,
+                                                         bool sums_of_right, double alpha,
+                                                         bool float_output, bool float_sums,
+                                                         std::string_view config);
+
+// Any other Family. The operands are a, b, second b and second a, as many as it has. It returns the
+// functor's first `outputs` outputs, with aligned rows if `pad_rows`. Not differentiable.
+std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
+                                          const c10::List<OptionalTensor>& row_vectors,
+                                          at::TensorList column_vectors,
+                                          const c10::List<OptionalTensor>& sources,
+                                          std::string_view activation, at::ArrayRef<double> scalars,
+                                          int64_t outputs, bool float_output, bool pad_rows,
+                                          std::string_view config);
 
 // A copy of a matrix, or of a batch of them, whose rows are padded to start on 16 bytes.
 at::Tensor align_kernel(const at::Tensor& tensor);
@@ -43,7 +63,29 @@ namespace ops {
 inline constexpr Operator<gemm_kernel> gemm{"torchlass::gemm"};
 inline constexpr Operator<gemm_into_kernel> gemm_into{"torchlass::gemm_into"};
 inline constexpr Operator<align_kernel> align{"torchlass::align"};
+inline constexpr Operator<gemm_with_sums_kernel> gemm_with_sums{"torchlass::gemm_with_sums"};
+inline constexpr Operator<gemm_fused_kernel> gemm_fused{"torchlass::gemm_fused"};
 }  // namespace ops
+
+// gemm_fused's arguments by name.
+struct FusedGemm {
+  std::string_view family;
+  std::vector<at::Tensor> operands;
+  std::vector<OptionalTensor> row_vectors;
+  at::TensorList column_vectors;
+  std::vector<OptionalTensor> sources;
+  std::string_view activation;
+  at::ArrayRef<double> scalars;
+  int64_t outputs = 1;
+  bool float_output = false, pad_rows = false;
+  std::string_view config;
+
+  std::vector<at::Tensor> run() const {
+    using List = c10::List<OptionalTensor>;
+    return ops::gemm_fused(family, operands, List(row_vectors), column_vectors, List(sources),
+                           activation, scalars, outputs, float_output, pad_rows, config);
+  }
+};
 
 // The shape of a @ b.mT.
 c10::SymDimVector product_sizes(const at::Tensor& a, const at::Tensor& b);

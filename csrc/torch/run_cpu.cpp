@@ -1,24 +1,32 @@
 // The host reference as the primitives' CPU kernel. It exists so that autograd formulas and fake
 // kernels can be tested without a GPU; users' CPU tensors go to torch.
 #include "gemm_call.h"
+#include "torchlass/epilogue/functors.h"
 #include "torchlass/reference/gemm.h"
 
 namespace torchlass::binding {
 namespace {
 
-template <class Element>
-void run_reference(const gemm::Arguments& args) {
-  using OutputOp = epilogue::LinearCombination;
-  args.epilogue.float_output ? reference::gemm<OutputOp, Element, float>(args)
-                             : reference::gemm<OutputOp, Element, Element>(args);
+template <class OutputOp>
+void run_reference(const GemmCall& call) {
+  const LoweredCall lowered = lower(call);
+  const auto run = [&]<class Element>(Element) {
+    lowered.args.epilogue.float_output ? reference::gemm<OutputOp, Element, float>(lowered.args)
+                                       : reference::gemm<OutputOp, Element, Element>(lowered.args);
+  };
+  call.a.scalar_type() == at::kHalf ? run(float16{}) : run(bfloat16{});
 }
 
 }  // namespace
 
 void run_on_cpu(const GemmCall& call) {
-  const LoweredCall lowered = lower(call);
-  call.a.scalar_type() == at::kHalf ? run_reference<float16>(lowered.args)
-                                    : run_reference<bfloat16>(lowered.args);
+  const std::string_view family = call.family.name;
+  if (family == kActivation.name) return run_reference<epilogue::BiasActivation>(call);
+  if (family == kActivationGradient.name) return run_reference<epilogue::ActivationGradient>(call);
+  if (family == kGated.name) return run_reference<epilogue::Gated>(call);
+  if (family == kGatedGradient.name) return run_reference<epilogue::GatedGradient>(call);
+  TORCH_CHECK(!family.starts_with(kCustomPrefix), "torchlass: an Epilogue runs only on a GPU");
+  run_reference<epilogue::LinearCombination>(call);
 }
 
 }  // namespace torchlass::binding

@@ -39,11 +39,12 @@ void run_on_cuda(const GemmCall& call) {
   gemm::Arguments& args = lowered.args;
   const auto chosen = find_plan(stream.device, describe(call, args), call.config);
 
-  c10::DataPtr aligned_a, aligned_b, workspace;
-  if (chosen->needs_aligned_operands) {
-    if (!is_aligned(args.a)) aligned_a = replace_with_aligned_copy(args.a, stream);
-    if (!is_aligned(args.b)) aligned_b = replace_with_aligned_copy(args.b, stream);
+  std::vector<c10::DataPtr> copies;
+  for (gemm::Operand* operand : {&args.a, &args.b, &args.second_a, &args.second_b}) {
+    if (chosen->needs_aligned_operands && !is_aligned(*operand))
+      copies.push_back(replace_with_aligned_copy(*operand, stream));
   }
+  c10::DataPtr workspace;
   if (const size_t bytes = runtime::workspace_bytes(chosen->plan, args)) workspace = scratch(bytes);
   const auto dtype =
       call.a.scalar_type() == at::kHalf ? runtime::DType::kFloat16 : runtime::DType::kBFloat16;

@@ -1,6 +1,7 @@
 // Both epilogues' indexing, with the host reference as the oracle.
 #include "harness.h"
 #include "torchlass/epilogue/direct.h"
+#include "torchlass/epilogue/functors.h"
 #include "torchlass/epilogue/staged_traits.h"
 #include "torchlass/reference/gemm.h"
 #include "torchlass/warp/mma_tensor_op.h"
@@ -33,7 +34,7 @@ void direct_epilogue_matches_the_reference(Coord extent, bool with_inputs) {
   if (with_inputs) {
     args.epilogue.scalars = {0.5, -2};
     args.epilogue.sources[0] = source.input().ref.template as<const void>();
-    args.epilogue.vectors[0] = {bias.view.ref.data, {0, 0, 1}};
+    args.epilogue.row_vectors[0] = {bias.view.ref.data, {0, 0, 1}};
   }
   args.epilogue.outputs[0] = expected.view.ref.template as<void>();
   reference::gemm<LinearCombination, float16, Out>(args);
@@ -70,7 +71,7 @@ void staging_puts_each_accumulator_in_place() {
       Traits::kIterations, {Traits::kBlocks, kWarpSize}, [&](int iteration, Coord at) {
         const int block = at.row, lane = at.col;
         const auto row_offset = [&](int naming_lane) {
-          return Traits::matrix_row_offset(block, naming_lane);
+          return typename Traits::LanePlace(naming_lane).matrix_row(block);
         };
         CHECK(is_conflict_free(row_offset));
         const Coord subtile = Traits::subtile_origin(origin, iteration);

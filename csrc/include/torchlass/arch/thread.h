@@ -21,10 +21,11 @@ TORCHLASS_DEVICE int lane_index() {
 }
 
 // A register copy that the compiler cannot turn into an indexed load.
-TORCHLASS_DEVICE float opaque_copy(float value) {
-  float copy;
-  asm volatile("mov.b32 %0, %1;" : "=f"(copy) : "f"(value));
-  return copy;
+TORCHLASS_HOST_DEVICE float opaque_copy(float value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("mov.b32 %0, %1;" : "=f"(value) : "f"(float{value}));
+#endif
+  return value;
 }
 
 // True in one lane of a converged warp, always the same one. sm_90 and later.

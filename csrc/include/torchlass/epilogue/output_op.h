@@ -1,38 +1,64 @@
 // The contract between output functors and the drivers that feed them.
 //
-// A functor is fp32 arithmetic on one element, with no pointers, lanes or barriers. It states how
-// many vectors (one value per output column), sources and outputs (one value per element) it has,
-// and whether it is cheap enough to be unrolled over a whole tile.
+// A functor is fp32 arithmetic on one element, with no pointers, lanes or barriers. It derives from
+// Arity, and its `specialise` hands the driver a function from Inputs to outputs. Run-time choices,
+// such as the activation, are made there, outside the driver's unrolled loop.
 #pragma once
-
-#include <cmath>
 
 #include "torchlass/core/array.h"
 #include "torchlass/core/numeric.h"
 #include "torchlass/core/tensor_ref.h"
+#include "torchlass/epilogue/activations.h"
 
 namespace torchlass::epilogue {
 
-// What a functor sees of one element. An input that the caller left out reads as zero.
-template <class OutputOp>
-struct Inputs {
-  float accumulator = 0;
-  Array<float, OutputOp::kVectors> vector{};
-  Array<float, OutputOp::kSources> source{};
-};
+inline constexpr int kMaxTensors = 3, kMaxColumnVectors = 2, kMaxUserScalars = 8;
 
 struct Scalars {
   float alpha = 1, beta = 0;
+  Activation activation = Activation::kRelu;
+  Array<float, kMaxUserScalars> user{};
 };
 
-// An epilogue's operands, before their types are known. Outputs have contiguous rows. Vectors have
-// the GEMM operands' type, and sources have the outputs'.
+template <int Accumulators, int RowVectors, int ColumnVectors, int Sources, int OutputCount>
+struct Arity {
+  // Two accumulators are the same element of two products, such as gate and up.
+  static constexpr int kAccumulators = Accumulators;
+  // One value for each column of the output, like a bias; and one for each row.
+  static constexpr int kRowVectors = RowVectors, kColumnVectors = ColumnVectors;
+  // One value for each element.
+  static constexpr int kSources = Sources, kOutputs = OutputCount;
+  // Whether it is short enough to be unrolled once for each combination of inputs.
+  static constexpr bool kCheap = false;
+
+  using Params = Scalars;
+  using Outputs = Array<float, kOutputs>;
+
+  // An input that the caller left out reads as zero.
+  struct Inputs {
+    Array<float, kAccumulators> accumulator{};
+    Array<float, kRowVectors> row_vector{};
+    Array<float, kColumnVectors> column_vector{};
+    Array<float, kSources> source{};
+  };
+};
+
+template <class OutputOp>
+TORCHLASS_HOST_DEVICE auto evaluate(const typename OutputOp::Params& params,
+                                    const typename OutputOp::Inputs& in) {
+  typename OutputOp::Outputs out;
+  OutputOp::specialise(params, [&](auto function) { out = function(in); });
+  return out;
+}
+
+// An epilogue's operands, before their types are known. Outputs have contiguous rows, and all but
+// the first may be left out. Vectors have the GEMM operands' type, and sources have the outputs'.
 struct Arguments {
   Coord extent;
   int batches = 1;
-  Array<TensorRef<void>, 1> outputs;
-  Array<TensorRef<const void>, 1> sources;
-  Array<TensorRef<const void>, 1> vectors;
+  Array<TensorRef<void>, kMaxTensors> outputs;
+  Array<TensorRef<const void>, kMaxTensors> sources, row_vectors;
+  Array<TensorRef<const void>, kMaxColumnVectors> column_vectors;
   Scalars scalars;
   bool float_output = false;
 
@@ -41,25 +67,14 @@ struct Arguments {
     return {ref.template as<Element>(), extent, batches};
   }
 
-  template <class OutputOp>
   bool has_inputs() const {
-    bool any = false;
-    for (int i = 0; i < OutputOp::kSources; ++i) any |= bool(sources[i]);
-    for (int i = 0; i < OutputOp::kVectors; ++i) any |= bool(vectors[i]);
-    return any;
-  }
-};
-
-// alpha * accumulator + bias + beta * source
-struct LinearCombination {
-  static constexpr int kVectors = 1, kSources = 1, kOutputs = 1;
-  static constexpr bool kCheap = true;
-  using Params = Scalars;
-
-  Params params;
-
-  TORCHLASS_HOST_DEVICE Array<float, 1> operator()(const Inputs<LinearCombination>& in) const {
-    return {fmaf(params.alpha, in.accumulator, fmaf(params.beta, in.source[0], in.vector[0]))};
+    const auto any = [](const auto& refs) {
+      for (const auto& ref : refs.items) {
+        if (ref) return true;
+      }
+      return false;
+    };
+    return any(sources) || any(row_vectors) || any(column_vectors);
   }
 };
 

@@ -6,8 +6,7 @@
 #pragma once
 
 #include "torchlass/arch/tma.h"
-#include "torchlass/epilogue/staged_traits.h"
-#include "torchlass/epilogue/vector_fragment.h"
+#include "torchlass/epilogue/subtile.h"
 #include "torchlass/tile/realigning_store.h"
 #include "torchlass/tile/tensor_map.h"
 #include "torchlass/warp/policy.h"
@@ -20,27 +19,27 @@ class StagedEpilogue {
   using OutputOp = typename Traits::OutputOp;
   using Map = typename Traits::Map;
   using Layout = typename Traits::Layout;
+  using Run = typename SubtileFunctor<Traits>::Run;
+  using LanePlace = typename Traits::LanePlace;
   using Matrices = arch::Matrices<Traits::kMatrices>;
   static constexpr int kSlots = Traits::kSlots;
   static constexpr bool kTransposed = Traits::kTransposed;
   static_assert(kSlots >= 2 && (Traits::kUseTma || !kTransposed));
 
  public:
-  using Accumulators = typename Map::Accumulators;
+  using Accumulators = typename Traits::Accumulators;
 
   struct Params {
     Array<CUtensorMap, OutputOp::kOutputs> map;
     Array<typename Traits::GlobalStoreOutput::Params, OutputOp::kOutputs> destination;
     Array<typename Traits::GlobalLoadSource::Params, OutputOp::kSources> source;
-    Array<VectorView<Element>, OutputOp::kVectors> vector;
-    typename OutputOp::Params output_op;
-    typename Traits::ConvertOp::Params convert_op;
-    bool has_inputs = false, has_sources = false, by_tma = false;
+    SubtileFunctor<Traits> functor;
+    bool has_inputs = false, has_sources = false, by_tma = false, unrolled = false;
 
     Params() = default;
     explicit Params(const Arguments& args)
-        : output_op(args.scalars),
-          has_inputs(args.has_inputs<OutputOp>()),
+        : functor(args),
+          has_inputs(args.has_inputs()),
           by_tma(Traits::kUseTma && args.extent.col % Chunk::kElements == 0) {
       for (int i = 0; i < OutputOp::kOutputs; ++i) {
         destination[i] =
@@ -51,15 +50,15 @@ class StagedEpilogue {
         if (!args.outputs[i]) continue;
         map[i] = tile::make_tensor_map<Layout>(args.view<Element>(args.outputs[i]), Layout::kRows);
       }
+      bool sources_aligned = true;
       for (int i = 0; i < OutputOp::kSources; ++i) {
         source[i] =
             typename Traits::GlobalLoadSource::Params(args.view<const Element>(args.sources[i]));
         has_sources |= bool(args.sources[i]);
+        sources_aligned &= !args.sources[i] || source[i].aligned;
       }
-      for (int i = 0; i < OutputOp::kVectors; ++i) {
-        const auto ref = args.vectors[i].as<const Element>();
-        vector[i] = {ref.data, ref.stride.col, args.extent.col};
-      }
+      unrolled = by_tma && sources_aligned &&
+                 (OutputOp::kCheap || has_sources == (kUsualWithSources && OutputOp::kSources > 0));
     }
   };
 
@@ -73,15 +72,12 @@ class StagedEpilogue {
     }
   }
 
-  // Brings a tile's inputs nearer while its main loop runs.
-  TORCHLASS_DEVICE void prefetch(int batch, Coord origin) const {
-    if (!params_.has_inputs) return;
+  TORCHLASS_DEVICE void prefetch_vectors(Coord origin) const {
+    if (params_.has_inputs) params_.functor.prefetch_vectors(origin, arch::lane_index());
+  }
+
+  TORCHLASS_DEVICE void prefetch_sources(int batch, Coord origin) const {
     const int lane = arch::lane_index();
-    TORCHLASS_UNROLL
-    for (int i = 0; i < OutputOp::kVectors; ++i) {
-      params_.vector[i].prefetch(origin.transposed_if(kTransposed).col,
-                                 kTransposed ? Map::kStrips * Map::kStripDelta : Map::kCols, lane);
-    }
     TORCHLASS_UNROLL
     for (int i = 0; i < OutputOp::kSources; ++i) {
       const auto& source = params_.source[i];
@@ -97,12 +93,12 @@ class StagedEpilogue {
   }
 
   TORCHLASS_DEVICE void operator()(const Accumulators& d, int batch, Coord origin) {
-    const int lane = arch::lane_index();
-    constexpr bool kUnroll = Traits::kUseTma && OutputOp::kCheap;
-    if (!kUnroll || !can_defer()) {
-      run_looped(d, batch, origin, lane);
-    } else if constexpr (kUnroll) {
-      run_unrolled(d, batch, origin);
+    if (!Traits::kUseTma || !params_.unrolled) {
+      run_looped(d, batch, origin);
+    } else if constexpr (Traits::kUseTma) {
+      with_unrolled_inputs(origin, [&]<bool kWithSources>(auto function, const auto& vectors) {
+        run_unrolled<kWithSources>(function, vectors, d, batch, origin);
+      });
     }
     first_slot_ = (first_slot_ + Traits::kIterations) % kSlots;
   }
@@ -121,23 +117,28 @@ class StagedEpilogue {
   TORCHLASS_DEVICE Backlog defer(const Accumulators& d, int batch, Coord origin) const {
     static_assert(OutputOp::kOutputs == 1);
     Backlog backlog{.origin = origin, .batch = batch, .left = Traits::kIterations};
-    for_each_subtile(origin, [&]<bool kWithVectors>(int i, Coord at) {
-      compute<kWithVectors, false>(
-          &d[i * Traits::kRegisters], nullptr, at, arch::lane_index(),
-          [&](int, int block, const Matrices& pairs) { backlog.subtiles[i][block] = pairs; });
+    const LanePlace place(arch::lane_index());
+    with_unrolled_inputs<false>(origin, [&]<bool>(auto function, const auto& vectors) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < Traits::kIterations; ++i) {
+        params_.functor.template apply<false>(
+            function, warp::select_runs<Run>(d, i), vectors, i, nullptr, place,
+            [&](int, int block, const Matrices& pairs) { backlog.subtiles[i][block] = pairs; });
+      }
     });
     return backlog;
   }
 
   TORCHLASS_DEVICE void store_next(Backlog& backlog) {
-    const int next = Traits::kIterations - backlog.left--, lane = arch::lane_index();
+    const int next = Traits::kIterations - backlog.left--;
+    const LanePlace place(arch::lane_index());
     wait_for_stores<kSlots - 1>();
     TORCHLASS_UNROLL
     for (int i = 0; i < Traits::kIterations; ++i) {
       if (i != next) continue;
       TORCHLASS_UNROLL
       for (int block = 0; block < Traits::kBlocks; ++block) {
-        stage(backlog.subtiles[i][block], slot(0), block, lane);
+        stage_if_wanted(backlog.subtiles[i][block], slot(0), 0, block, place);
       }
     }
     store_by_tma(slot(0), backlog.batch, Traits::subtile_origin(backlog.origin, next));
@@ -148,51 +149,111 @@ class StagedEpilogue {
   TORCHLASS_DEVICE void finish() const { wait_for_stores<0>(); }
 
  private:
-  // Unrolled twice over: with vectors to read, and without.
-  template <class Body>
-  TORCHLASS_DEVICE void for_each_subtile(Coord origin, Body body) const {
-    const auto unrolled = [&]<bool kWithVectors>() {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < Traits::kIterations; ++i) {
-        body.template operator()<kWithVectors>(i, Traits::subtile_origin(origin, i));
-      }
+  // An unrolled epilogue is long, so it exists only for the inputs that a functor usually has. A
+  // second source is never left out, and neither is the only input.
+  static constexpr bool kUsualWithSources = OutputOp::kSources > 1 || OutputOp::kRowVectors == 0;
+
+  template <bool kAllowSources = true, class Body>
+  TORCHLASS_DEVICE void with_unrolled_inputs(Coord origin, Body body) const {
+    const auto run = [&]<bool kWithVectors, bool kWithSources>() {
+      const auto vectors =
+          params_.functor.template load_vectors<kWithVectors ? Map::Accumulators::kSize : 0>(
+              origin.transposed_if(kTransposed), arch::lane_index());
+      params_.functor.specialise(
+          [&](auto function) { body.template operator()<kWithSources>(function, vectors); });
     };
-    params_.has_inputs ? unrolled.template operator()<true>()
-                       : unrolled.template operator()<false>();
+    if constexpr (!OutputOp::kCheap) {
+      run.template operator()<true, kUsualWithSources>();
+    } else if (kAllowSources && params_.has_sources) {
+      run.template operator()<true, kAllowSources>();
+    } else {
+      params_.has_inputs ? run.template operator()<true, false>()
+                         : run.template operator()<false, false>();
+    }
   }
 
-  // The commonest case, in which the tensor cores may be waiting for every instruction.
-  TORCHLASS_DEVICE void run_unrolled(const Accumulators& d, int batch, Coord origin) const {
-    for_each_subtile(origin, [&]<bool kWithVectors>(int i, Coord at) {
-      wait_for_stores<kSlots - 1>();
-      compute_in_slot<kWithVectors, false>(&d[i * Traits::kRegisters], slot(i), at,
-                                           arch::lane_index());
-      store_by_tma(slot(i), batch, at);
-    });
+  // Beside a running wgmma a warp issues only about one instruction in four clocks, so ping-pong
+  // hides an epilogue only if it is stripped of all address arithmetic and branches.
+  template <bool kWithSources, class Function, class Vectors>
+  TORCHLASS_DEVICE void run_unrolled(Function function, const Vectors& vectors,
+                                     const Accumulators& d, int batch, Coord origin) const {
+    constexpr int kLookahead = kSlots - 1;
+    LanePlace place(arch::lane_index());
+    const auto request = [&](int i) {
+      if (i < Traits::kIterations)
+        load_sources<true>(slot(i), batch, Traits::subtile_origin(origin, i),
+                           Traits::kFewRegisters ? arch::lane_index() : place.lane);
+      arch::cp_async_commit();
+    };
+    if constexpr (kWithSources) {
+      wait_for_stores<1>();
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kLookahead; ++i) request(i);
+    }
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Traits::kIterations; ++i) {
+      if constexpr (kWithSources) arch::cp_async_wait<kLookahead - 1>();
+      wait_for_stores<kLookahead>();
+      // Registers are scarcest in the first subtile, so nothing is kept across it.
+      if (Traits::kFewRegisters && i == 1) place = LanePlace(arch::lane_index());
+      params_.functor.template apply<kWithSources>(
+          function, warp::select_runs<Run>(d, i), vectors, i, slot(i), place,
+          [&](int output, int block, const Matrices& pairs) {
+            stage_if_wanted(pairs, slot(i), output, block, place);
+            // With two slots, refilling midway hides half of the store's wait and half of the
+            // load's.
+            if (kWithSources && kSlots == 2 && output == OutputOp::kOutputs - 1 &&
+                block == (Traits::kBlocks - 1) / 2) {
+              wait_for_stores<0>();
+              request(i + 1);
+            }
+          });
+      // The shuffles keep the compiler from computing all subtiles' coordinates ahead, and
+      // spilling.
+      const Coord fresh = Traits::kFewRegisters
+                              ? Coord{arch::uniform(origin.row), arch::uniform(origin.col)}
+                              : origin;
+      store_by_tma(slot(i), batch, Traits::subtile_origin(fresh, i));
+      if constexpr (kWithSources && kSlots > 2) {
+        if (i + kLookahead < Traits::kIterations) wait_for_stores<1>();
+        request(i + kLookahead);
+      }
+    }
   }
 
-  TORCHLASS_DEVICE void run_looped(const Accumulators& d, int batch, Coord origin, int lane) const {
+  // Takes any inputs and any alignment.
+  TORCHLASS_DEVICE void run_looped(const Accumulators& d, int batch, Coord origin) const {
     constexpr int kLookahead = kSlots - 1;
     // Negative iterations only start loading sources.
     TORCHLASS_NO_UNROLL
     for (int i = params_.has_sources ? -kLookahead : 0; i < Traits::kIterations; ++i) {
       if (i >= 0) {
         const Coord at = Traits::subtile_origin(origin, i);
-        Array<float, Traits::kRegisters> run;
-        warp::select_run(d, i, run);
+        const Run run = warp::select_runs<Run>(d, i);
+        const auto compute = [&]<bool kWithInputs>() {
+          const LanePlace place(arch::lane_index());
+          const auto vectors =
+              params_.functor.template load_vectors<kWithInputs ? Traits::kRegisters : 0>(
+                  at, place.lane);
+          params_.functor.specialise([&](auto function) {
+            params_.functor.template apply<kWithInputs>(
+                function, run, vectors, 0, slot(i), place,
+                [&](int output, int block, const Matrices& pairs) {
+                  stage_if_wanted(pairs, slot(i), output, block, place);
+                });
+          });
+        };
         wait_for_stores<kLookahead>();
-        if (params_.has_inputs) {
-          compute_in_slot<true, true>(&run[0], slot(i), at, lane);
-        } else {
-          compute_in_slot<false, false>(&run[0], slot(i), at, lane);
-        }
-        store(i, batch, at, lane);
+        !OutputOp::kCheap || params_.has_inputs ? compute.template operator()<true>()
+                                                : compute.template operator()<!OutputOp::kCheap>();
+        store(i, batch, at, arch::lane_index());
       }
       if (params_.has_sources) {
         wait_for_stores<1>();
         const int next = i + kLookahead;
         if (next < Traits::kIterations) {
-          load_sources(slot(next), batch, Traits::subtile_origin(origin, next), lane);
+          load_sources<false>(slot(next), batch, Traits::subtile_origin(origin, next),
+                              arch::lane_index());
         }
         arch::cp_async_commit();
         arch::cp_async_wait<kLookahead - 1>();
@@ -210,14 +271,15 @@ class StagedEpilogue {
     __syncwarp();
   }
 
+  template <bool kKnownAligned>
   TORCHLASS_DEVICE void load_sources(char* slot, int batch, Coord at, int lane) const {
     if (!Traits::Tile::active(lane)) return;
     TORCHLASS_UNROLL
     for (int i = 0; i < OutputOp::kSources; ++i) {
-      if (!params_.source[i].ref) continue;
+      if (i == 0 && !params_.source[i].ref) continue;
       const typename Traits::GlobalLoadSource from(params_.source[i], batch, at, lane);
       const typename Traits::SharedStoreSource to({slot + i * Layout::kBytes}, lane);
-      if (params_.source[i].aligned) {
+      if (kKnownAligned || params_.source[i].aligned) {
         tile::copy_async(from, to);
       } else {
         TORCHLASS_NO_UNROLL
@@ -227,73 +289,16 @@ class StagedEpilogue {
     }
   }
 
-  template <bool kWithVectors, bool kWithSources>
-  TORCHLASS_DEVICE void compute_in_slot(const float* run, char* slot, Coord at, int lane) const {
-    compute<kWithVectors, kWithSources>(
-        run, slot, at, lane, [&](int output, int block, const Matrices& pairs) {
-          if (output == 0 || params_.destination[output].ref)
-            stage(pairs, slot + output * Layout::kBytes, block, lane);
-        });
-  }
-
-  template <bool kWithVectors, bool kWithSources, class Sink>
-  TORCHLASS_DEVICE void compute(const float* run, const char* slot, Coord at, int lane,
-                                Sink sink) const {
-    constexpr int kVectors = kWithVectors ? OutputOp::kVectors : 0;
-    constexpr int kSources = kWithSources ? OutputOp::kSources : 0;
-    const OutputOp output_op{params_.output_op};
-    const typename Traits::ConvertOp convert{params_.convert_op};
-
-    Array<VectorFragment<Element, !kTransposed>, kVectors> vectors;
-    TORCHLASS_UNROLL
-    for (int v = 0; v < kVectors; ++v) vectors[v].load(params_.vector[v], at.col, lane);
-
-    TORCHLASS_UNROLL
-    for (int block = 0; block < Traits::kBlocks; ++block) {
-      Array<Inputs<OutputOp>, Traits::kBlockRegisters> in;
-      TORCHLASS_UNROLL
-      for (int r = 0; r < in.kSize; ++r) in[r].accumulator = run[block * in.kSize + r];
-      TORCHLASS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        TORCHLASS_UNROLL
-        for (int first = 0; first < in.kSize; first += 4) {
-          const auto values = vectors[v].values((block * in.kSize + first) / 4, lane);
-          TORCHLASS_UNROLL
-          for (int r = 0; r < 4; ++r) in[first + r].vector[v] = values[r];
-        }
-      }
-      TORCHLASS_UNROLL
-      for (int s = 0; s < kSources; ++s) {
-        Matrices pairs{};
-        if (params_.source[s].ref) {
-          pairs = arch::ldmatrix<Traits::kMatrices, kTransposed>(
-              slot + s * Layout::kBytes + Traits::matrix_row_offset(block, lane));
-        }
-        TORCHLASS_UNROLL
-        for (int r = 0; r < in.kSize; ++r)
-          in[r].source[s] = Numeric<Element>::unpack(pairs[r / 2], r % 2);
-      }
-
-      Array<Matrices, OutputOp::kOutputs> out;
-      TORCHLASS_UNROLL
-      for (int j = 0; j < Traits::kMatrices; ++j) {
-        const auto low = output_op(in[2 * j]), high = output_op(in[2 * j + 1]);
-        TORCHLASS_UNROLL
-        for (int o = 0; o < OutputOp::kOutputs; ++o) out[o][j] = convert(low[o], high[o]);
-      }
-      TORCHLASS_UNROLL
-      for (int o = 0; o < OutputOp::kOutputs; ++o) sink(o, block, out[o]);
-    }
-  }
-
-  static TORCHLASS_DEVICE void stage(const Matrices& pairs, char* buffer, int block, int lane) {
+  TORCHLASS_DEVICE void stage_if_wanted(const Matrices& pairs, char* slot, int output, int block,
+                                        LanePlace place) const {
+    if (output > 0 && !params_.destination[output].ref) return;
+    char* buffer = slot + output * Layout::kBytes;
     if constexpr (Traits::kUseTma) {
-      arch::stmatrix<Traits::kMatrices, kTransposed>(
-          buffer + Traits::matrix_row_offset(block, lane), pairs);
+      arch::stmatrix<Traits::kMatrices, kTransposed>(buffer + place.matrix_row(block), pairs);
     } else {
       TORCHLASS_UNROLL
       for (int j = 0; j < Traits::kMatrices; ++j) {
-        *reinterpret_cast<uint32_t*>(buffer + Traits::pair_offset(block, j, lane)) = pairs[j];
+        *reinterpret_cast<uint32_t*>(buffer + Traits::pair_offset(block, j, place.lane)) = pairs[j];
       }
     }
   }

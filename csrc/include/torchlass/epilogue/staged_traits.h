@@ -18,12 +18,17 @@ struct StagedEpilogueTraits {
   static constexpr bool kTransposed = kTransposed_;
   static constexpr bool kUseTma = kUseTma_;
 
+  // Each of the functor's accumulators in turn, in the map's order.
+  using Accumulators = Array<float, OutputOp::kAccumulators * Map::Accumulators::kSize>;
+
+  static constexpr bool kFewRegisters = Accumulators::kSize > 128;
+
   // An output overwrites the source that arrived in the same buffer.
   static constexpr int kBuffersPerSlot = larger(OutputOp::kOutputs, OutputOp::kSources);
 
   // As wide as two slots and the spare registers allow.
   static constexpr int kCols = [] {
-    int cols = power_of_two_factor(Map::kCols, Map::Accumulators::kSize > 128 ? 32 : 64);
+    int cols = power_of_two_factor(Map::kCols, (kFewRegisters ? 32 : 64) / OutputOp::kAccumulators);
     while (2 * kBuffersPerSlot * Map::kStripRows * cols * sizeof(Element) > kWarpBudgetBytes)
       cols /= 2;
     return cols;
@@ -50,7 +55,8 @@ struct StagedEpilogueTraits {
       tile::TileStoreIterator<Tile, Element, tile::Advance::kCol, tile::Space::kGlobal>;
 
   // A block is what one ldmatrix or stmatrix moves. Its matrix `j` is registers 2j and 2j + 1.
-  static constexpr int kMatrices = smaller(kRegisters / 2, 4);
+  static constexpr int kMatrices =
+      smaller(kRegisters / 2, kFewRegisters&& OutputOp::kSources + OutputOp::kOutputs > 2 ? 2 : 4);
   static constexpr int kBlockRegisters = 2 * kMatrices;
   static constexpr int kBlocks = kRegisters / kBlockRegisters;
 
@@ -65,6 +71,18 @@ struct StagedEpilogueTraits {
         Map::coord(0, lane / 8 % kMatrices * 2) + Map::coord(0, block * kBlockRegisters);
     return Layout::offset(matrix.transposed_if(kTransposed) + Coord{static_cast<int>(lane % 8), 0});
   }
+
+  // The same for every block from one register. The swizzle is an XOR, so the two parts combine by
+  // one.
+  struct LanePlace {
+    int lane, first_row;
+
+    TORCHLASS_HOST_DEVICE explicit LanePlace(int lane)
+        : lane(lane), first_row(matrix_row_offset(0, lane)) {}
+    TORCHLASS_HOST_DEVICE int matrix_row(int block) const {
+      return first_row ^ matrix_row_offset(block, 0);
+    }
+  };
 
   // Where a lane's pair of one matrix belongs, for GPUs without stmatrix.
   static TORCHLASS_HOST_DEVICE constexpr int pair_offset(int block, int matrix, int lane) {

@@ -19,31 +19,41 @@ struct VectorView {
   // Warms L1 with `count` elements, so that the epilogue does not wait for them.
   TORCHLASS_DEVICE void prefetch(int first, int count, int lane) const {
     const int offset = lane * 16;
-    if (data && offset < count && first + offset < size)
+    if (data && offset < count && first + offset < size) {
       arch::prefetch_l1(data + (first + offset) * stride);
+    }
   }
 };
 
-// The values of a vector that one subtile of up to 64 columns needs, in one register per lane.
-// Along the accumulators' columns a lane needs up to 16, so the warp pools them and shuffles.
-template <class Element, bool kAlongColumns>
+// The values of a vector that the first `kRegisters` accumulators of `Map` need. Along their
+// columns a lane needs 16 of every 64, so the warp pools them, one pair per lane, and shuffles.
+template <class Element, class Map, int kRegisters, bool kAlongColumns>
 class VectorFragment {
  public:
   TORCHLASS_DEVICE void load(const VectorView<Element>& vector, int first, int lane) {
-    const int low = first + (kAlongColumns ? 2 * lane : lane / 4);
-    pair_ = vector.bits(low) | vector.bits(low + (kAlongColumns ? 1 : 8)) << 16;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      const int low = first + (kAlongColumns ? 64 * i + 2 * lane : Map::kStripDelta * i + lane / 4);
+      pairs_[i] = vector.bits(low) | vector.bits(low + (kAlongColumns ? 1 : 8)) << 16;
+    }
   }
 
-  // The values for the four registers of the subtile's 16x8 fragment number `fragment`.
-  TORCHLASS_DEVICE Array<float, 4> values(int fragment, int lane) const {
-    const uint32_t pair = kAlongColumns ? __shfl_sync(~0u, pair_, 4 * fragment + lane % 4) : pair_;
+  // The values for the 16x8 fragment whose four registers begin at `reg`.
+  TORCHLASS_DEVICE Array<float, 4> values(int reg, int lane) const {
+    const int col = Map::coord(0, reg).col;
+    const uint32_t pair = kAlongColumns
+                              ? __shfl_sync(~0u, pairs_[col / 64], col % 64 / 2 + lane % 4)
+                              : pairs_[reg / Map::kStripRegisters];
     const float low = Numeric<Element>::unpack(pair, 0), high = Numeric<Element>::unpack(pair, 1);
     return kAlongColumns ? Array<float, 4>{low, high, low, high}
                          : Array<float, 4>{low, low, high, high};
   }
 
  private:
-  uint32_t pair_;
+  static constexpr int kPairs = kAlongColumns
+                                    ? ceil_div(smaller(kRegisters, Map::kStripRegisters), 32)
+                                    : ceil_div(kRegisters, Map::kStripRegisters);
+  Array<uint32_t, kPairs> pairs_;
 };
 
 }  // namespace torchlass::epilogue

@@ -13,11 +13,25 @@ struct Operand {
   Major major = Major::kK;
 };
 
+// Asks for one operand's sums along K too. If K is split, they are float, and each part fills its
+// own row, padded to a multiple of four.
+struct OperandSums {
+  void* destination = nullptr;
+  bool is_float = false, of_b = false;
+};
+
 // output = functor(A * transpose(B))
 struct Arguments {
   Operand a, b;
   epilogue::Arguments epilogue;
+  // Of the same shapes and majors. A functor with two accumulators gets A * transpose(second B) as
+  // its second. A kernel with two products adds second A * transpose(second B) to the first.
+  Operand second_a, second_b;
+  OperandSums sums;
 
+  const Operand& operand(bool is_b, int index) const {
+    return index == 0 ? (is_b ? b : a) : (is_b ? second_b : second_a);
+  }
   int depth() const { return a.view.extent.col; }
 };
 

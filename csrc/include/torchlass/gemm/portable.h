@@ -5,6 +5,7 @@
 #include "torchlass/epilogue/by_output_type.h"
 #include "torchlass/epilogue/staged.h"
 #include "torchlass/gemm/launch.h"
+#include "torchlass/gemm/operand_sums.h"
 #include "torchlass/gemm/scheduler.h"
 #include "torchlass/warp/mma_tensor_op.h"
 
@@ -28,7 +29,8 @@ class OperandStream {
 
   static Params lower(const Operand& operand) {
     const Params params(operand.view.as<const Element>().transposed_if(Layout::kTransposed));
-    require(!kAligned || params.aligned, "this kernel needs operands with 16-byte aligned rows");
+    require(!kAligned || params.aligned || operand.view.extent.col == 0,
+            "this kernel needs operands with 16-byte aligned rows");
     return params;
   }
 
@@ -51,30 +53,35 @@ class OperandStream {
   Store to_;
 };
 
-// Config gives Element, OutputOp, Tile, Warps (along M, N and K), kStages, kMajorA, kMajorB and
-// kAligned.
+// Config gives Element, OutputOp, Tile, Warps (along M, N and K), kProducts, kStages, kMajorA,
+// kMajorB and kAligned.
 template <class Config>
 struct PortableGemm {
   using Element = typename Config::Element;
   using OutputOp = typename Config::OutputOp;
-  using Tile = typename Config::Tile;
   using Warps = typename Config::Warps;
-  static constexpr int kStages = Config::kStages;
+  static constexpr int kStages = Config::kStages, kProducts = Config::kProducts;
   static constexpr int kPartitionsK = Warps::kK;
   static constexpr int kWarpsPerPartition = Warps::kM * Warps::kN;
   static constexpr int kThreads = kWarpsPerPartition * kPartitionsK * kWarpSize;
 
+  // A functor with two accumulators has two tiles of B, each half as wide.
+  static constexpr int kTilesB = OutputOp::kAccumulators;
+  using Tile = Shape<Config::Tile::kM, Config::Tile::kN / kTilesB, Config::Tile::kK>;
   using TileA = tile::OperandTile<Element, Tile::kM, Tile::kK, Config::kMajorA>;
   using TileB = tile::OperandTile<Element, Tile::kN, Tile::kK, Config::kMajorB>;
   using StreamA = OperandStream<Element, TileA, kThreads, Config::kAligned>;
   using StreamB = OperandStream<Element, TileB, kThreads, Config::kAligned>;
-  static constexpr int kStageBytes = TileA::kBytes + TileB::kBytes;
+  static constexpr int kStageBytes = TileA::kBytes + kTilesB * TileB::kBytes;
   static constexpr int kSharedBytes = kStages * kStageBytes;
   static_assert(kSharedBytes <= 99 * 1024, "consumer cards have 99 KB");
+  // With equal tiles, one summer serves either operand.
+  static constexpr bool kSumsOperand = TileA::kTransposed && std::is_same_v<TileA, TileB>;
 
   using WarpShape = Shape<Tile::kM / Warps::kM, Tile::kN / Warps::kN, Tile::kK / kPartitionsK>;
   using Mma = warp::MmaTensorOp<WarpShape, warp::MmaTensorOpPolicy<arch::MmaSync<Element>>>;
   using Map = typename Mma::Map;
+  using Accumulators = Array<float, kTilesB * Map::Accumulators::kSize>;
   static constexpr int kSubsteps = WarpShape::kK / Mma::kDepth;
   static_assert(kSubsteps % 2 == 0, "two sets of fragments take turns");
 
@@ -93,33 +100,57 @@ struct PortableGemm {
 
   struct Params {
     TileScheduler scheduler;
-    typename StreamA::Params a;
-    typename StreamB::Params b;
+    SumParams sums;
+    Array<typename StreamA::Params, kProducts> a;
+    Array<typename StreamB::Params, kProducts * kTilesB> b;
     typename Epilogue::Params epilogue;
 
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
-          a(StreamA::lower(args.a)),
-          b(StreamB::lower(args.b)),
+          sums(args, {Tile::kM, Tile::kN}, false),
           epilogue(args.epilogue) {
       require(scheduler.cluster_size() == 1, "the portable kernel has no clusters");
+      require(!sums.destination || kSumsOperand, "this kernel cannot sum an operand");
+      for (int i = 0; i < a.kSize; ++i) a[i] = StreamA::lower(args.operand(false, i));
+      for (int i = 0; i < b.kSize; ++i) b[i] = StreamB::lower(args.operand(true, i));
     }
   };
 
   static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
     const WorkTile work = params.scheduler.work(blockIdx.x, {});
-    const int warp = arch::warp_index(), lane = threadIdx.x % kWarpSize;
+    const int warp = arch::warp_index();
     const Coord warp_origin{warp % Warps::kM * WarpShape::kM,
                             warp / Warps::kM % Warps::kN * WarpShape::kN};
-    const int warp_k = kPartitionsK > 1 ? warp / kWarpsPerPartition * WarpShape::kK : 0;
+    Accumulators d{};
+    TORCHLASS_UNROLL
+    for (int product = 0; product < kProducts; ++product) {
+      main_loop(d, params, product, work, ring, warp, warp_origin);
+      __syncthreads();
+    }
+    Epilogue(params.epilogue, ring, warp)(d, work.output_plane, work.origin + warp_origin);
+  }
 
-    const int first_k = work.first_step * Tile::kK;
-    StreamA a(params.a, {ring, kStageBytes, kStages}, work.batch, work.origin.row, first_k);
-    StreamB b(params.b, {ring + TileA::kBytes, kStageBytes, kStages}, work.batch, work.origin.col,
+ private:
+  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int product,
+                                         const WorkTile& work, char* ring, int warp,
+                                         Coord warp_origin) {
+    const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
+    const int warp_k = kPartitionsK > 1 ? warp / kWarpsPerPartition * WarpShape::kK : 0;
+    const auto offset_of_b = [](int i) { return TileA::kBytes + i * TileB::kBytes; };
+    const auto stream_b = [&](int i) {
+      return StreamB(params.b[product + i], {ring + offset_of_b(i), kStageBytes, kStages},
+                     work.batch, work.origin.col, first_k);
+    };
+    StreamA a(params.a[product], {ring, kStageBytes, kStages}, work.batch, work.origin.row,
               first_k);
+    StreamB b = stream_b(0), second_b = stream_b(kTilesB - 1);
     // Commits even when nothing is left, so that the count of pending groups stays the same.
     const auto load_stage = [&](int step) {
-      if (step < work.steps) a.load_next(), b.load_next();
+      if (step < work.steps) {
+        a.load_next();
+        b.load_next();
+        if constexpr (kTilesB > 1) second_b.load_next();
+      }
       arch::cp_async_commit();
     };
     const auto wait_for_stage = [] {
@@ -127,14 +158,20 @@ struct PortableGemm {
       __syncthreads();
     };
 
-    typename Mma::Accumulators d{};
-    typename Mma::Fragments fragments[2];
-    int stage = 0;
+    typename Mma::FragmentA fragments_a[2];
+    typename Mma::FragmentB fragments_b[2][kTilesB];
+    const char* stage = ring;
     const auto load_fragments = [&](int substep) {
-      const char* tiles = ring + stage * kStageBytes;
-      Mma::template load<TileA, TileB>(fragments[substep % 2], tiles, tiles + TileA::kBytes,
-                                       warp_origin, warp_k + substep * Mma::kDepth, lane);
+      const int k = warp_k + substep * Mma::kDepth;
+      Mma::template load_a<TileA>(fragments_a[substep % 2], stage, warp_origin.row, k, lane);
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kTilesB; ++i) {
+        Mma::template load_b<TileB>(fragments_b[substep % 2][i], stage + offset_of_b(i),
+                                    warp_origin.col, k, lane);
+      }
     };
+    OperandSummer<Element, TileA, kThreads / kWarpSize> summer(params.sums, work.origin, warp);
+    const bool summing = kSumsOperand && params.sums.destination;
 
     TORCHLASS_NO_UNROLL
     for (int step = 0; step < kStages - 1; ++step) load_stage(step);
@@ -144,20 +181,23 @@ struct PortableGemm {
     // Fragments are read one substep ahead of their use, across the stage boundary too.
     TORCHLASS_NO_UNROLL
     for (int step = 0; step < work.steps; ++step) {
+      if (summing) summer.add(stage + params.sums.of_b * offset_of_b(0), arch::lane_index());
       TORCHLASS_UNROLL
       for (int substep = 0; substep < kSubsteps; ++substep) {
         if (substep == kSubsteps - 1) {
           wait_for_stage();
-          stage = stage + 1 == kStages ? 0 : stage + 1;
+          stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
         }
         load_fragments((substep + 1) % kSubsteps);
-        Mma::multiply(d, fragments[substep % 2]);
+        TORCHLASS_UNROLL
+        for (int i = 0; i < kTilesB; ++i) {
+          Mma::multiply(&d[i * Map::Accumulators::kSize], fragments_a[substep % 2],
+                        fragments_b[substep % 2][i]);
+        }
         if (substep == 0) load_stage(step + kStages - 1);
       }
     }
-
-    __syncthreads();
-    Epilogue(params.epilogue, ring, warp)(d, work.output_plane, work.origin + warp_origin);
+    if (summing) summer.store(work.output_plane, lane);
   }
 };
 

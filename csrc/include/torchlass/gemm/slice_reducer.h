@@ -31,7 +31,7 @@ __global__ void reduce_slices(const __grid_constant__ SliceReducerParams<Output>
     sum[0] += part.x, sum[1] += part.y, sum[2] += part.z, sum[3] += part.w;
   }
   TORCHLASS_UNROLL
-  for (int i = 0; i < 4; ++i) params.output.store(row / rows, {row % rows, col + i}, sum[i]);
+  for (int i = 0; i < 4; ++i) params.output.store(row / rows, {row % rows, col + i}, {sum[i]});
 }
 
 template <class OutputOp, class Element, class ElementOut>

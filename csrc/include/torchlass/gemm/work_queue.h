@@ -46,6 +46,12 @@ class WorkQueue {
     return unit;
   }
 
+  // Waits until the last unit has been collected.
+  TORCHLASS_DEVICE void close() const {
+    if (counter_ && cluster_size_ > 1 && arch::cluster_rank() == 0)
+      mailbox_.collected.wait(turns_ % 2 ^ 1);
+  }
+
  private:
   // Every cluster draws one blank, and the last blank wraps the counter back to zero.
   TORCHLASS_DEVICE int draw() { return atomicInc(counter_, units_ + arch::cluster_count() - 1); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "torchlass/gemm/arguments.h"
@@ -21,30 +22,49 @@ std::vector<float> packed_floats(const TensorView<const Element>& view) {
 template <class OutputOp, class Element, class ElementOut>
 void gemm(const gemm::Arguments& args) {
   const epilogue::Arguments& io = args.epilogue;
-  const std::vector<float> a = packed_floats(args.a.view.as<const Element>());
-  const std::vector<float> b = packed_floats(args.b.view.as<const Element>());
+  const auto packed = [](const gemm::Operand& operand) {
+    return packed_floats(operand.view.as<const Element>());
+  };
+  const std::vector<float> a[] = {packed(args.a), packed(args.second_a)},
+                           b[] = {packed(args.b), packed(args.second_b)};
   const int64_t depth = args.depth();
 
   for_each_coord(io.batches, io.extent, [&](int batch, Coord at) {
-    const float* row = a.data() + (int64_t{batch} * io.extent.row + at.row) * depth;
-    const float* col = b.data() + (int64_t{batch} * io.extent.col + at.col) * depth;
-    double sum = 0;
-    for (int64_t k = 0; k < depth; ++k) sum += double{row[k]} * col[k];
+    const auto dot = [&](int which_a, int which_b) {
+      const float* row = a[which_a].data() + (int64_t{batch} * io.extent.row + at.row) * depth;
+      const float* col = b[which_b].data() + (int64_t{batch} * io.extent.col + at.col) * depth;
+      return std::inner_product(row, row + depth, col, 0.0);
+    };
+    typename OutputOp::Inputs in;
+    for (int i = 0; i < OutputOp::kAccumulators; ++i) {
+      in.accumulator[i] = dot(0, i) + (args.second_a.view.ref ? dot(1, 1) : 0);
+    }
+    const auto read = [&]<class Stored>(auto& values, const auto& refs, Stored) {
+      for (int i = 0; i < values.kSize; ++i) {
+        if (refs[i]) values[i] = to_float(*refs[i].template as<const Stored>().pointer(batch, at));
+      }
+    };
+    read(in.row_vector, io.row_vectors, Element{});
+    read(in.column_vector, io.column_vectors, Element{});
+    read(in.source, io.sources, ElementOut{});
 
-    epilogue::Inputs<OutputOp> in{static_cast<float>(sum)};
-    for (int i = 0; i < OutputOp::kVectors; ++i) {
-      if (io.vectors[i]) in.vector[i] = to_float(*io.vectors[i].as<const Element>().pointer(0, at));
-    }
-    for (int i = 0; i < OutputOp::kSources; ++i) {
-      if (io.sources[i])
-        in.source[i] = to_float(*io.sources[i].as<const ElementOut>().pointer(batch, at));
-    }
-    const auto out = OutputOp{io.scalars}(in);
+    const auto out = epilogue::evaluate<OutputOp>(io.scalars, in);
     for (int i = 0; i < OutputOp::kOutputs; ++i) {
       if (io.outputs[i])
         *io.outputs[i].as<ElementOut>().pointer(batch, at) = Numeric<ElementOut>::round(out[i]);
     }
   });
+
+  const gemm::OperandSums& sums = args.sums;
+  for (int i = 0; sums.destination && i < io.extent.transposed_if(sums.of_b).row; ++i) {
+    const float* row = (sums.of_b ? b : a)[0].data() + i * depth;
+    const float sum = std::accumulate(row, row + depth, 0.0);
+    if (sums.is_float) {
+      static_cast<float*>(sums.destination)[i] = sum;
+    } else {
+      static_cast<Element*>(sums.destination)[i] = Numeric<Element>::round(sum);
+    }
+  }
 }
 
 }  // namespace torchlass::reference

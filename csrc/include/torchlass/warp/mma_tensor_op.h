@@ -21,10 +21,8 @@ struct MmaTensorOp<WarpShape, Policy, arch::MmaSync<Element>> {
   // One ldmatrix reads 16 columns of B, which is two instructions' worth.
   static constexpr int kColumnPairs = WarpShape::kN / 16;
 
-  struct Fragments {
-    Array<arch::Matrices<4>, Map::kStrips> a;
-    Array<arch::Matrices<4>, kColumnPairs> b;
-  };
+  using FragmentA = Array<arch::Matrices<4>, Map::kStrips>;
+  using FragmentB = Array<arch::Matrices<4>, kColumnPairs>;
 
   // The row that `lane` names to ldmatrix for the 16x16 block at (mn, k). The instruction wants A's
   // four matrices with M running fastest, and B's with K.
@@ -35,28 +33,30 @@ struct MmaTensorOp<WarpShape, Policy, arch::MmaSync<Element>> {
     return Tile::offset(matrix + Coord{static_cast<int>(lane % 8), 0});
   }
 
-  template <class TileA, class TileB>
-  static TORCHLASS_DEVICE void load(Fragments& fragments, const char* a, const char* b,
-                                    Coord origin, int k, int lane) {
+  template <class Tile>
+  static TORCHLASS_DEVICE void load_a(FragmentA& a, const char* tile, int row, int k, int lane) {
     TORCHLASS_UNROLL
     for (int i = 0; i < Map::kStrips; ++i) {
-      fragments.a[i] = arch::ldmatrix<4, TileA::kTransposed>(
-          a + matrix_row_offset<TileA, true>(origin.row + i * Map::kStripDelta, k, lane));
-    }
-    TORCHLASS_UNROLL
-    for (int j = 0; j < kColumnPairs; ++j) {
-      fragments.b[j] = arch::ldmatrix<4, TileB::kTransposed>(
-          b + matrix_row_offset<TileB, false>(origin.col + j * 16, k, lane));
+      a[i] = arch::ldmatrix<4, Tile::kTransposed>(
+          tile + matrix_row_offset<Tile, true>(row + i * Map::kStripDelta, k, lane));
     }
   }
 
-  static TORCHLASS_DEVICE void multiply(Accumulators& d, const Fragments& fragments) {
+  template <class Tile>
+  static TORCHLASS_DEVICE void load_b(FragmentB& b, const char* tile, int col, int k, int lane) {
+    TORCHLASS_UNROLL
+    for (int j = 0; j < kColumnPairs; ++j) {
+      b[j] = arch::ldmatrix<4, Tile::kTransposed>(
+          tile + matrix_row_offset<Tile, false>(col + j * 16, k, lane));
+    }
+  }
+
+  static TORCHLASS_DEVICE void multiply(float* d, const FragmentA& a, const FragmentB& b) {
     TORCHLASS_UNROLL
     for (int i = 0; i < Map::kStrips; ++i) {
       TORCHLASS_UNROLL
       for (int j = 0; j < 2 * kColumnPairs; ++j) {
-        Policy::Operator::mma(&d[i * Map::kStripRegisters + 4 * j], &fragments.a[i][0],
-                              &fragments.b[j / 2][j % 2 * 2]);
+        Policy::Operator::mma(d + i * Map::kStripRegisters + 4 * j, &a[i][0], &b[j / 2][j % 2 * 2]);
       }
     }
   }

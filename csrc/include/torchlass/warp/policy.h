@@ -34,27 +34,39 @@ struct FragmentMap {
   }
 };
 
-// Copies run number `index` of `kRun` registers. Registers have no run-time index, so this is a
-// tree of branches. It lets an epilogue be a short loop: small code, and one copy of the functor.
-template <int kRun, int kFirst = 0, int kEnd = -1, int kCount>
-TORCHLASS_HOST_DEVICE void select_run(const Array<float, kCount>& registers, int index,
-                                      Array<float, kRun>& run) {
-  constexpr int kLimit = kEnd < 0 ? kCount / kRun : kEnd;
-  constexpr int kMiddle = (kFirst + kLimit) / 2;
-  if constexpr (kLimit - kFirst == 1) {
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-#ifdef __CUDA_ARCH__
-      run[i] = arch::opaque_copy(registers[kFirst * kRun + i]);
-#else
-      run[i] = registers[kFirst * kRun + i];
-#endif
-    }
-  } else if (index < kMiddle) {
-    select_run<kRun, kFirst, kMiddle>(registers, index, run);
+// Copies run number `index` from each of the equal parts of `registers`; `Runs` is an array of one
+// run per part. Registers have no run-time index, so this is a tree of branches. It lets an
+// epilogue be a short loop: small code, and one copy of the functor.
+template <class Runs, int kFirst = 0, int kEnd = -1, int kCount>
+TORCHLASS_HOST_DEVICE Runs select_runs(const Array<float, kCount>& registers, int index) {
+  constexpr int kPart = kCount / Runs::kSize, kRun = sizeof(Runs) / sizeof(float) / Runs::kSize;
+  constexpr int kLimit = kEnd < 0 ? kPart / kRun : kEnd, kMiddle = (kFirst + kLimit) / 2;
+  if constexpr (kLimit - kFirst > 1) {
+    return index < kMiddle ? select_runs<Runs, kFirst, kMiddle>(registers, index)
+                           : select_runs<Runs, kMiddle, kLimit>(registers, index);
   } else {
-    select_run<kRun, kMiddle, kLimit>(registers, index, run);
+    Runs runs;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Runs::kSize * kRun; ++i) {
+      runs[i / kRun][i % kRun] =
+          arch::opaque_copy(registers[i / kRun * kPart + kFirst * kRun + i % kRun]);
+    }
+    return runs;
   }
+}
+
+// Reorders a tile whose columns are `kParts` products side by side into one product after another.
+// The indices are constants, so no instruction results.
+template <class Map, int kParts>
+TORCHLASS_HOST_DEVICE auto unstack_columns(const typename Map::Accumulators& d) {
+  constexpr int kRun = Map::kStripRegisters / kParts;
+  typename Map::Accumulators parts;
+  TORCHLASS_UNROLL
+  for (int i = 0; i < d.kSize; ++i) {
+    const int strip = i / Map::kStripRegisters, part = i % Map::kStripRegisters / kRun;
+    parts[(part * Map::kStrips + strip) * kRun + i % kRun] = d[i];
+  }
+  return parts;
 }
 
 }  // namespace torchlass::warp

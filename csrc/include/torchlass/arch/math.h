@@ -1,0 +1,28 @@
+// One special-function instruction each, good to about one part in 2**22.
+#pragma once
+
+#include <cmath>
+
+#include "torchlass/core/macros.h"
+
+namespace torchlass::arch {
+
+TORCHLASS_HOST_DEVICE float exp2(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::exp2(x);
+#endif
+}
+
+TORCHLASS_HOST_DEVICE float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+}  // namespace torchlass::arch

@@ -1,0 +1,84 @@
+// The six activations, as four formulas. NaNs and infinities come out as in torch.
+#pragma once
+
+#include <cmath>
+
+#include "torchlass/arch/math.h"
+
+namespace torchlass::epilogue {
+
+enum class Activation { kRelu, kRelu2, kGelu, kGeluTanh, kQuickGelu, kSilu };
+
+// An activation's value, and an incoming gradient carried back through it.
+struct Activated {
+  float value, gradient;
+};
+
+inline constexpr float kLog2E = 1.4426950409f;
+
+// max(x, 0), or its square.
+struct Rectifier {
+  bool squared;
+
+  TORCHLASS_HOST_DEVICE Activated operator()(float x, float gradient = 0) const {
+    const float positive = x < 0 ? 0 : x;
+    return {squared ? positive * positive : positive, x <= 0    ? 0
+                                                      : squared ? 2 * x * gradient
+                                                                : gradient};
+  }
+};
+
+// x * sigmoid(scale * x)
+struct SigmoidGate {
+  float scale;
+
+  TORCHLASS_HOST_DEVICE Activated operator()(float x, float gradient = 0) const {
+    const float gate = arch::reciprocal(1 + arch::exp2(-kLog2E * scale * x)), value = x * gate;
+    return {value, gradient * fmaf(fmaf(-value, gate, value), scale, gate)};
+  }
+};
+
+// The tanh GELU, since (1 + tanh(z)) / 2 is sigmoid(2 * z).
+struct CubicSigmoidGate {
+  TORCHLASS_HOST_DEVICE Activated operator()(float x, float gradient = 0) const {
+    constexpr float kLinear = 1.5957691216f, kCubic = kLinear * 0.044715f;  // 2 * sqrt(2 / pi)
+    const float square = x * x;
+    const float gate =
+        arch::reciprocal(1 + arch::exp2(x * fmaf(-kLog2E * kCubic, square, -kLog2E * kLinear)));
+    const float value = x * gate;
+    return {value,
+            gradient * fmaf(fmaf(-value, gate, value), fmaf(3 * kCubic, square, kLinear), gate)};
+  }
+};
+
+// x * Phi(x). The normal tail is Abramowitz and Stegun's 26.2.17, which is within 7.5e-8 and shares
+// its exponential with the derivative.
+struct NormalGate {
+  TORCHLASS_HOST_DEVICE Activated operator()(float x, float gradient = 0) const {
+    constexpr float kNormalisation = 0.3989422804f;
+    const float bell = arch::exp2(-0.5f * kLog2E * x * x);
+    const float t = arch::reciprocal(fmaf(0.2316419f, fabsf(x), 1));
+    float series = kNormalisation * 1.330274429f;
+    series = fmaf(series, t, kNormalisation * -1.821255978f);
+    series = fmaf(series, t, kNormalisation * 1.781477937f);
+    series = fmaf(series, t, kNormalisation * -0.356563782f);
+    series = fmaf(series, t, kNormalisation * 0.319381530f);
+    const float tail = bell * t * series, gate = x < 0 ? tail : 1 - tail;
+    return {x * gate, gradient * fmaf(x * bell, kNormalisation, gate)};
+  }
+};
+
+template <class Body>
+TORCHLASS_HOST_DEVICE void with_activation(Activation activation, Body body) {
+  if (activation <= Activation::kRelu2) {
+    body(Rectifier{activation == Activation::kRelu2});
+  } else if (activation == Activation::kGelu) {
+    body(NormalGate{});
+  } else if (activation == Activation::kGeluTanh) {
+    body(CubicSigmoidGate{});
+  } else {
+    body(SigmoidGate{activation == Activation::kQuickGelu ? 1.702f : 1});
+  }
+}
+
+}  // namespace torchlass::epilogue

@@ -1,0 +1,141 @@
+// The Hopper kernel's types, shared memory and Params, all derived from one Config.
+#pragma once
+
+#include "torchlass/epilogue/by_output_type.h"
+#include "torchlass/epilogue/staged.h"
+#include "torchlass/gemm/cluster_split.h"
+#include "torchlass/gemm/operand_sums.h"
+#include "torchlass/gemm/pipeline.h"
+#include "torchlass/gemm/work_queue.h"
+#include "torchlass/tile/tma_loader.h"
+#include "torchlass/warp/mma_tensor_op.h"
+
+namespace torchlass::gemm {
+
+// Config gives Element, OutputOp, Tile, kProducts, kStages, kConsumers, kPingPong, kBlocksPerSm and
+// kSwap. With kSwap the kernel computes the transpose, which puts the output's rows on wgmma's
+// flexible side. From here on, A and B are the kernel's own, after any swap.
+template <class Config>
+struct HopperTraits : Config {
+  using Config::kConsumers, Config::kPingPong, Config::kProducts, Config::kStages, Config::kSwap;
+  using typename Config::Element, typename Config::OutputOp, typename Config::Tile;
+  static_assert(!kPingPong || kConsumers == 2);
+
+  static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
+  static constexpr int kThreads = (kConsumers + 1) * arch::kWarpgroupSize;
+  static constexpr int kWarpsPerTile = kPingPong ? arch::kWarpgroupWarps : kConsumerWarps;
+  static constexpr int kSummingWarps = arch::kWarpgroupWarps - 1;
+
+  // A lone consumer has all the registers it can address without taking the producer's.
+  static constexpr bool kMoveRegisters = kConsumers > 1;
+  static constexpr int kProducerRegisters = 40;
+  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 152;
+  static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 504);
+
+  // A functor with two accumulators has the two weights' rows stacked in one operand tile. Each
+  // thread then holds both values of an output, with no shuffle.
+  static constexpr int kStackedA = kSwap ? OutputOp::kAccumulators : 1;
+  static constexpr int kStackedB = kSwap ? 1 : OutputOp::kAccumulators;
+  static_assert(kStackedA == 1 || kWarpsPerTile == arch::kWarpgroupWarps);
+  using OutputTile = Shape<Tile::kM / kStackedA, Tile::kN / kStackedB>;
+  using LoaderA =
+      tile::TmaLoader<Element, OutputTile::kM, Tile::kK, kProducts * kStackedA, kStackedA>;
+  using LoaderB =
+      tile::TmaLoader<Element, OutputTile::kN, Tile::kK, kProducts * kStackedB, kStackedB>;
+  static constexpr bool kSumsOperand = OutputOp::kCheap && kProducts == 1 && LoaderB::kHasMNMajor;
+
+  using Policy =
+      warp::MmaTensorOpPolicy<arch::Wgmma<Element, Tile::kN>, Shape<arch::kWarpgroupWarps, 1>>;
+  using Mma = warp::MmaTensorOp<Shape<Tile::kM / kWarpsPerTile, Tile::kN, Tile::kK>, Policy>;
+  using Accumulators = typename Mma::Accumulators;
+  using OutputMap =
+      warp::FragmentMap<Shape<OutputTile::kM / kWarpsPerTile, OutputTile::kN>, Policy>;
+  using Split = ClusterSplit<Accumulators, kConsumerWarps>;
+  using Cursor = RingCursor<kStages>;
+
+  struct alignas(16) Assignment {
+    Coord origin;
+    int output_plane, steps;
+  };
+
+  struct Control {
+    Assignment assignments[kStages];
+    Pipeline<kStages> pipeline;
+    WorkQueue::Mailbox mailbox;
+    arch::Mbarrier delivered[kConsumerWarps];
+    Cursor turn[2];
+  };
+
+  // An SM has 228 KB, and keeps 1 KB of it for each block.
+  static constexpr int kSharedLimit = 228 * 1024 / Config::kBlocksPerSm - 1024;
+  static constexpr int kStageBytes = LoaderA::kBytes + LoaderB::kBytes;
+  static constexpr int kRingBytes = kStages * kStageBytes;
+  using Staging = epilogue::StagedEpilogueTraits<Element, OutputMap, OutputOp, kSwap, true,
+                                                 (kSharedLimit - kRingBytes - sizeof(Control)) /
+                                                     kConsumerWarps>;
+  using Staged = epilogue::StagedEpilogue<Staging>;
+  using FloatOutput = epilogue::DirectOutput<OutputOp, Element, epilogue::RoundToNearest<float>>;
+  using Epilogue = epilogue::ByOutputType<
+      Staged, epilogue::DirectEpilogueTensorOp<OutputMap, FloatOutput, kSwap, kConsumerWarps>>;
+  // Ping-pong hides its stores already, and a larger tile has no registers to spare.
+  static constexpr bool kDefersStores =
+      !kPingPong && kConsumers == 2 && OutputOp::kCheap && Accumulators::kSize <= 128;
+
+  struct Shared {
+    char ring[kRingBytes];
+    char staging[kConsumerWarps * Staging::kWarpBytes];
+    Control control;
+  };
+  static_assert(sizeof(Shared) <= kSharedLimit && kStageBytes % 1024 == 0);
+
+  struct Params {
+    TileScheduler scheduler;
+    unsigned* tile_counter;
+    int prefetch_a, prefetch_b, admit_next_steps;
+    Divisor splits;
+    SumParams sums;
+    typename LoaderA::Params a;
+    typename LoaderB::Params b;
+    typename Epilogue::Params epilogue;
+
+    Params(const Arguments& args, const Schedule& schedule)
+        : scheduler(args, schedule, {OutputTile::kM, OutputTile::kN}, Tile::kK, kSwap),
+          tile_counter(schedule.tile_counter),
+          prefetch_a((kSwap ? schedule.b : schedule.a).prefetch_steps),
+          prefetch_b((kSwap ? schedule.a : schedule.b).prefetch_steps),
+          admit_next_steps(schedule.admit_next_steps),
+          splits(schedule.cluster_splits),
+          sums(args, {Tile::kM, Tile::kN}, kSwap),
+          epilogue(args.epilogue) {
+      require(args.depth() > 0, "the Hopper kernel needs K > 0");
+      require(schedule.cluster_splits == 1 ||
+                  (!kPingPong && !tile_counter &&
+                   Split::shared_bytes(schedule.cluster_splits) <= kRingBytes),
+              "this kernel cannot sum that many parts of K in a cluster");
+      require(!sums.destination || kSumsOperand, "this kernel cannot sum an operand");
+      a = lower<LoaderA>(args, schedule, kSwap, scheduler.cluster.col);
+      b = lower<LoaderB>(args, schedule, !kSwap, scheduler.cluster.row);
+    }
+
+    template <class Loader>
+    static typename Loader::Params lower(const Arguments& args, const Schedule& schedule,
+                                         bool callers_b, int sharers) {
+      typename Loader::Views views;
+      for (int i = 0; i < views.kSize; ++i)
+        views[i] = args.operand(callers_b, i).view.template as<const Element>();
+      const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
+      return {views, args.operand(callers_b, 0).major, sharers,
+              evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal};
+    }
+  };
+
+  // Only the two short K loops depend on the majors, so one kernel holds a copy for each.
+  template <class Body>
+  static TORCHLASS_DEVICE void with_layouts(const Params& params, Body body) {
+    LoaderA::with_tile(params.a.major, [&](auto a) {
+      LoaderB::with_tile(params.b.major, [&](auto b) { body(a, b); });
+    });
+  }
+};
+
+}  // namespace torchlass::gemm

@@ -1,0 +1,106 @@
+// What the backward formulas share. They are written over the primitives with symbolic sizes, which
+// lets torch.compile trace them.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <bit>
+
+#include "primitives.h"
+
+namespace torchlass::binding {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+inline bool requires_grad(const OptionalTensor& tensor) {
+  return is_given(tensor) && tensor->requires_grad();
+}
+
+template <class... Tensors>
+bool any_requires_grad(const Tensors&... tensors) {
+  return at::GradMode::is_enabled() && (requires_grad(tensors) || ...);
+}
+
+inline at::Tensor kept_if(bool needed, const OptionalTensor& tensor) {
+  return needed && tensor ? *tensor : at::Tensor();
+}
+
+// What backward must know of a function's leading tensor arguments, by position, in one integer.
+class InputTraits {
+ public:
+  InputTraits(std::initializer_list<OptionalTensor> inputs);
+  explicit InputTraits(const c10::IValue& stored) : bits_(stored.toInt()) {}
+  c10::IValue stored() const { return bits_; }
+
+  bool needs_grad(AutogradContext* ctx, int input) const {
+    // Autograd numbers only the tensors that were given.
+    return (bits_ >> input & 1) &&
+           ctx->needs_input_grad(std::popcount(uint64_t(bits_) & ((1u << input) - 1)));
+  }
+  // Whether it is a leaf whose grad_dtype is float32.
+  bool wants_float(int input) const { return bits_ >> (kFloatShift + input) & 1; }
+
+ private:
+  static constexpr int kFloatShift = 16;
+  int64_t bits_ = 0;
+};
+
+// Unless a backward is differentiated again, its views need no tracking, which takes host time.
+class UntrackedViews {
+ public:
+  UntrackedViews() {
+    if (!at::GradMode::is_enabled()) below_autograd_.emplace();
+  }
+
+ private:
+  std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd_;
+};
+
+inline void accumulate(at::Tensor& total, const at::Tensor& part) {
+  total = total.defined() ? total.add(part) : part;
+}
+
+// All leading dimensions as rows, and back to those of `like`.
+at::Tensor as_matrix(const at::Tensor& tensor);
+at::Tensor with_rows_of(const at::Tensor& like, const at::Tensor& matrix);
+
+// A GEMM aligns an operand by itself. Doing it first lets two GEMMs share the pass.
+at::Tensor aligned_for_sharing(const at::Tensor& matrix);
+
+// Whether a weight's rows, not its columns, are what lies apart in memory.
+bool is_transposed(const at::Tensor& weight);
+
+// The backward of y = alpha * x @ weight.mT + bias, for matrices or batches of them.
+struct LinearBackward {
+  struct Wanted {
+    bool needed = false, as_float = false;
+  };
+
+  at::Tensor grad, x, weight;
+  at::ScalarType dtype;
+  Wanted for_x, for_weight, for_bias;
+  // The weight's gradient then lies as the weight does, or accumulating it would cost a transpose.
+  bool weight_is_transposed = false;
+  bool batched = false;
+  double alpha = 1;
+  std::string_view config;
+
+  struct Gradients {
+    at::Tensor x, weight, bias;
+  };
+  Gradients run() const;
+};
+
+inline LinearBackward::Wanted wanted(AutogradContext* ctx, InputTraits traits, int input) {
+  return {traits.needs_grad(ctx, input), traits.wants_float(input)};
+}
+
+// The gradient of a tensor that was broadcast and added to the output.
+at::Tensor addend_gradient(const at::Tensor& grad, const c10::IValue& sizes, bool as_float);
+
+inline c10::IValue sizes_of(const OptionalTensor& tensor) {
+  return is_given(tensor) ? c10::IValue(tensor->sym_sizes()) : c10::IValue();
+}
+
+}  // namespace torchlass::binding

@@ -1,0 +1,104 @@
+"""A transformer's MLP as one autograd node."""
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from ._activations import torch_activation
+from ._functional import linear
+from ._native import operators
+from ._routing import fallback_reason
+
+
+def mlp(
+    input: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: str = "gelu",
+    residual: Tensor | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """`down(activation(up(input))) + residual`, where up and down are linear layers.
+
+    Backward keeps one hidden tensor, or none with `recompute`, which runs `up` again.
+    """
+    return _run(
+        input,
+        up_weight,
+        None,
+        down_weight,
+        up_bias,
+        None,
+        down_bias,
+        residual,
+        activation,
+        recompute,
+    )
+
+
+def gated_mlp(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    residual: Tensor | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """`down(activation(gate(input)) * up(input)) + residual`; SwiGLU by default.
+
+    Backward keeps two hidden tensors, or none with `recompute`, which runs gate and up again.
+    """
+    return _run(
+        input,
+        up_weight,
+        gate_weight,
+        down_weight,
+        up_bias,
+        gate_bias,
+        down_bias,
+        residual,
+        activation,
+        recompute,
+    )
+
+
+def _run(
+    input: Tensor,
+    up: Tensor,
+    gate: Tensor | None,
+    down: Tensor,
+    up_bias: Tensor | None,
+    gate_bias: Tensor | None,
+    down_bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str,
+    recompute: bool,
+) -> Tensor:
+    torch_activation(activation)
+    tensors = input, up, gate, down, up_bias, gate_bias, down_bias, residual
+    if not fallback_reason(*tensors):
+        fused: Tensor = operators().mlp(*tensors, activation, recompute)
+        return fused
+
+    def layers() -> Tensor:
+        if gate is None:
+            hidden = linear(input, up, up_bias, activation=activation)
+        else:
+            hidden = linear(input, gate, gate_bias, activation=activation) * linear(
+                input, up, up_bias
+            )
+        return linear(hidden, down, down_bias, residual=residual)
+
+    # torch.func cannot checkpoint.
+    if recompute and not torch._C._are_functorch_transforms_active():
+        recomputed: Tensor = torch.utils.checkpoint.checkpoint(layers, use_reentrant=False)
+        return recomputed
+    return layers()
