@@ -9,7 +9,7 @@ import torchlass
 from .measure import time_calls
 from .workloads import Workload
 
-SILU = torchlass.Epilogue("return __fdividef(x, 1 + __expf(-x));")
+SILU = torchlass.Epilogue("return x * arch::reciprocal(1 + arch::exp2(-1.442695f * x));")
 
 
 def compare(workload: Workload) -> None:

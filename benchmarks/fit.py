@@ -16,7 +16,7 @@ from torchlass._problem import Device, Problem
 
 ITERATIONS = 600
 # Pulls corrections towards the physical estimate, one kernel's own more than the shared ones.
-RIDGE, KERNEL_RIDGE = 3e-5, 1e-3
+RIDGE, KERNEL_RIDGE = 1e-5, 3e-4
 
 
 class Sweep:

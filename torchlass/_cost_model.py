@@ -13,16 +13,17 @@ import numpy as np
 
 from ._candidates import all_configs, cluster_size, cluster_splits, refusal, tiling_of
 from ._config import Config
-from ._cost_terms import features, functor_terms, physical_terms
-from ._menu import FAMILIES, Majors
+from ._cost_terms import DRAM_BYTES, features, functor_terms, physical_terms
+from ._menu import ELEMENT_BYTES, FAMILIES, Majors
 from ._problem import Device, Problem
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
 # An aligning pass's launch, as the number of elements that take as long to copy.
 ALIGN_LAUNCH_ELEMENTS = 1e6
-# Behind a different kernel, half-SM blocks may crowd into part of the chip and read more slowly. A
-# sweep repeats one kernel, so the fit cannot see that.
-UNEVEN_PLACEMENT = 1.04
+# Behind a different kernel, half-SM blocks may crowd into part of the chip, which slows a long
+# read. A sweep repeats one kernel, so the fit cannot see that.
+LONG_READ_ELEMENTS = 30e6
+CROWDING = 0.25 * ELEMENT_BYTES / DRAM_BYTES
 
 
 def geometry(config: Config, device: Device) -> dict[str, float]:
@@ -103,7 +104,7 @@ def _table(
         strict=True,
     ):
         columns[term] += extra
-    columns["read"] *= [UNEVEN_PLACEMENT if c.schedule == "streaming" else 1 for c in configs]
+    columns["crowding"] = np.float32([CROWDING * (c.schedule == "streaming") for c in configs])
     return configs, columns
 
 
@@ -111,7 +112,10 @@ def _best_first(problem: Problem, device: Device) -> Iterator[Config]:
     configs, columns = _table(
         device, problem.family, problem.majors, problem.out_aligned, problem.k > 0
     )
-    times = estimate(columns, sizes(problem))
+    size = sizes(problem)
+    times = estimate(columns, size)
+    if size["inputs"] > LONG_READ_ELEMENTS:
+        times += (size["inputs"] - LONG_READ_ELEMENTS) * columns["crowding"]
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = times.argmin()
