@@ -104,7 +104,9 @@ def _table(
         strict=True,
     ):
         columns[term] += extra
-    columns["crowding"] = np.float32([CROWDING * (c.schedule == "streaming") for c in configs])
+    columns["crowding"] = np.array(
+        [CROWDING * (c.schedule == "streaming") for c in configs], np.float32
+    )
     return configs, columns
 
 
