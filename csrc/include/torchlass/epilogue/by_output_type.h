@@ -22,8 +22,11 @@ class ByOutputType {
     }
   };
 
-  TORCHLASS_DEVICE ByOutputType(const Params& params, char* shared, int warp)
-      : params_(params), narrow_(params.narrow, shared, warp), wide_(params.wide, shared, warp) {}
+  template <class... ForNarrow>
+  TORCHLASS_DEVICE ByOutputType(const Params& params, char* shared, int warp, ForNarrow... more)
+      : params_(params),
+        narrow_(params.narrow, shared, warp, more...),
+        wide_(params.wide, shared, warp) {}
 
   TORCHLASS_DEVICE void operator()(typename Narrow::Accumulators& d, int batch, Coord origin) {
     if (params_.float_output) {

@@ -1,14 +1,11 @@
 // The epilogue that passes 16-bit results through shared memory, to write whole lines.
 //
-// Each warp works alone on a ring of slots, so nothing here waits for another warp. Sources arrive
-// in a slot ahead of time, the functor's results replace them, and the slot leaves by TMA or by
-// tile iterators while the next one is computed.
+// Each warp works alone on a ring of slots, so nothing here waits for another warp. The functor's
+// results go to a slot, which leaves by TMA or by tile iterators while the next one is computed.
 #pragma once
 
-#include "torchlass/arch/tma.h"
-#include "torchlass/epilogue/subtile.h"
+#include "torchlass/epilogue/staged_params.h"
 #include "torchlass/tile/realigning_store.h"
-#include "torchlass/tile/tensor_map.h"
 #include "torchlass/warp/policy.h"
 
 namespace torchlass::epilogue {
@@ -29,47 +26,33 @@ class StagedEpilogue {
  public:
   using Accumulators = typename Traits::Accumulators;
 
-  struct Params {
-    Array<CUtensorMap, OutputOp::kOutputs> map;
-    Array<typename Traits::GlobalStoreOutput::Params, OutputOp::kOutputs> destination;
-    Array<typename Traits::GlobalLoadSource::Params, OutputOp::kSources> source;
-    SubtileFunctor<Traits> functor;
-    bool has_inputs = false, has_sources = false, by_tma = false, unrolled = false;
+  using Params = StagedParams<Traits>;
 
-    Params() = default;
-    explicit Params(const Arguments& args)
-        : functor(args),
-          has_inputs(args.has_inputs()),
-          by_tma(Traits::kUseTma && args.extent.col % Chunk::kElements == 0) {
-      for (int i = 0; i < OutputOp::kOutputs; ++i) {
-        destination[i] =
-            typename Traits::GlobalStoreOutput::Params(args.view<Element>(args.outputs[i]));
-        if (args.outputs[i]) by_tma &= destination[i].aligned;
-      }
-      for (int i = 0; by_tma && i < OutputOp::kOutputs; ++i) {
-        if (!args.outputs[i]) continue;
-        map[i] = tile::make_tensor_map<Layout>(args.view<Element>(args.outputs[i]), Layout::kRows);
-      }
-      bool sources_aligned = true;
-      for (int i = 0; i < OutputOp::kSources; ++i) {
-        source[i] =
-            typename Traits::GlobalLoadSource::Params(args.view<const Element>(args.sources[i]));
-        has_sources |= bool(args.sources[i]);
-        sources_aligned &= !args.sources[i] || source[i].aligned;
-      }
-      unrolled = by_tma && sources_aligned &&
-                 (OutputOp::kCheap || has_sources == (kUsualWithSources && OutputOp::kSources > 0));
-    }
-  };
+  // Sources that come by TMA need `barriers`, which has a set for each warp.
+  TORCHLASS_DEVICE StagedEpilogue(const Params& params, char* shared, int warp,
+                                  SourceBarriers* barriers = nullptr)
+      : params_(params), shared_(shared), barriers_(barriers), warp_(warp) {}
 
-  TORCHLASS_DEVICE StagedEpilogue(const Params& params, char* shared, int warp)
-      : params_(params), ring_(shared + warp * Traits::kWarpBytes) {}
-
-  TORCHLASS_DEVICE void prefetch_tensor_maps() const {
+  // Touches no global memory, so it may run beside the previous kernel.
+  TORCHLASS_DEVICE void set_up() const {
     TORCHLASS_UNROLL
     for (int o = 0; o < OutputOp::kOutputs; ++o) {
-      if (params_.by_tma && params_.destination[o].ref) arch::prefetch_tensor_map(params_.map[o]);
+      if (threadIdx.x == 0 && params_.by_tma && params_.destination[o].ref)
+        arch::prefetch_tensor_map(params_.map[o]);
     }
+    if (has_source_ring() && arch::elect_one()) source_ring().init();
+    __syncwarp();
+  }
+
+  // With TMA, each tile calls this once, as early as it is sure to run the epilogue.
+  TORCHLASS_DEVICE void request_sources(int batch, Coord origin) {
+    if (!has_source_ring()) return;
+    forget_addresses();
+    if (arch::elect_one()) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < Traits::kSourceSlots; ++i) source_ring().request(i, batch, origin);
+    }
+    __syncwarp();
   }
 
   TORCHLASS_DEVICE void prefetch_vectors(Coord origin) const {
@@ -93,14 +76,15 @@ class StagedEpilogue {
   }
 
   TORCHLASS_DEVICE void operator()(const Accumulators& d, int batch, Coord origin) {
+    forget_addresses();
     if (!Traits::kUseTma || !params_.unrolled) {
       run_looped(d, batch, origin);
+      advance(Traits::kIterations);
     } else if constexpr (Traits::kUseTma) {
       with_unrolled_inputs(origin, [&]<bool kWithSources>(auto function, const auto& vectors) {
         run_unrolled<kWithSources>(function, vectors, d, batch, origin);
       });
     }
-    first_slot_ = (first_slot_ + Traits::kIterations) % kSlots;
   }
 
   // A finished tile, rounded and held in half as many registers, that has yet to be stored. When
@@ -142,16 +126,28 @@ class StagedEpilogue {
       }
     }
     store_by_tma(slot(0), backlog.batch, Traits::subtile_origin(backlog.origin, next));
-    first_slot_ = (first_slot_ + 1) % kSlots;
+    advance(1);
   }
 
   // Shared memory must outlive the stores that read it.
   TORCHLASS_DEVICE void finish() const { wait_for_stores<0>(); }
 
  private:
-  // An unrolled epilogue is long, so it exists only for the inputs that a functor usually has. A
-  // second source is never left out, and neither is the only input.
-  static constexpr bool kUsualWithSources = OutputOp::kSources > 1 || OutputOp::kRowVectors == 0;
+  TORCHLASS_DEVICE bool has_source_ring() const {
+    return (OutputOp::kCheap || Params::kUsualWithSources) && params_.sources_by_tma;
+  }
+
+  TORCHLASS_DEVICE SourceRing<Traits> source_ring() const {
+    return {params_.source_ring, ring() + Traits::kSourceRingOffset, barriers_[warp_],
+            sources_done_};
+  }
+
+  TORCHLASS_DEVICE char* ring() const { return shared_ + warp_ * Traits::kWarpBytes; }
+
+  // Otherwise the compiler keeps every slot's address through the main loop, and spills.
+  TORCHLASS_DEVICE void forget_addresses() {
+    if (Traits::kFewRegisters) warp_ = arch::warp_index();
+  }
 
   template <bool kAllowSources = true, class Body>
   TORCHLASS_DEVICE void with_unrolled_inputs(Coord origin, Body body) const {
@@ -163,7 +159,7 @@ class StagedEpilogue {
           [&](auto function) { body.template operator()<kWithSources>(function, vectors); });
     };
     if constexpr (!OutputOp::kCheap) {
-      run.template operator()<true, kUsualWithSources>();
+      run.template operator()<true, Params::kUsualWithSources>();
     } else if (kAllowSources && params_.has_sources) {
       run.template operator()<true, kAllowSources>();
     } else {
@@ -172,56 +168,56 @@ class StagedEpilogue {
     }
   }
 
-  // Beside a running wgmma a warp issues only about one instruction in four clocks, so ping-pong
-  // hides an epilogue only if it is stripped of all address arithmetic and branches.
+  // One warp per scheduler runs this, so only independent instructions hide latency. A subtile's
+  // arithmetic is therefore one block, with no branch, barrier or store inside it.
   template <bool kWithSources, class Function, class Vectors>
   TORCHLASS_DEVICE void run_unrolled(Function function, const Vectors& vectors,
-                                     const Accumulators& d, int batch, Coord origin) const {
-    constexpr int kLookahead = kSlots - 1;
+                                     const Accumulators& d, int batch, Coord origin) {
+    constexpr int kOutputSlots = kWithSources ? Traits::kSlotsBesideSources : kSlots;
+    constexpr int kLookahead = kWithSources ? Traits::kSourceSlots : 0;
     LanePlace place(arch::lane_index());
-    const auto request = [&](int i) {
-      if (i < Traits::kIterations)
-        load_sources<true>(slot(i), batch, Traits::subtile_origin(origin, i),
-                           Traits::kFewRegisters ? arch::lane_index() : place.lane);
-      arch::cp_async_commit();
-    };
-    if constexpr (kWithSources) {
-      wait_for_stores<1>();
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kLookahead; ++i) request(i);
-    }
     TORCHLASS_UNROLL
     for (int i = 0; i < Traits::kIterations; ++i) {
-      if constexpr (kWithSources) arch::cp_async_wait<kLookahead - 1>();
-      wait_for_stores<kLookahead>();
-      // Registers are scarcest in the first subtile, so nothing is kept across it.
+      // Registers are scarcest in the first subtile. It holds no results, and nothing across it.
+      const bool holds_results = !Traits::kFewRegisters || i > 0;
       if (Traits::kFewRegisters && i == 1) place = LanePlace(arch::lane_index());
+      char* const buffers = slot<kOutputSlots>(i);
+      Array<Array<Matrices, Traits::kBlocks>, OutputOp::kOutputs> results;
+      if (!holds_results) wait_for_stores<kOutputSlots - 1>();
       params_.functor.template apply<kWithSources>(
-          function, warp::select_runs<Run>(d, i), vectors, i, slot(i), place,
+          function, warp::select_runs<Run>(d, i), vectors, i,
+          kWithSources ? source_ring().wait(i) : nullptr, place,
           [&](int output, int block, const Matrices& pairs) {
-            stage_if_wanted(pairs, slot(i), output, block, place);
-            // With two slots, refilling midway hides half of the store's wait and half of the
-            // load's.
-            if (kWithSources && kSlots == 2 && output == OutputOp::kOutputs - 1 &&
-                block == (Traits::kBlocks - 1) / 2) {
-              wait_for_stores<0>();
-              request(i + 1);
-            }
+            results[output][block] = pairs;
+            if (!holds_results) stage_if_wanted(pairs, buffers, output, block, place);
           });
+      // A lone slot is refilled at once. Otherwise the store's fence serves for that too.
+      if (kLookahead == 1) with_fence([&] { source_ring().request(i + 1, batch, origin); });
+
+      if (holds_results) {
+        wait_for_stores<kOutputSlots - 1>();
+        TORCHLASS_UNROLL
+        for (int o = 0; o < OutputOp::kOutputs; ++o) {
+          TORCHLASS_UNROLL
+          for (int block = 0; block < Traits::kBlocks; ++block)
+            stage_if_wanted(results[o][block], buffers, o, block, place);
+        }
+      }
       // The shuffles keep the compiler from computing all subtiles' coordinates ahead, and
       // spilling.
       const Coord fresh = Traits::kFewRegisters
                               ? Coord{arch::uniform(origin.row), arch::uniform(origin.col)}
                               : origin;
-      store_by_tma(slot(i), batch, Traits::subtile_origin(fresh, i));
-      if constexpr (kWithSources && kSlots > 2) {
-        if (i + kLookahead < Traits::kIterations) wait_for_stores<1>();
-        request(i + kLookahead);
-      }
+      with_fence([&] {
+        if (kLookahead > 1) source_ring().request(i + kLookahead, batch, fresh);
+        start_tma_store(buffers, batch, Traits::subtile_origin(fresh, i));
+      });
     }
+    if (kWithSources) sources_done_ = source_ring().after_tile();
+    advance<kOutputSlots>(Traits::kIterations);
   }
 
-  // Takes any inputs and any alignment.
+  // Takes any inputs and any alignment. Sources arrive in the slots, and results replace them.
   TORCHLASS_DEVICE void run_looped(const Accumulators& d, int batch, Coord origin) const {
     constexpr int kLookahead = kSlots - 1;
     // Negative iterations only start loading sources.
@@ -252,8 +248,7 @@ class StagedEpilogue {
         wait_for_stores<1>();
         const int next = i + kLookahead;
         if (next < Traits::kIterations) {
-          load_sources<false>(slot(next), batch, Traits::subtile_origin(origin, next),
-                              arch::lane_index());
+          load_sources(slot(next), batch, Traits::subtile_origin(origin, next), arch::lane_index());
         }
         arch::cp_async_commit();
         arch::cp_async_wait<kLookahead - 1>();
@@ -261,8 +256,14 @@ class StagedEpilogue {
     }
   }
 
+  template <int kRingSlots = kSlots>
   TORCHLASS_DEVICE char* slot(unsigned iteration) const {
-    return ring_ + (first_slot_ + iteration) % kSlots * Traits::kSlotBytes;
+    return ring() + (first_slot_ + iteration) % kRingSlots * Traits::kSlotBytes;
+  }
+
+  template <int kRingSlots = kSlots>
+  TORCHLASS_DEVICE void advance(int iterations) {
+    first_slot_ = (first_slot_ + iterations) % kRingSlots;
   }
 
   template <int kPending>
@@ -271,7 +272,6 @@ class StagedEpilogue {
     __syncwarp();
   }
 
-  template <bool kKnownAligned>
   TORCHLASS_DEVICE void load_sources(char* slot, int batch, Coord at, int lane) const {
     if (!Traits::Tile::active(lane)) return;
     TORCHLASS_UNROLL
@@ -279,7 +279,7 @@ class StagedEpilogue {
       if (i == 0 && !params_.source[i].ref) continue;
       const typename Traits::GlobalLoadSource from(params_.source[i], batch, at, lane);
       const typename Traits::SharedStoreSource to({slot + i * Layout::kBytes}, lane);
-      if (kKnownAligned || params_.source[i].aligned) {
+      if (params_.source[i].aligned) {
         tile::copy_async(from, to);
       } else {
         TORCHLASS_NO_UNROLL
@@ -328,10 +328,15 @@ class StagedEpilogue {
     }
   }
 
-  TORCHLASS_DEVICE void store_by_tma(char* slot, int batch, Coord at) const {
+  // Runs `issue` in one lane, after all that the warp has done to shared memory.
+  template <class Issue>
+  static TORCHLASS_DEVICE void with_fence(Issue issue) {
     arch::fence_async_proxy();
     __syncwarp();
-    if (!arch::elect_one()) return;
+    if (arch::elect_one()) issue();
+  }
+
+  TORCHLASS_DEVICE void start_tma_store(char* slot, int batch, Coord at) const {
     TORCHLASS_UNROLL
     for (int o = 0; o < OutputOp::kOutputs; ++o) {
       if (o == 0 || params_.destination[o].ref)
@@ -340,9 +345,15 @@ class StagedEpilogue {
     arch::tma_store_commit();
   }
 
+  TORCHLASS_DEVICE void store_by_tma(char* slot, int batch, Coord at) const {
+    with_fence([&] { start_tma_store(slot, batch, at); });
+  }
+
   const Params& params_;
-  char* ring_;
-  unsigned first_slot_ = 0;
+  char* shared_;
+  SourceBarriers* barriers_;
+  int warp_;
+  unsigned first_slot_ = 0, sources_done_ = 0;
 };
 
 }  // namespace torchlass::epilogue

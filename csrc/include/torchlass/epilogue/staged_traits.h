@@ -6,6 +6,8 @@
 
 namespace torchlass::epilogue {
 
+inline constexpr int kMaxSourceSlots = 4;
+
 // Everything that the staged epilogue derives from a warp's tile, its functor and its share of
 // shared memory. An iteration moves one subtile: a piece of one 16-row strip of accumulators.
 template <class Element_, class Map_, class OutputOp_, bool kTransposed_, bool kUseTma_,
@@ -42,7 +44,20 @@ struct StagedEpilogueTraits {
                                   kTransposed ? Map::kStripRows : kCols>;
   static constexpr int kSlotBytes = kBuffersPerSlot * Layout::kBytes;
   static constexpr int kSlots = smaller(kWarpBudgetBytes / kSlotBytes, 8);
-  static constexpr int kWarpBytes = kSlots * kSlotBytes;
+
+  // Sources that come by TMA have a ring of their own, which takes the place of the later slots.
+  static constexpr int kSourceBytes = larger(OutputOp::kSources, 1) * Layout::kBytes;
+  static constexpr int kSlotsBesideSources =
+      2 * (kSlotBytes + kSourceBytes) <= kWarpBudgetBytes ? 2 : 1;
+  static constexpr int kSourceRingOffset = kSlotsBesideSources * kSlotBytes;
+  // With an even number of laps to a tile, slots and phases are constants and take no register.
+  static constexpr int kSourceSlots = [] {
+    int slots = smaller((kWarpBudgetBytes - kSourceRingOffset) / kSourceBytes, kMaxSourceSlots);
+    while (kFewRegisters && slots > 2 && kIterations % (2 * slots) != 0) --slots;
+    return slots;
+  }();
+  static constexpr int kWarpBytes =
+      larger(kSlots * kSlotBytes, kSourceRingOffset + kSourceSlots * kSourceBytes);
 
   using Tile = tile::TileTraits<Layout::kRows, Layout::kCols, kWarpSize>;
   using GlobalLoadSource =

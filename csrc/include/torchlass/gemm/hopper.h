@@ -126,10 +126,9 @@ class HopperGemm {
   }
 
   TORCHLASS_DEVICE void consume(int warp) const {
-    const int consumer = warp / arch::kWarpgroupWarps;
-    const int first_row = T::kPingPong ? 0 : consumer * (Tile::kM / T::kConsumers);
-    const Coord warp_offset{first_row + warp % arch::kWarpgroupWarps * T::OutputMap::kStripRows, 0};
-    typename T::Epilogue epilogue(params_.epilogue, shared_.staging, warp);
+    const int first_row =
+        T::kPingPong ? 0 : warp / arch::kWarpgroupWarps * (Tile::kM / T::kConsumers);
+    typename T::Epilogue epilogue(params_.epilogue, shared_.staging, warp, control_.sources);
     typename T::Staged& staged = epilogue.narrow();
     typename T::Staged::Backlog backlog;
     const auto flush_backlog = [&] {
@@ -139,20 +138,24 @@ class HopperGemm {
     typename T::Accumulators d;
     Cursor cursor;
 
-    if (threadIdx.x == 0) staged.prefetch_tensor_maps();
+    staged.set_up();
     arch::wait_for_previous_kernel();
-    for (bool my_turn = !T::kPingPong || consumer == 0;; my_turn = !T::kPingPong) {
+    for (bool my_turn = !T::kPingPong || consumer() == 0;; my_turn = !T::kPingPong) {
       if (!my_turn) {
-        cursor = wait_for_turn(consumer);
+        cursor = wait_for_turn();
         if (cursor.stage == kFinished) break;
       }
       const Assignment work = wait_for_assignment(cursor);
       if (work.steps == 0) {
-        pass_turn(consumer, {kFinished});
+        pass_turn({kFinished});
         break;
       }
-      const Coord origin = work.origin + warp_offset;
+      const unsigned strip = T::kPingPong ? arch::warp_index() : warp;
+      const Coord origin =
+          work.origin +
+          Coord{first_row + int(strip % arch::kWarpgroupWarps) * T::OutputMap::kStripRows, 0};
       staged.prefetch_vectors(origin);
+      if (scheduler_.cluster_splits == 1) staged.request_sources(work.output_plane, origin);
       // Ping-pong can afford to wait for its sources, and L2 may not hold two tiles' worth.
       if (!T::kPingPong) staged.prefetch_sources(work.output_plane, origin);
 
@@ -174,7 +177,7 @@ class HopperGemm {
           if (T::kDefersStores && backlog.left > 0 && step % 2 == 0) staged.store_next(backlog);
           ++cursor;
         } while (++step < work.steps);
-        pass_turn(consumer, cursor);
+        pass_turn(cursor);
         arch::wgmma_wait<0>();
         arch::pin_registers(d);
         release(previous, release_to);
@@ -186,6 +189,7 @@ class HopperGemm {
         if (!T::Split::reduce(d, shared_.ring, control_.delivered[warp], scheduler_, params_.splits,
                               warp))
           break;
+        staged.request_sources(work.output_plane, origin);
       }
       if constexpr (T::kDefersStores) {
         flush_backlog();
@@ -196,7 +200,10 @@ class HopperGemm {
       }
       auto unstacked = warp::unstack_columns<typename T::Mma::Map, T::kStackedB>(d);
       epilogue(unstacked, work.output_plane, origin);
-      backlog = {};  // Tells the compiler that those registers were free.
+      // Tells the compiler that these registers were free. The next wgmma ignores the accumulators
+      // but names them as inputs, which would otherwise leave a functor no room to interleave.
+      backlog = {};
+      if constexpr (T::kPingPong || !T::OutputOp::kCheap) d = {};
     }
     flush_backlog();
     staged.finish();
@@ -253,16 +260,22 @@ class HopperGemm {
   static constexpr int kFirstTurnBarrier = 1;
   static constexpr int kFinished = -1;
 
-  TORCHLASS_DEVICE Cursor wait_for_turn(int consumer) const {
-    arch::named_barrier_sync(kFirstTurnBarrier + consumer, 2 * arch::kWarpgroupSize);
-    return {arch::uniform(control_.turn[consumer].stage),
-            arch::uniform(control_.turn[consumer].phase)};
+  // Asked afresh on each use, since the largest tiles have no register to keep it in.
+  static TORCHLASS_DEVICE int consumer() {
+    return arch::uniform(threadIdx.x / arch::kWarpgroupSize);
   }
 
-  TORCHLASS_DEVICE void pass_turn(int consumer, Cursor cursor) const {
+  TORCHLASS_DEVICE Cursor wait_for_turn() const {
+    const int self = consumer();
+    arch::named_barrier_sync(kFirstTurnBarrier + self, 2 * arch::kWarpgroupSize);
+    return {arch::uniform(control_.turn[self].stage), arch::uniform(control_.turn[self].phase)};
+  }
+
+  TORCHLASS_DEVICE void pass_turn(Cursor cursor) const {
     if constexpr (T::kPingPong) {
-      if (threadIdx.x % arch::kWarpgroupSize == 0) control_.turn[1 - consumer] = cursor;
-      arch::named_barrier_arrive(kFirstTurnBarrier + 1 - consumer, 2 * arch::kWarpgroupSize);
+      const int other = 1 - consumer();
+      if (threadIdx.x % arch::kWarpgroupSize == 0) control_.turn[other] = cursor;
+      arch::named_barrier_arrive(kFirstTurnBarrier + other, 2 * arch::kWarpgroupSize);
     }
   }
 

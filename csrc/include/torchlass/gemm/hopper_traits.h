@@ -63,6 +63,7 @@ struct HopperTraits : Config {
     Pipeline<kStages> pipeline;
     WorkQueue::Mailbox mailbox;
     arch::Mbarrier delivered[kConsumerWarps];
+    epilogue::SourceBarriers sources[kConsumerWarps];
     Cursor turn[2];
   };
 
