@@ -24,12 +24,11 @@ def sources_in(folder: str, suffix: str) -> list[str]:
 
 
 def generate_sources(kernel: str) -> list[str]:
-    structs = [
-        item
-        for dtype in _menu.DTYPES
-        for name, family in _menu.FAMILIES.items()
-        for item in _codegen.kernel_structs(name, family, kernel, dtype).items()
-    ]
+    by_name = {}
+    for dtype in _menu.DTYPES:
+        for name, family in _menu.FAMILIES.items():
+            by_name |= _codegen.kernel_structs(name, family, kernel, dtype)
+    structs = list(by_name.items())
     paths = []
     for first in range(0, len(structs), KERNELS_PER_FILE):
         path = Path("build", "generated", f"{kernel}_{first}.cu")

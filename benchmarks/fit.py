@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlass._candidates import all_configs
+from torchlass._candidates import all_configs, kernel_key
 from torchlass._cost_model import WEIGHTS_FILE, estimate, geometry, sizes
 from torchlass._cost_terms import features, physical_terms
 from torchlass._problem import Device, Problem
@@ -30,14 +30,14 @@ class Sweep:
             device, problem = Device(*shape["device"]), Problem(*shape["problem"])
             for text, time in shape["us"].items():
                 if config := menu.get(text):
-                    terms = physical_terms(config, device)
+                    terms = physical_terms(config, problem, device)
                     samples.append(
                         {"shape": index, "time": time}
-                        | geometry(config, device)
+                        | geometry(config, problem, device)
                         | terms
                         | sizes(problem)
                     )
-                    described.append(features(config, problem.majors, problem.out_aligned))
+                    described.append(features(config, problem))
                     self.configs.append(config)
         self.shapes, self.terms = len(shapes), list(terms)
         self.columns = {
@@ -97,9 +97,12 @@ def fit(sweep: Sweep, training: Tensor) -> Tensor:
 
 
 def write_weights(sweep: Sweep, weights: Tensor) -> None:
+    """Corrections that this sweep says nothing about, such as another dtype's, are kept."""
+    merged = json.loads(WEIGHTS_FILE.read_bytes())["weights"]
+    merged |= dict(zip(sweep.names, weights.tolist(), strict=True))
     rows = [
         f"  {json.dumps(name)}: {json.dumps([round(weight, 3) for weight in row])}"
-        for name, row in zip(sweep.names, weights.tolist(), strict=True)
+        for name, row in sorted(merged.items())
     ]
     lines = [
         "{",
@@ -113,10 +116,10 @@ def write_weights(sweep: Sweep, weights: Tensor) -> None:
 
 
 def report_wins(sweep: Sweep) -> None:
-    wins = collections.Counter({(c.tile, c.schedule, c.swap): 0 for c in all_configs()})
+    wins = collections.Counter[Any]()
     for config, behind in zip(sweep.configs, sweep.behind_best.tolist(), strict=True):
-        wins[config.tile, config.schedule, config.swap] += behind == 0
-    for (tile, schedule, swap), count in wins.most_common():
+        wins[kernel_key(config)] += behind == 0
+    for (_, tile, schedule, swap), count in wins.most_common():
         print(f"{count:4} wins  {'x'.join(map(str, tile))} {schedule}{' swap' * swap}")
 
 

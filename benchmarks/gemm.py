@@ -15,7 +15,7 @@ import torchlass
 
 from .fused import time_fused
 from .measure import check_product, time_calls
-from .workloads import Workload, load_workloads, random_workloads
+from .workloads import DTYPES, Workload, load_workloads, random_workloads
 
 
 def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float, str]:
@@ -47,6 +47,7 @@ def measure_fused(workload: Workload) -> tuple[float, float, str]:
 
 
 def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
+    workload.set_precision()
     fused = workload.suite == "fused"
     torch_us, torchlass_us, detail = (
         measure_fused(workload) if fused else measure_matmul(workload, kernel)
@@ -73,6 +74,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(suites)}")
     parser.add_argument("--kernel", choices=["hopper", "portable"], help="force it in plain GEMMs")
     parser.add_argument("--random", type=int, metavar="N", help="N random layer shapes instead")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of the random shapes")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(suites):
@@ -83,7 +85,9 @@ def main() -> None:
     torchlass.set_flags(strict=True)
     if options.random:
         # The sweep's seeds are numbers, so the cost model has not been fitted to this draw.
-        workloads = list(itertools.islice(random_workloads("benchmark"), options.random))
+        workloads = list(
+            itertools.islice(random_workloads("benchmark", options.dtype), options.random)
+        )
     chosen = [workload for workload in workloads if workload.suite in (options.suites or suites)]
     rows = [measure(workload, options.kernel) for workload in tqdm(chosen, unit="row")]
     print_table(rows)

@@ -14,12 +14,13 @@ from torchlass._native import binding
 from torchlass._planner import describe_device
 from torchlass._problem import Device, Problem
 
-from .workloads import Workload, random_workloads
+from .workloads import DTYPES, Workload, random_workloads
 
 
 def time_configs(
     workload: Workload, device: Device, per_kernel: int, limit: int, rounds: int
 ) -> dict[str, Any]:
+    workload.set_precision()
     problem = Problem(*binding.matmul_problem(*workload.operand_sets(limit=1)[0]))
     configs = entrants(ranked(problem, device), per_kernel, limit)
     *laps, torch_lap = run_contest(problem, configs, lambda a, b: torch.mm(a[0], b[0].T), rounds)
@@ -36,6 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help="JSON lines are appended to it")
     parser.add_argument("--shapes", type=int, default=400)
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--per-kernel", type=int, default=1000, help="at most this many configs of each kernel"
@@ -49,7 +51,7 @@ def main() -> None:
     options = parser.parse_args()
 
     device = describe_device(torch.cuda.current_device())
-    workloads = random_workloads(options.seed)
+    workloads = random_workloads(options.seed, options.dtype)
     with options.file.open("a") as file:
         for _ in tqdm(range(options.shapes), unit="shape"):
             row = time_configs(

@@ -12,13 +12,18 @@ from torch import Tensor
 
 from torchlass._contest import ROTATION_BYTES
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+}
 
 # Hidden sizes of real models, and how their layers widen or narrow them.
 WIDTHS = [256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 1536, 1600, 2048]
 WIDTHS += [2304, 2560, 3072, 3584, 4096, 5120, 7168, 8192]
 EXPANSIONS = [1 / 8, 1 / 4, 1, 1, 1.25, 1.5, 2, 8 / 3, 3, 3.5, 4, 5.4]
-MAX_FLOPS = 6e11
+MAX_FLOPS = {"bf16": 6e11, "fp16": 6e11, "tf32": 2e11, "fp32": 1e11}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,9 @@ class Workload:
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
+    def set_precision(self) -> None:
+        torch.set_float32_matmul_precision("high" if self.dtype == "tf32" else "highest")
+
     def normal(self, *shape: int, scale: float = 1) -> Tensor:
         return torch.empty(shape, device="cuda", dtype=DTYPES[self.dtype]).normal_(std=scale)
 
@@ -44,7 +52,9 @@ class Workload:
         """Pairs whose matmul is this row's work, lying as they do in a linear layer."""
         m, n, k = self.m, self.n, self.k
         elements = {"linear": m * k + n * k, "dgrad": m * n + n * k, "wgrad": m * n + m * k}
-        count = min(limit, -int(-ROTATION_BYTES // (2 * elements[self.op])))
+        count = min(
+            limit, -int(-ROTATION_BYTES // (DTYPES[self.dtype].itemsize * elements[self.op]))
+        )
         return [self._operands() for _ in range(count)]
 
     def _operands(self) -> tuple[Tensor, Tensor]:
@@ -61,7 +71,7 @@ def load_workloads() -> list[Workload]:
     return [Workload(*row[:4], *map(int, row[4:])) for row in rows]
 
 
-def random_workload(rng: random.Random) -> Workload:
+def random_workload(rng: random.Random, dtype: str) -> Workload:
     def log_uniform(low: int, high: int) -> int:
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
@@ -72,6 +82,10 @@ def random_workload(rng: random.Random) -> Workload:
         other = rng.choice([8, 16, 32, 64, 128])  # A LoRA adapter.
     if suite == "ragged":
         other += rng.randrange(1, 8)
+    # float32 has kernels of its own for small problems.
+    if DTYPES[dtype] == torch.float32 and rng.random() < 0.4:
+        shrink = rng.choice([4, 8, 16])
+        width, other = width // shrink, max(1, other // shrink)
     n, k = rng.sample([width, other], 2)
     m = {
         "decode": log_uniform(1, 64),
@@ -84,15 +98,15 @@ def random_workload(rng: random.Random) -> Workload:
         if suite in ("train", "ragged") or rng.random() < 0.15
         else "linear"
     )
-    return Workload(suite, "random", op, "bf16", m, n, k)
+    return Workload(suite, "random", op, dtype, m, n, k)
 
 
-def random_workloads(seed: int | str) -> Iterator[Workload]:
+def random_workloads(seed: int | str, dtype: str = "bf16") -> Iterator[Workload]:
     """Never a row of the benchmark, so that those stay a test of the model."""
     rng = random.Random(seed)
     seen = {(row.op, row.m, row.n, row.k) for row in load_workloads()}
     while True:
-        row = random_workload(rng)
-        if row.flops <= MAX_FLOPS and (row.op, row.m, row.n, row.k) not in seen:
+        row = random_workload(rng, dtype)
+        if row.flops <= MAX_FLOPS[dtype] and (row.op, row.m, row.n, row.k) not in seen:
             seen.add((row.op, row.m, row.n, row.k))
             yield row

@@ -5,8 +5,9 @@ import unittest.mock
 
 import torch
 
+import torchlass
 from torchlass import Config, _cost_model, _native, _tuning
-from torchlass._menu import FAMILIES
+from torchlass._menu import FAMILIES, HALVES
 
 DTYPES = [torch.float16, torch.bfloat16]
 SENTINEL = 777.0
@@ -75,7 +76,38 @@ def base_config(tiling):
     )
 
 
-MENU = [base_config(tiling) for tiling in FAMILIES["linear"].tilings]
+MENU = [base_config(tiling) for tiling in FAMILIES["linear"].tilings if tiling.dtypes == HALVES]
+
+
+@contextlib.contextmanager
+def precision(dtype):
+    """Allows TF32, or not, as the menu's name for a dtype says."""
+    torch.set_float32_matmul_precision("high" if dtype == "tfloat32" else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def check_matmul(
+    config,
+    m,
+    n,
+    k,
+    *,
+    dtype=torch.bfloat16,
+    majors=(True, True),
+    batch=(),
+    out_dtype=None,
+    **placement,
+):
+    a = embed(integers(*batch, m, k, dtype=dtype), transposed=not majors[0])
+    b = embed(integers(*batch, k, n, dtype=dtype), transposed=majors[1])
+    out = GuardedOutput((a.double() @ b.double()).to(out_dtype or dtype), **placement)
+    with torchlass.record() as calls:
+        torchlass.matmul(a, b, out=out.tensor, out_dtype=out_dtype, config=config)
+    assert [call.config for call in calls] == [config]
+    assert out.is_exact(), f"{config}: {batch} x {m} x {n} x {k}, K-major {majors}, {placement}"
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ H100 = Device(
     "H100", True, 132, ((132, 66, 39, 30, 22, 17, 15, 15), (264, 132, 79, 62, 47, 39, 32, 30))
 )
 A100 = Device("A100", False, 108, ((108,), (216,)))
+RTX_4090 = Device("RTX 4090", False, 128, ((128,), (256,)), fast_tensor_cores=False)
 BUILT = {
     name
     for (label, family), kernel, dtype in itertools.product(
@@ -41,8 +42,10 @@ def test_configs_survive_as_text():
 @pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
 def test_every_problem_gets_a_kernel_that_can_run_it(device):
     sizes = [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (64, 64, 2**20), (2**22, 50257, 768)]
-    for size, majors, aligned in itertools.product(sizes, ALL_MAJORS, [True, False]):
-        problem = Problem(1, 1, *size, *majors, aligned, aligned, aligned)
+    for dtype, size, majors, aligned in itertools.product(
+        [1, 2, 3], sizes, ALL_MAJORS, [True, False]
+    ):
+        problem = Problem(dtype, 1, *size, *majors, aligned, aligned, aligned)
         config = _cost_model.choose(problem, device)
         assert config == _cost_model.ranked(problem, device)[0]
         assert refusal(config, problem, device) is None
@@ -64,8 +67,9 @@ def test_every_problem_gets_a_kernel_that_can_run_it(device):
     ],
 )
 def test_every_fused_problem_gets_a_kernel_that_is_built(device, family, b_k_major):
-    for size in [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (8192, 14336, 4096)]:
-        problem = Problem(1, 1, *size, b_k_major=b_k_major, family=family)
+    sizes = [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (8192, 14336, 4096)]
+    for dtype, size in itertools.product([1, 2, 3], sizes):
+        problem = Problem(dtype, 1, *size, b_k_major=b_k_major, family=family)
         assert all(
             lower(config, problem, device).kernel in BUILT
             for config in _cost_model.ranked(problem, device)
@@ -86,3 +90,17 @@ def test_large_problems_get_large_tiles_and_no_split(device):
 def test_small_outputs_with_long_k_still_fill_the_gpu(device, size):
     config = _cost_model.choose(Problem(1, 1, *size), device)
     assert blocks(config, *size[:2]) >= device.sms // 3
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "schedule"),
+    [
+        (H100, "float32", "cooperative"),
+        (A100, "float32", "gather"),
+        (RTX_4090, "float32", "fma"),
+        (A100, "tfloat32", "gather"),
+    ],
+)
+def test_float32_takes_tensor_cores_only_where_they_win(device, dtype, schedule):
+    problem = Problem(DTYPES.index(dtype), 1, 4096, 4096, 4096)
+    assert _cost_model.choose(problem, device).schedule == schedule

@@ -124,7 +124,11 @@ def test_it_survives_pickling():
 def test_every_kind_of_input_on_every_tile(kernel, request):
     if kernel == "hopper":
         request.getfixturevalue("hopper")
-    configs = [base_config(t) for t in FAMILIES[EVERY_INPUT._family].tilings if t.kernel == kernel]
+    configs = [
+        base_config(t)
+        for t in FAMILIES[EVERY_INPUT._family].tilings
+        if t.kernel == kernel and "float16" in t.dtypes
+    ]
     for config in configs:
         for n, out_dtype in [(392, None), (203, None), (203, torch.float32)]:
             tensors = [

@@ -16,12 +16,13 @@ from checking import (
     embed,
     gradients,
     integers,
+    precision,
     preferring,
 )
 
 import torchlass
 from torchlass._activations import ACTIVATIONS
-from torchlass._menu import FAMILIES
+from torchlass._menu import FAMILIES, FLOATS
 
 
 @pytest.fixture(
@@ -130,7 +131,7 @@ def check_exact(function, op, tensors, **options):
         assert_exact(actual, exact)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("op", EAGER)
 def test_no_further_from_float64_than_eager(fused, op, activation, dtype):
@@ -328,6 +329,7 @@ FUSED_MENU = list(
         for name, family in FAMILIES.items()
         if name != "linear" and not name.startswith("custom")
         for t in family.tilings
+        if "float16" in t.dtypes
     )
 )
 
@@ -345,6 +347,34 @@ def test_every_fused_kernel(op, config, hopper):
     for variant, (m, n, k) in itertools.product(variants, [(2100, 2312, 264), (3, 333, 395)]):
         with preferring(variant.__eq__):
             check_exact(getattr(torchlass, op), op, sparse_integers(op, (m,), n, k, "cuda", 0.08))
+
+
+FUSED_FLOAT_MENU = dict.fromkeys(
+    (base_config(t), dtype)
+    for name in ("activation", "gated")
+    for t in FAMILIES[name].tilings
+    for dtype in FLOATS
+    if dtype in t.dtypes
+)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("config", "dtype"), FUSED_FLOAT_MENU, ids=str)
+def test_every_fused_float32_kernel(config, dtype, hopper):
+    variants = [
+        config,
+        replace(config, cluster=(2, 1)),
+        replace(config, split_k=3, reduction="cluster"),
+    ]
+    for variant, op, (m, n, k) in itertools.product(
+        variants, EAGER, [(1100, 1312, 264), (3, 333, 395)]
+    ):
+        tensors = [
+            t.detach().float().requires_grad_()
+            for t in sparse_integers(op, (m,), n, k, "cuda", 0.08)
+        ]
+        with precision(dtype), preferring(variant.__eq__):
+            check_exact(getattr(torchlass, op), op, tensors)
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Every kernel on the menu, forced in turn."""
+"""Every 16-bit kernel on the menu, forced in turn."""
 
 import itertools
 import random
@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from checking import (
     DTYPES,
     MENU,
-    GuardedOutput,
     assert_exact,
     assert_within_rounding,
+    check_matmul,
     embed,
     gradients,
     integers,
@@ -40,27 +40,6 @@ def can_run(config, m, n, k, majors=(True, True), batch=1):
 
 def layouts_for(config):
     return [majors for majors in ALL_MAJORS if can_run(config, 256, 256, 4096, majors)]
-
-
-def check_matmul(
-    config,
-    m,
-    n,
-    k,
-    *,
-    dtype=torch.bfloat16,
-    majors=(True, True),
-    batch=(),
-    out_dtype=None,
-    **placement,
-):
-    a = embed(integers(*batch, m, k, dtype=dtype), transposed=not majors[0])
-    b = embed(integers(*batch, k, n, dtype=dtype), transposed=majors[1])
-    out = GuardedOutput((a.double() @ b.double()).to(out_dtype or dtype), **placement)
-    with torchlass.record() as calls:
-        torchlass.matmul(a, b, out=out.tensor, out_dtype=out_dtype, config=config)
-    assert [call.config for call in calls] == [config]
-    assert out.is_exact(), f"{config}: {batch} x {m} x {n} x {k}, K-major {majors}, {placement}"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -28,7 +28,7 @@ def operands(backend, *shapes, dtype=torch.bfloat16):
     return [integers(*shape, dtype=dtype, device=backend.device, grad=True) for shape in shapes]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32], ids=str)
 @pytest.mark.parametrize(
     "shapes",
     [
@@ -113,10 +113,13 @@ STRIDED = {
 
 @pytest.mark.parametrize("restride", STRIDED.values(), ids=STRIDED)
 @pytest.mark.parametrize("size", [24, 1096])
-def test_any_strides_in_operands_and_gradient(backend, restride, size):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_any_strides_in_operands_and_gradient(backend, restride, size, dtype):
     if size > 100 and backend.device == "cpu":
         size = 40
-    x, weight, grad = (restride(integers(size, size, device=backend.device)) for _ in range(3))
+    x, weight, grad = (
+        restride(integers(size, size, dtype=dtype, device=backend.device)) for _ in range(3)
+    )
     x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
     y = backend.ops.linear(x, weight)
     dx, dw = gradients(y, (x, weight), grad)

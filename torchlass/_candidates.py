@@ -4,11 +4,16 @@ import functools
 from collections.abc import Iterator
 
 from ._config import Config
-from ._menu import FAMILIES, HopperTiling, Tiling
+from ._copies import Copy, copies, repacked_bytes
+from ._menu import FAMILIES, FLOAT32, FLOATS, HopperTiling, Tiling
 from ._problem import Device, Problem
 
 MAX_CLUSTER_SIZE = 8
 MAX_WORKSPACE_BYTES = 64 * 10**6
+# What float32 may take in scratch, as a multiple of its operands.
+MAX_FLOAT_SCRATCH = 1.5
+# Below this, a plain sum rounds so seldom that the tensor cores' truncation would stand out.
+MIN_DEPTH_IN_PIECES = 64
 # The run-time choices worth considering: cluster, split_k and reduction.
 VARIANTS = (
     *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]),
@@ -17,29 +22,31 @@ VARIANTS = (
     *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 16, 32, 64)),
 )
 
-_TILINGS = {
-    (t.kernel, t.tile, t.schedule, t.swap): t
-    for family in FAMILIES.values()
-    for t in family.tilings
-}
+
+def kernel_key(item: Config | Tiling) -> tuple[object, ...]:
+    """What tells one compiled kernel of a family from another."""
+    return item.kernel, item.tile, item.schedule, item.swap
 
 
-def find_tiling(config: Config, family: str) -> Tiling | None:
-    """The family's own tiling, since a portable one may be built for fewer majors."""
-    return _tilings_of(family).get((config.kernel, config.tile, config.schedule, config.swap))
-
-
-def tiling_of(config: Config) -> Tiling:
-    return _TILINGS[config.kernel, config.tile, config.schedule, config.swap]
-
-
-def is_on_menu(config: Config) -> bool:
-    return (config.kernel, config.tile, config.schedule, config.swap) in _TILINGS
+_TILINGS = {kernel_key(t): t for family in FAMILIES.values() for t in family.tilings}
 
 
 @functools.cache
 def _tilings_of(family: str) -> dict[tuple[object, ...], Tiling]:
-    return {(t.kernel, t.tile, t.schedule, t.swap): t for t in FAMILIES[family].tilings}
+    return {kernel_key(tiling): tiling for tiling in FAMILIES[family].tilings}
+
+
+def find_tiling(config: Config, family: str) -> Tiling | None:
+    """The family's own tiling, since a portable one may be built for fewer majors."""
+    return _tilings_of(family).get(kernel_key(config))
+
+
+def tiling_of(config: Config) -> Tiling:
+    return _TILINGS[kernel_key(config)]
+
+
+def is_on_menu(config: Config) -> bool:
+    return kernel_key(config) in _TILINGS
 
 
 def cluster_splits(config: Config) -> int:
@@ -75,7 +82,10 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
         return "the Hopper kernel needs k > 0"
     family, sharers = FAMILIES[problem.family], config.cluster[::-1]
     extents = config.tile[0], config.tile[1] // family.stacked
-    for extent, k_major, blocks in zip(extents, problem.majors, sharers, strict=True):
+    for extent, k_major, copy, blocks in zip(
+        extents, problem.majors, copies(config, problem), sharers, strict=True
+    ):
+        k_major |= copy >= Copy.FLOAT_ROWS
         if not k_major and extent % 16:
             return f"a tile side of {extent} needs an operand that is contiguous along k"
         rows = extent if k_major else tiling.depth
@@ -87,10 +97,15 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
             return "ping-pong cannot split k in a cluster"
         warps = 4 * tiling.consumers
         warp_bytes = 4 * tiling.rows * tiling.cols // warps
-        ring_bytes = tiling.stages(family) * tiling.stage_bytes
+        ring_bytes = tiling.stages(family, problem.dtype) * tiling.stage_bytes(problem.dtype)
         if -(-warps // splits) * (splits - 1) * warp_bytes > ring_bytes:
             return f"the sums of {splits} parts do not fit in this tile's shared memory"
     return None
+
+
+def _workspace_bytes(config: Config, problem: Problem) -> int:
+    slices = config.split_k // cluster_splits(config)
+    return (slices > 1) * 4 * slices * problem.batch * problem.m * (problem.n + -problem.n % 4)
 
 
 def refusal(config: Config, problem: Problem, device: Device) -> str | None:
@@ -98,6 +113,8 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
     tiling = find_tiling(config, problem.family)
     if tiling is None:
         return f"no kernel with that tile and schedule is built with the {problem.family} epilogue"
+    if problem.dtype not in tiling.dtypes:
+        return f"that tile is not built for {problem.dtype}"
     if config.reduction not in ("cluster", "workspace"):
         return "reduction must be 'cluster' or 'workspace'"
     size = cluster_size(config)
@@ -121,7 +138,22 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
     slices = config.split_k // cluster_splits(config)
     if slices > 1 and not FAMILIES[problem.family].is_linear:
         return "a fused epilogue cannot split k through a workspace"
-    workspace = 4 * slices * problem.batch * problem.m * (problem.n + -problem.n % 4)
-    if slices > 1 and workspace > MAX_WORKSPACE_BYTES:
+    if (workspace := _workspace_bytes(config, problem)) > MAX_WORKSPACE_BYTES:
         return f"its workspace of {workspace} bytes is over the limit of {MAX_WORKSPACE_BYTES}"
     return None
+
+
+def keeps_float_promises(config: Config, problem: Problem) -> bool:
+    """Whether it has float32's documented accuracy and scratch. Other configs must be forced."""
+    if problem.dtype not in FLOATS:
+        return True
+    if problem.dtype == FLOAT32 and config.schedule != "fma" and problem.k < MIN_DEPTH_IN_PIECES:
+        return False
+    family = FAMILIES[problem.family]
+    rows = problem.m * family.products, problem.n * family.products * family.stacked
+    repacked = sum(
+        count * repacked_bytes(copy, problem.k)
+        for count, copy in zip(rows, copies(config, problem), strict=True)
+    )
+    scratch = problem.batch * repacked + _workspace_bytes(config, problem)
+    return scratch <= MAX_FLOAT_SCRATCH * 4 * problem.batch * sum(rows) * problem.k

@@ -6,7 +6,16 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from ._menu import ALL_MAJORS, Family, HopperTiling, Majors, Tiling, kernel_name
+from ._menu import (
+    ALL_MAJORS,
+    Family,
+    HopperTiling,
+    Majors,
+    Tiling,
+    is_built_per_major,
+    kernel_dtype,
+    kernel_name,
+)
 
 NVCC_FLAGS = ["-std=c++20", "-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
 
@@ -46,12 +55,12 @@ def _shape(*sizes: int) -> str:
 
 
 def _config_struct(name: str, family: Family, tiling: Tiling, dtype: str, majors: Majors) -> str:
-    types = {"Element": dtype, "OutputOp": family.functor}
+    types = {"Element": kernel_dtype(tiling, dtype), "OutputOp": family.functor}
     values: dict[str, object] = {"kProducts": family.products}
     if isinstance(tiling, HopperTiling):
         types["Tile"] = _shape(tiling.rows, tiling.cols, tiling.depth)
         values |= {
-            "kStages": tiling.stages(family),
+            "kStages": tiling.stages(family, dtype),
             "kConsumers": tiling.consumers,
             "kBlocksPerSm": tiling.blocks_per_sm,
             "kPingPong": tiling.schedule == "pingpong",
@@ -59,8 +68,11 @@ def _config_struct(name: str, family: Family, tiling: Tiling, dtype: str, majors
         }
     else:
         types |= {"Tile": _shape(*tiling.tile), "Warps": _shape(*tiling.warps)}
-        major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
         values["kStages"] = tiling.stages
+        if not is_built_per_major(tiling):
+            values["kTensorCores"] = tiling.schedule != "fma"
+    if is_built_per_major(tiling):
+        major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
         values |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}
     lines = [f"  using {alias} = {value};" for alias, value in types.items()]
     for constant, value in values.items():
@@ -73,8 +85,8 @@ def kernel_structs(name: str, family: Family, kernel: str, dtype: str) -> dict[s
     """The config struct of each of a family's Hopper or portable kernels, by kernel name."""
     structs = {}
     for tiling in family.tilings:
-        if tiling.kernel == kernel:
-            for majors in ALL_MAJORS[:1] if isinstance(tiling, HopperTiling) else tiling.majors:
+        if tiling.kernel == kernel and dtype in tiling.dtypes:
+            for majors in tiling.majors if is_built_per_major(tiling) else ALL_MAJORS[:1]:
                 full_name = kernel_name(name, tiling, dtype, majors)
                 structs[full_name] = _config_struct(full_name, family, tiling, dtype, majors)
     return structs

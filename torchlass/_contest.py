@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ._candidates import kernel_key
 from ._config import Config
-from ._menu import FAMILIES
+from ._menu import FAMILIES, FLOATS
 from ._native import binding
 from ._problem import Problem
 from ._timing import Call, Stopwatch
@@ -19,7 +20,6 @@ ROTATION_BYTES = 200e6
 MAX_SETS = 48
 GRAPH_MICROSECONDS = 200
 FINALISTS = 12
-SOURCES = {"activation_gradient": 1, "gated_gradient": 2}
 
 
 def entrants(ranked: Sequence[Config], per_kernel: int, limit: int) -> list[Config]:
@@ -27,9 +27,8 @@ def entrants(ranked: Sequence[Config], per_kernel: int, limit: int) -> list[Conf
     taken: collections.Counter[object] = collections.Counter()
     chosen = []
     for config in ranked:
-        kernel = config.tile, config.schedule, config.swap
-        taken[kernel] += 1
-        if taken[kernel] <= per_kernel:
+        taken[kernel_key(config)] += 1
+        if taken[kernel_key(config)] <= per_kernel:
             chosen.append(config)
     return chosen[:limit]
 
@@ -38,7 +37,7 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
     """Sets of random tensors that lie like the problem's: its operands, then its sources."""
     # Its own generator leaves the user's random numbers alone.
     generator = torch.Generator("cuda")
-    dtype = getattr(torch, problem.dtype)
+    dtype = torch.float32 if problem.dtype in FLOATS else getattr(torch, problem.dtype)
 
     def normal(rows: int, cols: int) -> Tensor:
         return torch.randn(
@@ -60,7 +59,7 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
             operand(problem.n, problem.b_k_major, problem.b_aligned)
             for _ in range(family.products * family.stacked)
         ]
-        sources = [normal(problem.m, problem.n) for _ in range(SOURCES.get(problem.family, 0))]
+        sources = [normal(problem.m, problem.n) for _ in range(family.sources)]
         return [a[0], *b, *a[1:], *sources]
 
     first = one_set()
@@ -76,9 +75,10 @@ def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
         out_dtype = torch.float32 if problem.float_output else None
         return binding.matmul(tensors[0], tensors[1].mT, out_dtype, config)
     matrices = [tensor[0] for tensor in tensors]
-    count, family = len(tensors) - SOURCES.get(problem.family, 0), FAMILIES[problem.family]
+    family = FAMILIES[problem.family]
+    count = len(tensors) - family.sources
     # In training, which is where gradients have sources, every output is wanted.
-    outputs = family.buffers if problem.family in SOURCES else 1
+    outputs = family.buffers if family.sources else 1
     return torch.ops.torchlass.gemm_fused(
         problem.family,
         matrices[:count],

@@ -11,10 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from ._candidates import all_configs, cluster_size, cluster_splits, refusal, tiling_of
+from ._candidates import (
+    all_configs,
+    cluster_size,
+    cluster_splits,
+    keeps_float_promises,
+    refusal,
+    tiling_of,
+)
 from ._config import Config
+from ._copies import Copy, copies
 from ._cost_terms import DRAM_BYTES, features, functor_terms, physical_terms
-from ._menu import ELEMENT_BYTES, FAMILIES, Majors
+from ._menu import FAMILIES, FLOATS
 from ._problem import Device, Problem
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
@@ -23,10 +31,11 @@ ALIGN_LAUNCH_ELEMENTS = 1e6
 # Behind a different kernel, half-SM blocks may crowd into part of the chip, which slows a long
 # read. A sweep repeats one kernel, so the fit cannot see that.
 LONG_READ_ELEMENTS = 30e6
-CROWDING = 0.25 * ELEMENT_BYTES / DRAM_BYTES
+CROWDING = 0.5 / DRAM_BYTES
 
 
-def geometry(config: Config, device: Device) -> dict[str, float]:
+def geometry(config: Config, problem: Problem, device: Device) -> dict[str, float]:
+    copy_a, copy_b = copies(config, problem)
     blocks_per_sm = tiling_of(config).blocks_per_sm
     by_size = device.resident_clusters[blocks_per_sm - 1]
     return {
@@ -36,6 +45,8 @@ def geometry(config: Config, device: Device) -> dict[str, float]:
         "slices": config.split_k // cluster_splits(config),
         # Two blocks on one SM take turns, so they count as two waves.
         "per_wave": by_size[cluster_size(config) - 1] / blocks_per_sm,
+        "repacks_a": copy_a >= Copy.FLOAT_ROWS,
+        "repacks_b": copy_b >= Copy.FLOAT_ROWS,
     }
 
 
@@ -73,34 +84,40 @@ def estimate(c: Mapping[str, Any], size: Mapping[str, Any], ceil: Any = np.ceil)
     dram = size["inputs"] * c["read"] + contended * c["reread"] + size["outputs"] * c["write"]
     # A soft maximum: limits that are near each other also slow each other.
     slowest = (busiest_sm * busiest_sm**2 + whole_chip * whole_chip**2 + dram * dram**2) ** (1 / 3)
-    return c["launch"] + slowest + size["outputs"] * c["workspace"] + size["copied"] * c["align"]
+    copied = size["copied"] + size["a"] * c["repacks_a"] + size["b"] * c["repacks_b"]
+    return c["launch"] + slowest + size["outputs"] * c["workspace"] + copied * c["align"]
+
+
+def _kind_of(problem: Problem) -> Problem:
+    """The problem without what the columns do not depend on. Any size of output suits it."""
+    dtype_index = problem.dtype_index if problem.dtype in FLOATS else 0
+    depth = 2**20 * (problem.k > 0)
+    majors, aligned = problem.majors, (True, True, problem.out_aligned)
+    return Problem(dtype_index, 1, 1, 1, depth, *majors, *aligned, False, problem.family)
 
 
 @functools.cache
-def _table(
-    device: Device, family: str, majors: Majors, out_aligned: bool, has_k: bool
-) -> tuple[list[Config], dict[str, Any]]:
+def _table(device: Device, kind: Problem) -> tuple[list[Config], dict[str, Any]]:
     """The configs that suit a kind of problem, and their constants as columns."""
-    tiny_output = Problem(0, 1, 1, 1, 2**20 * has_k, *majors)._replace(family=family)
-    configs = [
-        config for config in all_configs(family) if refusal(config, tiny_output, device) is None
-    ]
+    configs = [c for c in all_configs(kind.family) if refusal(c, kind, device) is None]
     fitted = json.loads(WEIGHTS_FILE.read_bytes())
     names = {name: i for i, name in enumerate(fitted["weights"])}
     present = np.zeros((len(configs), len(names)))
     for row, config in enumerate(configs):
-        for name, value in features(config, majors, out_aligned).items():
+        for name, value in features(config, kind).items():
             if name in names:
                 present[row, names[name]] = value
     corrections = np.exp(present @ np.array(list(fitted["weights"].values())))
 
-    rows = [geometry(config, device) | physical_terms(config, device) for config in configs]
+    rows = [
+        geometry(config, kind, device) | physical_terms(config, kind, device) for config in configs
+    ]
     columns = {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
     for term, correction in zip(fitted["terms"], corrections.T, strict=True):
         columns[term] *= correction
     for term, extra in zip(
         ("launch", "epilogue"),
-        np.array([functor_terms(c, FAMILIES[family]) for c in configs]).T,
+        np.array([functor_terms(c, FAMILIES[kind.family]) for c in configs]).T,
         strict=True,
     ):
         columns[term] += extra
@@ -111,9 +128,7 @@ def _table(
 
 
 def _best_first(problem: Problem, device: Device) -> Iterator[Config]:
-    configs, columns = _table(
-        device, problem.family, problem.majors, problem.out_aligned, problem.k > 0
-    )
+    configs, columns = _table(device, _kind_of(problem))
     size = sizes(problem)
     times = estimate(columns, size)
     if size["inputs"] > LONG_READ_ELEMENTS:
@@ -122,8 +137,9 @@ def _best_first(problem: Problem, device: Device) -> Iterator[Config]:
     for _ in configs:
         best = times.argmin()
         times[best] = np.inf
-        if refusal(configs[best], problem, device) is None:
-            yield configs[best]
+        config = configs[best]
+        if refusal(config, problem, device) is None and keeps_float_promises(config, problem):
+            yield config
 
 
 def ranked(problem: Problem, device: Device) -> list[Config]:

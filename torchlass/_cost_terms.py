@@ -4,41 +4,61 @@ import math
 
 from ._candidates import cluster_size, cluster_splits, tiling_of
 from ._config import Config
-from ._menu import ELEMENT_BYTES, Family, HopperTiling, Majors
-from ._problem import Device
+from ._copies import Copy, copies
+from ._menu import FLOAT32, FLOATS, TFLOAT32, Family, HopperTiling, element_bytes, kernel_dtype
+from ._problem import Device, Problem
 
 # An H100's rates, per microsecond.
 SM_CLOCKS = 1800
 DRAM_BYTES = 3e6
-SM_FLOPS = {"multistage": 2.8e6, "gather": 0.4e6}
+SM_FLOPS = {"multistage": 2.8e6, "gather": 0.4e6, "fma": 0.3e6}
+FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.8e6}
 SM_LOAD_BYTES = 60e3
 SHORTEST_STEP = 0.12
+# What a float32 consumer does between its products, for each strip of 64 rows, in clocks.
+FLOAT_STRIP_CLOCKS = {FLOAT32: 500, TFLOAT32: 250}
+# Against their FMA units, a consumer card's tensor cores are this much slower.
+CONSUMER_HANDICAP = {FLOAT32: 4, TFLOAT32: 2}
 
 
-def physical_terms(config: Config, device: Device) -> dict[str, float]:
-    """Microseconds per unit of each kind of work. `_cost_model.estimate` counts the units."""
-    tiling = tiling_of(config)
-    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, float]:
+    """Microseconds to multiply one tile of K, and to feed it."""
+    tiling, (tile_m, tile_n, depth) = tiling_of(config), config.tile
     if isinstance(tiling, HopperTiling):
+        multiply = tile_m * tile_n / 32 * (3 if dtype == FLOAT32 else 1)
         # Shared memory moves a 128-byte row per clock, whether wgmma reads it or TMA writes it.
-        rows_moved = tiling.rows // 64 * (64 + tiling.cols) + tiling.rows + tiling.cols
-        multiply, feed = tile_m * tile_n / 32 / SM_CLOCKS, rows_moved / SM_CLOCKS
-    else:
-        multiply = 2 * tile_m * tile_n * depth / SM_FLOPS[config.schedule]
-        feed = ELEMENT_BYTES * (tile_m + tile_n) * depth / SM_LOAD_BYTES
+        feed: float = tiling.rows // 64 * (64 + tiling.cols) + tiling.rows + tiling.cols
+        if dtype in FLOATS:
+            serial = multiply + tiling.rows // 64 * FLOAT_STRIP_CLOCKS[dtype]
+            feed = max(feed, serial / tiling.consumers)
+        return multiply / SM_CLOCKS, feed / SM_CLOCKS
+    rate = SM_FLOPS[config.schedule]
+    if dtype in FLOATS and config.schedule == "gather":
+        rate = FLOAT_GATHER_FLOPS[dtype]
+        rate /= 1 if device.fast_tensor_cores else CONSUMER_HANDICAP[dtype]
+    loaded = element_bytes(dtype) * (tile_m + tile_n) * depth
+    return 2 * tile_m * tile_n * depth / rate, loaded / SM_LOAD_BYTES
+
+
+def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str, float]:
+    """Microseconds per unit of each kind of work. `_cost_model.estimate` counts the units."""
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    multiply, feed = _step_limits(config, problem.dtype, device)
+    size, needed = element_bytes(problem.dtype), copies(config, problem)
     share_of_chip = cluster_size(config) / device.sms
     slices = config.split_k // cluster_splits(config)
+    gathers = config.schedule in ("gather", "fma")
     return {
-        "launch": 2,
+        "launch": 2 + 2 * (max(needed) >= Copy.FLOAT_ROWS),
         "step": max(multiply, feed, SHORTEST_STEP),
-        "epilogue": tile_m * tile_n / 50e3,
+        "epilogue": size * tile_m * tile_n / 100e3,
         "power": share_of_chip * multiply,
-        "l2": share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * depth / 300e3,
-        "read": ELEMENT_BYTES / DRAM_BYTES,
-        "reread": 0.3 * ELEMENT_BYTES / DRAM_BYTES,
-        "write": ELEMENT_BYTES / DRAM_BYTES,
+        "l2": share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * size * depth / 600e3,
+        "read": size / DRAM_BYTES,
+        "reread": 0.3 * size / DRAM_BYTES,
+        "write": size / DRAM_BYTES,
         "workspace": (slices > 1) * slices * 4 / DRAM_BYTES,
-        "align": (config.schedule != "gather") * 2 * ELEMENT_BYTES / DRAM_BYTES,
+        "align": (not gathers) * 2 * size / DRAM_BYTES,
     }
 
 
@@ -49,7 +69,7 @@ def functor_terms(config: Config, family: Family) -> tuple[float, float]:
     return time * hidden, time * (1 - hidden)
 
 
-def features(config: Config, majors: Majors, out_aligned: bool) -> dict[str, float]:
+def features(config: Config, problem: Problem) -> dict[str, float]:
     """What a correction may depend on. Its logarithm is linear in these."""
     (tile_m, tile_n, _), (cluster_m, cluster_n) = config.tile, config.cluster
     area = tile_m * tile_n / 128**2
@@ -67,10 +87,13 @@ def features(config: Config, majors: Majors, out_aligned: bool) -> dict[str, flo
         found[config.reduction] = 1
         found[f"{config.reduction} log parts"] = math.log(config.split_k)
         found[f"{config.reduction} area"] = area
-    for extent, k_major in zip((tile_m, tile_n), majors, strict=True):
+    for extent, k_major in zip((tile_m, tile_n), problem.majors, strict=True):
         if not k_major:
             name = f"boxes of {min(extent & -extent, 64)}"
             found[name] = found.get(name, 0) + extent / (tile_m + tile_n)
-    if not out_aligned:
+    if not problem.out_aligned:
         found["ragged swap" if config.swap else "ragged"] = 1
+    if problem.dtype in FLOATS:
+        group = f"{config.kernel} {kernel_dtype(tiling_of(config), problem.dtype)}"
+        return {f"{name} of {group}": value for name, value in found.items()}
     return found

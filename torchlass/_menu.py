@@ -1,15 +1,22 @@
 """The kernels that are built. This list drives both the build and the choice of a config."""
 
 from dataclasses import dataclass, replace
+from typing import TypeGuard
 
-DTYPES = ("float16", "bfloat16")
-ELEMENT_BYTES = 2
+HALVES = ("float16", "bfloat16")
+# Both are float32 tensors. The second is for when torch's settings allow TF32.
+FLOATS = FLOAT32, TFLOAT32 = ("float32", "tfloat32")
+DTYPES = (*HALVES, *FLOATS)
 SM_SHARED_BYTES = 228 * 1024
 
 # Whether A and B are K-major.
 Majors = tuple[bool, bool]
 FORWARD, DGRAD = (True, True), (True, False)
 ALL_MAJORS: tuple[Majors, ...] = (FORWARD, DGRAD, (False, True), (False, False))
+
+
+def element_bytes(dtype: str) -> int:
+    return 4 if dtype in FLOATS else 2
 
 
 @dataclass(frozen=True)
@@ -20,9 +27,13 @@ class HopperTiling:
     rows: int  # wgmma's side of 64s
     cols: int  # wgmma's side of 8s
     swap: bool = False
+    dtypes: tuple[str, ...] = HALVES
 
     kernel = "hopper"
-    depth = 64
+
+    @property
+    def depth(self) -> int:
+        return 128 // element_bytes(self.dtypes[0])
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -40,30 +51,36 @@ class HopperTiling:
         # Half an SM leaves room for the next kernel to start prefetching.
         return 2 if self.schedule == "streaming" else 1
 
-    @property
-    def stage_bytes(self) -> int:
-        return (self.rows + self.cols) * self.depth * ELEMENT_BYTES
+    def stage_bytes(self, dtype: str) -> int:
+        # Three bfloat16 pieces take half as much room again as a float.
+        return 128 * self.rows + (192 if dtype == FLOAT32 else 128) * self.cols
 
-    def stages(self, family: "Family") -> int:
-        """As many as fit beside each warp's two epilogue slots."""
-        barriers_and_reserve = 2048
+    def _warp_staging_bytes(self, family: "Family", dtype: str) -> int:
+        if dtype in FLOATS:
+            return family.stacked * 16 * min(self.cols & -self.cols, 32) * 4
         # Wide subtiles let ping-pong hide its epilogue. Elsewhere, stages matter more.
         wide = family.buffers < 3 or (self.schedule == "pingpong" and family.stacked == 1)
         subtile_cols = min(self.cols & -self.cols, 32 if wide else 16)
-        staging = 4 * self.consumers * 2 * family.buffers * 16 * subtile_cols * ELEMENT_BYTES
+        return 2 * family.buffers * 16 * subtile_cols * 2
+
+    def stages(self, family: "Family", dtype: str) -> int:
+        """As many as fit beside the epilogue's buffers."""
+        barriers_and_reserve = 2048
+        staging = 4 * self.consumers * self._warp_staging_bytes(family, dtype)
         room = SM_SHARED_BYTES // self.blocks_per_sm - barriers_and_reserve - staging
-        return min(room // self.stage_bytes, 12)
+        return min(room // self.stage_bytes(dtype), 12)
 
 
 @dataclass(frozen=True)
 class PortableTiling:
-    """One portable kernel per dtype and pair of majors."""
+    """One portable kernel per dtype and, if that has 16 bits, per pair of majors."""
 
     schedule: str
     tile: tuple[int, int, int]
     warps: tuple[int, int, int]
     stages: int
     majors: tuple[Majors, ...] = ALL_MAJORS
+    dtypes: tuple[str, ...] = HALVES
 
     kernel = "portable"
     swap = False
@@ -79,6 +96,8 @@ class Family:
 
     functor: str
     tilings: tuple[Tiling, ...]
+    # Full tensors that it always reads.
+    sources: int = 0
     # Staging buffers per slot: the larger of the functor's sources and outputs.
     buffers: int = 1
     # Products summed into one accumulator, and products stacked side by side in one tile.
@@ -97,6 +116,18 @@ def _hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[
     return [HopperTiling(schedule, rows, cols, swap) for cols in widths]
 
 
+def _floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
+    """Pieces need two sets of accumulators, so only TF32 has the widest tile."""
+    return [
+        HopperTiling("cooperative", rows, cols, swap, FLOATS if cols <= 192 else (TFLOAT32,))
+        for cols in widths
+    ]
+
+
+def _fma(tile: tuple[int, int, int], warps: tuple[int, int, int], stages: int) -> PortableTiling:
+    return PortableTiling("fma", tile, warps, stages, dtypes=FLOATS)
+
+
 def _portable_large(*majors: Majors) -> PortableTiling:
     return PortableTiling("multistage", (128, 128, 32), (2, 2, 1), 4, majors)
 
@@ -105,6 +136,12 @@ def _portable_small(*majors: Majors) -> PortableTiling:
     return PortableTiling("multistage", (32, 32, 128), (1, 1, 4), 4, majors)
 
 
+_PORTABLE_FLOAT = (
+    PortableTiling("gather", (128, 128, 32), (2, 4, 1), 3, dtypes=FLOATS),
+    _fma((128, 128, 32), (2, 4, 1), 3),
+    _fma((32, 32, 128), (2, 1, 4), 3),
+)
+_FUSED_FLOAT = (*_floats(128, 128, 256), *_floats(128, 16, 128, swap=True), *_PORTABLE_FLOAT)
 _PLAIN = (
     *_hopper("cooperative", 192, 128, 192),
     *_hopper("cooperative", 128, 96, 112, 128, 192, 224, 256),
@@ -119,6 +156,12 @@ _PLAIN = (
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
     PortableTiling("gather", (64, 64, 32), (2, 2, 1), 3),
+    *_FUSED_FLOAT,
+    *_floats(128, 96, 192),
+    *_floats(128, 32, 64, 192, swap=True),
+    *_floats(64, 64),
+    _fma((64, 64, 32), (4, 2, 1), 3),
+    _fma((16, 16, 128), (1, 1, 8), 4),
 )
 # Only ping-pong can hide an epilogue that waits for its sources.
 _GATED_GRADIENT = (*_hopper("pingpong", 128, 128), *_hopper("cooperative", 64, 128))
@@ -132,6 +175,7 @@ _ACTIVATION = Family(
         *_hopper("streaming", 64, 16, 64, swap=True),
         _portable_large(FORWARD, DGRAD),
         _portable_small(FORWARD),
+        *_FUSED_FLOAT,
     ),
     buffers=2,
     cost=1.2,
@@ -140,11 +184,14 @@ _ACTIVATION = Family(
 # The binding names a problem's family, and gives it only the majors that are built here.
 FAMILIES = {
     "linear": Family("epilogue::LinearCombination", _PLAIN),
-    "pair": Family("epilogue::LinearCombination", (*_FUSED, _portable_large(DGRAD)), products=2),
+    "pair": Family(
+        "epilogue::LinearCombination", (*_FUSED, _portable_large(DGRAD), *_FUSED_FLOAT), products=2
+    ),
     "activation": _ACTIVATION,
     "activation_gradient": Family(
         "epilogue::ActivationGradient",
-        (*_GRADIENT, _portable_large(FORWARD, DGRAD)),
+        (*_GRADIENT, _portable_large(FORWARD, DGRAD), *_FUSED_FLOAT),
+        sources=1,
         buffers=2,
         cost=2.5,
     ),
@@ -155,13 +202,20 @@ FAMILIES = {
             *_hopper("streaming", 128, 16, 32, 64, swap=True),
             _portable_large(FORWARD),
             _portable_small(FORWARD),
+            *_floats(128, 128, 256),
+            *_floats(256, 16, 64, swap=True),
+            *_PORTABLE_FLOAT,
         ),
         buffers=3,
         stacked=2,
         cost=1.2,
     ),
     "gated_gradient": Family(
-        "epilogue::GatedGradient", (*_GATED_GRADIENT, _portable_large(DGRAD)), buffers=3, cost=4
+        "epilogue::GatedGradient",
+        (*_GATED_GRADIENT, _portable_large(DGRAD), *_FUSED_FLOAT),
+        sources=2,
+        buffers=3,
+        cost=4,
     ),
 }
 
@@ -173,10 +227,20 @@ def custom_family(functor: str, buffers: int) -> Family:
     return replace(_ACTIVATION, functor=functor, buffers=buffers)
 
 
+def is_built_per_major(tiling: Tiling) -> TypeGuard[PortableTiling]:
+    return isinstance(tiling, PortableTiling) and tiling.dtypes == HALVES
+
+
+def kernel_dtype(tiling: Tiling, dtype: str) -> str:
+    """FMA units have no TF32, so one kernel serves both precisions."""
+    return FLOAT32 if tiling.schedule == "fma" else dtype
+
+
 def kernel_name(family: str, tiling: Tiling, dtype: str, majors: Majors) -> str:
+    dtype = kernel_dtype(tiling, dtype)
     parts = [tiling.kernel, family, dtype, "x".join(map(str, tiling.tile)), tiling.schedule]
     if tiling.swap:
         parts.append("swap")
-    if isinstance(tiling, PortableTiling):
+    if is_built_per_major(tiling):
         parts += ["k" if k_major else "mn" for k_major in majors]
     return "_".join(parts)

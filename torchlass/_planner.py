@@ -8,11 +8,13 @@ import torch
 from . import _cost_model, _epilogue_build
 from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, refusal, tiling_of
 from ._config import Config, parse_config
-from ._menu import CUSTOM_PREFIX, DTYPES, ELEMENT_BYTES, FAMILIES, FORWARD, kernel_name
+from ._copies import Copy, copies
+from ._menu import CUSTOM_PREFIX, DTYPES, FAMILIES, FORWARD, element_bytes, kernel_name
 from ._native import binding
 from ._problem import Device, Problem
 from ._tuning import tuned_config
 
+DATA_CENTRE_CAPABILITIES = {(8, 0), (9, 0), (10, 0), (10, 3)}
 SQUARE_WAVE_SIDE = 2048
 BAND_BYTES = 12 * 2**20
 # A prefetch holds up the block's TMA like a load, so only the first few stages pay.
@@ -31,7 +33,7 @@ class Plan(NamedTuple):
 
     config: str
     kernel: str
-    needs_aligned_operands: bool
+    copies: tuple[Copy, Copy]
     cluster: tuple[int, int]
     cluster_splits: int
     slices: int
@@ -47,7 +49,8 @@ class Plan(NamedTuple):
 def describe_device(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
     sms = properties.multi_processor_count
-    is_hopper = (properties.major, properties.minor) == (9, 0)
+    capability = properties.major, properties.minor
+    is_hopper = capability == (9, 0)
 
     def resident(blocks_per_sm: int) -> tuple[int, ...]:
         if not is_hopper:
@@ -58,14 +61,20 @@ def describe_device(index: int) -> Device:
         return tuple(binding.resident_clusters(name, index, size) for size in sizes)
 
     with torch.cuda.device(index):
-        return Device(properties.name, is_hopper, sms, (resident(1), resident(2)))
+        return Device(
+            properties.name,
+            is_hopper,
+            sms,
+            (resident(1), resident(2)),
+            capability in DATA_CENTRE_CAPABILITIES,
+        )
 
 
-def _bands(clusters: tuple[int, int], sides: tuple[int, int], k: int) -> tuple[int, bool]:
+def _bands(clusters: tuple[int, int], sides: tuple[int, int], row_bytes: int) -> tuple[int, bool]:
     """Cuts the output's shorter side into equal bands, whose operand rows stay in L2."""
     column_bands = clusters[1] * sides[1] < clusters[0] * sides[0]
     across, side = clusters[column_bands], sides[column_bands]
-    width = max(SQUARE_WAVE_SIDE, BAND_BYTES // (ELEMENT_BYTES * max(k, 1)))
+    width = max(SQUARE_WAVE_SIDE, BAND_BYTES // max(row_bytes, 1))
     return -(-across // max(1, round(across * side / width))), column_bands
 
 
@@ -73,20 +82,19 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     family, tiling, splits = FAMILIES[problem.family], tiling_of(config), cluster_splits(config)
     n, k = problem.n * family.stacked, problem.k * family.products
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    size = element_bytes(problem.dtype)
     sides = tile_m * cluster_m, tile_n * cluster_n
     clusters = -(-problem.m // sides[0]), -(-n // sides[1])
-    band, column_bands = _bands(clusters, sides, k)
+    band, column_bands = _bands(clusters, sides, size * k)
     steps = k // (depth * config.split_k)
     waves = problem.batch * clusters[0] * clusters[1] * cluster_m * cluster_n / device.sms
 
     # An operand that only one cluster reads comes from DRAM, and is not needed again.
-    streamed = Caching(
-        min(PREFETCH_BYTES // (ELEMENT_BYTES * depth * (tile_m + tile_n)), steps // 4), True
-    )
+    streamed = Caching(min(PREFETCH_BYTES // (size * depth * (tile_m + tile_n)), steps // 4), True)
     return Plan(
         config=str(config),
         kernel=kernel_name(problem.family, tiling, problem.dtype, problem.majors),
-        needs_aligned_operands=config.schedule != "gather",
+        copies=copies(config, problem),
         cluster=config.cluster,
         cluster_splits=splits,
         slices=config.split_k // splits,

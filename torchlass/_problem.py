@@ -37,3 +37,5 @@ class Device(NamedTuple):
     # Clusters of each size from 1 up that fit at once, with one and with two blocks per SM. It
     # depends on how the chip's SMs are grouped.
     resident_clusters: tuple[tuple[int, ...], tuple[int, ...]]
+    # Whether six bfloat16 products are quicker than one FMA, as they are not on consumer cards.
+    fast_tensor_cores: bool = True

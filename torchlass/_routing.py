@@ -14,7 +14,7 @@ from . import _flags, _record
 from ._native import unavailable_reason
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
-_KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16})
+_KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _has_tensor_cores: dict[int, bool] = {}
 
 

@@ -2,6 +2,7 @@
 #include "tile_counters.h"
 #include "torchlass/epilogue/functors.h"
 #include "torchlass/gemm/aligner.h"
+#include "torchlass/gemm/repacker.h"
 #include "torchlass/gemm/slice_reducer.h"
 
 namespace torchlass::runtime {
@@ -46,7 +47,9 @@ void reduce(const float* partials, int parts, DType dtype, const epilogue::Argum
     return args.float_output ? gemm::launch_slice_reducer<OutputOp, Element, float>
                              : gemm::launch_slice_reducer<OutputOp, Element, Element>;
   };
-  const auto launch = dtype == DType::kFloat16 ? launcher(float16{}) : launcher(bfloat16{});
+  const auto launch = dtype == DType::kFloat16    ? launcher(float16{})
+                      : dtype == DType::kBFloat16 ? launcher(bfloat16{})
+                                                  : launcher(float32{});
   launch(partials, parts, args, has_dependent_launch(stream), stream.handle);
 }
 
@@ -82,6 +85,19 @@ void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* works
     total.outputs[0] = {args.sums.destination, {0, 0, 1}};
     reduce(sum_slices, sums.parts, dtype, total, stream);
   }
+}
+
+int64_t repacked_row_bytes(int depth, bool in_pieces) {
+  return round_up<int64_t>(depth, gemm::kFloatDepth) *
+         (in_pieces ? kPieces * sizeof(bfloat16) : sizeof(float));
+}
+
+void repack(const TensorView<const void>& from, void* to, bool in_pieces, Stream stream) {
+  bind_context(stream);
+  const int64_t row = repacked_row_bytes(from.extent.col, in_pieces);
+  gemm::launch_repacker(from.as<const float>(),
+                        {static_cast<char*>(to), {from.extent.row * row, row, 1}}, in_pieces,
+                        stream.handle);
 }
 
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream) {

@@ -10,7 +10,8 @@
 #pragma GCC visibility push(default)
 namespace torchlass::runtime {
 
-enum class DType { kFloat16, kBFloat16 };
+// In the order of the menu's DTYPES.
+enum class DType { kFloat16, kBFloat16, kFloat32, kTFloat32 };
 
 struct Stream {
   int device;
@@ -37,6 +38,10 @@ size_t workspace_bytes(const Plan& plan, const gemm::Arguments& args);
 
 void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* workspace,
          Stream stream);
+
+// Copies a float32 operand, MN by K, to K-major rows of `repacked_row_bytes`. Hopper only.
+int64_t repacked_row_bytes(int depth, bool in_pieces);
+void repack(const TensorView<const void>& from, void* to, bool in_pieces, Stream stream);
 
 // Copies 16-bit elements. The rows of `to` are aligned, and have room for whole 16-byte chunks.
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream);

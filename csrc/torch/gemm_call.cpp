@@ -36,11 +36,12 @@ gemm::Operand as_major(TensorView<const void> view, Major major) {
   return {view.transposed_if(major == Major::kMN), major};
 }
 
-gemm::Operand classify(const TensorView<const void>& view, std::optional<Major> required) {
+gemm::Operand classify(const TensorView<const void>& view, std::optional<Major> required,
+                       int element_bytes) {
   if (required) return as_major(view, *required);
   const gemm::Operand by_k = as_major(view, Major::kK), by_mn = as_major(view, Major::kMN);
-  if (is_aligned(by_k)) return by_k;
-  if (is_aligned(by_mn) && view.extent.row > 1) return by_mn;
+  if (is_aligned(by_k, element_bytes)) return by_k;
+  if (is_aligned(by_mn, element_bytes) && view.extent.row > 1) return by_mn;
   const bool k_is_nearer = view.extent.col > 1 && view.ref.stride.col <= view.ref.stride.row;
   return view.extent.row == 1 || k_is_nearer ? by_k : by_mn;
 }
@@ -55,10 +56,10 @@ TensorView<const void> matrix_view(const at::Tensor& tensor) {
           batches};
 }
 
-bool is_aligned(const gemm::Operand& operand) {
+bool is_aligned(const gemm::Operand& operand, int element_bytes) {
   const auto stored = operand.view.transposed_if(operand.major == Major::kMN);
-  return stored.extent.row == 0 ||
-         (stored.ref.rows_aligned_to(8, 2) && stored.ref.stride.row >= stored.extent.col);
+  return stored.extent.row == 0 || (stored.ref.rows_aligned_to(16 / element_bytes, element_bytes) &&
+                                    stored.ref.stride.row >= stored.extent.col);
 }
 
 LoweredCall lower(const GemmCall& call) {
@@ -66,11 +67,13 @@ LoweredCall lower(const GemmCall& call) {
   const auto view = [&](const at::Tensor& tensor) {
     return call.b.dim() == 3 ? matrix_view(tensor) : folded_view(tensor, lowered.copies);
   };
+  const int bytes = call.a.element_size();
   gemm::Arguments& args = lowered.args;
-  args.a = classify(view(call.a), call.family.major_a);
-  args.b = classify(matrix_view(call.b), call.family.major_b);
-  if (call.second_a.defined()) args.second_a = classify(view(call.second_a), args.a.major);
-  if (call.second_b.defined()) args.second_b = classify(matrix_view(call.second_b), args.b.major);
+  args.a = classify(view(call.a), call.family.major_a, bytes);
+  args.b = classify(matrix_view(call.b), call.family.major_b, bytes);
+  if (call.second_a.defined()) args.second_a = classify(view(call.second_a), args.a.major, bytes);
+  if (call.second_b.defined())
+    args.second_b = classify(matrix_view(call.second_b), args.b.major, bytes);
   if (call.sums.defined())
     args.sums = {call.sums.mutable_data_ptr(), call.sums.scalar_type() == at::kFloat,
                  call.sums_of_b};

@@ -53,7 +53,7 @@ struct LoweredCall {
 LoweredCall lower(const GemmCall& call);
 
 // Whether TMA and cp.async can read the operand as it lies. An absent one counts as aligned.
-bool is_aligned(const gemm::Operand& operand);
+bool is_aligned(const gemm::Operand& operand, int element_bytes);
 
 // The row stride of an aligned copy. Long rows start on whole cache lines.
 inline int64_t aligned_stride(int64_t cols) { return round_up<int64_t>(cols, cols > 64 ? 64 : 8); }

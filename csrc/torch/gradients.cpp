@@ -29,6 +29,8 @@ at::Tensor with_rows_of(const at::Tensor& like, const at::Tensor& matrix) {
 }
 
 at::Tensor aligned_for_sharing(const at::Tensor& matrix) {
+  // What a float32 GEMM copies, if anything, depends on its config.
+  if (!is_sixteen_bits(matrix.scalar_type())) return matrix;
   if (!matrix.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
       matrix.storage_offset() % 8 != 0) {
     return ops::align(matrix);
@@ -64,10 +66,10 @@ LinearBackward::Gradients LinearBackward::run() const {
     const at::Tensor rows = batched ? x : as_matrix(x);
     const at::Tensor &left = weight_is_transposed ? rows : dy,
                      &right = weight_is_transposed ? dy : rows;
-    // The GEMM can sum dy on its way, unless that is rounded, must be differentiable, or never
+    // A 16-bit GEMM can sum dy on its way, unless that is rounded, must be differentiable, or never
     // runs.
-    if (for_bias.needed && grad.scalar_type() == dtype && !at::GradMode::is_enabled() && !batched &&
-        TORCH_GUARD_OR_TRUE(rows.sym_size(-1).sym_ne(0))) {
+    if (for_bias.needed && is_sixteen_bits(grad.scalar_type()) && !at::GradMode::is_enabled() &&
+        !batched && TORCH_GUARD_OR_TRUE(rows.sym_size(-1).sym_ne(0))) {
       std::tie(result.weight, result.bias) = ops::gemm_with_sums(
           left, right, weight_is_transposed, alpha, for_weight.as_float, for_bias.as_float, config);
     } else {

@@ -15,11 +15,11 @@ ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest co
   using Pair = std::pair<int, int>;
   using Caching = std::pair<int, bool>;
   // The fields of Python's Plan.
-  using Plan = std::tuple<std::string, std::string, bool, Pair, int, int, int, bool, Caching,
+  using Plan = std::tuple<std::string, std::string, Pair, Pair, int, int, int, bool, Caching,
                           Caching, int, bool>;
 
   const py::gil_scoped_acquire gil;
-  const auto [text, kernel, aligned, cluster, cluster_splits, slices, band, column_bands, a, b,
+  const auto [text, kernel, copies, cluster, cluster_splits, slices, band, column_bands, a, b,
               admit_next_steps, dynamic_tiles] =
       py::module_::import("torchlass._planner")
           .attr("plan")(device, problem, config.text, config.required)
@@ -32,7 +32,8 @@ ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest co
                                 {a.first, a.second},
                                 {b.first, b.second},
                                 admit_next_steps};
-  return {runtime::make_plan(kernel, device, schedule, dynamic_tiles), aligned, text};
+  return {runtime::make_plan(kernel, device, schedule, dynamic_tiles), Copy{copies.first},
+          Copy{copies.second}, text};
 }
 
 void observe_in_python(const Problem& problem, const ChosenPlan& plan) {

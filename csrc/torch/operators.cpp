@@ -16,7 +16,8 @@ struct Addend {
   Addend() = default;
   Addend(const char* name, const at::Tensor& tensor, const at::Tensor& a, const at::Tensor& b,
          double beta, bool float_output) {
-    const bool is_float = float_output && tensor.scalar_type() == at::kFloat;
+    const bool is_float =
+        float_output && tensor.scalar_type() == at::kFloat && a.scalar_type() != at::kFloat;
     check_same_device(name, tensor, a);
     if (!is_float) check_dtype(name, tensor, a.scalar_type());
     if (tensor.dim() == 1 && tensor.sym_size(0) == b.sym_size(0) && beta == 1 && !is_float) {

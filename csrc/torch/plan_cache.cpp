@@ -1,5 +1,6 @@
 #include "plan_cache.h"
 
+#include <ATen/Context.h>
 #include <c10/util/hash.h>
 
 #include <atomic>
@@ -24,20 +25,31 @@ std::shared_ptr<const ChosenPlan> cached(const Key& key) {
   return found == plans.end() ? nullptr : found->second;
 }
 
+// Like torch, each GEMM follows the precision that is set when it runs.
+runtime::DType kernel_dtype(const at::Tensor& operand) {
+  if (operand.scalar_type() == at::kHalf) return runtime::DType::kFloat16;
+  if (operand.scalar_type() == at::kBFloat16) return runtime::DType::kBFloat16;
+  const auto precision =
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  return precision == at::Float32Precision::TF32 ? runtime::DType::kTFloat32
+                                                 : runtime::DType::kFloat32;
+}
+
 }  // namespace
 
 Problem describe(const GemmCall& call, const gemm::Arguments& args) {
   const epilogue::Arguments& io = args.epilogue;
-  return {call.a.scalar_type() == at::kBFloat16,
+  const int bytes = call.a.element_size();
+  return {static_cast<int>(kernel_dtype(call.a)),
           io.batches,
           io.extent.row,
           io.extent.col,
           args.depth(),
           args.a.major == Major::kK,
           args.b.major == Major::kK,
-          is_aligned(args.a) && is_aligned(args.second_a),
-          is_aligned(args.b) && is_aligned(args.second_b),
-          io.extent.col % 8 == 0 && io.outputs[0].rows_aligned_to(8, 2),
+          is_aligned(args.a, bytes) && is_aligned(args.second_a, bytes),
+          is_aligned(args.b, bytes) && is_aligned(args.second_b, bytes),
+          bytes == 4 || (io.extent.col % 8 == 0 && io.outputs[0].rows_aligned_to(8, 2)),
           io.float_output,
           std::string(call.family.name)};
 }

@@ -17,9 +17,12 @@ using Problem =
 
 Problem describe(const GemmCall& call, const gemm::Arguments& args);
 
+// What the kernel needs done to an operand first. See Python's Copy.
+enum class Copy { kNone, kAlign, kFloatRows, kPieces };
+
 struct ChosenPlan {
   runtime::Plan plan;
-  bool needs_aligned_operands;
+  Copy copy_a, copy_b;
   std::string config;
 };
 

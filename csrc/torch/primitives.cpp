@@ -14,13 +14,14 @@ namespace torchlass::binding {
 namespace {
 
 void check_sixteen_bits(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16,
-              "torchlass: the kernels take float16 and bfloat16, got ", tensor.scalar_type());
+  TORCH_CHECK(is_sixteen_bits(tensor.scalar_type()),
+              "torchlass: this operator takes float16 and bfloat16, got ", tensor.scalar_type());
 }
 
 void check(const GemmCall& call) {
   const at::Tensor &a = call.a, &b = call.b, &out = call.outputs[0];
-  check_sixteen_bits(a);
+  TORCH_CHECK(is_sixteen_bits(a.scalar_type()) || a.scalar_type() == at::kFloat,
+              "torchlass: the kernels take float16, bfloat16 and float32, got ", a.scalar_type());
   for (const auto& [second, first] : {std::tie(call.second_a, a), std::tie(call.second_b, b)}) {
     if (!second.defined()) continue;
     check_like_input("a second operand", second, a);
@@ -151,6 +152,7 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
                                                          bool sums_of_right, double alpha,
                                                          bool float_output, bool float_sums,
                                                          std::string_view config) {
+  check_sixteen_bits(left);
   check_matrix("left", left);
   check_matrix("right", right);
   TORCH_CHECK(TORCH_GUARD_OR_TRUE((sums_of_right ? left : right).sym_size(1).sym_ne(0)),

@@ -13,6 +13,10 @@ using OptionalTensor = std::optional<at::Tensor>;
 
 inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 
+inline bool is_sixteen_bits(at::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16;
+}
+
 // Calls the operator `name`, which has the signature of `kKernel`, through the dispatcher.
 template <auto kKernel>
 struct Operator;

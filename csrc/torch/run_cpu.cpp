@@ -14,6 +14,7 @@ void run_reference(const GemmCall& call) {
     lowered.args.epilogue.float_output ? reference::gemm<OutputOp, Element, float>(lowered.args)
                                        : reference::gemm<OutputOp, Element, Element>(lowered.args);
   };
+  if (call.a.scalar_type() == at::kFloat) return run(float32{});
   call.a.scalar_type() == at::kHalf ? run(float16{}) : run(bfloat16{});
 }
 

@@ -30,6 +30,20 @@ c10::DataPtr replace_with_aligned_copy(gemm::Operand& operand, runtime::Stream s
   return copy;
 }
 
+c10::DataPtr replace_with_repacked_copy(gemm::Operand& operand, bool in_pieces,
+                                        runtime::Stream stream) {
+  TensorView<const void> from = operand.view;
+  if (from.ref.stride.batch == 0) from.batches = 1;
+  const int64_t row_bytes = runtime::repacked_row_bytes(from.extent.col, in_pieces);
+  const int64_t row = row_bytes / (in_pieces ? sizeof(bfloat16) : sizeof(float));
+
+  c10::DataPtr copy = scratch(row_bytes * from.extent.row * from.batches);
+  runtime::repack(from, copy.get(), in_pieces, stream);
+  operand.view.ref = {copy.get(), {from.batches > 1 ? row * from.extent.row : 0, row, 1}};
+  operand.major = Major::kK;
+  return copy;
+}
+
 }  // namespace
 
 void run_on_cuda(const GemmCall& call) {
@@ -37,18 +51,23 @@ void run_on_cuda(const GemmCall& call) {
   const runtime::Stream stream = current_stream(call.a);
   LoweredCall lowered = lower(call);
   gemm::Arguments& args = lowered.args;
-  const auto chosen = find_plan(stream.device, describe(call, args), call.config);
+  const Problem problem = describe(call, args);
+  const auto chosen = find_plan(stream.device, problem, call.config);
 
   std::vector<c10::DataPtr> copies;
-  for (gemm::Operand* operand : {&args.a, &args.b, &args.second_a, &args.second_b}) {
-    if (chosen->needs_aligned_operands && !is_aligned(*operand))
-      copies.push_back(replace_with_aligned_copy(*operand, stream));
-  }
+  const auto prepare = [&](gemm::Operand& operand, Copy copy) {
+    if (copy == Copy::kNone || !operand.view.ref) return;
+    if (copy != Copy::kAlign) {
+      copies.push_back(replace_with_repacked_copy(operand, copy == Copy::kPieces, stream));
+    } else if (!is_aligned(operand, sizeof(uint16_t))) {
+      copies.push_back(replace_with_aligned_copy(operand, stream));
+    }
+  };
+  prepare(args.a, chosen->copy_a), prepare(args.second_a, chosen->copy_a);
+  prepare(args.b, chosen->copy_b), prepare(args.second_b, chosen->copy_b);
   c10::DataPtr workspace;
   if (const size_t bytes = runtime::workspace_bytes(chosen->plan, args)) workspace = scratch(bytes);
-  const auto dtype =
-      call.a.scalar_type() == at::kHalf ? runtime::DType::kFloat16 : runtime::DType::kBFloat16;
-  runtime::run(chosen->plan, dtype, args, workspace.get(), stream);
+  runtime::run(chosen->plan, runtime::DType{std::get<0>(problem)}, args, workspace.get(), stream);
 }
 
 void align_on_cuda(const at::Tensor& from, const at::Tensor& to) {

@@ -19,6 +19,13 @@ TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
       : "memory");
 }
 
+TORCHLASS_DEVICE void cp_async(float* shared, const float* global, int bytes) {
+  asm volatile(
+      "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes)
+      : "memory");
+}
+
 TORCHLASS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

@@ -30,7 +30,14 @@ TORCHLASS_DEVICE void pin_registers(Array<float, kCount>& registers) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-// D = A * B (+ D) on a 64 x kN x 16 tile.
+// Likewise, operands in registers must be complete before the fence.
+template <int kCount>
+TORCHLASS_DEVICE void pin_registers(Array<uint32_t, kCount>& registers) {
+  TORCHLASS_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+// D = A * B (+ D) on a tile of 64 x kN x 32 bytes. With A in registers, B is K-major.
 template <class Element, int kN>
 struct Wgmma;
 
@@ -56,7 +63,7 @@ struct Wgmma;
 #define TORCHLASS_REG_NAME(i) ",%" #i
 #define TORCHLASS_REG_OPERAND(i) , "+f"(d[i])
 
-#define TORCHLASS_WGMMA_ASM(n, type, a_at, b_at, accumulate_at, a_major_at, b_major_at)         \
+#define TORCHLASS_WGMMA_ASM(n, type, a_at, b_at, accumulate_at, a_major_at, b_major_at, unused) \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #accumulate_at ", 0;"                         \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                  \
                " {%0" TORCHLASS_REGS_##n(TORCHLASS_REG_NAME) "}, %" #a_at ", %" #b_at           \
@@ -65,11 +72,19 @@ struct Wgmma;
                : "l"(a), "l"(b), "r"(int{accumulate}),                                          \
                  "n"(int{kMajorA == Major::kMN}), "n"(int{kMajorB == Major::kMN}))
 
-// The arguments after n number the five operands that follow the accumulators.
+#define TORCHLASS_WGMMA_FROM_REGISTERS(n, kind, b_major, a0, a1, a2, a3, b_at, accumulate_at)   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #accumulate_at ", 0;"                         \
+               "wgmma.mma_async.sync.aligned.m64n" #n kind                                      \
+               " {%0" TORCHLASS_REGS_##n(TORCHLASS_REG_NAME) "},"                               \
+               " {%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}, %" #b_at ", p, 1, 1" b_major "; }"      \
+               : "+f"(d[0]) TORCHLASS_REGS_##n(TORCHLASS_REG_OPERAND)                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}))
+
+// The arguments after n number the six operands that follow the accumulators.
 #define TORCHLASS_WGMMA(n, ...)                                                                 \
   template <class Element>                                                                      \
   struct Wgmma<Element, n> {                                                                    \
-    using WarpShape = Shape<16, n, 16>;                                                         \
+    using WarpShape = Shape<16, n, 32 / sizeof(Element)>;                                       \
     template <Major kMajorA, Major kMajorB>                                                     \
     static TORCHLASS_DEVICE void mma(float* d, uint64_t a, uint64_t b, bool accumulate) {       \
       if constexpr (std::is_same_v<Element, float16>) {                                         \
@@ -78,25 +93,34 @@ struct Wgmma;
         TORCHLASS_WGMMA_ASM(n, "bf16", __VA_ARGS__);                                            \
       }                                                                                         \
     }                                                                                           \
+    static TORCHLASS_DEVICE void mma_from_registers(float* d, const uint32_t* a, uint64_t b,    \
+                                                    bool accumulate) {                          \
+      if constexpr (std::is_same_v<Element, tfloat32>) {                                        \
+        TORCHLASS_WGMMA_FROM_REGISTERS(n, "k8.f32.tf32.tf32", "", __VA_ARGS__);                 \
+      } else {                                                                                  \
+        static_assert(std::is_same_v<Element, bfloat16>);                                       \
+        TORCHLASS_WGMMA_FROM_REGISTERS(n, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__);             \
+      }                                                                                         \
+    }                                                                                           \
   };
 
-TORCHLASS_WGMMA(8, 4, 5, 6, 7, 8)
-TORCHLASS_WGMMA(16, 8, 9, 10, 11, 12)
-TORCHLASS_WGMMA(32, 16, 17, 18, 19, 20)
-TORCHLASS_WGMMA(48, 24, 25, 26, 27, 28)
-TORCHLASS_WGMMA(64, 32, 33, 34, 35, 36)
-TORCHLASS_WGMMA(80, 40, 41, 42, 43, 44)
-TORCHLASS_WGMMA(96, 48, 49, 50, 51, 52)
-TORCHLASS_WGMMA(112, 56, 57, 58, 59, 60)
-TORCHLASS_WGMMA(128, 64, 65, 66, 67, 68)
-TORCHLASS_WGMMA(144, 72, 73, 74, 75, 76)
-TORCHLASS_WGMMA(160, 80, 81, 82, 83, 84)
-TORCHLASS_WGMMA(176, 88, 89, 90, 91, 92)
-TORCHLASS_WGMMA(192, 96, 97, 98, 99, 100)
-TORCHLASS_WGMMA(208, 104, 105, 106, 107, 108)
-TORCHLASS_WGMMA(224, 112, 113, 114, 115, 116)
-TORCHLASS_WGMMA(240, 120, 121, 122, 123, 124)
-TORCHLASS_WGMMA(256, 128, 129, 130, 131, 132)
+TORCHLASS_WGMMA(8, 4, 5, 6, 7, 8, 9)
+TORCHLASS_WGMMA(16, 8, 9, 10, 11, 12, 13)
+TORCHLASS_WGMMA(32, 16, 17, 18, 19, 20, 21)
+TORCHLASS_WGMMA(48, 24, 25, 26, 27, 28, 29)
+TORCHLASS_WGMMA(64, 32, 33, 34, 35, 36, 37)
+TORCHLASS_WGMMA(80, 40, 41, 42, 43, 44, 45)
+TORCHLASS_WGMMA(96, 48, 49, 50, 51, 52, 53)
+TORCHLASS_WGMMA(112, 56, 57, 58, 59, 60, 61)
+TORCHLASS_WGMMA(128, 64, 65, 66, 67, 68, 69)
+TORCHLASS_WGMMA(144, 72, 73, 74, 75, 76, 77)
+TORCHLASS_WGMMA(160, 80, 81, 82, 83, 84, 85)
+TORCHLASS_WGMMA(176, 88, 89, 90, 91, 92, 93)
+TORCHLASS_WGMMA(192, 96, 97, 98, 99, 100, 101)
+TORCHLASS_WGMMA(208, 104, 105, 106, 107, 108, 109)
+TORCHLASS_WGMMA(224, 112, 113, 114, 115, 116, 117)
+TORCHLASS_WGMMA(240, 120, 121, 122, 123, 124, 125)
+TORCHLASS_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
 }  // namespace torchlass::arch

@@ -12,6 +12,12 @@ namespace torchlass {
 
 using float16 = __half;
 using bfloat16 = __nv_bfloat16;
+using float32 = float;
+
+// A float in memory that is rounded to 10 bits of mantissa on its way to the tensor cores.
+struct tfloat32 {
+  float value;
+};
 
 template <class To, class From>
 TORCHLASS_HOST_DEVICE To bit_cast(From from) {

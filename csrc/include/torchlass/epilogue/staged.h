@@ -67,10 +67,8 @@ class StagedEpilogue {
       if (!source.ref) continue;
       TORCHLASS_NO_UNROLL
       for (int iteration = 0; iteration < Traits::kIterations; ++iteration) {
-        const Coord at = Traits::subtile_origin(origin, iteration) + Coord{lane, 0};
-        if (lane < Layout::kRows && at.row < source.extent.row && at.col < source.extent.col) {
-          arch::prefetch_l2(source.ref.pointer(batch, at));
-        }
+        tile::prefetch_rows<typename Traits::Tile>(source, batch,
+                                                   Traits::subtile_origin(origin, iteration), lane);
       }
     }
   }

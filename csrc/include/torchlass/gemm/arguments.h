@@ -7,6 +7,10 @@
 
 namespace torchlass::gemm {
 
+// The Hopper kernel's float32 tiles are this deep. At full precision its B is in pieces: each row
+// holds, for every such stretch of K, the stretch's three bfloat16 pieces in turn.
+inline constexpr int kFloatDepth = 32;
+
 struct Operand {
   // M by K for A, and N by K for B, whichever is contiguous.
   TensorView<const void> view;

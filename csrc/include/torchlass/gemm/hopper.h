@@ -10,6 +10,8 @@
 //                 its Assignment, so readers need no scheduler. An empty one ends the kernel.
 //   empty[stage]  one arrival per reading warp, from every block that shares the loads.
 //   turn          ping-pong only, a named barrier per consumer. It passes on the ring cursor.
+//   issued        float32 only, one per consumer. Its wgmmas are under way, so the other's may
+//   follow.
 #pragma once
 
 #include "torchlass/gemm/hopper_traits.h"
@@ -38,6 +40,9 @@ class HopperGemm {
       control_.pipeline.init((T::kWarpsPerTile + summing * T::kSummingWarps) *
                              scheduler_.blocks_per_split());
       for (arch::Mbarrier& delivered : control_.delivered) delivered.init(1);
+      if (T::kFloat) {
+        for (arch::Mbarrier& issued : control_.issued) issued.init(arch::kWarpgroupWarps);
+      }
       control_.mailbox.init(scheduler_.cluster_size());
       arch::Mbarrier::fence_init();
     }
@@ -63,7 +68,11 @@ class HopperGemm {
       if (scheduler_.cluster_splits > 1) arch::cluster_sync_relaxed();
     } else {
       if constexpr (T::kMoveRegisters) arch::grow_registers<T::kConsumerRegisters>();
-      consume(warp);
+      if constexpr (T::kFloat) {
+        consume_floats(warp);
+      } else {
+        consume(warp);
+      }
     }
   }
 
@@ -88,8 +97,8 @@ class HopperGemm {
         const int steps = smaller(work.steps, larger(params_.prefetch_a, params_.prefetch_b));
         TORCHLASS_NO_UNROLL
         for (int step = 0; step < steps; ++step) {
-          if (step < params_.prefetch_a) a.prefetch((work.first_step + step) * Tile::kK);
-          if (step < params_.prefetch_b) b.prefetch((work.first_step + step) * Tile::kK);
+          if (step < params_.prefetch_a) a.prefetch(work.first_step + step);
+          if (step < params_.prefetch_b) b.prefetch(work.first_step + step);
         }
         arch::wait_for_previous_kernel();
       }
@@ -104,10 +113,10 @@ class HopperGemm {
         control_.pipeline.wait_empty(cursor);
         arch::Mbarrier& full = control_.pipeline.full[cursor.stage];
         const int product = T::kProducts > 1 && step >= work.steps;
-        const int k = (work.first_step + step - product * work.steps) * Tile::kK;
+        const int k_tile = work.first_step + step - product * work.steps;
         full.arrive_expecting(a.bytes() + b.bytes());
-        a.load(stage(cursor), full, product, k);
-        b.load(stage(cursor) + LoaderA::kBytes, full, product, k);
+        a.load(stage(cursor), full, product, k_tile);
+        b.load(stage(cursor) + LoaderA::kBytes, full, product, k_tile);
         if (step == admit_at) arch::admit_next_kernel();
       }
     }
@@ -186,9 +195,7 @@ class HopperGemm {
       if constexpr (T::kPingPong) {
         staged.prefetch_sources(work.output_plane, origin);
       } else if (scheduler_.cluster_splits > 1) {
-        if (!T::Split::reduce(d, shared_.ring, control_.delivered[warp], scheduler_, params_.splits,
-                              warp))
-          break;
+        if (!sum_splits(d, warp)) break;
         staged.request_sources(work.output_plane, origin);
       }
       if constexpr (T::kDefersStores) {
@@ -207,6 +214,65 @@ class HopperGemm {
     }
     flush_backlog();
     staged.finish();
+  }
+
+  // A passes through registers, so each step waits for its own wgmmas. Two consumers take turns,
+  // and one's reading, splitting and adding hide under the other's products.
+  TORCHLASS_DEVICE void consume_floats(int warp) const {
+    using Mma = typename T::Mma;
+    using TileB = typename LoaderB::template Tile<Major::kK>;
+    constexpr int kSourceLeadSteps = 4;
+    const int row = warp * T::OutputMap::kStripRows, self = warp / arch::kWarpgroupWarps;
+    // Not a named barrier, past which ptxas would sink the splitting into the turn.
+    int parity = 1 - self;
+    const auto take_turn = [&] {
+      if (T::kConsumers > 1 && params_.prefetch_a >= 0) control_.issued[1 - self].wait(parity);
+      parity ^= 1;
+    };
+    const auto end_turn = [&] {
+      if (T::kConsumers > 1 && arch::elect_one()) control_.issued[self].arrive();
+    };
+    const typename T::Epilogue epilogue(params_.epilogue, shared_.staging, warp);
+    Cursor cursor;
+
+    arch::wait_for_previous_kernel();
+    for (Assignment work; (work = wait_for_assignment(cursor)).steps > 0;) {
+      const Coord origin = work.origin + Coord{row, 0};
+      Array<typename Mma::Strip, Mma::Map::kStrips> strips{};
+      LoaderA::with_tile(params_.a.major, [&]<class TileA>(TileA) {
+        const int lane = arch::lane_index(), release_to = rank_to_release();
+        int left = work.steps;
+        TORCHLASS_NO_UNROLL
+        do {
+          if (left == kSourceLeadSteps) epilogue.prefetch_sources(work.output_plane, origin);
+          control_.pipeline.wait_full(cursor);
+          const uint32_t b = arch::shared_address(stage(cursor) + LoaderA::kBytes);
+          TORCHLASS_UNROLL
+          for (int i = 0; i < strips.kSize; ++i) {
+            const auto a =
+                Mma::template load<TileA>(stage(cursor), row + i * T::OutputTile::kM, lane);
+            take_turn();
+            Mma::template multiply<TileB>(strips[i], a, b, end_turn);
+          }
+          release(cursor.stage, release_to);
+          ++cursor;
+        } while (--left > 0);
+      });
+
+      typename T::Accumulators d;
+      TORCHLASS_UNROLL
+      for (int i = 0; i < d.kSize; ++i) d[i] = strips[i / strips[0].kSize][i % strips[0].kSize];
+      if (!sum_splits(d, warp)) break;
+      epilogue(warp::unstack_columns<typename Mma::Map, T::kStackedB>(d), work.output_plane,
+               origin);
+    }
+  }
+
+  // Returns whether this warp holds its tile's total.
+  TORCHLASS_DEVICE bool sum_splits(typename T::Accumulators& d, int warp) const {
+    return scheduler_.cluster_splits == 1 ||
+           T::Split::reduce(d, shared_.ring, control_.delivered[warp], scheduler_, params_.splits,
+                            warp);
   }
 
   template <class Loader>
@@ -257,7 +323,7 @@ class HopperGemm {
   }
 
   // Barrier 0 is __syncthreads.
-  static constexpr int kFirstTurnBarrier = 1;
+  static constexpr int kFirstTurnBarrier = 1, kTurnThreads = 2 * arch::kWarpgroupSize;
   static constexpr int kFinished = -1;
 
   // Asked afresh on each use, since the largest tiles have no register to keep it in.
@@ -267,7 +333,7 @@ class HopperGemm {
 
   TORCHLASS_DEVICE Cursor wait_for_turn() const {
     const int self = consumer();
-    arch::named_barrier_sync(kFirstTurnBarrier + self, 2 * arch::kWarpgroupSize);
+    arch::named_barrier_sync(kFirstTurnBarrier + self, kTurnThreads);
     return {arch::uniform(control_.turn[self].stage), arch::uniform(control_.turn[self].phase)};
   }
 
@@ -275,7 +341,7 @@ class HopperGemm {
     if constexpr (T::kPingPong) {
       const int other = 1 - consumer();
       if (threadIdx.x % arch::kWarpgroupSize == 0) control_.turn[other] = cursor;
-      arch::named_barrier_arrive(kFirstTurnBarrier + other, 2 * arch::kWarpgroupSize);
+      arch::named_barrier_arrive(kFirstTurnBarrier + other, kTurnThreads);
     }
   }
 

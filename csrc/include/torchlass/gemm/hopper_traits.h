@@ -2,13 +2,14 @@
 #pragma once
 
 #include "torchlass/epilogue/by_output_type.h"
+#include "torchlass/epilogue/float_staged.h"
 #include "torchlass/epilogue/staged.h"
 #include "torchlass/gemm/cluster_split.h"
 #include "torchlass/gemm/operand_sums.h"
 #include "torchlass/gemm/pipeline.h"
 #include "torchlass/gemm/work_queue.h"
 #include "torchlass/tile/tma_loader.h"
-#include "torchlass/warp/mma_tensor_op.h"
+#include "torchlass/warp/float_tensor_op.h"
 
 namespace torchlass::gemm {
 
@@ -19,7 +20,9 @@ template <class Config>
 struct HopperTraits : Config {
   using Config::kConsumers, Config::kPingPong, Config::kProducts, Config::kStages, Config::kSwap;
   using typename Config::Element, typename Config::OutputOp, typename Config::Tile;
-  static_assert(!kPingPong || kConsumers == 2);
+  static constexpr bool kFloat = sizeof(Element) == 4, kInPieces = std::is_same_v<Element, float32>;
+  static_assert(!kPingPong || (kConsumers == 2 && !kFloat));
+  static_assert(!kFloat || Tile::kK == kFloatDepth);
 
   static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
   static constexpr int kThreads = (kConsumers + 1) * arch::kWarpgroupSize;
@@ -36,16 +39,19 @@ struct HopperTraits : Config {
   // thread then holds both values of an output, with no shuffle.
   static constexpr int kStackedA = kSwap ? OutputOp::kAccumulators : 1;
   static constexpr int kStackedB = kSwap ? 1 : OutputOp::kAccumulators;
-  static_assert(kStackedA == 1 || kWarpsPerTile == arch::kWarpgroupWarps);
+  static_assert(kStackedA == 1 || kFloat || kWarpsPerTile == arch::kWarpgroupWarps);
   using OutputTile = Shape<Tile::kM / kStackedA, Tile::kN / kStackedB>;
   using LoaderA =
       tile::TmaLoader<Element, OutputTile::kM, Tile::kK, kProducts * kStackedA, kStackedA>;
-  using LoaderB =
-      tile::TmaLoader<Element, OutputTile::kN, Tile::kK, kProducts * kStackedB, kStackedB>;
+  using ElementB = std::conditional_t<kInPieces, bfloat16, Element>;
+  using LoaderB = tile::TmaLoader<ElementB, OutputTile::kN, (kInPieces ? kPieces : 1) * Tile::kK,
+                                  kProducts * kStackedB, kStackedB, !kFloat>;
   static constexpr bool kSumsOperand = OutputOp::kCheap && kProducts == 1 && LoaderB::kHasMNMajor;
 
+  using Wgmma = arch::Wgmma<ElementB, Tile::kN>;
   using Policy =
-      warp::MmaTensorOpPolicy<arch::Wgmma<Element, Tile::kN>, Shape<arch::kWarpgroupWarps, 1>>;
+      warp::MmaTensorOpPolicy<std::conditional_t<kInPieces, warp::InPieces<Wgmma, kSwap>, Wgmma>,
+                              Shape<arch::kWarpgroupWarps, 1>>;
   using Mma = warp::MmaTensorOp<Shape<Tile::kM / kWarpsPerTile, Tile::kN, Tile::kK>, Policy>;
   using Accumulators = typename Mma::Accumulators;
   using OutputMap =
@@ -65,6 +71,7 @@ struct HopperTraits : Config {
     arch::Mbarrier delivered[kConsumerWarps];
     epilogue::SourceBarriers sources[kConsumerWarps];
     Cursor turn[2];
+    arch::Mbarrier issued[2];
   };
 
   // An SM has 228 KB, and keeps 1 KB of it for each block.
@@ -76,15 +83,18 @@ struct HopperTraits : Config {
                                                      kConsumerWarps>;
   using Staged = epilogue::StagedEpilogue<Staging>;
   using FloatOutput = epilogue::DirectOutput<OutputOp, Element, epilogue::RoundToNearest<float>>;
-  using Epilogue = epilogue::ByOutputType<
-      Staged, epilogue::DirectEpilogueTensorOp<OutputMap, FloatOutput, kSwap, kConsumerWarps>>;
+  using FloatStaged = epilogue::FloatStagedEpilogue<OutputMap, OutputOp, kSwap>;
+  using Epilogue = std::conditional_t<
+      kFloat, FloatStaged,
+      epilogue::ByOutputType<
+          Staged, epilogue::DirectEpilogueTensorOp<OutputMap, FloatOutput, kSwap, kConsumerWarps>>>;
   // Ping-pong hides its stores already, and a larger tile has no registers to spare.
   static constexpr bool kDefersStores =
       !kPingPong && kConsumers == 2 && OutputOp::kCheap && Accumulators::kSize <= 128;
 
   struct Shared {
     char ring[kRingBytes];
-    char staging[kConsumerWarps * Staging::kWarpBytes];
+    char staging[kConsumerWarps * std::conditional_t<kFloat, FloatStaged, Staging>::kWarpBytes];
     Control control;
   };
   static_assert(sizeof(Shared) <= kSharedLimit && kStageBytes % 1024 == 0);
@@ -122,8 +132,13 @@ struct HopperTraits : Config {
     static typename Loader::Params lower(const Arguments& args, const Schedule& schedule,
                                          bool callers_b, int sharers) {
       typename Loader::Views views;
-      for (int i = 0; i < views.kSize; ++i)
-        views[i] = args.operand(callers_b, i).view.template as<const Element>();
+      for (int i = 0; i < views.kSize; ++i) {
+        views[i] = args.operand(callers_b, i).view.template as<const typename Loader::Element>();
+        if constexpr (kInPieces && std::is_same_v<Loader, LoaderB>) {
+          require(args.depth() <= INT_MAX / 4, "float32 in pieces needs K < 2**29");
+          views[i].extent.col = kPieces * round_up(args.depth(), kFloatDepth);
+        }
+      }
       const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
       return {views, args.operand(callers_b, 0).major, sharers,
               evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal};

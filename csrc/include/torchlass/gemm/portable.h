@@ -6,6 +6,7 @@
 #include "torchlass/epilogue/staged.h"
 #include "torchlass/gemm/launch.h"
 #include "torchlass/gemm/operand_sums.h"
+#include "torchlass/gemm/portable_float.h"
 #include "torchlass/gemm/scheduler.h"
 #include "torchlass/warp/mma_tensor_op.h"
 
@@ -208,16 +209,23 @@ __global__ void __launch_bounds__(PortableGemm<Config>::kThreads, 2)
   PortableGemm<Config>::run(params, shared);
 }
 
-template <class Config>
-constexpr Kernel portable_kernel(const char* name) {
-  using Gemm = PortableGemm<Config>;
-  return {name,
-          [](int) { return prepare(portable<Config>, Gemm::kThreads, Gemm::kSharedBytes, 1); },
+template <class Gemm, void (*kEntry)(typename Gemm::Params)>
+constexpr Kernel one_block_per_tile(const char* name) {
+  return {name, [](int) { return prepare(kEntry, Gemm::kThreads, Gemm::kSharedBytes, 1); },
           [](const Arguments& args, const Schedule& schedule, int, cudaStream_t stream) {
             const typename Gemm::Params params(args, schedule);
-            launch(portable<Config>, params,
-                   {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes}, stream);
+            launch(kEntry, params, {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes},
+                   stream);
           }};
+}
+
+template <class Config>
+constexpr Kernel portable_kernel(const char* name) {
+  if constexpr (sizeof(typename Config::Element) == 4) {
+    return one_block_per_tile<PortableFloatGemm<Config>, portable_float<Config>>(name);
+  } else {
+    return one_block_per_tile<PortableGemm<Config>, portable<Config>>(name);
+  }
 }
 
 }  // namespace torchlass::gemm

@@ -3,6 +3,7 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include "torchlass/core/numeric.h"
 #include "torchlass/core/status.h"
 #include "torchlass/core/tensor_ref.h"
 
@@ -25,7 +26,11 @@ inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
 // extent 1.
 template <class Layout, class Element>
 CUtensorMap make_tensor_map(const TensorView<Element>& view, int box_rows) {
-  static_assert(sizeof(Element) == 2);
+  // TMA rounds as it loads TF32.
+  constexpr auto kType = std::is_same_v<const Element, const tfloat32>
+                             ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                         : sizeof(Element) == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   constexpr auto kSwizzle = Layout::Swizzle::kBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                             : Layout::Swizzle::kBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                             : CU_TENSOR_MAP_SWIZZLE_32B;
@@ -38,9 +43,8 @@ CUtensorMap make_tensor_map(const TensorView<Element>& view, int box_rows) {
 
   CUtensorMap map;
   const CUresult status =
-      tensor_map_encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 3,
-                           const_cast<std::remove_const_t<Element>*>(view.ref.data), extents,
-                           strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
+      tensor_map_encoder()(&map, kType, 3, const_cast<std::remove_const_t<Element>*>(view.ref.data),
+                           extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("torchlass: driver error " + std::to_string(status) +

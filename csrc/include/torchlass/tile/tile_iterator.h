@@ -1,5 +1,7 @@
-// Iterators that let a group of threads move a tile, 16 bytes per access.
+// Iterators that let a group of threads move a tile, a Chunk or a single float per access.
 #pragma once
+
+#include <type_traits>
 
 #include "torchlass/arch/memory.h"
 #include "torchlass/core/chunk.h"
@@ -12,19 +14,21 @@ enum class Space { kGlobal, kShared };
 // Where `++` moves the tile. A shared iterator moves round the stages of a ring instead.
 enum class Advance { kRow, kCol, kStage };
 
-// Which thread accesses what: neighbouring threads take neighbouring chunks of a row.
-template <int Rows, int Cols, int kThreads>
+// Which thread accesses what: neighbouring threads take neighbouring accesses of a row.
+template <int Rows, int Cols, int kThreads, int kAccessElements = Chunk::kElements>
 struct TileTraits {
+  using Access = std::conditional_t<kAccessElements == 1, float, Chunk>;
+  static constexpr int kElements = kAccessElements;
   static constexpr int kRows = Rows, kCols = Cols;
-  static constexpr int kThreadsPerRow = kCols / Chunk::kElements;
+  static constexpr int kThreadsPerRow = kCols / kElements;
   static constexpr int kRowsPerAccess = kThreads / kThreadsPerRow;
   static constexpr int kAccesses = ceil_div(kRows, kRowsPerAccess);
-  static_assert(kCols % Chunk::kElements == 0 && kThreads % kThreadsPerRow == 0);
+  static_assert(kCols % kElements == 0 && kThreads % kThreadsPerRow == 0);
   static_assert(kRows % kRowsPerAccess == 0 || kAccesses == 1);
 
   static TORCHLASS_HOST_DEVICE constexpr Coord coord(unsigned thread, int access = 0) {
     return {static_cast<int>(thread / kThreadsPerRow) + access * kRowsPerAccess,
-            static_cast<int>(thread % kThreadsPerRow) * Chunk::kElements};
+            static_cast<int>(thread % kThreadsPerRow) * kElements};
   }
 
   // False for the threads that a small tile leaves without work.
@@ -66,9 +70,9 @@ class TileCursor<Traits, Element, kAdvance, Space::kGlobal, void> {
     return pointer_ + access * params_.access_increment;
   }
 
-  // How many of this access's eight elements lie inside the tensor.
+  // How many of this access's elements lie inside the tensor.
   TORCHLASS_HOST_DEVICE int valid(int access) const {
-    const int cols = larger(0, smaller(left_.col, int{Chunk::kElements}));
+    const int cols = larger(0, smaller(left_.col, int{Traits::kElements}));
     return access * Traits::kRowsPerAccess < left_.row ? cols : 0;
   }
 
@@ -97,13 +101,13 @@ class TileCursor<Traits, Element, Advance::kStage, Space::kShared, Layout> {
   TORCHLASS_HOST_DEVICE TileCursor(const Params& params, int thread)
       : params_(params), thread_(thread) {}
 
-  TORCHLASS_HOST_DEVICE Chunk* pointer(int access) const {
+  TORCHLASS_HOST_DEVICE typename Traits::Access* pointer(int access) const {
     // Rows that are a whole swizzle period apart differ by a constant.
     constexpr bool kPeriodic = Traits::kRowsPerAccess % 8 == 0;
     const int offset = kPeriodic ? Layout::offset(Traits::coord(thread_)) +
                                        Layout::offset(Traits::coord(0, access))
                                  : Layout::offset(Traits::coord(thread_, access));
-    return reinterpret_cast<Chunk*>(params_.storage + stage_offset_ + offset);
+    return reinterpret_cast<typename Traits::Access*>(params_.storage + stage_offset_ + offset);
   }
 
   TORCHLASS_HOST_DEVICE void operator++() {
@@ -123,9 +127,11 @@ struct TileLoadIterator : TileCursor<Traits_, const Element, kAdvance, kSpace, L
   using Traits = Traits_;
   using TileCursor<Traits, const Element, kAdvance, kSpace, Layout>::TileCursor;
 
-  TORCHLASS_HOST_DEVICE Chunk load(int access) const {
+  TORCHLASS_HOST_DEVICE typename Traits::Access load(int access) const {
     if constexpr (kSpace == Space::kShared) {
       return *this->pointer(access);
+    } else if constexpr (Traits::kElements == 1) {
+      return this->valid(access) ? *this->pointer(access) : 0;
     } else {
       return Chunk::gather(this->pointer(access), this->params_.ref.stride.col,
                            this->valid(access));
@@ -133,20 +139,30 @@ struct TileLoadIterator : TileCursor<Traits_, const Element, kAdvance, kSpace, L
   }
 };
 
-// Writes a tile. In global memory the rows must be aligned, and nothing past an edge is written.
+// Writes a tile. In global memory chunks must be aligned, and nothing past an edge is written.
 template <class Traits_, class Element, Advance kAdvance, Space kSpace, class Layout = void>
 struct TileStoreIterator : TileCursor<Traits_, Element, kAdvance, kSpace, Layout> {
   using Traits = Traits_;
   using TileCursor<Traits, Element, kAdvance, kSpace, Layout>::TileCursor;
 
-  TORCHLASS_HOST_DEVICE void store(int access, const Chunk& chunk) const {
+  TORCHLASS_HOST_DEVICE void store(int access, const typename Traits::Access& value) const {
     if constexpr (kSpace == Space::kShared) {
-      *this->pointer(access) = chunk;
+      *this->pointer(access) = value;
+    } else if constexpr (Traits::kElements == 1) {
+      if (this->valid(access)) *this->pointer(access) = value;
     } else {
-      chunk.store(this->pointer(access), 0, this->valid(access));
+      value.store(this->pointer(access), 0, this->valid(access));
     }
   }
 };
+
+// Asks L2 for the start of each row of the global tile at `origin`, one row per lane.
+template <class Traits, class Params>
+TORCHLASS_DEVICE void prefetch_rows(const Params& params, int batch, Coord origin, int lane) {
+  const Coord at = origin + Coord{lane, 0};
+  if (lane < Traits::kRows && at.row < params.extent.row && at.col < params.extent.col)
+    arch::prefetch_l2(params.ref.pointer(batch, at));
+}
 
 // Moves one tile through registers.
 template <class Load, class Store>

@@ -15,15 +15,17 @@ namespace torchlass::tile {
 //
 // The operand may be `kTensors` tensors of one shape. They are loaded one after the other, or, if
 // K-major, `kStacked` into each stage, which wgmma then reads as one tile.
-template <class Element, int kExtent, int kDepth, int kTensors = 1, int kStacked = 1>
+template <class Element_, int kExtent, int kDepth, int kTensors = 1, int kStacked = 1,
+          bool kEitherMajor = true>
 class TmaLoader {
  public:
+  using Element = Element_;
   template <Major kMajor>
   using Tile = OperandTile<Element, kStacked * kExtent, kDepth, kMajor>;
   using Views = Array<TensorView<const Element>, kTensors>;
   static constexpr int kBytes = Tile<Major::kK>::kBytes;
   // The narrowest swizzle is 16 elements.
-  static constexpr bool kHasMNMajor = kExtent % 16 == 0 && kStacked == 1;
+  static constexpr bool kHasMNMajor = kEitherMajor && kExtent % 16 == 0 && kStacked == 1;
 
   struct Params {
     // A K-major operand's last rows, if they are fewer than a share, have a map with a shorter box.
@@ -87,7 +89,7 @@ class TmaLoader {
         if (mn_ == edge) maps_ = params.edge_map;
         TORCHLASS_NO_UNROLL
         for (int row = mn; row < mn + kExtent; row += params.share_rows) {
-          bytes_ += (row < edge ? params.share_rows : params.edge_rows) * Layout::Swizzle::kBytes;
+          bytes_ += (row < edge ? params.share_rows : params.edge_rows) * kDepth * sizeof(Element);
         }
       }
     }
@@ -95,8 +97,8 @@ class TmaLoader {
     // What one stage receives from all the sharers together.
     TORCHLASS_DEVICE int bytes() const { return kStacked * bytes_; }
 
-    TORCHLASS_DEVICE void load(char* stage, arch::Mbarrier& full, int tensor, int k) const {
-      for_each_box(tensor, k, [&](const CUtensorMap& map, Coord at, int offset) {
+    TORCHLASS_DEVICE void load(char* stage, arch::Mbarrier& full, int tensor, int step) const {
+      for_each_box(tensor, step * kDepth, [&](const CUtensorMap& map, Coord at, int offset) {
         if (params_.sharers > 1) {
           arch::tma_load_multicast(stage + offset, map, batch_, at, full, params_.hint, blocks_);
         } else {
@@ -105,8 +107,8 @@ class TmaLoader {
       });
     }
 
-    TORCHLASS_DEVICE void prefetch(int k) const {
-      for_each_box(0, k, [&](const CUtensorMap& map, Coord at, int) {
+    TORCHLASS_DEVICE void prefetch(int step) const {
+      for_each_box(0, step * kDepth, [&](const CUtensorMap& map, Coord at, int) {
         arch::tma_prefetch(map, batch_, at);
       });
     }
@@ -117,9 +119,9 @@ class TmaLoader {
       // Unrolling many narrow boxes would spill the producer's few registers.
 #pragma unroll(Layout::kBoxes <= 4 ? Layout::kBoxes : 1)
       for (int box = 0; box < Layout::kBoxes; ++box) {
-        if (box > 0 && box >= boxes_) break;
+        if (Layout::kTransposed && box > 0 && box >= boxes_) break;
         const Coord at = Layout::kTransposed ? Coord{k + first_row_, mn_ + box * Layout::kBoxCols}
-                                             : Coord{mn_, k};
+                                             : Coord{mn_, k + box * Layout::kBoxCols};
         TORCHLASS_UNROLL
         for (int i = 0; i < kStacked; ++i) {
           body(maps_[tensor + i], at,

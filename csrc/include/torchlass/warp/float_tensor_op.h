@@ -1,0 +1,178 @@
+// One warp's product of float32 tiles: on FMA units, in TF32, or in bfloat16 pieces.
+//
+// Tensor cores truncate their sums, which over a long K would cost several bits. So pieces are
+// summed from zero over a short stretch, and an ordinary, rounded addition adds that to the total.
+#pragma once
+
+#include "torchlass/arch/fma.h"
+#include "torchlass/warp/float_fragments.h"
+#include "torchlass/warp/mma_tensor_op.h"
+
+namespace torchlass::warp {
+
+// Makes a float32 Operator of a bfloat16 one. `kSwapped` says that A is the caller's B, so that the
+// products can keep one order, and the result its bits.
+template <class Operator, bool kSwapped = false>
+struct InPieces : Operator {};
+
+// The three portable forms read both operands from K-major tiles. `origin` is the warp's first row
+// of A and of B.
+
+template <class WarpShape, class Policy>
+struct MmaTensorOp<WarpShape, Policy, arch::Fma> {
+  using Map = FragmentMap<WarpShape, Policy>;
+
+  template <class TileA, class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, const char* a, const char* b, Coord origin, int k,
+                                        int lane) {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Map::Accumulators::kSize; ++i) {
+      // Rows that are eight apart have the same swizzle, so only the first of each needs one.
+      const Coord first = Map::coord(lane, i % 2), rest = Map::coord(0, i - i % 2);
+      const auto read = [&]<class Tile>(Tile, const char* tile, int first, int rest) {
+        return *reinterpret_cast<const float4*>(tile + Tile::offset({first, k}) +
+                                                Tile::offset({rest, 0}));
+      };
+      arch::Fma::mma(d[i], read(TileA{}, a, origin.row + first.row, rest.row),
+                     read(TileB{}, b, origin.col + first.col, rest.col));
+    }
+  }
+};
+
+// Calls `multiply(accumulators, a, b, half)` for each 16x8 fragment. A block of B covers two.
+template <class Map, class ReadA, class ReadB, class Multiply>
+TORCHLASS_DEVICE void for_each_fragment(float* d, ReadA read_a, ReadB read_b, Multiply multiply) {
+  Array<decltype(read_b(0)), Map::kCols / 16> b;
+  TORCHLASS_UNROLL
+  for (int j = 0; j < b.kSize; ++j) b[j] = read_b(16 * j);
+  TORCHLASS_UNROLL
+  for (int i = 0; i < Map::kStrips; ++i) {
+    const auto a = read_a(i * Map::kStripDelta);
+    TORCHLASS_UNROLL
+    for (int j = 0; j < 2 * b.kSize; ++j)
+      multiply(d + i * Map::kStripRegisters + 4 * j, a, b[j / 2], j % 2);
+  }
+}
+
+template <class WarpShape, class Policy>
+struct MmaTensorOp<WarpShape, Policy, arch::MmaSync<tfloat32>> {
+  using Map = FragmentMap<WarpShape, Policy>;
+
+  template <class TileA, class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, const char* a, const char* b, Coord origin, int k,
+                                        int lane) {
+    const auto rounded = [](arch::Matrices<4> block) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < block.kSize; ++i) block[i] = arch::round_to_tf32(block[i]);
+      return block;
+    };
+    for_each_fragment<Map>(
+        d, [&](int row) { return rounded(read_floats<TileA>(a, origin.row + row, k, lane)); },
+        [&](int col) { return rounded(read_floats<TileB>(b, origin.col + col, k, lane)); },
+        [](float* sums, const auto& left, const auto& right, int half) {
+          const uint32_t column[] = {right[half], right[half + 2]};
+          Policy::Operator::mma(sums, &left[0], column);
+        });
+  }
+};
+
+template <class WarpShape, class Policy>
+struct MmaTensorOp<WarpShape, Policy, InPieces<arch::MmaSync<bfloat16>>> {
+  using Map = FragmentMap<WarpShape, Policy>;
+
+  template <class TileA, class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, const char* a, const char* b, Coord origin, int k,
+                                        int lane) {
+    for_each_fragment<Map>(
+        d, [&](int row) { return read_pieces<TileA>(a, origin.row + row, k, lane); },
+        [&](int col) { return read_pieces<TileB>(b, origin.col + col, k, lane); },
+        [](float* total, const auto& left, const auto& right, int half) {
+          float sums[4] = {};
+          for_each_product([&](int of_a, int of_b, bool) {
+            const uint32_t column[] = {right[of_b][half], right[of_b][half + 2]};
+            Policy::Operator::mma(sums, &left[of_a][0], column);
+          });
+          TORCHLASS_UNROLL
+          for (int i = 0; i < 4; ++i) total[i] += sums[i];
+        });
+  }
+};
+
+// The two wgmma forms take A through registers, so it may have either major and is never copied. B
+// is K-major. `load` reads one strip of a stage, and `multiply` calls `issued` while wgmma runs.
+
+template <class WarpShape, class Policy, int kN>
+struct MmaTensorOp<WarpShape, Policy, arch::Wgmma<tfloat32, kN>> {
+  using Map = FragmentMap<WarpShape, Policy>;
+  using Accumulators = typename Map::Accumulators;
+  using Strip = Array<float, Map::kStripRegisters>;
+  using FragmentA = Array<arch::Matrices<4>, WarpShape::kK / 8>;
+
+  // TMA has rounded the values.
+  template <class TileA>
+  static TORCHLASS_DEVICE FragmentA load(const char* tile, int row, int lane) {
+    FragmentA a;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < a.kSize; ++i) {
+      a[i] = read_floats<TileA>(tile, row, 8 * i, lane);
+      arch::pin_registers(a[i]);
+    }
+    return a;
+  }
+
+  template <class TileB, class Issued>
+  static TORCHLASS_DEVICE void multiply(Strip& d, const FragmentA& a, uint32_t b, Issued issued) {
+    const Descriptor<TileB> first_b(b);
+    arch::wgmma_fence();
+    TORCHLASS_UNROLL
+    for (int i = 0; i < a.kSize; ++i)
+      Policy::Operator::mma_from_registers(&d[0], &a[i][0], first_b.at(0, 8 * i), true);
+    arch::wgmma_commit();
+    issued();
+    arch::wgmma_wait<0>();
+    arch::pin_registers(d);
+  }
+};
+
+// A row of B's tile holds each piece's stretch of K in turn.
+template <class WarpShape, class Policy, int kN, bool kSwapped>
+struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapped>> {
+  using Map = FragmentMap<WarpShape, Policy>;
+  using Accumulators = typename Map::Accumulators;
+  using Strip = Array<float, Map::kStripRegisters>;
+  using FragmentA = Array<Array<arch::Matrices<4>, kPieces>, WarpShape::kK / 16>;
+
+  template <class TileA>
+  static TORCHLASS_DEVICE FragmentA load(const char* tile, int row, int lane) {
+    FragmentA a;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < a.kSize; ++i) a[i] = read_pieces<TileA>(tile, row, 16 * i, lane);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < a.kSize * kPieces; ++i) arch::pin_registers(a[i / kPieces][i % kPieces]);
+    return a;
+  }
+
+  template <class TileB, class Issued>
+  static TORCHLASS_DEVICE void multiply(Strip& d, const FragmentA& a, uint32_t b, Issued issued) {
+    const Descriptor<TileB> first_b(b);
+    Strip sums;
+    arch::wgmma_fence();
+    for_each_product([&](int left, int right, bool is_first) {
+      const int of_a = kSwapped ? right : left, of_b = kSwapped ? left : right;
+      TORCHLASS_UNROLL
+      for (int i = 0; i < a.kSize; ++i) {
+        Policy::Operator::mma_from_registers(&sums[0], &a[i][of_a][0],
+                                             first_b.at(0, of_b * WarpShape::kK + 16 * i),
+                                             !is_first || i > 0);
+      }
+    });
+    arch::wgmma_commit();
+    issued();
+    arch::wgmma_wait<0>();
+    arch::pin_registers(sums);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < d.kSize; ++i) d[i] += sums[i];
+  }
+};
+
+}  // namespace torchlass::warp
