@@ -8,13 +8,23 @@ CPP_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.
 # torch looks for ninja on PATH, and pip puts it beside the interpreter.
 WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 
-.PHONY: run test bench lint build requirements
+.PHONY: run test fuzz sanitize faults bench lint build requirements
 
 run: build
 	$(PYTHON) -m examples.train
 
 test: build
 	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=8
+
+# Ten property-based tests on the GPU, so 20,000 cases.
+fuzz: build
+	$(PYTHON) -m pytest tests/test_properties.py -m gpu --cases=2000 --numprocesses=10
+
+sanitize: build
+	$(PYTHON) -m tests.tools.sanitize
+
+faults: build
+	$(PYTHON) -m tests.tools.plant_faults
 
 bench: build
 	$(PYTHON) -m benchmarks.gemm

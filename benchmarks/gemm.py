@@ -65,6 +65,7 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         ratios = [row["ratio"] for row in rows if row["suite"] == suite]
         mean = statistics.geometric_mean(ratios)
         print(f"{suite}: {len(ratios)} rows, geometric mean {mean:.3f}, lowest {min(ratios):.3f}")
+    print(f"all: geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}")
 
 
 def main() -> None:
@@ -75,6 +76,7 @@ def main() -> None:
     parser.add_argument("--kernel", choices=["hopper", "portable"], help="force it in plain GEMMs")
     parser.add_argument("--random", type=int, metavar="N", help="N random layer shapes instead")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of the random shapes")
+    parser.add_argument("--batch-invariant", action="store_true", help="set it; forward rows only")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(suites):
@@ -82,13 +84,15 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("the benchmark needs a GPU")
 
-    torchlass.set_flags(strict=True)
+    torchlass.set_flags(strict=True, batch_invariant=options.batch_invariant)
     if options.random:
         # The sweep's seeds are numbers, so the cost model has not been fitted to this draw.
         workloads = list(
             itertools.islice(random_workloads("benchmark", options.dtype), options.random)
         )
     chosen = [workload for workload in workloads if workload.suite in (options.suites or suites)]
+    if options.batch_invariant:
+        chosen = [workload for workload in chosen if workload.op == "linear"]
     rows = [measure(workload, options.kernel) for workload in tqdm(chosen, unit="row")]
     print_table(rows)
     if options.json:

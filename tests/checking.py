@@ -62,6 +62,21 @@ def assert_within_rounding(actual, a, b, addend=0):
     assert excess.max() <= 0
 
 
+def assert_repeatable(call):
+    """A thousand calls give the same bits. Each has a freshly poisoned output."""
+    first = call()
+    differs = torch.zeros((), dtype=torch.bool, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(10):
+            again = call()
+            differs |= (again != first).any()
+            again.fill_(torch.nan)
+    for _ in range(100):
+        graph.replay()
+    assert not differs
+
+
 def gradients(output, inputs, grad):
     return torch.autograd.grad(output, inputs, grad.to(output.dtype))
 
@@ -114,8 +129,8 @@ def check_matmul(
 def preferring(is_wanted):
     """Gives every GEMM the best config that is wanted, wherever one can run it."""
 
-    def choose(problem, device):
-        ranked = _cost_model.ranked(problem, device)
+    def choose(problem, device, invariant):
+        ranked = _cost_model.ranked(problem, device, invariant)
         return next(filter(is_wanted, ranked), ranked[0])
 
     with (

@@ -1,4 +1,7 @@
 import contextlib
+import ctypes
+import inspect
+import multiprocessing
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +11,48 @@ import torchlass
 from torchlass import _native
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+
+
+ISOLATED_SECONDS = 180
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=40, help="for each property-based test")
+    parser.addoption("--seed", type=int, default=0, help="of the property-based tests")
+    parser.addoption("--kernels", help="a library whose kernels replace those of the same names")
+
+
+def load_kernels(library):
+    if library:
+        ctypes.CDLL(library)
+
+
+def pytest_configure(config):
+    load_kernels(config.getoption("kernels"))
+
+
+def run_as_a_test(function, arguments, on_gpu):
+    torch.manual_seed(0)
+    with torchlass.flags(strict=on_gpu):
+        try:
+            function(**arguments)
+        except pytest.fail.Exception as failure:
+            # It is not an Exception, so a pool would not hand it back.
+            raise AssertionError(str(failure)) from None
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """A fault poisons its process's CUDA context, and a hang would stop the whole run."""
+    if pyfuncitem.get_closest_marker("isolated") is None:
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    on_gpu = pyfuncitem.get_closest_marker("gpu") is not None
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torchlass", "pytest"])
+    with context.Pool(1, load_kernels, [pyfuncitem.config.getoption("kernels")]) as pool:
+        pool.apply_async(run_as_a_test, (pyfuncitem.obj, arguments, on_gpu)).get(ISOLATED_SECONDS)
+    return True
 
 
 def pytest_runtest_setup(item):

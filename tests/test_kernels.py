@@ -11,6 +11,7 @@ from checking import (
     DTYPES,
     MENU,
     assert_exact,
+    assert_repeatable,
     assert_within_rounding,
     check_matmul,
     embed,
@@ -172,8 +173,4 @@ def test_bias_gradient_comes_out_of_the_weight_gradient(config):
 def test_repeats_give_the_same_bits(config):
     x = torch.randn(24 * config.tile[0], 136, device="cuda", dtype=torch.bfloat16)
     weight = torch.randn(24 * config.tile[1], 136, device="cuda", dtype=torch.bfloat16)
-    first = torchlass.linear(x, weight, config=config)
-    differences = sum(
-        (torchlass.linear(x, weight, config=config) != first).any() for _ in range(100)
-    )
-    assert differences == 0
+    assert_repeatable(lambda: torchlass.linear(x, weight, config=config))

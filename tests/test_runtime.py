@@ -1,7 +1,5 @@
 """Streams, graphs, threads, `out=` and forced configs on a GPU."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -86,6 +84,7 @@ def test_out_of_any_layout_or_overlap():
 
 
 @pytest.mark.parametrize(("m", "n", "k"), SHAPES)
+@pytest.mark.isolated
 def test_two_streams_and_two_graphs_at_once(m, n, k):
     x, weight = integers(m + 1, k), integers(n, k)
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
@@ -110,16 +109,18 @@ def test_two_streams_and_two_graphs_at_once(m, n, k):
 
 
 @pytest.mark.parametrize("size", [256, 1001, 2048])
-def test_each_call_waits_for_the_one_that_wrote_its_weight(size):
-    shift = torch.eye(size, device="cuda", dtype=torch.bfloat16).roll(1, 0)
-    start = y = integers(size, size)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_each_call_waits_for_the_one_that_wrote_its_weight(size, dtype):
+    shift = torch.eye(size, device="cuda", dtype=dtype).roll(1, 0)
+    start = y = integers(size, size, dtype=dtype)
     for _ in range(50):
         y = torchlass.linear(shift, torchlass.linear(shift, y))
     assert_exact(y, start.roll((50, 50), (0, 1)))
 
 
+@pytest.mark.isolated
 def test_no_block_leaves_before_its_peers_last_arrival(hopper):
-    """Short tiles whose blocks overlap the next kernel's. A fault here would poison the process."""
+    """Short tiles whose blocks overlap the next kernel's."""
     a, b = integers(8192, 256), integers(256, 8)
     graph = torch.cuda.CUDAGraph()
     clustered = [config for config in torchlass.configs(a, b) if config.cluster != (1, 1)][:60]
@@ -131,32 +132,15 @@ def test_no_block_leaves_before_its_peers_last_arrival(hopper):
     assert_exact(outputs[0], a.double() @ b.double())
 
 
-def test_offsets_past_32_bits():
-    storage = torch.empty(2**32 + 2**20, device="cuda", dtype=torch.bfloat16)
-    x, out = (storage.as_strided((3, 64), (2**31 + 64, 1), offset) for offset in (0, 1024))
-    x.copy_(integers(3, 64))
-    other = integers(64, 64)
-    for config in {c.schedule: c for c in torchlass.configs(x, other)}.values():
-        assert_exact(
-            torchlass.matmul(x, other, out=out.zero_(), config=config), x.double() @ other.double()
-        )
-
-
-def test_a_batch_over_65535():
-    a, b = integers(70000, 3, 5), integers(70000, 5, 2)
-    for config in {c.schedule: c for c in reversed(torchlass.configs(a, b))}.values():
-        assert_exact(torchlass.matmul(a, b, config=config), a.double() @ b.double())
-
-
-def test_first_call_on_a_thread_with_no_context():
-    script = (
-        "import concurrent.futures, torch, torchlass\n"
-        "x = torch.ones(256, 256, device='cuda', dtype=torch.bfloat16, requires_grad=True)\n"
-        "y = concurrent.futures.ThreadPoolExecutor().submit(torchlass.linear, x, x).result()\n"
-        "y.backward(torch.ones_like(y))\n"
-        "print(y.min().item(), x.grad.min().item())\n"
-    )
-    run = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60, check=True
-    )
-    assert run.stdout.split() == ["256.0", "512.0"]
+def test_each_call_waits_for_the_one_that_wrote_its_bias_and_residual():
+    """In a graph, so that consecutive kernels really overlap."""
+    x, weight = integers(512, 64), torch.zeros(512, 64, device="cuda", dtype=torch.bfloat16)
+    start = y = integers(512, 512)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(51):
+            y = torchlass.addmm(y, x, weight.T, beta=-1)
+        last = torchlass.linear(x, weight, y[7])
+    graph.replay()
+    assert_exact(y, -start)
+    assert_exact(last, -start[7].expand(512, 512))

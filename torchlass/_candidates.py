@@ -80,6 +80,8 @@ def all_configs(family: str = "linear") -> tuple[Config, ...]:
 def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> str | None:
     if problem.k == 0:
         return "the Hopper kernel needs k > 0"
+    if problem.dtype == FLOAT32 and problem.k >= 2**29:
+        return "float32 in pieces needs k < 2**29"
     family, sharers = FAMILIES[problem.family], config.cluster[::-1]
     extents = config.tile[0], config.tile[1] // family.stacked
     for extent, k_major, copy, blocks in zip(

@@ -22,6 +22,7 @@ from ._candidates import (
 from ._config import Config
 from ._copies import Copy, copies
 from ._cost_terms import DRAM_BYTES, features, functor_terms, physical_terms
+from ._invariance import is_invariant
 from ._menu import FAMILIES, FLOATS
 from ._problem import Device, Problem
 
@@ -124,28 +125,37 @@ def _table(device: Device, kind: Problem) -> tuple[list[Config], dict[str, Any]]
     columns["crowding"] = np.array(
         [CROWDING * (c.schedule == "streaming") for c in configs], np.float32
     )
+    # Sends splits to the back, so that a search for an invariant config need not try each.
+    columns["splits_k"] = np.array([1e30 * (c.split_k > 1) for c in configs], np.float32)
     return configs, columns
 
 
-def _best_first(problem: Problem, device: Device) -> Iterator[Config]:
+def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[Config]:
     configs, columns = _table(device, _kind_of(problem))
     size = sizes(problem)
     times = estimate(columns, size)
     if size["inputs"] > LONG_READ_ELEMENTS:
         times += (size["inputs"] - LONG_READ_ELEMENTS) * columns["crowding"]
+    if invariant:
+        times += columns["splits_k"]
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = times.argmin()
         times[best] = np.inf
         config = configs[best]
-        if refusal(config, problem, device) is None and keeps_float_promises(config, problem):
+        suits = (
+            is_invariant(config, problem, device)
+            if invariant
+            else keeps_float_promises(config, problem)
+        )
+        if suits and refusal(config, problem, device) is None:
             yield config
 
 
-def ranked(problem: Problem, device: Device) -> list[Config]:
+def ranked(problem: Problem, device: Device, invariant: bool = False) -> list[Config]:
     """Every config that can run the problem, best estimate first."""
-    return list(_best_first(problem, device))
+    return list(_best_first(problem, device, invariant))
 
 
-def choose(problem: Problem, device: Device) -> Config:
-    return next(_best_first(problem, device))
+def choose(problem: Problem, device: Device, invariant: bool = False) -> Config:
+    return next(_best_first(problem, device, invariant))

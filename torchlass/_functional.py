@@ -11,6 +11,7 @@ from . import _cost_model
 from ._activations import torch_activation
 from ._config import Config
 from ._epilogue import Epilogue
+from ._flags import config_prefix
 from ._native import binding, operators
 from ._planner import describe_device
 from ._problem import Problem
@@ -19,10 +20,10 @@ from ._routing import announce_fallback, fallback_reason
 
 def _config_text(config: Config | None) -> str:
     if config is None:
-        return ""
+        return config_prefix()
     if not isinstance(config, Config):
         raise TypeError(f"torchlass: config must be a torchlass.Config, got {config!r}")
-    return str(config)
+    return config_prefix() + str(config)
 
 
 def _run_in_torch(
@@ -146,4 +147,4 @@ def configs(input: Tensor, other: Tensor) -> list[Config]:
     if fallback_reason(input, other, autocasts=False):
         return []
     problem = Problem(*binding.matmul_problem(input, other))
-    return _cost_model.ranked(problem, describe_device(input.device.index))
+    return _cost_model.ranked(problem, describe_device(input.device.index), bool(config_prefix()))

@@ -5,6 +5,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from ._activations import torch_activation
+from ._flags import config_prefix
 from ._functional import linear
 from ._native import operators
 from ._routing import fallback_reason
@@ -85,7 +86,7 @@ def _run(
     torch_activation(activation)
     tensors = input, up, gate, down, up_bias, gate_bias, down_bias, residual
     if not fallback_reason(*tensors):
-        fused: Tensor = operators().mlp(*tensors, activation, recompute)
+        fused: Tensor = operators().mlp(*tensors, activation, recompute, config_prefix())
         return fused
 
     def layers() -> Tensor:

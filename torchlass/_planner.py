@@ -9,6 +9,8 @@ from . import _cost_model, _epilogue_build
 from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, refusal, tiling_of
 from ._config import Config, parse_config
 from ._copies import Copy, copies
+from ._flags import INVARIANT
+from ._invariance import is_invariant
 from ._menu import CUSTOM_PREFIX, DTYPES, FAMILIES, FORWARD, element_bytes, kernel_name
 from ._native import binding
 from ._problem import Device, Problem
@@ -115,9 +117,12 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
 
 
 def _choose(index: int, problem: Problem, device: Device, requested: str, required: bool) -> Config:
+    invariant, requested = requested.startswith(INVARIANT), requested.removeprefix(INVARIANT)
     if requested:
         config = parse_config(requested)
         rule = refusal(config, problem, device)
+        if rule is None and invariant and not is_invariant(config, problem, device):
+            rule = "batch_invariant=True rules out the order in which it sums k"
         if rule is None:
             return config
         if required:
@@ -125,7 +130,10 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
                 f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."
             )
-    return tuned_config(index, problem, device) or _cost_model.choose(problem, device)
+    tuned = tuned_config(index, problem, device)
+    if tuned and (not invariant or is_invariant(tuned, problem, device)):
+        return tuned
+    return _cost_model.choose(problem, device, invariant)
 
 
 def plan(index: int, fields: tuple[Any, ...], requested: str, required: bool) -> Plan:

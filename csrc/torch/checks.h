@@ -6,6 +6,15 @@
 
 namespace torchlass::binding {
 
+// Leaves room for the tiles that hang over an edge.
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 4096;
+
+inline int checked_extent(int64_t size) {
+  TORCH_CHECK(size <= kMaxExtent, "torchlass: a GEMM dimension may be at most ", kMaxExtent,
+              ", got ", size);
+  return size;
+}
+
 inline void check_same_device(const char* name, const at::Tensor& tensor, const at::Tensor& input) {
   TORCH_CHECK(tensor.device() == input.device(),
               "torchlass: all tensors must be on the same device, but the input is on ",

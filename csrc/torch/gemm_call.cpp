@@ -1,16 +1,9 @@
 #include "gemm_call.h"
 
+#include "checks.h"
+
 namespace torchlass::binding {
 namespace {
-
-// Leaves room for the tiles that hang over an edge.
-constexpr int64_t kMaxExtent = (int64_t{1} << 31) - 4096;
-
-int checked_extent(int64_t size) {
-  TORCH_CHECK(size <= kMaxExtent, "torchlass: a GEMM dimension may be at most ", kMaxExtent,
-              ", got ", size);
-  return size;
-}
 
 // All leading dimensions as rows of one matrix. This copies only if they are not evenly spaced.
 TensorView<const void> folded_view(const at::Tensor& tensor, std::vector<at::Tensor>& copies) {

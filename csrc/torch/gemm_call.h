@@ -11,6 +11,9 @@
 namespace torchlass::binding {
 
 // A caller's Config as text; empty leaves the choice to the cost model. Backward only prefers it.
+// A prefix asks for batch invariance. As an argument it reaches backward and compiled graphs too.
+inline constexpr std::string_view kInvariantPrefix = "invariant ";
+
 struct ConfigRequest {
   std::string_view text;
   bool required = true;

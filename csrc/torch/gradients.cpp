@@ -2,6 +2,8 @@
 
 #include <ATen/ExpandUtils.h>
 
+#include "gemm_call.h"
+
 namespace torchlass::binding {
 
 InputTraits::InputTraits(std::initializer_list<OptionalTensor> inputs) {
@@ -63,6 +65,9 @@ LinearBackward::Gradients LinearBackward::run() const {
         grad, ops::gemm(dy, weight, {}, {}, alpha, 0, for_x.as_float, config, false, true));
   }
   if (for_weight.needed) {
+    // A sum over the batch cannot be invariant to it, and may need to split K.
+    const std::string_view any_order =
+        config.substr(config.starts_with(kInvariantPrefix) ? kInvariantPrefix.size() : 0);
     const at::Tensor rows = batched ? x : as_matrix(x);
     const at::Tensor &left = weight_is_transposed ? rows : dy,
                      &right = weight_is_transposed ? dy : rows;
@@ -70,11 +75,12 @@ LinearBackward::Gradients LinearBackward::run() const {
     // runs.
     if (for_bias.needed && is_sixteen_bits(grad.scalar_type()) && !at::GradMode::is_enabled() &&
         !batched && TORCH_GUARD_OR_TRUE(rows.sym_size(-1).sym_ne(0))) {
-      std::tie(result.weight, result.bias) = ops::gemm_with_sums(
-          left, right, weight_is_transposed, alpha, for_weight.as_float, for_bias.as_float, config);
+      std::tie(result.weight, result.bias) =
+          ops::gemm_with_sums(left, right, weight_is_transposed, alpha, for_weight.as_float,
+                              for_bias.as_float, any_order);
     } else {
-      result.weight =
-          ops::gemm(left.mT(), right, {}, {}, alpha, 0, for_weight.as_float, config, false, true);
+      result.weight = ops::gemm(left.mT(), right, {}, {}, alpha, 0, for_weight.as_float, any_order,
+                                false, true);
     }
     if (weight_is_transposed) result.weight = result.weight.mT();
   }

@@ -17,7 +17,7 @@ enum Input { kX, kUp, kGate, kDown, kUpBias, kGateBias, kDownBias, kResidual, kT
 struct FirstLayer {
   at::Tensor x;
   variable_list weights, biases;
-  std::string_view activation;
+  std::string_view activation, config;
 
   bool gated() const { return weights.size() == 2; }
 
@@ -27,7 +27,8 @@ struct FirstLayer {
                    .operands = {x},
                    .activation = activation,
                    .outputs = 1 + with_pre * std::ssize(weights),
-                   .pad_rows = true};
+                   .pad_rows = true,
+                   .config = config};
     for (size_t i = 0; i < weights.size(); ++i) {
       gemm.operands.push_back(weights[i]);
       gemm.row_vectors.push_back(biases[i].defined() ? OptionalTensor(biases[i]) : std::nullopt);
@@ -38,47 +39,181 @@ struct FirstLayer {
   variable_list differentiable_pre() const {
     variable_list pre;
     for (size_t i = 0; i < weights.size(); ++i)
-      pre.push_back(ops::gemm(x, weights[i], biases[i], {}, 1, 0, false, "", true, false));
+      pre.push_back(ops::gemm(x, weights[i], biases[i], {}, 1, 0, false, config, true, false));
     return pre;
   }
 };
 
-FirstLayer first_layer(const variable_list& inputs, bool gated, std::string_view activation) {
-  if (!gated) return {inputs[kX], {inputs[kUp]}, {inputs[kUpBias]}, activation};
-  return {
-      inputs[kX], {inputs[kGate], inputs[kUp]}, {inputs[kGateBias], inputs[kUpBias]}, activation};
+FirstLayer first_layer(const variable_list& inputs, bool gated, std::string_view activation,
+                       std::string_view config) {
+  if (!gated) return {inputs[kX], {inputs[kUp]}, {inputs[kUpBias]}, activation, config};
+  return {inputs[kX],
+          {inputs[kGate], inputs[kUp]},
+          {inputs[kGateBias], inputs[kUpBias]},
+          activation,
+          config};
 }
 
 // Each pre-activation's gradient, and then the activation again if it is wanted.
 variable_list fused_hidden_backward(const at::Tensor& dy, const at::Tensor& down,
-                                    const variable_list& pre, std::string_view activation,
+                                    const variable_list& pre, const FirstLayer& layer,
                                     bool with_hidden) {
   FusedGemm gemm{.family = pre.size() == 2 ? kGatedGradient.name : kActivationGradient.name,
                  .operands = {dy, down.t()},
-                 .activation = activation,
+                 .activation = layer.activation,
                  .outputs = std::ssize(pre) + with_hidden,
-                 .pad_rows = true};
+                 .pad_rows = true,
+                 .config = layer.config};
   for (const at::Tensor& tensor : pre) gemm.sources.push_back(as_matrix(tensor));
   return gemm.run();
 }
 
 // The same in differentiable steps, for double backward. `dy` is undefined in its second pass.
 variable_list unfused_hidden_backward(const at::Tensor& dy, const at::Tensor& down,
-                                      const variable_list& pre, std::string_view activation) {
+                                      const variable_list& pre, const FirstLayer& layer) {
   if (!dy.defined()) return variable_list(pre.size() + 1);
-  const at::Tensor grad = ops::gemm(dy, down, {}, {}, 1, 0, false, "", true, true),
+  const at::Tensor grad = ops::gemm(dy, down, {}, {}, 1, 0, false, layer.config, true, true),
                    first = as_matrix(pre[0]);
-  const at::Tensor activated = activate(activation, first);
-  if (pre.size() == 1) return {activation_backward(activation, grad, first), activated};
+  const at::Tensor activated = activate(layer.activation, first);
+  if (pre.size() == 1) return {activation_backward(layer.activation, grad, first), activated};
   const at::Tensor up = as_matrix(pre[1]);
-  return {activation_backward(activation, grad.mul(up), first), grad.mul(activated),
+  return {activation_backward(layer.activation, grad.mul(up), first), grad.mul(activated),
           activated.mul(up)};
 }
 
 at::Tensor project_down(const at::Tensor& hidden, const at::Tensor& down,
-                        const OptionalTensor& bias, const OptionalTensor& residual) {
-  return ops::gemm(hidden, down, bias, residual, 1, 1, promotes(residual), "", true, false);
+                        const OptionalTensor& bias, const OptionalTensor& residual,
+                        std::string_view config) {
+  return ops::gemm(hidden, down, bias, residual, 1, 1, promotes(residual), config, true, false);
 }
+
+// What forward tells backward, in the order of its tuple.
+enum Option {
+  kTraits,
+  kDType,
+  kActivationName,
+  kIsGated,
+  kRecompute,
+  kReachesFirstLayer,
+  kUpIsTransposed,
+  kDownIsTransposed,
+  kResidualSizes,
+  kConfig
+};
+
+// `grads` are those of the output, and in a double backward of the kept pre-activations too.
+class MlpBackward {
+ public:
+  MlpBackward(AutogradContext* ctx, const variable_list& grads)
+      : ctx_(ctx),
+        grads_(grads),
+        saved_(ctx->get_saved_variables()),
+        options_(ctx->saved_data["options"].toTupleRef().elements()),
+        traits_(options_[kTraits]),
+        dtype_(options_[kDType].toScalarType()),
+        layer_(first_layer(saved_, options_[kIsGated].toBool(),
+                           options_[kActivationName].toStringView(),
+                           options_[kConfig].toStringView())),
+        differentiable_(at::GradMode::is_enabled() || !grads[0].defined()),
+        result_(kTensorInputs + 2) {}
+
+  variable_list run() {
+    const auto given = std::ranges::find_if(grads_, &at::Tensor::defined);
+    if (given == grads_.end()) return result_;
+
+    const UntrackedViews untracked;
+    if (grads_[0].defined()) dy_ = as_matrix(grads_[0]).to(dtype_);
+    if (options_[kReachesFirstLayer].toBool()) {
+      through_activation();
+    } else if (needs_grad(kDown)) {
+      const at::NoGradGuard constant;
+      hidden_ = options_[kRecompute].toBool() ? layer_.run(false)[0] : saved_.back();
+    }
+    if (grads_[0].defined()) of_second_layer();
+    of_first_layer();
+    if (result_[kX].defined()) result_[kX] = with_rows_of(*given, result_[kX]);
+    return result_;
+  }
+
+ private:
+  bool needs_grad(Input input) const { return traits_.needs_grad(ctx_, input); }
+
+  void through_activation() {
+    if (dy_.defined() && needs_grad(kDown)) dy_ = aligned_for_sharing(dy_);
+    variable_list pre(saved_.begin() + kDownBias, saved_.end());
+    if (options_[kRecompute].toBool()) {
+      pre = differentiable_ ? layer_.differentiable_pre() : layer_.run(true);
+      if (!differentiable_) pre.erase(pre.begin());
+    }
+    pre_grads_ = differentiable_
+                     ? unfused_hidden_backward(dy_, saved_[kDown], pre, layer_)
+                     : fused_hidden_backward(dy_, saved_[kDown], pre, layer_, needs_grad(kDown));
+    if (pre_grads_.size() > pre.size()) hidden_ = pre_grads_.back();
+    pre_grads_.resize(pre.size());
+    for (size_t i = 1; i < grads_.size(); ++i) {
+      if (grads_[i].defined()) accumulate(pre_grads_[i - 1], as_matrix(grads_[i]));
+    }
+  }
+
+  void of_second_layer() {
+    const at::Tensor& grad = grads_[0];
+    // A float32 gradient is passed unrounded, so that the bias's sum can use all of it.
+    const auto down = LinearBackward{.grad = grad.scalar_type() == dtype_ ? dy_ : grad,
+                                     .x = std::move(hidden_),
+                                     .dtype = dtype_,
+                                     .for_weight = wanted(ctx_, traits_, kDown),
+                                     .for_bias = wanted(ctx_, traits_, kDownBias),
+                                     .weight_is_transposed = options_[kDownIsTransposed].toBool()}
+                          .run();
+    result_[kDown] = down.weight, result_[kDownBias] = down.bias;
+    if (needs_grad(kResidual)) {
+      result_[kResidual] =
+          addend_gradient(grad, options_[kResidualSizes], traits_.wants_float(kResidual));
+    }
+  }
+
+  void of_first_layer() {
+    const auto for_x = wanted(ctx_, traits_, kX);
+    const bool one_accumulation = layer_.gated() && !differentiable_;
+    if (for_x.needed && one_accumulation) {
+      result_[kX] = FusedGemm{.family = kPair.name,
+                              .operands = {pre_grads_[0], layer_.weights[0].t(),
+                                           layer_.weights[1].t(), pre_grads_[1]},
+                              .float_output = for_x.as_float,
+                              .config = layer_.config}
+                        .run()[0];
+    }
+    for (size_t i = 0; i < pre_grads_.size(); ++i) {
+      if (!pre_grads_[i].defined()) continue;
+      const bool is_gate = layer_.gated() && i == 0;
+      const Input weight = is_gate ? kGate : kUp, bias = is_gate ? kGateBias : kUpBias;
+      const auto first =
+          LinearBackward{.grad = std::move(pre_grads_[i]),
+                         .x = layer_.x,
+                         .weight = layer_.weights[i],
+                         .dtype = dtype_,
+                         .for_x = {for_x.needed && !one_accumulation, for_x.as_float},
+                         .for_weight = wanted(ctx_, traits_, weight),
+                         .for_bias = wanted(ctx_, traits_, bias),
+                         .weight_is_transposed = options_[kUpIsTransposed].toBool(),
+                         .config = layer_.config}
+              .run();
+      result_[weight] = first.weight, result_[bias] = first.bias;
+      if (first.x.defined()) accumulate(result_[kX], first.x);
+    }
+  }
+
+  AutogradContext* ctx_;
+  const variable_list& grads_;
+  const variable_list saved_;
+  const c10::ArrayRef<c10::IValue> options_;
+  const InputTraits traits_;
+  const at::ScalarType dtype_;
+  const FirstLayer layer_;
+  const bool differentiable_;
+  at::Tensor dy_, hidden_;
+  variable_list pre_grads_, result_;
+};
 
 struct Mlp : torch::autograd::Function<Mlp> {
   static constexpr bool is_traceable = true;
@@ -97,7 +232,7 @@ struct Mlp : torch::autograd::Function<Mlp> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     variable_list outputs = layer.run(reaches_first_layer && !recompute);
     const at::Tensor hidden = outputs[0];
-    outputs[0] = project_down(hidden, down, down_bias, residual);
+    outputs[0] = project_down(hidden, down, down_bias, residual, layer.config);
 
     const bool keeps_weights = recompute || x.requires_grad();
     variable_list saved{kept_if(recompute || trains_weights, x),
@@ -113,89 +248,13 @@ struct Mlp : torch::autograd::Function<Mlp> {
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(
         {InputTraits{x, up, gate, down, up_bias, gate_bias, down_bias, residual}.stored(),
          x.scalar_type(), std::string(layer.activation), layer.gated(), recompute,
-         reaches_first_layer, is_transposed(up), is_transposed(down), sizes_of(residual)});
+         reaches_first_layer, is_transposed(up), is_transposed(down), sizes_of(residual),
+         std::string(layer.config)});
     return outputs;
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
-    const variable_list saved = ctx->get_saved_variables();
-    const c10::ArrayRef<c10::IValue> options = ctx->saved_data["options"].toTupleRef().elements();
-    const InputTraits traits(options[0]);
-    const at::ScalarType dtype = options[1].toScalarType();
-    const FirstLayer layer = first_layer(saved, options[3].toBool(), options[2].toStringView());
-    const bool recompute = options[4].toBool(), reaches_first_layer = options[5].toBool();
-    const at::Tensor& grad = grads[0];
-    const auto given = std::ranges::find_if(grads, &at::Tensor::defined);
-    variable_list result(kTensorInputs + 2);
-    if (given == grads.end()) return result;
-
-    const UntrackedViews untracked;
-    const bool differentiable = at::GradMode::is_enabled() || !grad.defined();
-    const bool needs_hidden = traits.needs_grad(ctx, kDown);
-    at::Tensor dy, hidden;
-    if (grad.defined()) dy = as_matrix(grad).to(dtype);
-
-    variable_list pre_grads;
-    if (reaches_first_layer) {
-      if (grad.defined() && needs_hidden) dy = aligned_for_sharing(dy);
-      variable_list pre(saved.begin() + kDownBias, saved.end());
-      if (recompute) pre = differentiable ? layer.differentiable_pre() : layer.run(true);
-      if (recompute && !differentiable) pre.erase(pre.begin());
-      pre_grads = differentiable ? unfused_hidden_backward(dy, saved[kDown], pre, layer.activation)
-                                 : fused_hidden_backward(dy, saved[kDown], pre, layer.activation,
-                                                         needs_hidden);
-      if (pre_grads.size() > pre.size()) hidden = pre_grads.back();
-      pre_grads.resize(pre.size());
-      for (size_t i = 1; i < grads.size(); ++i) {
-        if (grads[i].defined()) accumulate(pre_grads[i - 1], as_matrix(grads[i]));
-      }
-    } else if (needs_hidden) {
-      const at::NoGradGuard constant;
-      hidden = recompute ? layer.run(false)[0] : saved.back();
-    }
-
-    if (grad.defined()) {
-      // A float32 gradient is passed unrounded, so that the bias's sum can use all of it.
-      const auto down = LinearBackward{.grad = grad.scalar_type() == dtype ? dy : grad,
-                                       .x = std::move(hidden),
-                                       .dtype = dtype,
-                                       .for_weight = wanted(ctx, traits, kDown),
-                                       .for_bias = wanted(ctx, traits, kDownBias),
-                                       .weight_is_transposed = options[7].toBool()}
-                            .run();
-      result[kDown] = down.weight, result[kDownBias] = down.bias;
-      if (traits.needs_grad(ctx, kResidual))
-        result[kResidual] = addend_gradient(grad, options[8], traits.wants_float(kResidual));
-    }
-
-    const auto for_x = wanted(ctx, traits, kX);
-    const bool one_accumulation = layer.gated() && !differentiable;
-    if (for_x.needed && one_accumulation) {
-      result[kX] = FusedGemm{.family = kPair.name,
-                             .operands = {pre_grads[0], layer.weights[0].t(), layer.weights[1].t(),
-                                          pre_grads[1]},
-                             .float_output = for_x.as_float}
-                       .run()[0];
-    }
-    for (size_t i = 0; i < pre_grads.size(); ++i) {
-      if (!pre_grads[i].defined()) continue;
-      const bool is_gate = layer.gated() && i == 0;
-      const Input weight = is_gate ? kGate : kUp, bias = is_gate ? kGateBias : kUpBias;
-      const auto first =
-          LinearBackward{.grad = std::move(pre_grads[i]),
-                         .x = layer.x,
-                         .weight = layer.weights[i],
-                         .dtype = dtype,
-                         .for_x = {for_x.needed && !one_accumulation, for_x.as_float},
-                         .for_weight = wanted(ctx, traits, weight),
-                         .for_bias = wanted(ctx, traits, bias),
-                         .weight_is_transposed = options[6].toBool()}
-              .run();
-      result[weight] = first.weight, result[bias] = first.bias;
-      if (first.x.defined()) accumulate(result[kX], first.x);
-    }
-    if (result[kX].defined()) result[kX] = with_rows_of(*given, result[kX]);
-    return result;
+    return MlpBackward(ctx, grads).run();
   }
 };
 
@@ -204,7 +263,8 @@ struct Mlp : torch::autograd::Function<Mlp> {
 at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTensor& gate,
                const at::Tensor& down, const OptionalTensor& up_bias,
                const OptionalTensor& gate_bias, const OptionalTensor& down_bias,
-               const OptionalTensor& residual, std::string_view activation, bool recompute) {
+               const OptionalTensor& residual, std::string_view activation, bool recompute,
+               std::string_view config) {
   check_operands(input, "up_weight", up, -1);
   check_matrix("up_weight", up);
   check_like_input("down_weight", down, input);
@@ -234,20 +294,21 @@ at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTens
   };
   const FirstLayer layer = first_layer(
       {input, up, or_undefined(gate), down, or_undefined(up_bias), or_undefined(gate_bias)},
-      gate.has_value(), activation);
+      gate.has_value(), activation, config);
   if (any_requires_grad(input, up, gate, down, up_bias, gate_bias, down_bias, residual)) {
     return Mlp::apply(input, up, gate, down, up_bias, gate_bias, down_bias, residual, layer,
                       recompute)[0];
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return project_down(layer.run(false)[0], down, down_bias, residual);
+  return project_down(layer.run(false)[0], down, down_bias, residual, layer.config);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
       "mlp(Tensor input, Tensor up_weight, Tensor? gate_weight, Tensor down_weight, Tensor? "
       "up_bias, Tensor? gate_bias, "
-      "Tensor? down_bias, Tensor? residual, str activation, bool recompute) -> Tensor");
+      "Tensor? down_bias, Tensor? residual, str activation, bool recompute, str config='') -> "
+      "Tensor");
 }
 
 TORCH_LIBRARY_IMPL(torchlass, CompositeImplicitAutograd, library) {

@@ -35,7 +35,8 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
 at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTensor& gate,
                const at::Tensor& down, const OptionalTensor& up_bias,
                const OptionalTensor& gate_bias, const OptionalTensor& down_bias,
-               const OptionalTensor& residual, std::string_view activation, bool recompute);
+               const OptionalTensor& residual, std::string_view activation, bool recompute,
+               std::string_view config);
 
 bool wants_float(const at::Tensor& input, OptionalDType out_dtype);
 

@@ -109,6 +109,12 @@ c10::SymDimVector product_sizes(const at::Tensor& a, const at::Tensor& b) {
               a.sym_sizes(), " and ", b.sym_sizes());
   c10::SymDimVector sizes(a.sym_sizes().begin(), a.sym_sizes().end());
   sizes.back() = b.sym_size(-2);
+  // Before the output is allocated, which would otherwise fail first and name no limit.
+  int64_t rows = 1;
+  for (size_t dim = b.dim() - 2; dim + 1 < sizes.size(); ++dim)
+    rows *= sizes[dim].maybe_as_int().value_or(0);
+  checked_extent(rows);
+  for (const c10::SymInt& size : b.sym_sizes()) checked_extent(size.maybe_as_int().value_or(0));
   return sizes;
 }
 
