@@ -1,7 +1,9 @@
 """A linear layer for PyTorch on handwritten tensor-core kernels."""
 
+from . import _flops  # noqa: F401
 from ._codegen import get_include
 from ._config import Config
+from ._convert import convert, revert
 from ._epilogue import Epilogue
 from ._flags import flags, set_flags
 from ._functional import addmm, configs, linear, matmul
@@ -16,6 +18,7 @@ __all__ = [
     "Linear",
     "addmm",
     "configs",
+    "convert",
     "flags",
     "gated_mlp",
     "get_include",
@@ -23,9 +26,10 @@ __all__ = [
     "matmul",
     "mlp",
     "record",
+    "revert",
     "set_flags",
     "tune",
 ]
 
 # Pickles then name the public path, which outlives any move between private modules.
-Config.__module__ = Epilogue.__module__ = Linear.__module__ = __name__
+Config.__module__ = Epilogue.__module__ = Linear.__module__ = convert.__module__ = __name__

@@ -67,6 +67,12 @@ def linear(
             raise RuntimeError(
                 f"torchlass: an Epilogue runs only on torchlass's kernels, but {reason}"
             )
+        if type(weight).__name__ == "DTensor":
+            # Imported here because torch.distributed.tensor is slow to import.
+            from ._sharded import can_shard, sharded_linear
+
+            if can_shard(input, weight, bias):
+                return sharded_linear(input, weight, bias, activation, residual, out_dtype, config)
         announce_fallback(reason, input, weight, is_weight=True)
         result = _run_in_torch(torch.nn.functional.linear, (input, weight, bias), out_dtype)
         if activation is not None:

@@ -3,6 +3,7 @@
 import functools
 import math
 import warnings
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -15,13 +16,38 @@ from ._native import unavailable_reason
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
 _KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16})
+_TUNED_CAPABILITY = (9, 0)
 _has_tensor_cores: dict[int, bool] = {}
+_warns_of_untuned_gpus = False
+
+
+@functools.cache
+def _warn_untuned(capability: tuple[int, int]) -> None:
+    major, minor = capability
+    warnings.warn(
+        f"torchlass is tuned for compute capability 9.0 (H100), but this GPU has {major}.{minor}. "
+        "The converted model may be no faster, or slower; torchlass.revert(model) restores it.",
+        stacklevel=2,
+    )
 
 
 def _device_is_supported(index: int) -> bool:
-    if index not in _has_tensor_cores:
-        _has_tensor_cores[index] = torch.cuda.get_device_capability(index) >= (8, 0)
-    return _has_tensor_cores[index]
+    supported = _has_tensor_cores.get(index)
+    if supported is None:
+        capability = torch.cuda.get_device_capability(index)
+        supported = _has_tensor_cores[index] = capability >= (8, 0)
+        if _warns_of_untuned_gpus and capability != _TUNED_CAPABILITY:
+            _warn_untuned(capability)
+    return supported
+
+
+def warn_of_untuned_gpus(in_use: Iterable[int]) -> None:
+    """Warns now for the GPUs in use. Others warn at their first call, so as not to start CUDA."""
+    global _warns_of_untuned_gpus
+    _warns_of_untuned_gpus = True
+    _has_tensor_cores.clear()
+    for index in in_use:
+        _device_is_supported(index)
 
 
 # This is torch.compiler.assume_constant_result, whose import of dynamo would take a second.

@@ -1,0 +1,329 @@
+"""Which forwards are fused, and that a fused one notices when it no longer holds."""
+
+import copy
+import functools
+import logging
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from converting import (
+    HIDDEN,
+    WIDTH,
+    Gated,
+    Mlp,
+    check_against_stock,
+    forward_gemms,
+    kernels_on,
+    on,
+    tokens,
+)
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+import torchlass
+
+seen = []
+use_activation = True
+
+
+@pytest.fixture(autouse=True)
+def reference_kernels(built, caplog):
+    caplog.set_level(logging.INFO, "torchlass")
+    with kernels_on("cpu"):
+        yield
+
+
+def module_computing(forward):
+    module = type("Custom", (nn.Module,), {"forward": forward})()
+    module.a, module.b = nn.Linear(WIDTH, HIDDEN), nn.Linear(WIDTH, HIDDEN, bias=False)
+    module.packed, module.one = nn.Linear(WIDTH, 2 * HIDDEN), nn.Linear(WIDTH, 1)
+    module.down, module.norm = nn.Linear(HIDDEN, WIDTH), nn.LayerNorm(WIDTH)
+    module.table, module.p = [], 0.0
+    return module
+
+
+def pair(stock):
+    stock = stock.bfloat16()
+    return torchlass.convert(copy.deepcopy(stock)), stock
+
+
+def python_gelu(x):
+    return x * 0.5 * (1 + torch.erf(x / math.sqrt(2)))
+
+
+def python_gelu_tanh(x):
+    return 0.5 * x * (1 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x**2)))
+
+
+def gate_first(m, x):
+    gate, up = m.packed(x).chunk(2, dim=-1)
+    return m.down(F.silu(gate) * up)
+
+
+def gate_last(m, x):
+    up, gate = torch.chunk(m.packed(x), 2, -1)
+    return m.down(up * F.gelu(gate))
+
+
+def handwritten_silu(m, x):
+    hidden = m.a(x)
+    return m.down(m.b(x) * hidden * hidden.sigmoid())
+
+
+def in_place(m, x):
+    hidden = m.a(x)
+    F.relu(hidden, inplace=True)
+    return m.down(hidden)
+
+
+FUSED = {
+    "erf": (lambda m, x: m.down(python_gelu(m.a(x))), "down(gelu(a))"),
+    "tanh": (lambda m, x: m.down(python_gelu_tanh(m.a(x))), "down(gelu_tanh(a))"),
+    "relu2": (lambda m, x: m.down(m.a(x).relu() ** 2), "down(relu2(a))"),
+    "gate is b": (lambda m, x: m.down(m.a(x) * F.silu(m.b(x))), "down(silu(b) * a)"),
+    "handwritten silu": (handwritten_silu, "down(silu(a) * b)"),
+    "gate first": (gate_first, "down(silu(packed) * packed)"),
+    "gate last": (gate_last, "down(gelu(packed) * packed)"),
+    "in place": (in_place, "down(relu(a))"),
+    "no down": (lambda m, x: F.gelu(m.a(x)), "gelu(a)"),
+    "gated, no down": (lambda m, x: F.gelu(m.a(x)) * m.b(x), "gelu(a) * b"),
+    "norms around": (lambda m, x: m.norm(m.down(F.gelu(m.a(m.norm(x))))), "down(gelu(a))"),
+    "idle dropout": (
+        lambda m, x: m.down(F.dropout(F.gelu(m.a(x)), p=m.p, training=m.training)),
+        "down(gelu(a))",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FUSED)
+def test_an_mlp_is_fused_however_it_is_written(case, caplog):
+    forward, formula = FUSED[case]
+    ours, stock = pair(module_computing(forward))
+    assert f"fused as {formula}: the model" in caplog.messages
+    gemms = check_against_stock(ours, stock, on(tokens()))
+    assert gemms["activation"] + gemms["gated"] == 1 and not gemms["torch"]
+
+
+def leaks_to_a_global(m, x):
+    hidden = F.gelu(m.a(x))
+    seen.append(hidden)
+    return m.down(hidden)
+
+
+def leaks_to_itself(m, x):
+    m.hidden = F.gelu(m.a(x))
+    return m.down(m.hidden)
+
+
+def leaks_to_a_list(m, x):
+    m.table.append(x)
+    return m.down(F.gelu(m.a(x)))
+
+
+def drops_a_result(m, x):
+    m.norm(x)
+    return m.down(F.gelu(m.a(x)))
+
+
+def swallows_errors(m, x):
+    try:
+        x = x.flip(0)
+    except Exception:
+        return m.down(F.gelu(m.a(x)))
+    return x
+
+
+def halves_along_tokens(m, x):
+    gate, up = m.a(x).chunk(2, dim=0)
+    return m.down(F.silu(gate) * up)
+
+
+UNFUSED = {
+    "scaled input": lambda m, x: m.down(F.gelu(m.a(2 * x))),
+    "scaled hidden": lambda m, x: m.down(F.gelu(m.a(x)) * 1.001),
+    "scaled output": lambda m, x: m.down(F.gelu(m.a(x))) * 2,
+    "nearly quick_gelu": lambda m, x: m.down((h := m.a(x)) * torch.sigmoid(1.7 * h)),
+    "clamped": lambda m, x: m.down(F.silu(m.a(x).clamp(max=100)) * m.b(x)),
+    "sum for product": lambda m, x: m.down(F.silu(m.a(x)) + m.b(x)),
+    "two inputs": lambda m, x: m.down(F.silu(m.a(x)) * m.b(m.norm(x))),
+    "broadcast gate": lambda m, x: m.down(F.silu(m.one(x)) * m.b(x)),
+    "by shape": lambda m, x: m.down(F.gelu(m.a(x))) if x.dim() == 3 else x,
+    "by value": lambda m, x: m.down(F.gelu(m.a(x))) if x.sum() < 1e9 else x,
+    "by dtype": lambda m, x: m.down(F.gelu(m.a(x))) if x.dtype != torch.float16 else x,
+    "by grad mode": lambda m, x: m.down(F.gelu(m.a(x))) if torch.is_grad_enabled() else x,
+    "by a global": lambda m, x: m.down(F.gelu(m.a(x))) if use_activation else x,
+    "by a child's type": lambda m, x: x if isinstance(m.norm, nn.LayerNorm) else F.gelu(m.a(x)),
+    **{
+        function.__name__: function
+        for function in (
+            leaks_to_a_global,
+            leaks_to_itself,
+            leaks_to_a_list,
+            drops_a_result,
+            swallows_errors,
+            halves_along_tokens,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("case", UNFUSED)
+def test_what_cannot_be_proved_is_left_unfused_and_untouched(case, caplog):
+    seen.clear()
+    module = module_computing(UNFUSED[case])
+    kind, attributes = type(module), set(vars(module))
+    torchlass.convert(module)
+    assert type(module) is kind and type(module.a) is torchlass.Linear
+    assert set(vars(module)) == attributes and not seen and not module.table
+    assert caplog.messages[-1].startswith("not fused, as ")
+
+
+def test_sequential_is_fused_and_can_still_be_sliced_and_extended():
+    layers = nn.Linear(WIDTH, HIDDEN), nn.ReLU(inplace=True), nn.Linear(HIDDEN, WIDTH), nn.Tanh()
+    ours, stock = pair(nn.Sequential(*layers))
+    x = tokens()
+    assert check_against_stock(ours, stock, on(x))["activation_gradient"] == 1
+    check_against_stock(ours[:1], stock[:1], on(x))
+    check_against_stock(ours.append(nn.Sigmoid()), stock.append(nn.Sigmoid()), on(x))
+
+
+def test_a_norm_between_the_projections_leaves_only_the_activation_fused():
+    ours, stock = pair(Mlp(norm=nn.LayerNorm(HIDDEN)))
+    gemms = check_against_stock(ours, stock, on(tokens()))
+    assert (gemms["activation"], gemms["activation_gradient"]) == (1, 0)
+
+
+def test_dropout_is_fused_away_only_while_it_is_idle():
+    ours, stock = pair(Mlp(dropout=0.5))
+    x = tokens()
+
+    def seeded(model):
+        torch.manual_seed(2)
+        return on(x)(model)
+
+    for training in (True, False, True):
+        gemms = check_against_stock(ours.train(training), stock.train(training), seeded)
+        assert (gemms["activation"], gemms["activation_gradient"]) == (1, int(not training))
+
+
+def test_functional_dropout_is_fused_in_evaluation_only():
+    module = module_computing(FUSED["idle dropout"][0])
+    module.p = 0.5
+    ours, _ = pair(module)
+    assert forward_gemms(ours, tokens()) == {"plain": 2}
+    assert forward_gemms(ours.eval(), tokens()) == {"activation": 1, "plain": 1}
+
+
+class Doubled(nn.Module):
+    def forward(self, weight):
+        return 2 * weight
+
+
+class Adapted(nn.Module):
+    """Like an adapter, it shows the weight of the layer inside."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    weight = property(lambda self: self.layer.weight)
+    bias = property(lambda self: self.layer.bias)
+
+    def forward(self, x):
+        return 2 * self.layer(x)
+
+
+def replace_forward(layer):
+    layer.forward = functools.partial(lambda inner, x: 2 * inner(x), layer.forward)
+
+
+CHANGES_TO_A_LAYER = {
+    "forward hook": lambda m, n: m.get_submodule(n).register_forward_hook(lambda _, x, y: 2 * y),
+    "pre-hook": lambda m, n: m.get_submodule(n).register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    "backward hook": lambda m, n: m.get_submodule(n).register_full_backward_pre_hook(
+        lambda _, grads: (2 * grads[0],)
+    ),
+    "wrapped": lambda m, n: setattr(m, n, Adapted(m.get_submodule(n))),
+    "new forward": lambda m, n: replace_forward(m.get_submodule(n)),
+    "parametrised": lambda m, n: parametrize.register_parametrization(
+        m.get_submodule(n), "weight", Doubled()
+    ),
+    "pruned": lambda m, n: prune.l1_unstructured(m.get_submodule(n), "weight", 0.5),
+}
+
+
+def assert_same_results(ours, stock):
+    """In float16, which is precise enough for a plain tolerance."""
+    x = tokens(dtype=torch.float16).requires_grad_()
+    results = []
+    for model in (ours, stock):
+        y = model(x)
+        results.append([y, *torch.autograd.grad(y.sum(), [x, *model.parameters()])])
+    for actual, expected in zip(*results, strict=True):
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=4e-3 * expected.abs().max().item()
+        )
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("name", ["gate", "up", "down"])
+@pytest.mark.parametrize("change", CHANGES_TO_A_LAYER)
+def test_a_wrapped_hooked_or_parametrised_layer_is_called(change, name, when):
+    stock = Gated().half()
+    ours = copy.deepcopy(stock)
+    if when == "after":
+        torchlass.convert(ours)
+    for model in (ours, stock):
+        CHANGES_TO_A_LAYER[change](model, name)
+    if when == "before":
+        torchlass.convert(ours)
+    assert_same_results(ours, stock)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (Gated, lambda m: setattr(m, "scale", 3.0)),
+        (Gated, lambda m: setattr(m, "act", nn.Tanh())),
+        (Gated, lambda m: m.act.register_forward_hook(lambda _, x, y: y + 1)),
+        (Mlp, lambda m: setattr(m, "norm", nn.Tanh())),
+        (Mlp, lambda m: m.drop.register_forward_hook(lambda _, x, y: y + 1)),
+        (Mlp, lambda m: setattr(m.drop, "p", 1.0)),
+        (Mlp, lambda m: setattr(m.fc1, "bias", None)),
+    ],
+)
+def test_later_changes_are_honoured(make, change):
+    stock = make().half()
+    ours = torchlass.convert(copy.deepcopy(stock))
+    change(ours), change(stock)
+    assert_same_results(ours, stock)
+
+
+def test_a_patched_class_is_honoured(monkeypatch):
+    stock = Mlp().half()
+    ours = torchlass.convert(copy.deepcopy(stock))
+    monkeypatch.setattr(nn.GELU, "forward", lambda _, x: x.tanh())
+    assert_same_results(ours, stock)
+    monkeypatch.undo()
+    monkeypatch.setattr(Mlp, "forward", lambda m, x: m.fc2(m.fc1(x)) + m.fc2.bias)
+    assert_same_results(ours, stock)
+
+
+def test_fusion_resumes_when_a_hook_is_removed():
+    ours, _ = pair(Gated())
+    called = []
+    for register in (ours.up.register_forward_hook, nn.modules.module.register_module_forward_hook):
+        with register(lambda module, *_: called.append(module)):
+            assert forward_gemms(ours, tokens()) == {"plain": 3}
+        assert ours.up in called
+        called.clear()
+        assert forward_gemms(ours, tokens()) == {"gated": 1, "plain": 1}
+
+
+def test_other_arguments_go_to_the_modules_own_forward():
+    ours, _ = pair(module_computing(lambda m, x, scale=1: m.down(F.gelu(m.a(x))) * scale))
+    x = tokens()
+    assert forward_gemms(lambda x: ours(x=x), x) == {"activation": 1, "plain": 1}
+    assert not ours(x, scale=0).any() and not ours(x, 0).any()

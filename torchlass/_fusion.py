@@ -1,0 +1,189 @@
+"""A recognised MLP, the conditions under which it holds, and the forward that runs it fused."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _hooks
+
+from ._functional import linear
+from ._mlp import gated_mlp, mlp
+from ._routing import fallback_reason
+
+Children = dict[str, Any]
+Weights = tuple[Tensor, Tensor | None]
+
+
+@dataclass(frozen=True)
+class Child:
+    """A child that the fused forward does not call, as it was when the MLP was recognised."""
+
+    name: str
+    kind: type[nn.Module]
+    forward: Any
+
+    def is_unchanged(self, children: Children) -> bool:
+        child = children.get(self.name)
+        return (
+            type(child) is self.kind
+            and self.kind.forward is self.forward
+            and not (
+                child._forward_hooks
+                or child._forward_pre_hooks
+                or child._backward_hooks
+                or child._backward_pre_hooks
+                or "forward" in child.__dict__
+            )
+        )
+
+    def does_nothing(self, children: Children) -> bool:
+        """For an `nn.Identity` or an `nn.Dropout`."""
+        child = children[self.name]
+        return self.is_unchanged(children) and (
+            self.kind is nn.Identity or not child.training or child.p == 0
+        )
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A converted layer, or one half of the outputs of a packed one."""
+
+    child: Child
+    is_transposed: bool
+    half: int | None = None
+
+    def weights(self, children: Children) -> Weights | None:
+        """None if the layer has to be called."""
+        if not self.child.is_unchanged(children):
+            return None
+        parameters = children[self.child.name]._parameters
+        if "weight" not in parameters or "bias" not in parameters:
+            return None
+        weight = parameters["weight"]
+        return weight.t() if self.is_transposed else weight, parameters["bias"]
+
+
+def _halves(weights: Weights) -> tuple[Weights, Weights]:
+    weight, bias = weights
+    first, second = weight.chunk(2)
+    first_bias, second_bias = (None, None) if bias is None else bias.chunk(2)
+    return (first, first_bias), (second, second_bias)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusion:
+    """`after(activation(gate(x)) * up(x))` or `after(activation(up(x)))`, with `x = before(input)`.
+
+    `before` and `after` are children called in turn. If there is a `down` projection, `after`
+    starts with `between` and then `down`.
+    """
+
+    before: tuple[str, ...]
+    gate: Projection | None
+    up: Projection
+    activation: str
+    after: tuple[str, ...]
+    between: tuple[Child, ...]
+    down: Projection | None
+
+    # What the trace relied on.
+    constants: tuple[tuple[tuple[str, ...], Any], ...]
+    unchanged: tuple[Child, ...]
+    present: tuple[str, ...]
+    order: tuple[str, ...] | None
+    same_dtype: tuple[str, ...]
+
+    def __str__(self) -> str:
+        hidden = f"{self.activation}({(self.gate or self.up).child.name})"
+        if self.gate is not None:
+            hidden += f" * {self.up.child.name}"
+        return hidden if self.down is None else f"{self.down.child.name}({hidden})"
+
+    def holds(self, module: nn.Module, x: Tensor) -> bool:
+        children: Children = module._modules
+        for child in self.unchanged:
+            if not child.is_unchanged(children):
+                return False
+        for name in self.present:
+            if children.get(name) is None:
+                return False
+        for path, expected in self.constants:
+            value: Any = module
+            for name in path:
+                value = getattr(value, name, ...)
+            if type(value) is not type(expected) or value != expected:
+                return False
+        for name in self.same_dtype:
+            if children[name].weight.dtype != x.dtype or torch.is_autocast_enabled(x.device.type):
+                return False
+        return self.order is None or tuple(children) == self.order
+
+    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        """None, with nothing run, if this call needs the module's own forward."""
+        children: Children = module._modules
+        up = self.up.weights(children)
+        if up is None or fallback_reason(x, up[0]) or not self.holds(module, x):
+            return None
+        gate = None
+        if self.up.half is not None:
+            halves = _halves(up)
+            gate, up = halves[1 - self.up.half], halves[self.up.half]
+        elif self.gate is not None:
+            gate = self.gate.weights(children)
+            if gate is None:
+                return None
+        down = None if self.down is None else self.down.weights(children)
+        for child in self.between:
+            if not child.does_nothing(children):
+                down = None
+
+        for name in self.before:
+            x = children[name](x)
+        x = _project(x, gate, up, down, self.activation)
+        for name in self.after if down is None else self.after[len(self.between) + 1 :]:
+            x = children[name](x)
+        return x
+
+
+def _project(
+    x: Tensor, gate: Weights | None, up: Weights, down: Weights | None, activation: str
+) -> Tensor:
+    if down is None:
+        if gate is None:
+            return linear(x, *up, activation=activation)
+        return linear(x, *gate, activation=activation) * linear(x, *up)
+    if gate is None:
+        return mlp(x, up[0], down[0], up[1], down[1], activation=activation)
+    return gated_mlp(x, gate[0], up[0], down[0], gate[1], up[1], down[1], activation=activation)
+
+
+def _every_module_is_hooked() -> bool:
+    return bool(
+        _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_backward_hooks
+        or _hooks._global_backward_pre_hooks
+    )
+
+
+def fused_forward(
+    stock: type[nn.Module], fusions: tuple[Fusion, ...], input_name: str
+) -> Callable[..., Any]:
+    """Runs the first fusion that holds. Training and evaluation may each have their own."""
+    traced = stock.forward
+
+    @functools.wraps(traced)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if len(args) + len(kwargs) == 1 and stock.forward is traced:
+            x = args[0] if args else kwargs.get(input_name)
+            if isinstance(x, Tensor) and not _every_module_is_hooked():
+                for fusion in fusions:
+                    result = fusion.run(self, x)
+                    if result is not None:
+                        return result
+        return stock.forward(self, *args, **kwargs)
+
+    return forward
