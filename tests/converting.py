@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchlass import _functional, _fusion, _mlp, _routing
@@ -18,7 +19,8 @@ WIDTH, HIDDEN = 16, 40
 
 def _reason_but_for_the_device(input, *others, **options):
     reason = _routing.fallback_reason(input, *others, **options)
-    if reason != "the input is on the cpu device" or torch._C._are_functorch_transforms_active():
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if reason != "the input is on the cpu device" or is_transformed:
         return reason
     is_16_bit = input.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled("cpu")
     return None if is_16_bit else reason

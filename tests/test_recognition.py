@@ -286,6 +286,7 @@ def test_a_wrapped_hooked_or_parametrised_layer_is_called(change, name, when):
     ("make", "change"),
     [
         (Gated, lambda m: setattr(m, "scale", 3.0)),
+        (Gated, lambda m: setattr(m, "scale", nn.Parameter(torch.ones(()).half()))),
         (Gated, lambda m: setattr(m, "act", nn.Tanh())),
         (Gated, lambda m: m.act.register_forward_hook(lambda _, x, y: y + 1)),
         (Mlp, lambda m: setattr(m, "norm", nn.Tanh())),

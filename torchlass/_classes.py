@@ -36,7 +36,7 @@ class Converted(nn.Module):
         # As a filter, `is_` refuses every layer. Those that were converted see to themselves.
         layer_filter = operator.is_ if self._modules else None
         steps = (
-            _CallOnLoad(self._stock_class.__setstate__, self, self.__getstate__()),
+            _CallOnLoad(operator.methodcaller("__setstate__", self.__getstate__()), self),
             _CallOnLoad(functools.partial(convert, module_filter_fn=layer_filter), self),
         )
         # The steps come as state, after the object exists, so that it can be part of a cycle.

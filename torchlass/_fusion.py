@@ -112,9 +112,12 @@ class Fusion:
                 return False
         for path, expected in self.constants:
             value: Any = module
-            for name in path:
-                value = getattr(value, name, ...)
-            if type(value) is not type(expected) or value != expected:
+            try:
+                for name in path:
+                    value = getattr(value, name)
+            except AttributeError:
+                return False
+            if isinstance(value, Tensor) or value != expected:
                 return False
         for name in self.same_dtype:
             if children[name].weight.dtype != x.dtype or torch.is_autocast_enabled(x.device.type):

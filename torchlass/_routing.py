@@ -61,7 +61,8 @@ def fallback_reason(input: Tensor, *others: Tensor | None, autocasts: bool = Tru
     for tensor in (input, *others):
         if tensor is None:
             continue
-        if type(tensor) not in _PLAIN_TYPES:
+        # A collective's result waits, and becomes a plain tensor, inside any operator.
+        if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != "AsyncCollectiveTensor":
             return f"{type(tensor).__name__} is not a plain tensor"
         if tensor.layout != torch.strided or tensor.is_nested:
             return "sparse and nested tensors have no kernel"

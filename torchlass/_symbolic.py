@@ -40,10 +40,10 @@ def _gelu(x: Formula, approximate: str = "none") -> Formula:
 
 
 _ELEMENTWISE: dict[str, Callable[..., Formula]] = {
-    **dict.fromkeys(["add", "__add__", "__radd__"], lambda x, other: x + other),
-    **dict.fromkeys(["mul", "__mul__", "__rmul__"], lambda x, other: x * other),
-    **dict.fromkeys(["div", "__truediv__"], lambda x, other: x * (1 / other)),
-    **dict.fromkeys(["pow", "__pow__"], _power),
+    "add": lambda x, other: x + other,
+    "mul": lambda x, other: x * other,
+    "div": lambda x, other: x * (1 / other),
+    "pow": _power,
     "tanh": lambda x: x.through("tanh"),
     "erf": lambda x: x.through("erf"),
     "sigmoid": lambda x: x.through("sigmoid"),
@@ -52,6 +52,14 @@ _ELEMENTWISE: dict[str, Callable[..., Formula]] = {
     "silu": ACTIVATION_FORMULAS["silu"],
     "gelu": _gelu,
     "dropout": _dropout,
+}
+_OPERATORS = {
+    "__add__": "add",
+    "__radd__": "add",
+    "__mul__": "mul",
+    "__rmul__": "mul",
+    "__truediv__": "div",
+    "__pow__": "pow",
 }
 
 
@@ -77,7 +85,9 @@ class Symbol(Tensor):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if not args or not isinstance(args[0], Symbol):
             raise Unprovable(f"its forward uses `{name}`, which is no part of an MLP")
-        return args[0].tracer.apply(name, args[0], args[1:], dict(kwargs or {}))
+        return args[0].tracer.apply(
+            _OPERATORS.get(name, name), args[0], args[1:], dict(kwargs or {})
+        )
 
 
 @dataclass(frozen=True)
