@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
 from ._functional import linear
-from ._mlp import gated_mlp, mlp
+from ._native import operators
 from ._routing import fallback_reason
 
 Children = dict[str, Any]
-Weights = tuple[Tensor, Tensor | None]
+# A weight and a bias.
+Weights = tuple[Any, Tensor | None]
+_ABSENT: Weights = (None, None)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Child:
     forward: Any
 
     def is_unchanged(self, children: Children) -> bool:
-        child = children.get(self.name)
+        child: Any = children.get(self.name)
         return (
             type(child) is self.kind
             and self.kind.forward is self.forward
@@ -41,7 +43,7 @@ class Child:
 
     def does_nothing(self, children: Children) -> bool:
         """For an `nn.Identity` or an `nn.Dropout`."""
-        child = children[self.name]
+        child: Any = children.get(self.name)
         return self.is_unchanged(children) and (
             self.kind is nn.Identity or not child.training or child.p == 0
         )
@@ -128,39 +130,42 @@ class Fusion:
         """None, with nothing run, if this call needs the module's own forward."""
         children: Children = module._modules
         up = self.up.weights(children)
-        if up is None or fallback_reason(x, up[0]) or not self.holds(module, x):
+        gate = _ABSENT if self.gate is None else self.gate.weights(children)
+        if up is None or gate is None:
             return None
-        gate = None
+        down = self._down_weights(children)
+        if fallback_reason(x, *up, *gate, *down) or not self.holds(module, x):
+            return None
         if self.up.half is not None:
             halves = _halves(up)
             gate, up = halves[1 - self.up.half], halves[self.up.half]
-        elif self.gate is not None:
-            gate = self.gate.weights(children)
-            if gate is None:
-                return None
-        down = None if self.down is None else self.down.weights(children)
-        for child in self.between:
-            if not child.does_nothing(children):
-                down = None
 
         for name in self.before:
             x = children[name](x)
-        x = _project(x, gate, up, down, self.activation)
-        for name in self.after if down is None else self.after[len(self.between) + 1 :]:
+        # A child may have returned a tensor that has no kernel.
+        if down[0] is None or (self.before and fallback_reason(x)):
+            x, rest = _hidden(x, gate, up, self.activation), self.after
+        else:
+            x = operators().mlp(
+                x, up[0], gate[0], down[0], up[1], gate[1], down[1], None, self.activation, False
+            )
+            rest = self.after[len(self.between) + 1 :]
+        for name in rest:
             x = children[name](x)
         return x
 
+    def _down_weights(self, children: Children) -> Weights:
+        for child in self.between:
+            if not child.does_nothing(children):
+                return _ABSENT
+        weights = None if self.down is None else self.down.weights(children)
+        return _ABSENT if weights is None else weights
 
-def _project(
-    x: Tensor, gate: Weights | None, up: Weights, down: Weights | None, activation: str
-) -> Tensor:
-    if down is None:
-        if gate is None:
-            return linear(x, *up, activation=activation)
-        return linear(x, *gate, activation=activation) * linear(x, *up)
-    if gate is None:
-        return mlp(x, up[0], down[0], up[1], down[1], activation=activation)
-    return gated_mlp(x, gate[0], up[0], down[0], gate[1], up[1], down[1], activation=activation)
+
+def _hidden(x: Tensor, gate: Weights, up: Weights, activation: str) -> Tensor:
+    if gate[0] is None:
+        return linear(x, *up, activation=activation)
+    return linear(x, *gate, activation=activation) * linear(x, *up)
 
 
 def _every_module_is_hooked() -> bool:
