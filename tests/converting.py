@@ -22,8 +22,8 @@ def _reason_but_for_the_device(input, *others, **options):
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if reason != "the input is on the cpu device" or is_transformed:
         return reason
-    is_16_bit = input.dtype in (torch.float16, torch.bfloat16) or torch.is_autocast_enabled("cpu")
-    return None if is_16_bit else reason
+    is_cast = input.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+    return None if is_cast or input.dtype in (torch.float16, torch.bfloat16) else reason
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ from converting import (
 )
 from torch import nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -63,6 +64,23 @@ def test_autocast(device):
     assert gemms.counts["gated"] == gemms.counts["activation"] == 1 and not gemms.counts["torch"]
     assert (ours["output"].dtype, ours["0.fc1.weight"].dtype) == (torch.bfloat16, torch.float32)
     assert_as_accurate(ours, output_and_gradients(stock, run), output_and_gradients(stock, on(x)))
+
+
+def test_autocast_casts_each_weight_once_and_leaves_float64(device):
+    model = torchlass.convert(small_model(device, torch.float32))
+    x, casts = tokens(device=device), []
+
+    class WeightCasts(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            if func is torch.ops.aten._to_copy.default and isinstance(args[0], nn.Parameter):
+                casts.append(id(args[0]))
+            return func(*args, **(kwargs or {}))
+
+    with torch.autocast(device, torch.bfloat16), WeightCasts():
+        model(x), model(x)
+    assert sorted(casts) == sorted(map(id, model.parameters()))
+    with torch.autocast(device, torch.bfloat16), torchlass.flags(strict=False):
+        assert model.double()(x.double()).dtype == torch.float64
 
 
 def test_the_output_can_be_changed_in_place(model, device):
