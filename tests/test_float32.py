@@ -189,6 +189,12 @@ def test_scratch_is_at_most_half_again_the_operands(size, dtype):
             assert scratch <= 1.5 * (a.nbytes + b.nbytes)
 
 
+def test_a_16_bit_config_is_ignored():
+    x = integers(64, 64)
+    config = torchlass.configs(x, x)[0]
+    assert_exact(torchlass.matmul(x.float(), x.float(), config=config), x.double() @ x.double())
+
+
 def test_a_users_epilogue(hopper):
     x, weight = torch.randn(2048, 512, device="cuda"), torch.randn(2048, 512, device="cuda")
     exact = 30 * torch.tanh(x.double() @ weight.double().T / 30)

@@ -279,6 +279,12 @@ def test_autocast_keeps_a_float32_residual(fused, op):
         assert getattr(fused, op)(*tensors[:-1], activation="relu").dtype == torch.float16
 
 
+@pytest.mark.parametrize("op", EAGER)
+def test_float32_takes_a_16_bit_residual(fused, op):
+    *tensors, residual = sparse_integers(op, (9,), 24, 16, fused.device)
+    check_exact(getattr(fused, op), op, [*(t.float() for t in tensors), residual])
+
+
 @pytest.mark.parametrize("bias_shape", [(), (1,), (24,), (9, 1), (9, 24)], ids=str)
 def test_any_bias_shape_and_a_residual_alone(fused, bias_shape):
     x, weight, _, residual = sparse_integers("linear", (9,), 24, 16, fused.device)

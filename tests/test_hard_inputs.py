@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from checking import as_float64, assert_exact, assert_repeatable, embed, gradients, integers
 
 import torchlass
+from benchmarks.busy_gpu import Holder
 
 pytestmark = pytest.mark.gpu
 each_width = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -162,6 +163,24 @@ def test_first_calls_on_threads_with_no_context(dtype):
     y = concurrent.futures.ThreadPoolExecutor().submit(torchlass.linear, x, x).result()
     y.backward(torch.ones_like(y))
     assert (y == 1024).all() and (x.grad == 2048).all()
+
+
+@isolated
+@each_width
+def test_no_block_waits_for_one_that_has_not_started(dtype):
+    """The holder gives its SMs back only after the GEMMs end, and fails if they do not."""
+    holder = Holder(torch.cuda.get_device_properties().multi_processor_count // 4)
+    for m, n, k in [(4096, 4096, 2048), (8, 4096, 4096)]:
+        a, b = integers(m, k, dtype=dtype), integers(k, n, dtype=dtype)
+        configs = one_config_of_each_kind(a, b)
+        # Loading a kernel, or growing the allocator's pool, can wait for the holder.
+        outputs = [torchlass.matmul(a, b, config=config).zero_() for config in configs]
+        with holder.holding():
+            for config, out in zip(configs, outputs, strict=True):
+                torchlass.matmul(a, b, out=out, config=config)
+            torch.cuda.current_stream().synchronize()
+        for out in outputs:
+            assert_exact(out, a.double() @ b.double())
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

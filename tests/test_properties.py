@@ -152,8 +152,9 @@ def linear_case(case, ops):
 
 def matmul_case(case, ops):
     batch, k = case.choose((), (3,), (2, 2), (5,)), case.size()
-    a = case.tensor(*case.broadcast_of(batch), case.size(), k)
-    b = case.tensor(*case.broadcast_of(batch), k, case.size())
+    vector = case.choose(None, None, None, None, "a", "b")
+    a = case.tensor(*([k] if vector == "a" else [*case.broadcast_of(batch), case.size(), k]))
+    b = case.tensor(*([k] if vector == "b" else [*case.broadcast_of(batch), k, case.size()]))
     out_dtype = case.choose(None, None, torch.float32)
     case.check(lambda a, b: ops.matmul(a, b, out_dtype=out_dtype), torch.matmul, a, b)
 

@@ -112,7 +112,7 @@ def matmul(
     config: Config | None = None,
 ) -> Tensor:
     """`input @ other`, with the broadcasting and vector rules of `torch.matmul`."""
-    if reason := fallback_reason(input, other, out, autocasts=out is None):
+    if reason := fallback_reason(input, other, out):
         announce_fallback(reason, input, other)
         return _run_in_torch(torch.matmul, (input, other), out_dtype, out=out)
     return _run("matmul", out, input, other, out_dtype, _config_text(config))
@@ -130,7 +130,7 @@ def addmm(
     config: Config | None = None,
 ) -> Tensor:
     """`beta * input + alpha * mat1 @ mat2`, like `torch.addmm`. `beta=0` leaves input unread."""
-    if reason := fallback_reason(mat1, mat2, input, out, autocasts=out is None):
+    if reason := fallback_reason(mat1, mat2, input, out):
         announce_fallback(reason, mat1, mat2)
         tensors = (input, mat1, mat2)
         return _run_in_torch(torch.addmm, tensors, out_dtype, beta=beta, alpha=alpha, out=out)
@@ -138,11 +138,15 @@ def addmm(
 
 
 def _run(name: str, out: Tensor | None, *arguments: Any) -> Tensor:
-    if out is not None and not is_compiling():
+    if out is None:
+        result: Tensor = getattr(operators(), name)(*arguments)
+        return result
+    if not is_compiling():
         getattr(binding, f"{name}_into")(out, *arguments)
         return out
-    result: Tensor = getattr(operators(), name)(*arguments)
-    return result if out is None else out.copy_(result)
+    # As in torch, a call with `out` is not autocast.
+    with torch.autocast("cuda", enabled=False):
+        return out.copy_(getattr(operators(), name)(*arguments))
 
 
 def configs(input: Tensor, other: Tensor) -> list[Config]:
@@ -150,7 +154,7 @@ def configs(input: Tensor, other: Tensor) -> list[Config]:
 
     For a linear layer, pass `weight.T`. The list is empty if the call would go to torch.
     """
-    if fallback_reason(input, other, autocasts=False):
+    if fallback_reason(input, other):
         return []
     problem = Problem(*binding.matmul_problem(input, other))
     return _cost_model.ranked(problem, describe_device(input.device.index), bool(config_prefix()))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
+from ._flags import config_prefix
 from ._functional import linear
 from ._native import operators
 from ._routing import fallback_reason
@@ -147,7 +148,17 @@ class Fusion:
             x, rest = _hidden(x, gate, up, self.activation), self.after
         else:
             x = operators().mlp(
-                x, up[0], gate[0], down[0], up[1], gate[1], down[1], None, self.activation, False
+                x,
+                up[0],
+                gate[0],
+                down[0],
+                up[1],
+                gate[1],
+                down[1],
+                None,
+                self.activation,
+                False,
+                config_prefix(),
             )
             rest = self.after[len(self.between) + 1 :]
         for name in rest:

@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _cost_model, _epilogue_build
-from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, refusal, tiling_of
+from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, is_on_menu, refusal, tiling_of
 from ._config import Config, parse_config
 from ._copies import Copy, copies
 from ._flags import INVARIANT
 from ._invariance import is_invariant
-from ._menu import CUSTOM_PREFIX, DTYPES, FAMILIES, FORWARD, element_bytes, kernel_name
+from ._menu import (
+    CUSTOM_PREFIX,
+    DTYPES,
+    FAMILIES,
+    FLOATS,
+    FORWARD,
+    HALVES,
+    element_bytes,
+    kernel_name,
+)
 from ._native import binding
 from ._problem import Device, Problem
 from ._tuning import tuned_config
@@ -125,7 +134,9 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
             rule = "batch_invariant=True rules out the order in which it sums k"
         if rule is None:
             return config
-        if required:
+        # Programs that give a 16-bit config may also be run in float32.
+        is_for_halves = is_on_menu(config) and tiling_of(config).dtypes == HALVES
+        if required and not (is_for_halves and problem.dtype in FLOATS):
             raise ValueError(
                 f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."

@@ -54,7 +54,7 @@ def warn_of_untuned_gpus(in_use: Iterable[int]) -> None:
 _device_is_supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def fallback_reason(input: Tensor, *others: Tensor | None, autocasts: bool = True) -> str | None:
+def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
     """Why torch must run this call, if it must. The binding checks that the tensors agree."""
     if unavailable_reason:
         return unavailable_reason
@@ -68,11 +68,8 @@ def fallback_reason(input: Tensor, *others: Tensor | None, autocasts: bool = Tru
             return "sparse and nested tensors have no kernel"
     if not input.is_cuda:
         return f"the input is on the {input.device.type} device"
-    dtype = input.dtype
-    if autocasts and dtype == torch.float32 and torch.is_autocast_enabled("cuda"):
-        dtype = torch.get_autocast_dtype("cuda")
-    if dtype not in _KERNEL_DTYPES:
-        return f"{dtype} has no kernel"
+    if input.dtype not in _KERNEL_DTYPES:
+        return f"{input.dtype} has no kernel"
     if not _device_is_supported(input.device.index):
         return "the GPU is older than compute capability 8.0"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:

@@ -80,7 +80,7 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
   const bool custom = activation.starts_with(kCustomPrefix);
   const bool float_output = wants_float(input, out_dtype) || (!out_dtype && promotes(residual));
   const auto as_source = [&](const at::Tensor& tensor) {
-    return float_output ? tensor.to(at::kFloat) : tensor;
+    return float_output ? tensor.to(at::kFloat) : promoted_for(input, tensor);
   };
   const OptionalTensor source = residual ? OptionalTensor(as_source(*residual)) : residual;
 

@@ -263,8 +263,10 @@ struct Mlp : torch::autograd::Function<Mlp> {
 at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTensor& gate,
                const at::Tensor& down, const OptionalTensor& up_bias,
                const OptionalTensor& gate_bias, const OptionalTensor& down_bias,
-               const OptionalTensor& residual, std::string_view activation, bool recompute,
+               const OptionalTensor& any_residual, std::string_view activation, bool recompute,
                std::string_view config) {
+  const OptionalTensor residual =
+      any_residual ? OptionalTensor(promoted_for(input, *any_residual)) : any_residual;
   check_operands(input, "up_weight", up, -1);
   check_matrix("up_weight", up);
   check_like_input("down_weight", down, input);

@@ -106,7 +106,8 @@ at::Tensor matmul(const at::Tensor& input, const at::Tensor& other, OptionalDTyp
   }
   const auto [a, b, sizes] = matmul_operands(input, other);
   const at::Tensor product = ops::gemm(a, b, {}, {}, 1, 0, float_output, config, true, false);
-  return product.dim() == std::ssize(sizes) ? product : at::_unsafe_view_symint(product, sizes);
+  const bool has_its_shape = input.dim() > 1 && product.dim() == std::ssize(sizes);
+  return has_its_shape ? product : at::_unsafe_view_symint(product, sizes);
 }
 
 void matmul_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor& other,

@@ -45,6 +45,12 @@ inline bool promotes(const OptionalTensor& residual) {
   return is_given(residual) && residual->scalar_type() == at::kFloat;
 }
 
+// Likewise, a 16-bit residual is added to a float32 product in float32.
+inline at::Tensor promoted_for(const at::Tensor& input, const at::Tensor& addend) {
+  const bool widens = input.scalar_type() == at::kFloat && is_sixteen_bits(addend.scalar_type());
+  return widens ? addend.to(at::kFloat) : addend;
+}
+
 // A matmul as the gemm primitive takes it, and the shape that torch gives its result.
 struct MatmulOperands {
   at::Tensor a, b;
