@@ -127,7 +127,9 @@ def tensor_parallel(mesh, device):
     # The second MLP is fused, and its input is a reduction that may still be under way.
     for _, gemms in check_ranks_against_stock(split_the_first, device, x):
         assert gemms["gated"] == gemms["gated_gradient"] == 1
-    dtensor_functions(mesh, device)
+    # Uneven shards make DTensor gather, which crashes torch's gloo backend on CUDA tensors.
+    if device == "cpu":
+        dtensor_functions(mesh, device)
 
 
 def dtensor_functions(mesh, device):

@@ -25,7 +25,8 @@ def test_memory_stays_flat_over_100_000_calls():
                 pool, k = rng.choice(pools), rng.randrange(1, 500)
                 x, weight = pool[: rng.randrange(1, 2048), :k], pool[: rng.randrange(1, 256), -k:]
                 y = torchlass.linear(x, weight, activation=rng.choice([None, "relu"]))
-            assert_exact(y.relu(), (x.double() @ weight.double().T).relu())
+            # On the host, since cuBLAS would keep a workspace for each thread and stream.
+            assert_exact(y.cpu().relu(), (x.cpu().double() @ weight.cpu().double().T).relu())
 
     def memory_after(first_seed, calls):
         seeds = range(first_seed, first_seed + len(streams))
@@ -46,7 +47,7 @@ def test_memory_stays_flat_over_100_000_calls():
 @pytest.mark.isolated
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_call_after_running_out_of_memory_works(dtype, hopper):
-    x = integers(8192, 4099, dtype=dtype)
+    x = torch.empty(8192, 4099, device="cuda", dtype=dtype).random_(-2, 3)
     out = x.new_empty(8192, 8192)
     with pytest.raises(torch.OutOfMemoryError):
         torchlass.linear(x[:1].expand(2**30, -1), x)

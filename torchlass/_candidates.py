@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ._config import Config
 from ._copies import Copy, copies, repacked_bytes
-from ._menu import FAMILIES, FLOAT32, FLOATS, HopperTiling, Tiling
+from ._menu import FAMILIES, FLOAT32, FLOATS, FMA_SCHEDULES, HopperTiling, Tiling
 from ._problem import Device, Problem
 
 MAX_CLUSTER_SIZE = 8
@@ -13,7 +13,7 @@ MAX_WORKSPACE_BYTES = 64 * 10**6
 # What float32 may take in scratch, as a multiple of its operands.
 MAX_FLOAT_SCRATCH = 1.5
 # Below this, a plain sum rounds so seldom that the tensor cores' truncation would stand out.
-MIN_DEPTH_IN_PIECES = 64
+MIN_DEPTH_IN_PIECES = 96
 # The run-time choices worth considering: cluster, split_k and reduction.
 VARIANTS = (
     *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]),
@@ -149,7 +149,8 @@ def keeps_float_promises(config: Config, problem: Problem) -> bool:
     """Whether it has float32's documented accuracy and scratch. Other configs must be forced."""
     if problem.dtype not in FLOATS:
         return True
-    if problem.dtype == FLOAT32 and config.schedule != "fma" and problem.k < MIN_DEPTH_IN_PIECES:
+    in_pieces = problem.dtype == FLOAT32 and config.schedule not in FMA_SCHEDULES
+    if in_pieces and problem.k < MIN_DEPTH_IN_PIECES:
         return False
     family = FAMILIES[problem.family]
     rows = problem.m * family.products, problem.n * family.products * family.stacked

@@ -70,7 +70,7 @@ def _config_struct(name: str, family: Family, tiling: Tiling, dtype: str, majors
         types |= {"Tile": _shape(*tiling.tile), "Warps": _shape(*tiling.warps)}
         values["kStages"] = tiling.stages
         if not is_built_per_major(tiling):
-            values["kTensorCores"] = tiling.schedule != "fma"
+            values["kTensorCores"] = tiling.schedule == "gather"
     if is_built_per_major(tiling):
         major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
         values |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}

@@ -16,7 +16,8 @@ class Config:
         kernel: "hopper" or "portable".
         tile: One block's tile: output rows, output columns, and depth along K.
         schedule: For Hopper, "cooperative", "pingpong" or "streaming". For the portable kernel,
-            "multistage", or "gather", which reads any strides without an aligned copy.
+            "multistage", or "gather", which reads any strides without an aligned copy. float32
+            also has "fma" and "dot", which use no tensor cores.
         swap: Whether the kernel computes the transpose, which allows tiles of few rows.
         cluster: Blocks along the output's rows and columns that share their loads.
         split_k: Parts that K is cut into. Their fp32 sums are added in a fixed order.

@@ -27,17 +27,20 @@ def copies(config: Config, problem: Problem) -> tuple[Copy, Copy]:
     if config.kernel == "portable":
         return Copy.NONE, Copy.NONE
 
-    def through_registers(aligned: bool) -> Copy:
-        return Copy.NONE if aligned else Copy.FLOAT_ROWS
+    def as_floats(aligned: bool, k_major: bool, any_major: bool) -> Copy:
+        return Copy.NONE if aligned and (k_major or any_major) else Copy.FLOAT_ROWS
 
-    def from_shared_memory(aligned: bool, k_major: bool) -> Copy:
-        return Copy.PIECES if problem.dtype == FLOAT32 else through_registers(aligned and k_major)
+    def wgmmas_a(aligned: bool, k_major: bool) -> Copy:
+        return as_floats(aligned, k_major, config.schedule != "pingpong")
+
+    def wgmmas_b(aligned: bool, k_major: bool) -> Copy:
+        return Copy.PIECES if problem.dtype == FLOAT32 else as_floats(aligned, k_major, False)
 
     if config.swap:
-        a = from_shared_memory(problem.a_aligned, problem.a_k_major)
-        return a, through_registers(problem.b_aligned)
-    b = from_shared_memory(problem.b_aligned, problem.b_k_major)
-    return through_registers(problem.a_aligned), b
+        a = wgmmas_b(problem.a_aligned, problem.a_k_major)
+        return a, wgmmas_a(problem.b_aligned, problem.b_k_major)
+    b = wgmmas_b(problem.b_aligned, problem.b_k_major)
+    return wgmmas_a(problem.a_aligned, problem.a_k_major), b
 
 
 def repacked_bytes(copy: Copy, k: int) -> int:

@@ -5,14 +5,14 @@ import math
 from ._candidates import cluster_size, cluster_splits, tiling_of
 from ._config import Config
 from ._copies import Copy, copies
-from ._menu import FLOAT32, FLOATS, TFLOAT32, Family, HopperTiling, element_bytes, kernel_dtype
+from ._menu import FLOAT32, FLOATS, FMA_SCHEDULES, TFLOAT32, Family, HopperTiling, element_bytes
 from ._problem import Device, Problem
 
 # An H100's rates, per microsecond.
 SM_CLOCKS = 1800
 DRAM_BYTES = 3e6
-SM_FLOPS = {"multistage": 2.8e6, "gather": 0.4e6, "fma": 0.3e6}
-FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.8e6}
+SM_FLOPS = {"multistage": 2.8e6, "gather": 0.4e6, "fma": 0.26e6, "dot": 0.1e6}
+FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.63e6}
 SM_LOAD_BYTES = 60e3
 SHORTEST_STEP = 0.12
 # What a float32 consumer does between its products, for each strip of 64 rows, in clocks.
@@ -28,7 +28,7 @@ def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, flo
         multiply = tile_m * tile_n / 32 * (3 if dtype == FLOAT32 else 1)
         # Shared memory moves a 128-byte row per clock, whether wgmma reads it or TMA writes it.
         feed: float = tiling.rows // 64 * (64 + tiling.cols) + tiling.rows + tiling.cols
-        if dtype in FLOATS:
+        if dtype in FLOATS and config.schedule != "pingpong":
             serial = multiply + tiling.rows // 64 * FLOAT_STRIP_CLOCKS[dtype]
             feed = max(feed, serial / tiling.consumers)
         return multiply / SM_CLOCKS, feed / SM_CLOCKS
@@ -47,10 +47,12 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
     size, needed = element_bytes(problem.dtype), copies(config, problem)
     share_of_chip = cluster_size(config) / device.sms
     slices = config.split_k // cluster_splits(config)
-    gathers = config.schedule in ("gather", "fma")
+    gathers = config.schedule in ("gather", *FMA_SCHEDULES)
     return {
-        "launch": 2 + 2 * (max(needed) >= Copy.FLOAT_ROWS),
-        "step": max(multiply, feed, SHORTEST_STEP),
+        "launch": 2
+        + (max(needed) >= Copy.FLOAT_ROWS) * 1.5
+        + (problem.dtype in FLOATS and slices > 1) * 2,
+        "step": max(multiply, feed, SHORTEST_STEP * (config.schedule != "dot")),
         "epilogue": size * tile_m * tile_n / 100e3,
         "power": share_of_chip * multiply,
         "l2": share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * size * depth / 600e3,
@@ -94,6 +96,10 @@ def features(config: Config, problem: Problem) -> dict[str, float]:
     if not problem.out_aligned:
         found["ragged swap" if config.swap else "ragged"] = 1
     if problem.dtype in FLOATS:
-        group = f"{config.kernel} {kernel_dtype(tiling_of(config), problem.dtype)}"
+        group = (
+            config.schedule
+            if config.schedule in FMA_SCHEDULES
+            else f"{config.kernel} {problem.dtype}"
+        )
         return {f"{name} of {group}": value for name, value in found.items()}
     return found

@@ -7,6 +7,8 @@ HALVES = ("float16", "bfloat16")
 # Both are float32 tensors. The second is for when torch's settings allow TF32.
 FLOATS = FLOAT32, TFLOAT32 = ("float32", "tfloat32")
 DTYPES = (*HALVES, *FLOATS)
+# The float32 schedules that leave the tensor cores alone.
+FMA_SCHEDULES = ("fma", "dot")
 SM_SHARED_BYTES = 228 * 1024
 
 # Whether A and B are K-major.
@@ -142,6 +144,9 @@ _PORTABLE_FLOAT = (
     _fma((32, 32, 128), (2, 1, 4), 3),
 )
 _FUSED_FLOAT = (*_floats(128, 128, 256), *_floats(128, 16, 128, swap=True), *_PORTABLE_FLOAT)
+# TF32's short tiles need their stores hidden, and this takes only K-major operands to do it.
+_TF32_PINGPONG = HopperTiling("pingpong", 128, 192, dtypes=(TFLOAT32,))
+_DOT = PortableTiling("dot", (4, 8, 64), (1, 1, 16), 0, dtypes=FLOATS)
 _PLAIN = (
     *_hopper("cooperative", 192, 128, 192),
     *_hopper("cooperative", 128, 96, 112, 128, 192, 224, 256),
@@ -160,12 +165,13 @@ _PLAIN = (
     *_floats(128, 96, 192),
     *_floats(128, 32, 64, 192, swap=True),
     *_floats(64, 64),
+    _TF32_PINGPONG,
+    _DOT,
     _fma((64, 64, 32), (4, 2, 1), 3),
     _fma((16, 16, 128), (1, 1, 8), 4),
 )
 # Only ping-pong can hide an epilogue that waits for its sources.
-_GATED_GRADIENT = (*_hopper("pingpong", 128, 128), *_hopper("cooperative", 64, 128))
-_GRADIENT = (*_hopper("pingpong", 128, 192), *_GATED_GRADIENT)
+_GRADIENT = (*_hopper("pingpong", 128, 128, 192), *_hopper("cooperative", 64, 128))
 _FUSED = (*_hopper("cooperative", 128, 256), *_GRADIENT)
 _ACTIVATION = Family(
     "epilogue::BiasActivation",
@@ -176,6 +182,8 @@ _ACTIVATION = Family(
         _portable_large(FORWARD, DGRAD),
         _portable_small(FORWARD),
         *_FUSED_FLOAT,
+        _TF32_PINGPONG,
+        _DOT,
     ),
     buffers=2,
     cost=1.2,
@@ -205,6 +213,7 @@ FAMILIES = {
             *_floats(128, 128, 256),
             *_floats(256, 16, 64, swap=True),
             *_PORTABLE_FLOAT,
+            _DOT,
         ),
         buffers=3,
         stacked=2,
@@ -212,7 +221,7 @@ FAMILIES = {
     ),
     "gated_gradient": Family(
         "epilogue::GatedGradient",
-        (*_GATED_GRADIENT, _portable_large(DGRAD), *_FUSED_FLOAT),
+        (*_GRADIENT, _portable_large(DGRAD), *_FUSED_FLOAT),
         sources=2,
         buffers=3,
         cost=4,
@@ -233,7 +242,7 @@ def is_built_per_major(tiling: Tiling) -> TypeGuard[PortableTiling]:
 
 def kernel_dtype(tiling: Tiling, dtype: str) -> str:
     """FMA units have no TF32, so one kernel serves both precisions."""
-    return FLOAT32 if tiling.schedule == "fma" else dtype
+    return FLOAT32 if tiling.schedule in FMA_SCHEDULES else dtype
 
 
 def kernel_name(family: str, tiling: Tiling, dtype: str, majors: Majors) -> str:

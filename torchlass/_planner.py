@@ -26,8 +26,9 @@ from ._problem import Device, Problem
 from ._tuning import tuned_config
 
 DATA_CENTRE_CAPABILITIES = {(8, 0), (9, 0), (10, 0), (10, 3)}
-SQUARE_WAVE_SIDE = 2048
-BAND_BYTES = 12 * 2**20
+# A band's least width, which keeps a wave about square, and the bytes of it that L2 will hold.
+BAND = 2048, 12 * 2**20
+BAND_BESIDE_SOURCES = 1280, 4 * 2**20
 # A prefetch holds up the block's TMA like a load, so only the first few stages pay.
 PREFETCH_BYTES = 64 * 2**10
 # Drawing tiles from a counter adds about a microsecond. This many K tiles per SM hide it.
@@ -81,11 +82,14 @@ def describe_device(index: int) -> Device:
         )
 
 
-def _bands(clusters: tuple[int, int], sides: tuple[int, int], row_bytes: int) -> tuple[int, bool]:
+def _bands(
+    clusters: tuple[int, int], sides: tuple[int, int], row_bytes: int, has_sources: bool
+) -> tuple[int, bool]:
     """Cuts the output's shorter side into equal bands, whose operand rows stay in L2."""
     column_bands = clusters[1] * sides[1] < clusters[0] * sides[0]
     across, side = clusters[column_bands], sides[column_bands]
-    width = max(SQUARE_WAVE_SIDE, BAND_BYTES // max(row_bytes, 1))
+    least, room = BAND_BESIDE_SOURCES if has_sources else BAND
+    width = max(least, room // max(row_bytes, 1))
     return -(-across // max(1, round(across * side / width))), column_bands
 
 
@@ -96,7 +100,7 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     size = element_bytes(problem.dtype)
     sides = tile_m * cluster_m, tile_n * cluster_n
     clusters = -(-problem.m // sides[0]), -(-n // sides[1])
-    band, column_bands = _bands(clusters, sides, size * k)
+    band, column_bands = _bands(clusters, sides, size * k, family.sources > 0)
     steps = k // (depth * config.split_k)
     waves = problem.batch * clusters[0] * clusters[1] * cluster_m * cluster_n / device.sms
 

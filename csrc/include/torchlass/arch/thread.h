@@ -10,6 +10,11 @@ namespace torchlass::arch {
 // Tells the compiler that all lanes hold the same value, so that it can use uniform registers.
 TORCHLASS_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
+TORCHLASS_DEVICE char* uniform_shared(char* pointer) {
+  const unsigned address = uniform(__cvta_generic_to_shared(pointer));
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
 TORCHLASS_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // Read afresh on each call. Addresses derived from it then stay out of the main loop's registers.

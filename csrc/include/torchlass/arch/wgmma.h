@@ -25,7 +25,7 @@ TORCHLASS_DEVICE void wgmma_wait() {
 
 // The wait names no registers, so this keeps the compiler from reading them before it.
 template <int kCount>
-TORCHLASS_DEVICE void pin_registers(Array<float, kCount>& registers) {
+TORCHLASS_DEVICE void pin_registers(float* registers) {
   TORCHLASS_UNROLL
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
@@ -63,11 +63,14 @@ struct Wgmma;
 #define TORCHLASS_REG_NAME(i) ",%" #i
 #define TORCHLASS_REG_OPERAND(i) , "+f"(d[i])
 
-#define TORCHLASS_WGMMA_ASM(n, type, a_at, b_at, accumulate_at, a_major_at, b_major_at, unused) \
+#define TORCHLASS_WITH_MAJORS(a_at, b_at) ", %" #a_at ", %" #b_at
+#define TORCHLASS_WITHOUT_MAJORS(a_at, b_at) ""
+
+#define TORCHLASS_WGMMA_ASM(n, kind, MAJORS, a_at, b_at, accumulate_at, a_major, b_major, spare)\
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #accumulate_at ", 0;"                         \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                  \
+               "wgmma.mma_async.sync.aligned.m64n" #n kind                                      \
                " {%0" TORCHLASS_REGS_##n(TORCHLASS_REG_NAME) "}, %" #a_at ", %" #b_at           \
-               ", p, 1, 1, %" #a_major_at ", %" #b_major_at "; }"                               \
+               ", p, 1, 1" MAJORS(a_major, b_major) "; }"                                       \
                : "+f"(d[0]) TORCHLASS_REGS_##n(TORCHLASS_REG_OPERAND)                           \
                : "l"(a), "l"(b), "r"(int{accumulate}),                                          \
                  "n"(int{kMajorA == Major::kMN}), "n"(int{kMajorB == Major::kMN}))
@@ -88,9 +91,12 @@ struct Wgmma;
     template <Major kMajorA, Major kMajorB>                                                     \
     static TORCHLASS_DEVICE void mma(float* d, uint64_t a, uint64_t b, bool accumulate) {       \
       if constexpr (std::is_same_v<Element, float16>) {                                         \
-        TORCHLASS_WGMMA_ASM(n, "f16", __VA_ARGS__);                                             \
+        TORCHLASS_WGMMA_ASM(n, "k16.f32.f16.f16", TORCHLASS_WITH_MAJORS, __VA_ARGS__);          \
+      } else if constexpr (std::is_same_v<Element, bfloat16>) {                                 \
+        TORCHLASS_WGMMA_ASM(n, "k16.f32.bf16.bf16", TORCHLASS_WITH_MAJORS, __VA_ARGS__);        \
       } else {                                                                                  \
-        TORCHLASS_WGMMA_ASM(n, "bf16", __VA_ARGS__);                                            \
+        static_assert(kMajorA == Major::kK && kMajorB == Major::kK);                            \
+        TORCHLASS_WGMMA_ASM(n, "k8.f32.tf32.tf32", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);      \
       }                                                                                         \
     }                                                                                           \
     static TORCHLASS_DEVICE void mma_from_registers(float* d, const uint32_t* a, uint64_t b,    \

@@ -25,7 +25,9 @@ class FloatStagedEpilogue {
       tile::TileLoadIterator<Tile, float, tile::Advance::kStage, tile::Space::kShared, Layout>;
   // How many accesses have their inputs in flight together.
   static constexpr int kBatch =
-      smaller(Tile::kAccesses, OutputOp::kSources + OutputOp::kColumnVectors > 1 ? 8 : 16);
+      smaller(Tile::kAccesses, Map::Accumulators::kSize > 128                      ? 4
+                               : OutputOp::kSources + OutputOp::kColumnVectors > 1 ? 8
+                                                                                   : 16);
 
  public:
   using Accumulators = Array<float, OutputOp::kAccumulators * Map::Accumulators::kSize>;

@@ -44,7 +44,7 @@ class SourceRing {
     return true;
   }
 
-  // `done` counts the subtiles of the warp's earlier tiles, as `after_tile` gives it.
+  // `done` counts the subtiles of the warp's earlier strips, as `after` gives it.
   TORCHLASS_DEVICE SourceRing(const Params& params, char* slots, arch::Mbarrier* full,
                               unsigned done)
       : params_(params), slots_(slots), full_(full), done_(done) {}
@@ -59,7 +59,6 @@ class SourceRing {
 
   // The warp must have read the subtile that last held this slot.
   TORCHLASS_DEVICE void request(int iteration, int batch, Coord origin) const {
-    if (iteration >= Traits::kIterations) return;
     arch::Mbarrier& full = full_[(done_ + iteration) % kSlots];
     full.arrive_expecting((kSources - params_.first) * Layout::kBytes);
     TORCHLASS_UNROLL
@@ -77,8 +76,8 @@ class SourceRing {
     return slot(iteration);
   }
 
-  TORCHLASS_DEVICE unsigned after_tile() const {
-    return (done_ + Traits::kIterations) % (2 * kSlots);
+  TORCHLASS_DEVICE unsigned after(int iterations) const {
+    return (done_ + iterations) % (2 * kSlots);
   }
 
  private:

@@ -43,17 +43,24 @@ struct StagedEpilogueTraits {
   using Layout = tile::SharedTile<Element, kTransposed ? kCols : Map::kStripRows,
                                   kTransposed ? Map::kStripRows : kCols>;
   static constexpr int kSlotBytes = kBuffersPerSlot * Layout::kBytes;
-  static constexpr int kSlots = smaller(kWarpBudgetBytes / kSlotBytes, 8);
+  // With a whole number of laps to a strip, the ring's position is a constant and takes no
+  // register.
+  static constexpr int kSlots = [] {
+    int slots = smaller(kWarpBudgetBytes / kSlotBytes, 8);
+    while (kFewRegisters && slots > 2 && kIterationsPerStrip % slots != 0) --slots;
+    return slots;
+  }();
 
   // Sources that come by TMA have a ring of their own, which takes the place of the later slots.
   static constexpr int kSourceBytes = larger(OutputOp::kSources, 1) * Layout::kBytes;
   static constexpr int kSlotsBesideSources =
       2 * (kSlotBytes + kSourceBytes) <= kWarpBudgetBytes ? 2 : 1;
   static constexpr int kSourceRingOffset = kSlotsBesideSources * kSlotBytes;
-  // With an even number of laps to a tile, slots and phases are constants and take no register.
+  // Likewise, and an even number of laps makes the barriers' phases constants too.
   static constexpr int kSourceSlots = [] {
-    int slots = smaller((kWarpBudgetBytes - kSourceRingOffset) / kSourceBytes, kMaxSourceSlots);
-    while (kFewRegisters && slots > 2 && kIterations % (2 * slots) != 0) --slots;
+    int slots = smaller((kWarpBudgetBytes - kSourceRingOffset) / kSourceBytes,
+                        smaller(kIterationsPerStrip, kMaxSourceSlots));
+    while (kFewRegisters && slots > 2 && kIterationsPerStrip % (2 * slots) != 0) --slots;
     return slots;
   }();
   static constexpr int kWarpBytes =

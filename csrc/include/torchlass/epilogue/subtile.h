@@ -3,6 +3,7 @@
 #include "torchlass/core/status.h"
 #include "torchlass/epilogue/staged_traits.h"
 #include "torchlass/epilogue/vector_fragment.h"
+#include "torchlass/warp/policy.h"
 
 namespace torchlass::epilogue {
 
@@ -16,6 +17,7 @@ class SubtileFunctor {
   using Matrices = arch::Matrices<Traits::kMatrices>;
   using BlockInputs = Array<typename OutputOp::Inputs, Traits::kBlockRegisters>;
   static constexpr bool kTransposed = Traits::kTransposed;
+  static constexpr bool kNeedsFirstSource = OutputOp::kRowVectors == 0;
 
  public:
   // The subtile's registers, for each of the functor's accumulators.
@@ -32,7 +34,7 @@ class SubtileFunctor {
       const auto ref = args.column_vectors[i].as<const Element>();
       column_vectors_[i] = {ref.data, ref.stride.row, args.extent.row};
     }
-    for (int i = 1; i < OutputOp::kSources; ++i)
+    for (int i = !kNeedsFirstSource; i < OutputOp::kSources; ++i)
       require(bool(args.sources[i]), "a source is missing");
   }
 
@@ -48,7 +50,7 @@ class SubtileFunctor {
       column_vectors_[i].prefetch(first.row, count.row, lane);
   }
 
-  // The vectors' values for `kRegisters` accumulators: one subtile's, a whole tile's, or none.
+  // The vectors' values for `kRegisters` accumulators: one subtile's, a whole strip's, or none.
   template <int kRegisters>
   struct Vectors {
     Array<VectorFragment<Element, Map, kRegisters, !kTransposed>,
@@ -76,38 +78,49 @@ class SubtileFunctor {
     OutputOp::specialise(output_op_, body);
   }
 
-  // `run` is subtile number `index` of those that `vectors` covers. Its sources lie in `slot`, and
-  // `place` is the lane's place in a buffer. Results go to `sink(output, block, matrices)`.
-  template <bool kWithSources, class Function, class AnyVectors, class Sink>
-  TORCHLASS_DEVICE void apply(Function function, const Run& run, const AnyVectors& vectors,
-                              int index, const char* slot, typename Traits::LanePlace place,
-                              Sink sink) const {
-    const typename Traits::ConvertOp convert{convert_op_};
-    TORCHLASS_UNROLL
-    for (int block = 0; block < Traits::kBlocks; ++block) {
-      BlockInputs in;
-      TORCHLASS_UNROLL
-      for (int r = 0; r < in.kSize; ++r) {
-        TORCHLASS_UNROLL
-        for (int a = 0; a < run.kSize; ++a) in[r].accumulator[a] = run[a][block * in.kSize + r];
-      }
-      const int first = index * Traits::kRegisters + block * in.kSize;
-      spread(vectors.rows, first, place.lane,
-             [&](int r, int v, float x) { in[r].row_vector[v] = x; });
-      spread(vectors.columns, first, place.lane,
-             [&](int r, int v, float x) { in[r].column_vector[v] = x; });
-      if constexpr (kWithSources) read_sources(in, slot + place.matrix_row(block));
+  // One block of each source.
+  using Sources = Array<Matrices, OutputOp::kSources>;
 
-      Array<Matrices, OutputOp::kOutputs> out;
-      TORCHLASS_UNROLL
-      for (int j = 0; j < Traits::kMatrices; ++j) {
-        const auto low = function(in[2 * j]), high = function(in[2 * j + 1]);
-        TORCHLASS_UNROLL
-        for (int o = 0; o < out.kSize; ++o) out[o][j] = convert(low[o], high[o]);
-      }
-      TORCHLASS_UNROLL
-      for (int o = 0; o < out.kSize; ++o) sink(o, block, out[o]);
+  // `row` is the lane's row of the block in the first source's buffer.
+  TORCHLASS_DEVICE Sources read_sources(const char* row) const {
+    Sources sources{};
+    TORCHLASS_UNROLL
+    for (int s = 0; s < OutputOp::kSources; ++s) {
+      // Only the first source can be left out while others are given.
+      if (s > 0 || kNeedsFirstSource || has_first_source_)
+        sources[s] =
+            arch::ldmatrix<Traits::kMatrices, kTransposed>(row + s * Traits::Layout::kBytes);
     }
+    return sources;
+  }
+
+  // One block of each output. `run` is subtile number `index` of those that `vectors` covers.
+  template <class Function, class AnyVectors>
+  TORCHLASS_DEVICE auto apply(Function function, const Run& run, const AnyVectors& vectors,
+                              int index, int block, int lane, const Sources& sources) const {
+    BlockInputs in;
+    TORCHLASS_UNROLL
+    for (int r = 0; r < in.kSize; ++r) {
+      TORCHLASS_UNROLL
+      for (int a = 0; a < run.kSize; ++a) in[r].accumulator[a] = run[a][block * in.kSize + r];
+      TORCHLASS_UNROLL
+      for (int s = 0; s < sources.kSize; ++s)
+        in[r].source[s] = Numeric<Element>::unpack(sources[s][r / 2], r % 2);
+    }
+    const int first = index * Traits::kRegisters + block * in.kSize;
+    spread(vectors.rows, first, lane, [&](int r, int v, float x) { in[r].row_vector[v] = x; });
+    spread(vectors.columns, first, lane,
+           [&](int r, int v, float x) { in[r].column_vector[v] = x; });
+
+    const typename Traits::ConvertOp convert{convert_op_};
+    Array<Matrices, OutputOp::kOutputs> out;
+    TORCHLASS_UNROLL
+    for (int j = 0; j < Traits::kMatrices; ++j) {
+      const auto low = function(in[2 * j]), high = function(in[2 * j + 1]);
+      TORCHLASS_UNROLL
+      for (int o = 0; o < out.kSize; ++o) out[o][j] = convert(low[o], high[o]);
+    }
+    return out;
   }
 
  private:
@@ -122,19 +135,6 @@ class SubtileFunctor {
         TORCHLASS_UNROLL
         for (int r = 0; r < 4; ++r) assign(first + r, v, values[r]);
       }
-    }
-  }
-
-  TORCHLASS_DEVICE void read_sources(BlockInputs& in, const char* row) const {
-    TORCHLASS_UNROLL
-    for (int s = 0; s < OutputOp::kSources; ++s) {
-      Matrices pairs{};
-      // Only the first source can be left out while others are given.
-      if (s > 0 || has_first_source_)
-        pairs = arch::ldmatrix<Traits::kMatrices, kTransposed>(row + s * Traits::Layout::kBytes);
-      TORCHLASS_UNROLL
-      for (int r = 0; r < in.kSize; ++r)
-        in[r].source[s] = Numeric<Element>::unpack(pairs[r / 2], r % 2);
     }
   }
 

@@ -21,7 +21,9 @@ struct HopperTraits : Config {
   using Config::kConsumers, Config::kPingPong, Config::kProducts, Config::kStages, Config::kSwap;
   using typename Config::Element, typename Config::OutputOp, typename Config::Tile;
   static constexpr bool kFloat = sizeof(Element) == 4, kInPieces = std::is_same_v<Element, float32>;
-  static_assert(!kPingPong || (kConsumers == 2 && !kFloat));
+  // wgmma reads floats from shared memory only if they are K-major, and cannot split them.
+  static constexpr bool kThroughRegisters = kFloat && !kPingPong;
+  static_assert(!kPingPong || (kConsumers == 2 && !kInPieces));
   static_assert(!kFloat || Tile::kK == kFloatDepth);
 
   static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
@@ -41,17 +43,18 @@ struct HopperTraits : Config {
   static constexpr int kStackedB = kSwap ? 1 : OutputOp::kAccumulators;
   static_assert(kStackedA == 1 || kFloat || kWarpsPerTile == arch::kWarpgroupWarps);
   using OutputTile = Shape<Tile::kM / kStackedA, Tile::kN / kStackedB>;
-  using LoaderA =
-      tile::TmaLoader<Element, OutputTile::kM, Tile::kK, kProducts * kStackedA, kStackedA>;
+  using LoaderA = tile::TmaLoader<Element, OutputTile::kM, Tile::kK, kProducts * kStackedA,
+                                  kStackedA, !kFloat || kThroughRegisters>;
   using ElementB = std::conditional_t<kInPieces, bfloat16, Element>;
   using LoaderB = tile::TmaLoader<ElementB, OutputTile::kN, (kInPieces ? kPieces : 1) * Tile::kK,
                                   kProducts * kStackedB, kStackedB, !kFloat>;
   static constexpr bool kSumsOperand = OutputOp::kCheap && kProducts == 1 && LoaderB::kHasMNMajor;
 
   using Wgmma = arch::Wgmma<ElementB, Tile::kN>;
-  using Policy =
-      warp::MmaTensorOpPolicy<std::conditional_t<kInPieces, warp::InPieces<Wgmma, kSwap>, Wgmma>,
-                              Shape<arch::kWarpgroupWarps, 1>>;
+  using Operator = std::conditional_t<
+      kInPieces, warp::InPieces<Wgmma, kSwap>,
+      std::conditional_t<kThroughRegisters, warp::ThroughRegisters<Wgmma>, Wgmma>>;
+  using Policy = warp::MmaTensorOpPolicy<Operator, Shape<arch::kWarpgroupWarps, 1>>;
   using Mma = warp::MmaTensorOp<Shape<Tile::kM / kWarpsPerTile, Tile::kN, Tile::kK>, Policy>;
   using Accumulators = typename Mma::Accumulators;
   using OutputMap =
@@ -71,7 +74,6 @@ struct HopperTraits : Config {
     arch::Mbarrier delivered[kConsumerWarps];
     epilogue::SourceBarriers sources[kConsumerWarps];
     Cursor turn[2];
-    arch::Mbarrier issued[2];
   };
 
   // An SM has 228 KB, and keeps 1 KB of it for each block.

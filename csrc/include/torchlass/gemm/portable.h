@@ -4,6 +4,7 @@
 
 #include "torchlass/epilogue/by_output_type.h"
 #include "torchlass/epilogue/staged.h"
+#include "torchlass/gemm/dot.h"
 #include "torchlass/gemm/launch.h"
 #include "torchlass/gemm/operand_sums.h"
 #include "torchlass/gemm/portable_float.h"
@@ -221,7 +222,9 @@ constexpr Kernel one_block_per_tile(const char* name) {
 
 template <class Config>
 constexpr Kernel portable_kernel(const char* name) {
-  if constexpr (sizeof(typename Config::Element) == 4) {
+  if constexpr (Config::kStages == 0) {
+    return one_block_per_tile<DotGemm<Config>, dot<Config>>(name);
+  } else if constexpr (sizeof(typename Config::Element) == 4) {
     return one_block_per_tile<PortableFloatGemm<Config>, portable_float<Config>>(name);
   } else {
     return one_block_per_tile<PortableGemm<Config>, portable<Config>>(name);

@@ -23,7 +23,8 @@ class FloatStream {
   using Params = typename Load::Params;
 
   TORCHLASS_DEVICE FloatStream(const Params& params, int batch, Coord origin)
-      : thread_(place(params)), from_(params, batch, origin, thread_) {}
+      : thread_(Traits::place_of(threadIdx.x, params.ref.stride)),
+        from_(params, batch, origin, thread_) {}
 
   TORCHLASS_DEVICE void load_next(char* tile) {
     TORCHLASS_UNROLL
@@ -32,13 +33,6 @@ class FloatStream {
   }
 
  private:
-  // Neighbouring threads take the places that are neighbours in global memory.
-  static TORCHLASS_DEVICE int place(const Params& params) {
-    const unsigned thread = threadIdx.x, rows = Traits::kRowsPerAccess;
-    const bool k_major = params.ref.stride.col <= params.ref.stride.row;
-    return k_major ? thread : thread % rows * Traits::kThreadsPerRow + thread / rows;
-  }
-
   int thread_;
   Load from_;
 };

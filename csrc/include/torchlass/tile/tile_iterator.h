@@ -31,6 +31,13 @@ struct TileTraits {
             static_cast<int>(thread % kThreadsPerRow) * kElements};
   }
 
+  // The place that a thread should take, so that neighbours read neighbouring single elements.
+  static TORCHLASS_HOST_DEVICE int place_of(unsigned thread, const Strides& stride) {
+    return stride.col <= stride.row
+               ? thread
+               : thread % kRowsPerAccess * kThreadsPerRow + thread / kRowsPerAccess;
+  }
+
   // False for the threads that a small tile leaves without work.
   static TORCHLASS_HOST_DEVICE constexpr bool active(int thread) {
     return kRows >= kRowsPerAccess || coord(thread).row < kRows;

@@ -99,38 +99,34 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::MmaSync<bfloat16>>> {
 };
 
 // The two wgmma forms take A through registers, so it may have either major and is never copied. B
-// is K-major. `load` reads one strip of a stage, and `multiply` calls `issued` while wgmma runs.
+// is K-major. They add one stage's product to the strip `d`, which starts at A's `row`, and wait.
+
+template <class Operator>
+struct ThroughRegisters : Operator {};
 
 template <class WarpShape, class Policy, int kN>
-struct MmaTensorOp<WarpShape, Policy, arch::Wgmma<tfloat32, kN>> {
+struct MmaTensorOp<WarpShape, Policy, ThroughRegisters<arch::Wgmma<tfloat32, kN>>> {
   using Map = FragmentMap<WarpShape, Policy>;
   using Accumulators = typename Map::Accumulators;
-  using Strip = Array<float, Map::kStripRegisters>;
-  using FragmentA = Array<arch::Matrices<4>, WarpShape::kK / 8>;
 
-  // TMA has rounded the values.
-  template <class TileA>
-  static TORCHLASS_DEVICE FragmentA load(const char* tile, int row, int lane) {
-    FragmentA a;
+  template <class TileA, class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, const char* tile_a, int row, uint32_t b,
+                                        int lane) {
+    // TMA has rounded the values.
+    Array<arch::Matrices<4>, WarpShape::kK / 8> a;
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize; ++i) {
-      a[i] = read_floats<TileA>(tile, row, 8 * i, lane);
+      a[i] = read_floats<TileA>(tile_a, row, 8 * i, lane);
       arch::pin_registers(a[i]);
     }
-    return a;
-  }
-
-  template <class TileB, class Issued>
-  static TORCHLASS_DEVICE void multiply(Strip& d, const FragmentA& a, uint32_t b, Issued issued) {
     const Descriptor<TileB> first_b(b);
     arch::wgmma_fence();
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize; ++i)
-      Policy::Operator::mma_from_registers(&d[0], &a[i][0], first_b.at(0, 8 * i), true);
+      Policy::Operator::mma_from_registers(d, &a[i][0], first_b.at(0, 8 * i), true);
     arch::wgmma_commit();
-    issued();
     arch::wgmma_wait<0>();
-    arch::pin_registers(d);
+    arch::pin_registers<Map::kStripRegisters>(d);
   }
 };
 
@@ -139,39 +135,32 @@ template <class WarpShape, class Policy, int kN, bool kSwapped>
 struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapped>> {
   using Map = FragmentMap<WarpShape, Policy>;
   using Accumulators = typename Map::Accumulators;
-  using Strip = Array<float, Map::kStripRegisters>;
-  using FragmentA = Array<Array<arch::Matrices<4>, kPieces>, WarpShape::kK / 16>;
 
-  template <class TileA>
-  static TORCHLASS_DEVICE FragmentA load(const char* tile, int row, int lane) {
-    FragmentA a;
+  template <class TileA, class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, const char* tile_a, int row, uint32_t b,
+                                        int lane) {
+    Array<Array<arch::Matrices<4>, kPieces>, WarpShape::kK / 16> a;
     TORCHLASS_UNROLL
-    for (int i = 0; i < a.kSize; ++i) a[i] = read_pieces<TileA>(tile, row, 16 * i, lane);
+    for (int i = 0; i < a.kSize; ++i) a[i] = read_pieces<TileA>(tile_a, row, 16 * i, lane);
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize * kPieces; ++i) arch::pin_registers(a[i / kPieces][i % kPieces]);
-    return a;
-  }
 
-  template <class TileB, class Issued>
-  static TORCHLASS_DEVICE void multiply(Strip& d, const FragmentA& a, uint32_t b, Issued issued) {
     const Descriptor<TileB> first_b(b);
-    Strip sums;
+    float sums[Map::kStripRegisters];
     arch::wgmma_fence();
     for_each_product([&](int left, int right, bool is_first) {
       const int of_a = kSwapped ? right : left, of_b = kSwapped ? left : right;
       TORCHLASS_UNROLL
       for (int i = 0; i < a.kSize; ++i) {
-        Policy::Operator::mma_from_registers(&sums[0], &a[i][of_a][0],
-                                             first_b.at(0, of_b * WarpShape::kK + 16 * i),
-                                             !is_first || i > 0);
+        Policy::Operator::mma_from_registers(
+            sums, &a[i][of_a][0], first_b.at(0, of_b * WarpShape::kK + 16 * i), !is_first || i > 0);
       }
     });
     arch::wgmma_commit();
-    issued();
     arch::wgmma_wait<0>();
-    arch::pin_registers(sums);
+    arch::pin_registers<Map::kStripRegisters>(sums);
     TORCHLASS_UNROLL
-    for (int i = 0; i < d.kSize; ++i) d[i] += sums[i];
+    for (int i = 0; i < Map::kStripRegisters; ++i) d[i] += sums[i];
   }
 };
 
