@@ -4,7 +4,7 @@ HAS_TORCH := $(shell python3 -c "import importlib.util as u; print(u.find_spec('
 PYTHON := $(if $(filter True,$(HAS_TORCH)),python3,.venv/bin/python)
 endif
 
-CPP_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+CPP_SOURCES := $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # torch looks for ninja on PATH, and pip puts it beside the interpreter.
 WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 

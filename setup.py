@@ -12,7 +12,7 @@ from setuptools.command.build_py import build_py
 # The menu is imported without running the package's __init__, which would load the libraries.
 sys.modules["torchlass"] = package = types.ModuleType("torchlass")
 package.__path__ = [str(Path(__file__).parent / "torchlass")]
-from torchlass import _codegen, _menu  # noqa: E402
+from torchlass import _codegen, _menu, _toolkit  # noqa: E402
 
 INCLUDE_DIRS = [str(Path("csrc/include").resolve())]
 DEBUG_FLAGS = ["-DTORCHLASS_DEBUG"] if os.environ.get("TORCHLASS_DEBUG") == "1" else []
@@ -41,46 +41,53 @@ def generate_sources(kernel: str) -> list[str]:
     return paths
 
 
-class BuildWithHeaders(build_py):
-    """A user's Epilogue is compiled from the templates, so they are installed too."""
+class BuildWithSources(build_py):
+    """A user's Epilogue, and a binding for another torch, are compiled from the sources."""
 
     def run(self) -> None:
         super().run()
-        self.copy_tree("csrc/include", os.path.join(self.build_lib, "torchlass", "include"))
+        self.copy_tree("csrc", os.path.join(self.build_lib, "torchlass", "csrc"))
 
 
 def native_build(toolkit: Path) -> dict[str, object]:
     os.environ["CUDA_HOME"] = str(toolkit)  # cpp_extension reads it at import
     from torch.utils import cpp_extension
 
+    architectures = _toolkit.requested_architectures()
+    if not architectures:
+        sys.exit("torchlass: TORCH_CUDA_ARCH_LIST must name a compute capability of 8.0 or later")
     kernels = Extension(
         "torchlass._kernels",
         sources=sources_in("csrc/runtime", ".cpp"),
         include_dirs=[*INCLUDE_DIRS, str(toolkit / "include")],
         library_dirs=[str(toolkit / "lib64"), str(toolkit / "lib")],
         libraries=["cudart"],
-        extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+        define_macros=[("TORCHLASS_ARCHITECTURES", ",".join(architectures))],
+        extra_compile_args=list(_toolkit.CXX_FLAGS),
     )
     binding = cpp_extension.CUDAExtension(
-        "torchlass._C",
+        f"torchlass.{_toolkit.BINDING_NAME}",
         sources=sources_in("csrc/torch", ".cpp"),
         include_dirs=INCLUDE_DIRS,
-        extra_compile_args=["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"],
+        extra_compile_args=list(_toolkit.CXX_FLAGS),
     )
 
     class Build(cpp_extension.BuildExtension):
         def build_extension(self, extension: Extension) -> None:
             if extension is kernels:
                 # An extension has one set of flags, but each kernel has its own architectures.
-                extension.extra_objects = [
-                    *self.compile_cuda("hopper", generate_sources("hopper")),
-                    *self.compile_cuda("portable", generate_sources("portable")),
-                    *self.compile_cuda("runtime", sources_in("csrc/runtime", ".cu")),
-                ]
+                objects = self.compile_cuda("runtime", sources_in("csrc/runtime", ".cu"))
+                for kernel in ["hopper", "portable"] if "90" in architectures else ["portable"]:
+                    objects += self.compile_cuda(kernel, generate_sources(kernel))
+                extension.extra_objects = objects
             super().build_extension(extension)
 
         def compile_cuda(self, target: str, sources: list[str]) -> list[str]:
-            flags = [*_codegen.NVCC_FLAGS, *_codegen.TARGET_FLAGS[target], *DEBUG_FLAGS]
+            flags = [
+                *_toolkit.NVCC_FLAGS,
+                *_toolkit.target_flags(target, architectures),
+                *DEBUG_FLAGS,
+            ]
             return self.compiler.compile(
                 sources,
                 output_dir=os.path.join(self.build_temp, target),
@@ -90,13 +97,13 @@ def native_build(toolkit: Path) -> dict[str, object]:
 
     return {
         "ext_modules": [kernels, binding],
-        "cmdclass": {"build_ext": Build, "build_py": BuildWithHeaders},
+        "cmdclass": {"build_ext": Build, "build_py": BuildWithSources},
     }
 
 
-if torch.version.cuda and (toolkit := _codegen.find_toolkit()):
+if torch.version.cuda and (toolkit := _toolkit.find_toolkit()):
     setup(**native_build(toolkit))
 else:
     missing = "no CUDA toolkit (nvcc) was found" if torch.version.cuda else "torch has no CUDA"
     print(f"torchlass: {missing}, so no kernels are built", file=sys.stderr)
-    setup(cmdclass={"build_py": BuildWithHeaders})
+    setup(cmdclass={"build_py": BuildWithSources})

@@ -17,7 +17,7 @@ import torch
 import torchlass
 from torchlass._timing import Stopwatch
 
-from .measure import check_product
+from .checking import check_product
 
 SHAPES = [(8192, 8192, 8192), (8192, 14336, 4096), (16384, 3072, 768)]
 CONTESTANTS = {"torchlass": torchlass.linear, "cublas": torch.nn.functional.linear}

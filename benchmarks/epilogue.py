@@ -5,8 +5,8 @@ import tempfile
 import time
 
 import torchlass
+from torchlass._timing import time_calls
 
-from .measure import time_calls
 from .workloads import Workload
 
 SILU = torchlass.Epilogue("return x * arch::reciprocal(1 + arch::exp2(-1.442695f * x));")

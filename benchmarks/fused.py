@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchlass
-from torchlass._contest import ROTATION_BYTES
+from torchlass._timing import ROTATION_BYTES, time_calls
 
-from .measure import time_calls
 from .workloads import Workload
 
 

@@ -12,9 +12,10 @@ import torch
 from tqdm import tqdm
 
 import torchlass
+from torchlass._timing import time_calls
 
+from .checking import check_product
 from .fused import time_fused
-from .measure import check_product, time_calls
 from .workloads import DTYPES, Workload, load_workloads, random_workloads
 
 

@@ -81,7 +81,7 @@ def built():
 
 @pytest.fixture
 def hopper():
-    if torch.cuda.get_device_capability() != (9, 0):
+    if torch.cuda.get_device_capability() != (9, 0) or "90" not in _native.architectures:
         pytest.skip("needs a Hopper GPU")
 
 

@@ -17,8 +17,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTH, HIDDEN = 16, 40
 
 
-def _reason_but_for_the_device(input, *others, **options):
-    reason = _routing.fallback_reason(input, *others, **options)
+def _reason_but_for_the_device(input, *others):
+    reason = _routing.fallback_reason(input, *others)
     is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
     if reason != "the input is on the cpu device" or is_transformed:
         return reason

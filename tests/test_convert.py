@@ -194,7 +194,7 @@ def test_a_model_on_the_meta_device(reference_kernels):
 @pytest.mark.parametrize(("capability", "expected"), [((8, 0), 1), ((12, 0), 1), ((9, 0), 0)])
 def test_an_untuned_gpu_is_warned_of_once(capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
-    monkeypatch.setattr(_routing, "_has_tensor_cores", {})
+    monkeypatch.setattr(_routing, "_has_kernels", {})
     monkeypatch.setattr(_routing, "_warns_of_untuned_gpus", False)
     _routing._warn_untuned.cache_clear()
     with warnings.catch_warnings(record=True) as caught:

@@ -32,7 +32,9 @@ def blocks(config, m, n):
 
 
 def test_the_build_holds_exactly_the_menu(built):
-    assert {name for name in _native.binding.kernel_names() if CUSTOM_PREFIX not in name} == BUILT
+    assert {name for name in _native.binding.kernel_names() if CUSTOM_PREFIX not in name} == {
+        name for name in BUILT if "90" in _native.architectures or name.startswith("portable")
+    }
 
 
 def test_configs_survive_as_text():

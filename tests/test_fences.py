@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from torchlass import _codegen
+from torchlass import _codegen, _toolkit
 from torchlass._menu import FAMILIES
 
 EVENTS = {
@@ -17,14 +17,14 @@ EVENTS = {
 
 @pytest.mark.parametrize("tile", ["128x256x64_cooperative", "128x128x64_pingpong"])
 def test_a_fence_comes_between_staging_and_each_tma_store(tile, tmp_path):
-    toolkit = _codegen.find_toolkit()
+    toolkit = _toolkit.find_toolkit()
     if toolkit is None:
         pytest.skip("needs a CUDA toolkit")
     structs = _codegen.kernel_structs("linear", FAMILIES["linear"], "hopper", "bfloat16")
     source, ptx = tmp_path / "kernel.cu", tmp_path / "kernel.ptx"
     chosen = {name: struct for name, struct in structs.items() if name.endswith(tile)}
     source.write_text(_codegen.source_file("hopper", chosen))
-    flags = ["-std=c++20", "-arch=compute_90a", "-ptx", "-I", _codegen.get_include()]
+    flags = ["-std=c++20", "-arch=compute_90a", "-ptx", "-I", _toolkit.get_include()]
     subprocess.run([toolkit / "bin" / "nvcc", *flags, source, "-o", ptx], check=True)
 
     pattern = "|".join(f"(?P<{name}>{text})" for name, text in EVENTS.items())

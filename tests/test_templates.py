@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from torchlass._codegen import find_toolkit
+from torchlass._toolkit import find_toolkit
 
 TESTS = Path(__file__).parent
 

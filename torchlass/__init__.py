@@ -1,7 +1,6 @@
 """A linear layer for PyTorch on handwritten tensor-core kernels."""
 
 from . import _flops  # noqa: F401
-from ._codegen import get_include
 from ._config import Config
 from ._convert import convert, revert
 from ._epilogue import Epilogue
@@ -10,6 +9,7 @@ from ._functional import addmm, configs, linear, matmul
 from ._mlp import gated_mlp, mlp
 from ._modules import Linear
 from ._record import record
+from ._toolkit import get_include
 from ._tuning import tune
 
 __all__ = [

@@ -125,7 +125,7 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
 
     if isinstance(tiling, HopperTiling):
         if not device.is_hopper:
-            return f"the Hopper kernel needs compute capability 9.0, which {device.name} lacks"
+            return f"{device.name} lacks compute capability 9.0, or this build lacks its kernels"
         if device.resident_clusters[tiling.blocks_per_sm - 1][size - 1] == 0:
             return f"{device.name} has no room for a cluster of {size}"
         if rule := _hopper_refusal(config, tiling, problem):

@@ -1,10 +1,4 @@
-"""Turns the menu into CUDA sources, and says how to compile them."""
-
-import os
-import re
-import shutil
-import subprocess
-from pathlib import Path
+"""Turns the menu into CUDA sources."""
 
 from ._menu import (
     ALL_MAJORS,
@@ -16,38 +10,6 @@ from ._menu import (
     kernel_dtype,
     kernel_name,
 )
-
-NVCC_FLAGS = ["-std=c++20", "-O3", "-Xptxas=-v", "-Xcompiler=-fvisibility=hidden"]
-
-# The portable kernel is one sm_80 program on every GPU, so an H100 tests what the others run.
-TARGET_FLAGS = {
-    "hopper": ["-gencode=arch=compute_90a,code=sm_90a"],
-    "portable": ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"],
-    "runtime": [
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
-    ],
-}
-
-
-def find_toolkit() -> Path | None:
-    """The CUDA toolkit's root. nvcc is asked, since the one on PATH may be a wrapper script."""
-    if home := os.environ.get("CUDA_HOME"):
-        return Path(home) if Path(home, "bin", "nvcc").exists() else None
-    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if nvcc is None:
-        return None
-    dry_run = subprocess.run(
-        [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True, check=True
-    )
-    return Path(re.findall(r"^#\$ TOP=(.*)$", dry_run.stderr, re.MULTILINE)[0]).resolve()
-
-
-def get_include() -> str:
-    """The folder of torchlass's C++ templates, for use in other extensions."""
-    package = Path(__file__).parent
-    installed = package / "include"
-    return str(installed if installed.is_dir() else package.parent / "csrc" / "include")
 
 
 def _shape(*sizes: int) -> str:

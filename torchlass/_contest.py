@@ -10,13 +10,11 @@ from torch import Tensor
 
 from ._candidates import kernel_key
 from ._config import Config
-from ._menu import FAMILIES, FLOATS
+from ._menu import FAMILIES, torch_dtype_name
 from ._native import binding
 from ._problem import Problem
-from ._timing import Call, Stopwatch
+from ._timing import ROTATION_BYTES, Call, Stopwatch
 
-# Inputs rotate through more memory than L2 holds, as a model's weights do.
-ROTATION_BYTES = 200e6
 MAX_SETS = 48
 GRAPH_MICROSECONDS = 200
 FINALISTS = 12
@@ -37,7 +35,7 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
     """Sets of random tensors that lie like the problem's: its operands, then its sources."""
     # Its own generator leaves the user's random numbers alone.
     generator = torch.Generator("cuda")
-    dtype = torch.float32 if problem.dtype in FLOATS else getattr(torch, problem.dtype)
+    dtype = getattr(torch, torch_dtype_name(problem.dtype))
 
     def normal(rows: int, cols: int) -> Tensor:
         return torch.randn(

@@ -2,28 +2,15 @@
 
 import ctypes
 import functools
-import hashlib
 import os
 import re
-import sysconfig
-import tempfile
-import threading
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-import torch._appdirs
-from filelock import FileLock
-
-from ._codegen import (
-    NVCC_FLAGS,
-    TARGET_FLAGS,
-    find_toolkit,
-    get_include,
-    kernel_structs,
-    source_file,
-)
+from ._build_cache import MissingToolkit, cached_library, compile_library, digest
+from ._codegen import kernel_structs, source_file
 from ._menu import CUSTOM_PREFIX, FAMILIES, custom_family
+from ._toolkit import NVCC_FLAGS, target_flags
 
 
 class Definition(NamedTuple):
@@ -39,17 +26,11 @@ class Definition(NamedTuple):
 
 
 _definitions: dict[str, Definition] = {}
-# The build changes cpp_extension's globals.
-_build_lock = threading.Lock()
-
-
-def _digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:20]
 
 
 def register(definition: Definition) -> str:
     """Makes it a family of kernels, which are built when first needed. Returns its name."""
-    family = CUSTOM_PREFIX + _digest(repr(tuple(definition)).encode())
+    family = CUSTOM_PREFIX + digest(repr(tuple(definition)).encode())
     _definitions[family] = definition
     buffers = max(1 + len(definition.tensors), 1 + (definition.derivative is not None))
     FAMILIES.setdefault(family, custom_family(f"functor_{family}", buffers))
@@ -101,62 +82,29 @@ def _explain(definition: Definition, log: str) -> str:
     return "\n".join(complaints) or log
 
 
-def _compile(family: str, sources: list[str], flags: list[str], library: Path) -> None:
-    toolkit = find_toolkit()
-    if toolkit is None:
-        raise RuntimeError(
-            "torchlass: an Epilogue is compiled on first use, which needs a CUDA toolkit, "
-            "but no nvcc was found; "
-            "put it on PATH or set CUDA_HOME"
-        )
-    from torch.utils import cpp_extension  # Slow to import.
-
-    # A private folder, so that a build that was killed leaves no lock or half-written library.
-    with _build_lock, tempfile.TemporaryDirectory(dir=library.parent) as folder:
-        paths = [Path(folder, f"kernels_{i}.cu") for i in range(len(sources))]
-        for path, source in zip(paths, sources, strict=True):
-            path.write_text(source, encoding="utf-8")
-        cpp_extension.CUDA_HOME = str(toolkit)
-        # pip puts ninja beside the interpreter, which is not on PATH unless a venv is active.
-        os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
-        try:
-            built = cpp_extension.load(
-                Path(folder).name,
-                list(map(str, paths)),
-                extra_cuda_cflags=flags,
-                extra_include_paths=[get_include()],
-                build_directory=folder,
-                is_python_module=False,
-            )
-        except RuntimeError as error:
-            raise RuntimeError(
-                "torchlass: the Epilogue does not compile:\n"
-                f"{_explain(_definitions[family], str(error))}"
-            ) from None
-        Path(built).replace(library)
-
-
 @functools.cache
 def load(family: str, kernel: str, dtype: str) -> Path:
     """Makes the family's Hopper or portable kernels available, building them if no process has."""
     structs = list(kernel_structs(family, FAMILIES[family], kernel, dtype).items())
     functor, jobs = _functor_source(family), min(len(os.sched_getaffinity(0)), len(structs))
     # 940 is a missing return, which would otherwise be only a warning.
-    flags = [*NVCC_FLAGS, *TARGET_FLAGS[kernel], "--diag-error=940"]
-    headers = [path.read_bytes() for path in sorted(Path(get_include()).rglob("*.h"))]
-    key = _digest(repr((structs, functor, flags, torch.__version__)).encode(), *headers)
+    flags = [*NVCC_FLAGS, *target_flags(kernel), "--diag-error=940"]
 
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or torch._appdirs.user_cache_dir(
-        "torch_extensions"
-    )
-    library = Path(root, "torchlass", f"{key}.so")
-    library.parent.mkdir(parents=True, exist_ok=True)
-    if not library.exists():
-        with FileLock(library.with_suffix(".lock")):
-            if not library.exists():
-                sources = [
-                    source_file(kernel, dict(structs[i::jobs]), functor) for i in range(jobs)
-                ]
-                _compile(family, sources, flags, library)
+    def build(folder: Path) -> Path:
+        sources = [folder / f"kernels_{i}.cu" for i in range(jobs)]
+        for i, source in enumerate(sources):
+            text = source_file(kernel, dict(structs[i::jobs]), functor)
+            source.write_text(text, encoding="utf-8")
+        try:
+            return compile_library(folder.name, sources, folder, extra_cuda_cflags=flags)
+        except MissingToolkit as error:
+            problem = f"an Epilogue is compiled on first use, and {error}"
+        except RuntimeError as error:
+            problem = (
+                f"the Epilogue does not compile:\n{_explain(_definitions[family], str(error))}"
+            )
+        raise RuntimeError(f"torchlass: {problem}")
+
+    library = cached_library((structs, functor, flags), build)
     ctypes.CDLL(str(library))
     return library

@@ -17,6 +17,10 @@ FORWARD, DGRAD = (True, True), (True, False)
 ALL_MAJORS: tuple[Majors, ...] = (FORWARD, DGRAD, (False, True), (False, False))
 
 
+def torch_dtype_name(dtype: str) -> str:
+    return FLOAT32 if dtype == TFLOAT32 else dtype
+
+
 def element_bytes(dtype: str) -> int:
     return 4 if dtype in FLOATS else 2
 

@@ -1,13 +1,36 @@
 """Loads the compiled libraries, or finds out why they cannot be used."""
 
 import ctypes
-import importlib
+import importlib.machinery
 import importlib.util
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ._build_cache import cached_library, compile_library
+from ._toolkit import BINDING_NAME, CXX_FLAGS, source_root
+
 REINSTALL = "run `pip install --no-build-isolation .` in the torchlass source folder"
+
+
+def _rebuilt_binding() -> importlib.machinery.ModuleSpec | None:
+    """After an upgrade of torch, or pip's build isolation, the installed one is for another."""
+    sources = sorted(source_root().glob("torch/*.cpp"))
+
+    def build(folder: Path) -> Path:
+        print(
+            f"torchlass: building its binding for torch {torch.__version__}. This happens once, "
+            "and takes a minute or two.",
+            file=sys.stderr,
+        )
+        return compile_library(BINDING_NAME, sources, folder, extra_cflags=CXX_FLAGS)
+
+    inputs = [*sources, *sorted(source_root().glob("*/*.h"))]
+    identity = sys.implementation.cache_tag, [path.read_bytes() for path in inputs]
+    library = cached_library(identity, build)
+    return importlib.util.spec_from_file_location(f"torchlass.{BINDING_NAME}", library)
 
 
 def _load() -> tuple[Any, str | None]:
@@ -19,15 +42,22 @@ def _load() -> tuple[Any, str | None]:
     try:
         # The binding finds the kernel library's symbols among the global ones.
         ctypes.CDLL(kernels.origin, mode=ctypes.RTLD_GLOBAL)
-        return importlib.import_module("torchlass._C"), None
-    except (ImportError, OSError) as error:
-        return (
-            None,
-            f"the kernels do not load under torch {torch.__version__} ({error}); {REINSTALL}",
+    except OSError as error:
+        return None, f"the kernels do not load ({error}); {REINSTALL}"
+    try:
+        spec: Any = importlib.util.find_spec(f"torchlass.{BINDING_NAME}") or _rebuilt_binding()
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module, None
+    except (ImportError, OSError, RuntimeError) as error:
+        return None, (
+            f"torchlass has no binding that works with torch {torch.__version__}, and building one "
+            f"failed: {str(error)[-500:]}\nTo mend it, {REINSTALL}"
         )
 
 
 binding, unavailable_reason = _load()
+architectures: tuple[str, ...] = tuple(binding.architectures().split(",")) if binding else ()
 
 
 def operators() -> Any:

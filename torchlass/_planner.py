@@ -21,7 +21,7 @@ from ._menu import (
     element_bytes,
     kernel_name,
 )
-from ._native import binding
+from ._native import architectures, binding
 from ._problem import Device, Problem
 from ._tuning import tuned_config
 
@@ -62,7 +62,7 @@ def describe_device(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
     sms = properties.multi_processor_count
     capability = properties.major, properties.minor
-    is_hopper = capability == (9, 0)
+    is_hopper = capability == (9, 0) and "90" in architectures
 
     def resident(blocks_per_sm: int) -> tuple[int, ...]:
         if not is_hopper:

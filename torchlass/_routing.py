@@ -12,12 +12,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from . import _flags, _record
-from ._native import unavailable_reason
+from ._native import architectures, unavailable_reason
+from ._toolkit import can_run
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
 _KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _TUNED_CAPABILITY = (9, 0)
-_has_tensor_cores: dict[int, bool] = {}
+_has_kernels: dict[int, bool] = {}
 _warns_of_untuned_gpus = False
 
 
@@ -32,10 +33,10 @@ def _warn_untuned(capability: tuple[int, int]) -> None:
 
 
 def _device_is_supported(index: int) -> bool:
-    supported = _has_tensor_cores.get(index)
+    supported = _has_kernels.get(index)
     if supported is None:
         capability = torch.cuda.get_device_capability(index)
-        supported = _has_tensor_cores[index] = capability >= (8, 0)
+        supported = _has_kernels[index] = can_run(architectures, capability)
         if _warns_of_untuned_gpus and capability != _TUNED_CAPABILITY:
             _warn_untuned(capability)
     return supported
@@ -45,7 +46,7 @@ def warn_of_untuned_gpus(in_use: Iterable[int]) -> None:
     """Warns now for the GPUs in use. Others warn at their first call, so as not to start CUDA."""
     global _warns_of_untuned_gpus
     _warns_of_untuned_gpus = True
-    _has_tensor_cores.clear()
+    _has_kernels.clear()
     for index in in_use:
         _device_is_supported(index)
 
@@ -71,7 +72,7 @@ def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
     if input.dtype not in _KERNEL_DTYPES:
         return f"{input.dtype} has no kernel"
     if not _device_is_supported(input.device.index):
-        return "the GPU is older than compute capability 8.0"
+        return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func or forward-mode AD is active"
     return None

@@ -6,6 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+# Inputs rotate through more memory than L2 holds, as a model's weights do.
+ROTATION_BYTES = 200e6
+GRAPH_MICROSECONDS = 2000
+
 # A call that is told its number, so that it can rotate over sets of inputs.
 Call = Callable[[int], object]
 
@@ -54,3 +58,21 @@ class Stopwatch:
         for contestant, (start, end) in itertools.islice(laps, settle * len(graphs), None):
             totals[contestant] += start.elapsed_time(end)
         return [1000 * total / rounds for total in totals]
+
+
+def time_calls(
+    calls: Sequence[Call], sets: int, *, settle: int = 20, rounds: int = 60
+) -> list[float]:
+    """Microseconds per call, for contestants that each rotate over `sets` sets of inputs."""
+    stopwatch = Stopwatch()
+    for call in calls:
+        call(0)
+    trial = stopwatch.race([stopwatch.capture(call, range(sets)) for call in calls], 1, 1)
+    counts = [sets * max(1, round(GRAPH_MICROSECONDS / lap)) for lap in trial]
+    graphs = [
+        stopwatch.capture(call, range(count)) for call, count in zip(calls, counts, strict=True)
+    ]
+    return [
+        lap / count
+        for lap, count in zip(stopwatch.race(graphs, settle, rounds), counts, strict=True)
+    ]

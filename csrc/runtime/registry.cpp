@@ -37,6 +37,10 @@ std::vector<std::string> kernel_names() {
   return names;
 }
 
+#define TORCHLASS_QUOTE(...) #__VA_ARGS__
+#define TORCHLASS_QUOTE_VALUE(macro) TORCHLASS_QUOTE(macro)
+std::string architectures() { return TORCHLASS_QUOTE_VALUE(TORCHLASS_ARCHITECTURES); }
+
 int resident_clusters(std::string_view kernel, int device, int cluster_size) {
   static std::mutex mutex;
   static std::map<std::tuple<const gemm::Kernel*, int, int>, int> prepared;

@@ -28,6 +28,9 @@ struct Plan {
 
 std::vector<std::string> kernel_names();
 
+// The GPUs that they were built for, such as "80,90,PTX".
+std::string architectures();
+
 // How many clusters of this kernel and size the device holds at once.
 int resident_clusters(std::string_view kernel, int device, int cluster_size);
 

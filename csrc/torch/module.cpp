@@ -86,6 +86,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));
 
+  module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);
   module.def("resident_clusters", runtime::resident_clusters);
   module.def("clear_plans", clear_plans);

@@ -12,12 +12,12 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchlass import _codegen
+from torchlass import _codegen, _toolkit
 from torchlass._menu import FAMILIES
 
 RUN_TESTS = (
-    "import sys, pytest, torchlass._codegen as codegen\n"
-    "codegen.get_include = lambda: sys.argv[1]\n"
+    "import sys, pytest, torchlass._toolkit as toolkit\n"
+    "toolkit.get_include = lambda: sys.argv[1]\n"
     "sys.exit(pytest.main(sys.argv[2:]))"
 )
 
@@ -41,7 +41,7 @@ FAULTS = {
         ["tests/test_kernels.py", "-k", "sizes_around and 128x256x64"],
     ),
     "a missing proxy fence": Fault(
-        "epilogue/staged.h",
+        "epilogue/staging_ring.h",
         "arch::fence_async_proxy();",
         "",
         "hopper",
@@ -61,7 +61,7 @@ FAULTS = {
 
 def is_caught(name, fault):
     with tempfile.TemporaryDirectory() as folder:
-        include = shutil.copytree(_codegen.get_include(), Path(folder, "include"))
+        include = shutil.copytree(_toolkit.get_include(), Path(folder, "include"))
         header = include / "torchlass" / fault.header
         assert fault.right in header.read_text(), f"{name} no longer fits {fault.header}"
         header.write_text(header.read_text().replace(fault.right, fault.wrong))
@@ -70,8 +70,8 @@ def is_caught(name, fault):
         chosen = {kernel: struct for kernel, struct in structs.items() if fault.tile in kernel}
         source, library = Path(folder, "faulty.cu"), Path(folder, "faulty.so")
         source.write_text(_codegen.source_file(fault.kernel, chosen))
-        flags = [*_codegen.NVCC_FLAGS, *_codegen.TARGET_FLAGS[fault.kernel], "-Xcompiler=-fPIC"]
-        nvcc = _codegen.find_toolkit() / "bin" / "nvcc"
+        flags = [*_toolkit.NVCC_FLAGS, *_toolkit.target_flags(fault.kernel), "-Xcompiler=-fPIC"]
+        nvcc = _toolkit.find_toolkit() / "bin" / "nvcc"
         build = [nvcc, *flags, "-shared", "-I", include, source, "-o", library]
         subprocess.run(build, check=True, capture_output=True)
 
