@@ -19,7 +19,7 @@ from torchlass._timing import Stopwatch
 
 from .checking import check_product
 
-SHAPES = [(8192, 8192, 8192), (8192, 14336, 4096), (16384, 3072, 768)]
+SHAPES = [(8192, 8192, 8192), (8192, 14336, 4096), (16384, 3072, 768), (16384, 768, 768)]
 CONTESTANTS = {"torchlass": torchlass.linear, "cublas": torch.nn.functional.linear}
 FLOPS_PER_GRAPH = 2e12
 ROUNDS = 4

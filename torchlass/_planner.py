@@ -32,7 +32,7 @@ BAND_BESIDE_SOURCES = 1280, 4 * 2**20
 # A prefetch holds up the block's TMA like a load, so only the first few stages pay.
 PREFETCH_BYTES = 64 * 2**10
 # Drawing tiles from a counter adds about a microsecond. This many K tiles per SM hide it.
-DYNAMIC_STEPS = 200
+DYNAMIC_STEPS = 100
 
 
 class Caching(NamedTuple):

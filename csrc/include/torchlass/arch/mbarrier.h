@@ -17,6 +17,10 @@ class Mbarrier {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
+  TORCHLASS_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
   TORCHLASS_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

@@ -11,19 +11,20 @@ TORCHLASS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies `bytes` (0 to 16) and fills the rest of the 16 with zeros.
+// Copies `bytes` and fills the rest of the `kSize`, 4 or 16, with zeros.
+template <int kSize>
 TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes)
-      : "memory");
-}
-
-TORCHLASS_DEVICE void cp_async(float* shared, const float* global, int bytes) {
-  asm volatile(
-      "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes)
-      : "memory");
+  if constexpr (kSize == 16) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes)
+        : "memory");
+  }
 }
 
 TORCHLASS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -31,6 +32,34 @@ TORCHLASS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" 
 template <int kPending>
 TORCHLASS_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// One or four floats, under a predicate. Written in C++, the access would get a branch, and its
+// address would be worked out afresh inside it.
+template <int kCount>
+TORCHLASS_DEVICE void load_if(bool valid, Array<float, kCount>& x, const float* global) {
+  if constexpr (kCount == 4) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.f32 {%0,%1,%2,%3}, [%4]; }"
+                 : "+f"(x[0]), "+f"(x[1]), "+f"(x[2]), "+f"(x[3])
+                 : "l"(global), "r"(int{valid}));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.f32 %0, [%1]; }"
+                 : "+f"(x[0])
+                 : "l"(global), "r"(int{valid}));
+  }
+}
+
+template <int kCount>
+TORCHLASS_DEVICE void store_if(bool valid, float* global, const Array<float, kCount>& x) {
+  if constexpr (kCount == 4) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.f32 [%4], {%0,%1,%2,%3}; }" ::"f"(
+            x[0]),
+        "f"(x[1]), "f"(x[2]), "f"(x[3]), "l"(global), "r"(int{valid}));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%1], %0; }" ::"f"(x[0]),
+                 "l"(global), "r"(int{valid}));
+  }
 }
 
 TORCHLASS_DEVICE void prefetch_l1(const void* global) {

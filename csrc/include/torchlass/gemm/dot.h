@@ -58,7 +58,7 @@ struct DotGemm {
       for (int step = 0; step < kStepsInFlight; ++step, ++b, ++second_b) {
         TORCHLASS_UNROLL
         for (int i = 0; i < kTilesB; ++i)
-          weights[step][i] = step < left ? (i ? second_b : b).load(0) : 0;
+          weights[step][i] = step < left ? (i ? second_b : b).load(0)[0] : 0;
       }
       TORCHLASS_UNROLL
       for (int row = 0; row < Tile::kM; ++row) {
@@ -66,7 +66,7 @@ struct DotGemm {
         LoadA along = a;
         TORCHLASS_UNROLL
         for (int step = 0; step < kStepsInFlight; ++step, ++along) {
-          const float x = step < left ? along.load(row) : 0;
+          const float x = step < left ? along.load(row)[0] : 0;
           TORCHLASS_UNROLL
           for (int i = 0; i < kTilesB; ++i) sums[i][row] = fmaf(x, weights[step][i], sums[i][row]);
         }

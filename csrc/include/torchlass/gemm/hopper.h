@@ -9,6 +9,7 @@
 //                 its Assignment, so readers need no scheduler. An empty one ends the kernel.
 //   empty[stage]  one arrival per reading warp, from every block that shares the loads.
 //   turn          ping-pong only, a named barrier per consumer. It passes on the ring cursor.
+//   issued        float32 only, one per consumer. Its wgmmas are queued, so the other's may follow.
 #pragma once
 
 #include "torchlass/gemm/hopper_consumer.h"
@@ -32,6 +33,9 @@ __global__ void __launch_bounds__(HopperTraits<Config>::kThreads, Config::kBlock
     control.pipeline.init((T::kWarpsPerTile + summing * T::kSummingWarps) *
                           scheduler.blocks_per_split());
     for (arch::Mbarrier& delivered : control.delivered) delivered.init(1);
+    if (T::kTakesTurns) {
+      for (arch::Mbarrier& issued : control.issued) issued.init(arch::kWarpgroupWarps);
+    }
     control.mailbox.init(scheduler.cluster_size());
     arch::Mbarrier::fence_init();
   }

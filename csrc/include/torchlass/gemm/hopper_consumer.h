@@ -82,13 +82,14 @@ class HopperConsumer : HopperRole<T> {
   TORCHLASS_DEVICE void run_floats(int warp) const {
     constexpr int kSourceLeadSteps = 4;
     const typename T::Epilogue epilogue(params_.epilogue, shared_.staging, warp);
+    Turns<T::kTakesTurns> turns(control_.issued, warp / arch::kWarpgroupWarps);
     arch::wait_for_previous_kernel();
     for (Tile tile; next_tile(tile, warp);) {
       Accumulators d{};
       if constexpr (T::kPingPong) {
         multiply_from_shared(d, tile.cursor, tile.steps, warp, [](int) {});
       } else {
-        multiply_through_registers(d, tile.cursor, tile.steps, warp, [&](int steps_left) {
+        multiply_through_registers(d, tile.cursor, tile.steps, warp, turns, [&](int steps_left) {
           if (steps_left == kSourceLeadSteps) epilogue.prefetch_sources(tile.plane, tile.origin);
         });
         if (scheduler_.cluster_splits > 1 && !sum_splits(d, warp)) break;
@@ -149,7 +150,8 @@ class HopperConsumer : HopperRole<T> {
   // Each step waits for its own wgmmas, and the other consumer's fill the gap.
   template <class EachStep>
   TORCHLASS_DEVICE void multiply_through_registers(Accumulators& d, Cursor& cursor, int steps,
-                                                   int warp, EachStep each_step) const {
+                                                   int warp, Turns<T::kTakesTurns>& turns,
+                                                   EachStep each_step) const {
     using TileB = typename LoaderB::template Tile<Major::kK>;
     LoaderA::with_tile(params_.a.major, [&]<class TileA>(TileA) {
       const int lane = arch::lane_index(), release_to = rank_to_release();
@@ -163,7 +165,7 @@ class HopperConsumer : HopperRole<T> {
         for (int i = 0; i < Mma::Map::kStrips; ++i) {
           const int row = warp * Mma::Map::kStripRows + i * T::OutputTile::kM;
           Mma::template multiply<TileA, TileB>(&d[i * Mma::Map::kStripRegisters], stage(cursor),
-                                               row, b, lane);
+                                               row, b, lane, turns);
         }
         release(cursor.stage, release_to);
         ++cursor;

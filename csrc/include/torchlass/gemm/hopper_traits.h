@@ -23,6 +23,7 @@ struct HopperTraits : Config {
   static constexpr bool kFloat = sizeof(Element) == 4, kInPieces = std::is_same_v<Element, float32>;
   // wgmma reads floats from shared memory only if they are K-major, and cannot split them.
   static constexpr bool kThroughRegisters = kFloat && !kPingPong;
+  static constexpr bool kTakesTurns = kThroughRegisters && kConsumers == 2;
   static_assert(!kPingPong || (kConsumers == 2 && !kInPieces));
   static_assert(!kFloat || Tile::kK == kFloatDepth);
 
@@ -74,6 +75,7 @@ struct HopperTraits : Config {
     arch::Mbarrier delivered[kConsumerWarps];
     epilogue::SourceBarriers sources[kConsumerWarps];
     Cursor turn[2];
+    arch::Mbarrier issued[2];
   };
 
   // An SM has 228 KB, and keeps 1 KB of it for each block.

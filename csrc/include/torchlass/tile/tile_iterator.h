@@ -1,4 +1,4 @@
-// Iterators that let a group of threads move a tile, a Chunk or a single float per access.
+// Iterators that let a group of threads move a tile, a Chunk or a few floats per access.
 #pragma once
 
 #include <type_traits>
@@ -14,10 +14,15 @@ enum class Space { kGlobal, kShared };
 // Where `++` moves the tile. A shared iterator moves round the stages of a ring instead.
 enum class Advance { kRow, kCol, kStage };
 
+// An access of floats lies wholly inside a tensor, or wholly outside.
+template <int kCount>
+struct alignas(kCount * sizeof(float)) Floats : Array<float, kCount> {};
+
 // Which thread accesses what: neighbouring threads take neighbouring accesses of a row.
 template <int Rows, int Cols, int kThreads, int kAccessElements = Chunk::kElements>
 struct TileTraits {
-  using Access = std::conditional_t<kAccessElements == 1, float, Chunk>;
+  using Access =
+      std::conditional_t<kAccessElements == Chunk::kElements, Chunk, Floats<kAccessElements>>;
   static constexpr int kElements = kAccessElements;
   static constexpr int kRows = Rows, kCols = Cols;
   static constexpr int kThreadsPerRow = kCols / kElements;
@@ -63,7 +68,7 @@ class TileCursor<Traits, Element, kAdvance, Space::kGlobal, void> {
           extent(view.extent),
           access_increment(Traits::kRowsPerAccess * ref.stride.row),
           advance_increment(kStepRows * ref.stride.row + kStepCols * ref.stride.col),
-          aligned(ref.rows_aligned_to(Chunk::kElements, sizeof(Element))) {}
+          aligned(ref.rows_aligned_to(Traits::kElements, sizeof(Element))) {}
   };
 
   TORCHLASS_HOST_DEVICE TileCursor(const Params& params, int batch, Coord origin, int thread)
@@ -137,8 +142,10 @@ struct TileLoadIterator : TileCursor<Traits_, const Element, kAdvance, kSpace, L
   TORCHLASS_HOST_DEVICE typename Traits::Access load(int access) const {
     if constexpr (kSpace == Space::kShared) {
       return *this->pointer(access);
-    } else if constexpr (Traits::kElements == 1) {
-      return this->valid(access) ? *this->pointer(access) : 0;
+    } else if constexpr (sizeof(Element) == sizeof(float)) {
+      typename Traits::Access values{};
+      arch::load_if(this->valid(access), values, this->pointer(access));
+      return values;
     } else {
       return Chunk::gather(this->pointer(access), this->params_.ref.stride.col,
                            this->valid(access));
@@ -146,7 +153,7 @@ struct TileLoadIterator : TileCursor<Traits_, const Element, kAdvance, kSpace, L
   }
 };
 
-// Writes a tile. In global memory chunks must be aligned, and nothing past an edge is written.
+// Writes a tile. In global memory accesses must be aligned, and nothing past an edge is written.
 template <class Traits_, class Element, Advance kAdvance, Space kSpace, class Layout = void>
 struct TileStoreIterator : TileCursor<Traits_, Element, kAdvance, kSpace, Layout> {
   using Traits = Traits_;
@@ -155,8 +162,8 @@ struct TileStoreIterator : TileCursor<Traits_, Element, kAdvance, kSpace, Layout
   TORCHLASS_HOST_DEVICE void store(int access, const typename Traits::Access& value) const {
     if constexpr (kSpace == Space::kShared) {
       *this->pointer(access) = value;
-    } else if constexpr (Traits::kElements == 1) {
-      if (this->valid(access)) *this->pointer(access) = value;
+    } else if constexpr (sizeof(Element) == sizeof(float)) {
+      arch::store_if(this->valid(access), this->pointer(access), value);
     } else {
       value.store(this->pointer(access), 0, this->valid(access));
     }
@@ -185,8 +192,9 @@ template <class Load, class Store>
 TORCHLASS_DEVICE void copy_async(const Load& from, const Store& to) {
   TORCHLASS_UNROLL
   for (int access = 0; access < Load::Traits::kAccesses; ++access) {
-    arch::cp_async(to.pointer(access), from.pointer(access),
-                   from.valid(access) * sizeof(*from.pointer(access)));
+    arch::cp_async<sizeof(typename Load::Traits::Access)>(
+        to.pointer(access), from.pointer(access),
+        from.valid(access) * sizeof(*from.pointer(access)));
   }
 }
 
