@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ._config import Config
 from ._copies import Copy, copies, repacked_bytes
-from ._menu import FAMILIES, FLOAT32, FLOATS, FMA_SCHEDULES, HopperTiling, Tiling
+from ._menu import FAMILIES, FLOAT32, FLOATS, FMA_SCHEDULES, HALVES, HopperTiling, Tiling
 from ._problem import Device, Problem
 
 MAX_CLUSTER_SIZE = 8
@@ -60,6 +60,9 @@ def cluster_size(config: Config) -> int:
 def _variants(tiling: Tiling) -> Iterator[Config]:
     for cluster, split_k, reduction in VARIANTS:
         if split_k > 1 and tiling.schedule == "pingpong":
+            continue
+        # float32 loads too little per product for wider multicast to pay.
+        if max(cluster) > 2 and tiling.dtypes != HALVES:
             continue
         yield Config(
             kernel=tiling.kernel,

@@ -1,4 +1,4 @@
-"""Launches each kernel a few times, for a sanitizer to watch. Arguments: SHARD SHARDS"""
+"""Launches each kernel a few times, for a sanitizer to watch. sanitize.py starts it."""
 
 import itertools
 import sys
@@ -8,7 +8,7 @@ import torch
 
 import torchlass
 from torchlass import Config
-from torchlass._candidates import refusal
+from torchlass._candidates import kernel_key, refusal
 from torchlass._menu import ALL_MAJORS, DTYPES, FAMILIES, is_built_per_major, kernel_dtype
 from torchlass._planner import describe_device
 from torchlass._problem import Problem
@@ -51,7 +51,7 @@ def launch(problem, config, with_inputs):
     )
 
 
-def exercise(name, tiling, dtype):
+def exercise(name, tiling, dtype, many_tiles):
     """Edges in every direction, two tiles for a block, clusters, and both kinds of split."""
     config = Config(
         kernel=tiling.kernel, tile=tiling.tile, schedule=tiling.schedule, swap=tiling.swap
@@ -61,7 +61,7 @@ def exercise(name, tiling, dtype):
     cases = [
         (config, edges, True),
         (config, (tile_m + 3, tile_n + 5, depth + 1), True),
-        (config, ((2 * device.sms + 1) * tile_m, 8, 8), False),
+        *[(config, ((2 * device.sms + 1) * tile_m, 8, 8), False)] * many_tiles,
         (replace(config, cluster=(2, 1)), (2 * tile_m + 8, tile_n, 13 * depth), False),
         (replace(config, split_k=2, reduction="cluster"), edges, True),
         (replace(config, split_k=2), edges, True),
@@ -80,7 +80,10 @@ def exercise(name, tiling, dtype):
 
 
 def main():
-    shard, shards = map(int, sys.argv[1:])
+    tool, only, *numbers = sys.argv[1:]
+    shard, shards = map(int, numbers)
+    # racecheck follows every access to shared memory, so it gets few of the large cases.
+    is_slow = tool == "racecheck"
     torchlass.set_flags(strict=True)
     kernels = [
         (name, tiling, dtype)
@@ -89,12 +92,15 @@ def main():
         for tiling in family.tilings
         if dtype in tiling.dtypes and kernel_dtype(tiling, dtype) == dtype
         if tiling.kernel == "portable" or describe_device(0).is_hopper
+        if only in ("all", tiling.kernel)
     ]
     # Neighbours on the menu share a module, which the sanitizer then patches only once.
     share = kernels[len(kernels) * shard // shards : len(kernels) * (shard + 1) // shards]
-    for kernel in share:
-        exercise(*kernel)
-    if shard == 0:
+    for index, kernel in enumerate(share):
+        exercise(*kernel, many_tiles=not is_slow or index == 0)
+        torch.cuda.synchronize()
+        print(f"{tool}: {kernel[0]} {kernel[2]} {kernel_key(kernel[1])}", flush=True)
+    if shard == 0 and not is_slow and only != "portable":
         # Large enough that blocks draw their tiles from a counter.
         x = torch.empty(4096, 4096, device="cuda", dtype=torch.bfloat16)
         torchlass.linear(x, x)

@@ -1,32 +1,37 @@
-"""Runs compute-sanitizer over every kernel: python -m tests.tools.sanitize [TOOL ...]"""
+"""Runs compute-sanitizer over every kernel on the menu: python -m tests.tools.sanitize"""
 
+import argparse
 import concurrent.futures
+import itertools
 import os
 import subprocess
 import sys
 
 TOOLS = ["memcheck", "synccheck", "racecheck"]
-SHARDS = 5
 SECONDS = 900
 
 
-def run(tool, shard):
+def run(tool, only, shard, shards):
     command = [
         *["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "5"],
         *["--kernel-name", "kns=torchlass"],
-        *[sys.executable, "-m", "tests.tools.every_kernel", str(shard), str(SHARDS)],
+        *[sys.executable, "-m", "tests.tools.every_kernel", tool, only, str(shard), str(shards)],
     ]
     # Inside the caching allocator's blocks, memcheck could not see a tensor's end.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=SECONDS)
-    print(f"{tool}, shard {shard}:\n{done.stdout}{done.stderr}", flush=True)
-    return done.returncode
+    print(f"{tool}, shard {shard} of {shards}", flush=True)
+    return subprocess.run(command, env=environment, timeout=SECONDS).returncode
 
 
 def main():
-    jobs = [(tool, shard) for tool in sys.argv[1:] or TOOLS for shard in range(SHARDS)]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--only", choices=["all", "hopper", "portable"], default="all")
+    parser.add_argument("--shards", type=int, default=5, help="processes for each tool")
+    options = parser.parse_args()
+    jobs = list(itertools.product(options.tools, [options.only], range(options.shards)))
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        failed = sum(code != 0 for code in pool.map(lambda job: run(*job), jobs))
+        failed = sum(code != 0 for code in pool.map(lambda job: run(*job, options.shards), jobs))
     sys.exit(f"{failed} of {len(jobs)} runs were not clean" if failed else 0)
 
 

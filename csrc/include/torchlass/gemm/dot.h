@@ -1,4 +1,4 @@
-// The float32 kernel for a few rows (sm_80 and later). It has no use for B twice, so B goes
+// The float32 kernel for a few rows. It has no use for B twice, so B goes
 // straight to registers, with as many loads in flight as possible.
 #pragma once
 
@@ -8,13 +8,15 @@
 
 namespace torchlass::gemm {
 
-// Config gives OutputOp and Tile. A thread has one column of the tile and one place in its depth.
+// Config gives OutputOp and Tile, and has no stages. A thread has one column of the tile and one
+// place in its depth.
 template <class Config>
 struct DotGemm {
   using OutputOp = typename Config::OutputOp;
   static constexpr int kTilesB = OutputOp::kAccumulators;
   using Tile = Shape<Config::Tile::kM, Config::Tile::kN / kTilesB, Config::Tile::kK>;
-  static constexpr int kThreads = Tile::kN * Tile::kK, kStepsInFlight = 12 / kTilesB;
+  static constexpr int kThreads = Tile::kN * Tile::kK, kBlocksPerSm = 2;
+  static constexpr int kStepsInFlight = 12 / kTilesB;
   static_assert(Config::kProducts == 1 && Tile::kK % kWarpSize == 0);
 
   template <class Traits>
@@ -36,7 +38,6 @@ struct DotGemm {
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
           a(args.a.view.as<const float>()),
           output(args.epilogue) {
-      require(scheduler.cluster_size() == 1, "the portable kernel has no clusters");
       for (int i = 0; i < kTilesB; ++i)
         b[i] = typename LoadB::Params(args.operand(true, i).view.template as<const float>());
     }
@@ -107,12 +108,5 @@ struct DotGemm {
     }
   }
 };
-
-template <class Config>
-__global__ void __launch_bounds__(DotGemm<Config>::kThreads, 2)
-    dot(const __grid_constant__ typename DotGemm<Config>::Params params) {
-  extern __shared__ __align__(1024) char shared[];
-  DotGemm<Config>::run(params, shared);
-}
 
 }  // namespace torchlass::gemm

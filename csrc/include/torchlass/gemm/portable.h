@@ -1,234 +1,38 @@
-// The portable kernel (sm_80 and later): a cp.async ring, ldmatrix and mma.sync, one tile per
-// block.
+// The portable kernels (sm_80 and later). Each block computes one tile.
 #pragma once
 
-#include "torchlass/epilogue/by_output_type.h"
-#include "torchlass/epilogue/staged.h"
 #include "torchlass/gemm/dot.h"
 #include "torchlass/gemm/launch.h"
-#include "torchlass/gemm/operand_sums.h"
 #include "torchlass/gemm/portable_float.h"
-#include "torchlass/gemm/scheduler.h"
-#include "torchlass/warp/mma_tensor_op.h"
+#include "torchlass/gemm/portable_half.h"
 
 namespace torchlass::gemm {
 
-// Moves one operand's tiles from global memory into the ring, a K tile at a time. Unless kAligned,
-// it reads single elements, and so takes any strides.
-template <class Element, class Layout, int kThreads, bool kAligned>
-class OperandStream {
-  using Traits = tile::TileTraits<Layout::kRows, Layout::kCols, kThreads>;
-  using Load =
-      tile::TileLoadIterator<Traits, Element,
-                             Layout::kTransposed ? tile::Advance::kRow : tile::Advance::kCol,
-                             tile::Space::kGlobal>;
-  using Store =
-      tile::TileStoreIterator<Traits, Element, tile::Advance::kStage, tile::Space::kShared, Layout>;
-  static_assert(Traits::active(kThreads - 1));
-
- public:
-  using Params = typename Load::Params;
-
-  static Params lower(const Operand& operand) {
-    const Params params(operand.view.as<const Element>().transposed_if(Layout::kTransposed));
-    require(!kAligned || params.aligned || operand.view.extent.col == 0,
-            "this kernel needs operands with 16-byte aligned rows");
-    return params;
-  }
-
-  TORCHLASS_DEVICE OperandStream(const Params& params, const typename Store::Params& ring,
-                                 int batch, int mn, int k)
-      : from_(params, batch, Layout::stored_at(mn, k), threadIdx.x), to_(ring, threadIdx.x) {}
-
-  TORCHLASS_DEVICE void load_next() {
-    if constexpr (kAligned) {
-      tile::copy_async(from_, to_);
-    } else {
-      tile::copy(from_, to_);
-    }
-    ++from_;
-    ++to_;
-  }
-
- private:
-  Load from_;
-  Store to_;
-};
-
-// Config gives Element, OutputOp, Tile, Warps (along M, N and K), kProducts, kStages, kMajorA,
-// kMajorB and kAligned.
 template <class Config>
-struct PortableGemm {
-  using Element = typename Config::Element;
-  using OutputOp = typename Config::OutputOp;
-  using Warps = typename Config::Warps;
-  static constexpr int kStages = Config::kStages, kProducts = Config::kProducts;
-  static constexpr int kPartitionsK = Warps::kK;
-  static constexpr int kWarpsPerPartition = Warps::kM * Warps::kN;
-  static constexpr int kThreads = kWarpsPerPartition * kPartitionsK * kWarpSize;
-
-  // A functor with two accumulators has two tiles of B, each half as wide.
-  static constexpr int kTilesB = OutputOp::kAccumulators;
-  using Tile = Shape<Config::Tile::kM, Config::Tile::kN / kTilesB, Config::Tile::kK>;
-  using TileA = tile::OperandTile<Element, Tile::kM, Tile::kK, Config::kMajorA>;
-  using TileB = tile::OperandTile<Element, Tile::kN, Tile::kK, Config::kMajorB>;
-  using StreamA = OperandStream<Element, TileA, kThreads, Config::kAligned>;
-  using StreamB = OperandStream<Element, TileB, kThreads, Config::kAligned>;
-  static constexpr int kStageBytes = TileA::kBytes + kTilesB * TileB::kBytes;
-  static constexpr int kSharedBytes = kStages * kStageBytes;
-  static_assert(kSharedBytes <= 99 * 1024, "consumer cards have 99 KB");
-  // With equal tiles, one summer serves either operand.
-  static constexpr bool kSumsOperand = TileA::kTransposed && std::is_same_v<TileA, TileB>;
-
-  using WarpShape = Shape<Tile::kM / Warps::kM, Tile::kN / Warps::kN, Tile::kK / kPartitionsK>;
-  using Mma = warp::MmaTensorOp<WarpShape, warp::MmaTensorOpPolicy<arch::MmaSync<Element>>>;
-  using Map = typename Mma::Map;
-  using Accumulators = Array<float, kTilesB * Map::Accumulators::kSize>;
-  static constexpr int kSubsteps = WarpShape::kK / Mma::kDepth;
-  static_assert(kSubsteps % 2 == 0, "two sets of fragments take turns");
-
-  // The epilogues reuse the ring. A tile that partitions K is too small to gain from staging.
-  template <class Out>
-  using Direct = epilogue::DirectEpilogueTensorOp<
-      Map, epilogue::DirectOutput<OutputOp, Element, epilogue::RoundToNearest<Out>>, false,
-      kWarpsPerPartition, kPartitionsK>;
-  using Staged =
-      epilogue::StagedEpilogue<epilogue::StagedEpilogueTraits<Element, Map, OutputOp, false, false,
-                                                              kSharedBytes / kWarpsPerPartition>>;
-  using Epilogue =
-      epilogue::ByOutputType<std::conditional_t<(kPartitionsK > 1), Direct<Element>, Staged>,
-                             Direct<float>>;
-  static_assert(Direct<float>::kSharedBytes <= kSharedBytes);
-
-  struct Params {
-    TileScheduler scheduler;
-    SumParams sums;
-    Array<typename StreamA::Params, kProducts> a;
-    Array<typename StreamB::Params, kProducts * kTilesB> b;
-    typename Epilogue::Params epilogue;
-
-    Params(const Arguments& args, const Schedule& schedule)
-        : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
-          sums(args, {Tile::kM, Tile::kN}, false),
-          epilogue(args.epilogue) {
-      require(scheduler.cluster_size() == 1, "the portable kernel has no clusters");
-      require(!sums.destination || kSumsOperand, "this kernel cannot sum an operand");
-      for (int i = 0; i < a.kSize; ++i) a[i] = StreamA::lower(args.operand(false, i));
-      for (int i = 0; i < b.kSize; ++i) b[i] = StreamB::lower(args.operand(true, i));
-    }
-  };
-
-  static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
-    const WorkTile work = params.scheduler.work(blockIdx.x, {});
-    const int warp = arch::warp_index();
-    const Coord warp_origin{warp % Warps::kM * WarpShape::kM,
-                            warp / Warps::kM % Warps::kN * WarpShape::kN};
-    Accumulators d{};
-    TORCHLASS_UNROLL
-    for (int product = 0; product < kProducts; ++product) {
-      main_loop(d, params, product, work, ring, warp, warp_origin);
-      __syncthreads();
-    }
-    Epilogue(params.epilogue, ring, warp)(d, work.output_plane, work.origin + warp_origin);
-  }
-
- private:
-  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int product,
-                                         const WorkTile& work, char* ring, int warp,
-                                         Coord warp_origin) {
-    const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
-    const int warp_k = kPartitionsK > 1 ? warp / kWarpsPerPartition * WarpShape::kK : 0;
-    const auto offset_of_b = [](int i) { return TileA::kBytes + i * TileB::kBytes; };
-    const auto stream_b = [&](int i) {
-      return StreamB(params.b[product + i], {ring + offset_of_b(i), kStageBytes, kStages},
-                     work.batch, work.origin.col, first_k);
-    };
-    StreamA a(params.a[product], {ring, kStageBytes, kStages}, work.batch, work.origin.row,
-              first_k);
-    StreamB b = stream_b(0), second_b = stream_b(kTilesB - 1);
-    // Commits even when nothing is left, so that the count of pending groups stays the same.
-    const auto load_stage = [&](int step) {
-      if (step < work.steps) {
-        a.load_next();
-        b.load_next();
-        if constexpr (kTilesB > 1) second_b.load_next();
-      }
-      arch::cp_async_commit();
-    };
-    const auto wait_for_stage = [] {
-      arch::cp_async_wait<kStages - 2>();
-      __syncthreads();
-    };
-
-    typename Mma::FragmentA fragments_a[2];
-    typename Mma::FragmentB fragments_b[2][kTilesB];
-    const char* stage = ring;
-    const auto load_fragments = [&](int substep) {
-      const int k = warp_k + substep * Mma::kDepth;
-      Mma::template load_a<TileA>(fragments_a[substep % 2], stage, warp_origin.row, k, lane);
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kTilesB; ++i) {
-        Mma::template load_b<TileB>(fragments_b[substep % 2][i], stage + offset_of_b(i),
-                                    warp_origin.col, k, lane);
-      }
-    };
-    OperandSummer<Element, TileA, kThreads / kWarpSize> summer(params.sums, work.origin, warp);
-    const bool summing = kSumsOperand && params.sums.destination;
-
-    TORCHLASS_NO_UNROLL
-    for (int step = 0; step < kStages - 1; ++step) load_stage(step);
-    wait_for_stage();
-    load_fragments(0);
-
-    // Fragments are read one substep ahead of their use, across the stage boundary too.
-    TORCHLASS_NO_UNROLL
-    for (int step = 0; step < work.steps; ++step) {
-      if (summing) summer.add(stage + params.sums.of_b * offset_of_b(0), arch::lane_index());
-      TORCHLASS_UNROLL
-      for (int substep = 0; substep < kSubsteps; ++substep) {
-        if (substep == kSubsteps - 1) {
-          wait_for_stage();
-          stage = stage == ring + (kStages - 1) * kStageBytes ? ring : stage + kStageBytes;
-        }
-        load_fragments((substep + 1) % kSubsteps);
-        TORCHLASS_UNROLL
-        for (int i = 0; i < kTilesB; ++i) {
-          Mma::multiply(&d[i * Map::Accumulators::kSize], fragments_a[substep % 2],
-                        fragments_b[substep % 2][i]);
-        }
-        if (substep == 0) load_stage(step + kStages - 1);
-      }
-    }
-    if (summing) summer.store(work.output_plane, lane);
-  }
-};
+using PortableGemm =
+    std::conditional_t<Config::kStages == 0, DotGemm<Config>,
+                       std::conditional_t<sizeof(typename Config::Element) == 4,
+                                          PortableFloatGemm<Config>, PortableHalfGemm<Config>>>;
 
 template <class Config>
-__global__ void __launch_bounds__(PortableGemm<Config>::kThreads, 2)
+__global__ void __launch_bounds__(PortableGemm<Config>::kThreads,
+                                  PortableGemm<Config>::kBlocksPerSm)
     portable(const __grid_constant__ typename PortableGemm<Config>::Params params) {
   extern __shared__ __align__(1024) char shared[];
   PortableGemm<Config>::run(params, shared);
 }
 
-template <class Gemm, void (*kEntry)(typename Gemm::Params)>
-constexpr Kernel one_block_per_tile(const char* name) {
-  return {name, [](int) { return prepare(kEntry, Gemm::kThreads, Gemm::kSharedBytes, 1); },
-          [](const Arguments& args, const Schedule& schedule, int, cudaStream_t stream) {
-            const typename Gemm::Params params(args, schedule);
-            launch(kEntry, params, {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes},
-                   stream);
-          }};
-}
-
 template <class Config>
 constexpr Kernel portable_kernel(const char* name) {
-  if constexpr (Config::kStages == 0) {
-    return one_block_per_tile<DotGemm<Config>, dot<Config>>(name);
-  } else if constexpr (sizeof(typename Config::Element) == 4) {
-    return one_block_per_tile<PortableFloatGemm<Config>, portable_float<Config>>(name);
-  } else {
-    return one_block_per_tile<PortableGemm<Config>, portable<Config>>(name);
-  }
+  using Gemm = PortableGemm<Config>;
+  return {name,
+          [](int) { return prepare(portable<Config>, Gemm::kThreads, Gemm::kSharedBytes, 1); },
+          [](const Arguments& args, const Schedule& schedule, int, cudaStream_t stream) {
+            const typename Gemm::Params params(args, schedule);
+            require(params.scheduler.cluster_size() == 1, "the portable kernel has no clusters");
+            launch(portable<Config>, params,
+                   {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes}, stream);
+          }};
 }
 
 }  // namespace torchlass::gemm

@@ -1,11 +1,10 @@
-// The portable float32 kernel (sm_80 and later): a cp.async ring and one tile per block. It copies
+// The portable float32 kernel: a cp.async ring, and mma.sync or FMA. It copies
 // single elements into K-major tiles, so one kernel takes any major, stride and alignment.
 #pragma once
 
 #include "torchlass/epilogue/direct.h"
 #include "torchlass/epilogue/float_staged.h"
-#include "torchlass/gemm/launch.h"
-#include "torchlass/gemm/scheduler.h"
+#include "torchlass/gemm/warp_grid.h"
 #include "torchlass/warp/float_tensor_op.h"
 
 namespace torchlass::gemm {
@@ -40,38 +39,32 @@ class FloatStream {
 // Config gives Element (float32 or tfloat32), OutputOp, Tile, Warps (along M, N and K), kProducts,
 // kStages and kTensorCores.
 template <class Config>
-struct PortableFloatGemm {
+struct PortableFloatGemm : WarpGrid<Config> {
   using OutputOp = typename Config::OutputOp;
-  using Warps = typename Config::Warps;
-  static constexpr int kStages = Config::kStages, kProducts = Config::kProducts;
-  static constexpr int kWarpsPerPartition = Warps::kM * Warps::kN;
-  static constexpr int kThreads = kWarpsPerPartition * Warps::kK * kWarpSize;
+  using Grid = WarpGrid<Config>;
+  using Grid::kPartitionsK, Grid::kProducts, Grid::kStages, Grid::kThreads, Grid::kTilesB;
+  using Grid::kSharedBytes, Grid::kStageBytes, Grid::kWarpsPerPartition, Grid::offset_of_b;
+  using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
+  static constexpr int kBlocksPerSm = Config::kTensorCores ? 1 : 2;
 
-  // A functor with two accumulators has two tiles of B, each half as wide.
-  static constexpr int kTilesB = OutputOp::kAccumulators;
-  using Tile = Shape<Config::Tile::kM, Config::Tile::kN / kTilesB, Config::Tile::kK>;
   using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, Major::kK>;
   using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, Major::kK>;
   using StreamA = FloatStream<TileA, kThreads>;
   using StreamB = FloatStream<TileB, kThreads>;
-  static constexpr int kStageBytes = TileA::kBytes + kTilesB * TileB::kBytes;
-  static constexpr int kSharedBytes = kStages * kStageBytes;
-  static_assert(kSharedBytes <= 99 * 1024, "consumer cards have 99 KB");
 
   using TensorCores =
       std::conditional_t<std::is_same_v<typename Config::Element, tfloat32>,
                          arch::MmaSync<tfloat32>, warp::InPieces<arch::MmaSync<bfloat16>>>;
   using Policy =
       warp::MmaTensorOpPolicy<std::conditional_t<Config::kTensorCores, TensorCores, arch::Fma>>;
-  using WarpShape = Shape<Tile::kM / Warps::kM, Tile::kN / Warps::kN, Tile::kK / Warps::kK>;
   using Mma = warp::MmaTensorOp<WarpShape, Policy>;
   using Map = typename Mma::Map;
 
-  // The epilogues reuse the ring. A tile that partitions K is too small to gain from staging.
+  // A tile that partitions K is too small to gain from staging.
   using Output = epilogue::DirectOutput<OutputOp, float, epilogue::RoundToNearest<float>>;
   using Epilogue = std::conditional_t<
-      (Warps::kK > 1),
-      epilogue::DirectEpilogueTensorOp<Map, Output, false, kWarpsPerPartition, Warps::kK>,
+      (kPartitionsK > 1),
+      epilogue::DirectEpilogueTensorOp<Map, Output, false, kWarpsPerPartition, kPartitionsK>,
       epilogue::FloatStagedEpilogue<Map, OutputOp, false>>;
   using Accumulators = typename Epilogue::Accumulators;
 
@@ -84,7 +77,6 @@ struct PortableFloatGemm {
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
           epilogue(args.epilogue) {
-      require(scheduler.cluster_size() == 1, "the portable kernel has no clusters");
       require(!args.sums.destination, "this kernel cannot sum an operand");
       for (int i = 0; i < a.kSize; ++i)
         a[i] = typename StreamA::Params(args.operand(false, i).view.template as<const float>());
@@ -94,27 +86,13 @@ struct PortableFloatGemm {
   };
 
   static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
-    const WorkTile work = params.scheduler.work(blockIdx.x, {});
-    const int warp = arch::warp_index();
-    const Coord warp_origin{warp % Warps::kM * WarpShape::kM,
-                            warp / Warps::kM % Warps::kN * WarpShape::kN};
-    Accumulators d{};
-    TORCHLASS_UNROLL
-    for (int product = 0; product < kProducts; ++product) {
-      main_loop(d, params, product, work, ring, warp, warp_origin);
-      __syncthreads();
-    }
-    Epilogue(params.epilogue, ring, warp)(d, work.output_plane, work.origin + warp_origin);
+    Grid::template run_tile<PortableFloatGemm>(params, ring);
   }
 
- private:
   static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int product,
-                                         const WorkTile& work, char* ring, int warp,
-                                         Coord warp_origin) {
+                                         const WorkTile& work, char* ring, WarpPlace warp) {
     const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
-    const int warp_k = Warps::kK > 1 ? warp / kWarpsPerPartition * WarpShape::kK : 0;
     const auto stage = [&](unsigned step) { return ring + step % kStages * kStageBytes; };
-    const auto offset_of_b = [](int i) { return TileA::kBytes + i * TileB::kBytes; };
     StreamA a(params.a[product], work.batch, {work.origin.row, first_k});
     StreamB b(params.b[product], work.batch, {work.origin.col, first_k});
     StreamB second_b(params.b[product + kTilesB - 1], work.batch, {work.origin.col, first_k});
@@ -133,24 +111,20 @@ struct PortableFloatGemm {
       }
       arch::cp_async_commit();
       if (step < 0) continue;
+      // A short K is a usual reason to be here, so the zeros past its end are skipped.
+      const int depth =
+          smaller(WarpShape::kK, params.a[0].extent.col - first_k - step * Tile::kK - warp.k);
 #pragma unroll(Accumulators::kSize > 16 ? 1 : 4)
-      for (int k = 0; k < WarpShape::kK; k += Policy::MmaShape::kK) {
+      for (int k = 0; k < depth; k += Policy::MmaShape::kK) {
         TORCHLASS_UNROLL
         for (int i = 0; i < kTilesB; ++i) {
           Mma::template multiply<TileA, TileB>(&d[i * Map::Accumulators::kSize], stage(step),
-                                               stage(step) + offset_of_b(i), warp_origin,
-                                               warp_k + k, lane);
+                                               stage(step) + offset_of_b(i), warp.origin,
+                                               warp.k + k, lane);
         }
       }
     }
   }
 };
-
-template <class Config>
-__global__ void __launch_bounds__(PortableFloatGemm<Config>::kThreads, 1)
-    portable_float(const __grid_constant__ typename PortableFloatGemm<Config>::Params params) {
-  extern __shared__ __align__(1024) char shared[];
-  PortableFloatGemm<Config>::run(params, shared);
-}
 
 }  // namespace torchlass::gemm
