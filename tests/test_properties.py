@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import assert_exact, precision
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
 import torchlass
@@ -20,6 +20,9 @@ from torchlass._activations import ACTIVATIONS
 from torchlass._candidates import all_configs, refusal
 from torchlass._invariance import is_invariant
 from torchlass._menu import DTYPES
+
+# Up to these, every integer is exact in bfloat16, and in TF32.
+LARGEST_STORED, LARGEST_OPERAND = 256, 2048
 
 
 @contextlib.contextmanager
@@ -47,6 +50,7 @@ class Case:
 
     def __init__(self, draw, device, aligned):
         self.draw, self.device, self.aligned = draw, device, aligned
+        self.intermediates = []
         self.precision = draw(st.sampled_from(DTYPES))
         self.dtype = getattr(torch, self.precision.removeprefix("t"))
         self.rng = random.Random(draw(st.integers(0, 2**32)))
@@ -96,11 +100,19 @@ class Case:
         return self.tensor(*shape) if self.choose(True, False) else None
 
     def rounded(self, x):
+        self.intermediates.append((x, LARGEST_OPERAND))
         return x + (x.to(self.dtype).double() - x).detach()
 
-    def with_rounded_gradient(self, x):
+    def pre_activation(self, x):
+        """Backward reads it from a stored copy, and rounds its gradient."""
+
+        def rounded_gradient(grad):
+            self.intermediates.append((grad, LARGEST_OPERAND))
+            return grad.to(self.dtype).double()
+
+        self.intermediates.append((x, LARGEST_STORED))
         if x.requires_grad:
-            x.register_hook(lambda grad: grad.to(self.dtype).double())
+            x.register_hook(rounded_gradient)
         return x
 
     def check(self, ours, exact, *tensors):
@@ -123,6 +135,8 @@ class Case:
                 grad = self.tensor(*actual.shape, dtype=actual.dtype)
                 actual.backward(grad)
                 expected.backward(grad.cpu().double())
+        # An expanded tensor repeats its values, whose sums can then outgrow what is exact.
+        assume(all((x.abs() <= limit).all() for x, limit in self.intermediates))
         assert_exact(actual.detach().cpu(), expected.detach())
         for tensor, truth in zip(tensors, wide, strict=True):
             if tensor is not None and tensor.requires_grad:
@@ -143,7 +157,7 @@ def linear_case(case, ops):
 
     def exact(x, weight, bias, residual):
         y = x @ weight.T + (0 if bias is None else bias)
-        y = ACTIVATIONS[activation](y) if activation else y
+        y = ACTIVATIONS[activation](case.pre_activation(y)) if activation else y
         return y + (0 if residual is None else residual)
 
     bias, residual = case.maybe(n), case.maybe(*case.broadcast_of((*rows, n)))
@@ -185,9 +199,9 @@ def mlp_case(case, ops, gated=False):
         return ops.mlp(x, up, down, up_bias, down_bias, **options)
 
     def exact(x, up, gate, down, up_bias, gate_bias, down_bias, residual):
-        hidden = case.with_rounded_gradient(F.linear(x, up, up_bias))
+        hidden = case.pre_activation(F.linear(x, up, up_bias))
         if gated:
-            hidden = hidden * case.with_rounded_gradient(F.linear(x, gate, gate_bias)).relu()
+            hidden = hidden * case.pre_activation(F.linear(x, gate, gate_bias)).relu()
         else:
             hidden = ACTIVATIONS[activation](hidden)
         return F.linear(case.rounded(hidden), down, down_bias) + (

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ._build_cache import cached_library, compile_library
-from ._toolkit import BINDING_NAME, CXX_FLAGS, source_root
+from ._toolkit import BINDING_NAME, CXX_FLAGS, source_root, target_flags
 
 REINSTALL = "run `pip install --no-build-isolation .` in the torchlass source folder"
 
@@ -25,7 +25,9 @@ def _rebuilt_binding() -> importlib.machinery.ModuleSpec | None:
             "and takes a minute or two.",
             file=sys.stderr,
         )
-        return compile_library(BINDING_NAME, sources, folder, extra_cflags=CXX_FLAGS)
+        # There is no CUDA source, but without a target torch would ask the GPU for one.
+        flags = {"extra_cflags": CXX_FLAGS, "extra_cuda_cflags": target_flags("runtime")}
+        return compile_library(BINDING_NAME, sources, folder, **flags)
 
     inputs = [*sources, *sorted(source_root().glob("*/*.h"))]
     identity = sys.implementation.cache_tag, [path.read_bytes() for path in inputs]
@@ -49,7 +51,7 @@ def _load() -> tuple[Any, str | None]:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module, None
-    except (ImportError, OSError, RuntimeError) as error:
+    except Exception as error:
         return None, (
             f"torchlass has no binding that works with torch {torch.__version__}, and building one "
             f"failed: {str(error)[-500:]}\nTo mend it, {REINSTALL}"

@@ -56,6 +56,8 @@ class LoopedStaging {
       for (int block = 0; block < Traits::kBlocks; ++block) {
         typename Functor::Sources sources{};
         if (kWithInputs) sources = functor.read_sources(slot + place.matrix_row(block));
+        // Results replace the sources, and without stmatrix another lane may write them.
+        if (kWithInputs && !Traits::kUseTma) __syncwarp();
         const auto results = functor.apply(function, run, vectors, 0, block, place.lane, sources);
         TORCHLASS_UNROLL
         for (int o = 0; o < results.kSize; ++o) ring_.stage(results[o], slot, o, block, place);

@@ -8,8 +8,8 @@
 //   full[stage]   the producer's arrival plus the stage's bytes. A tile's first stage also carries
 //                 its Assignment, so readers need no scheduler. An empty one ends the kernel.
 //   empty[stage]  one arrival per reading warp, from every block that shares the loads.
-//   turn          ping-pong only, a named barrier per consumer. It passes on the ring cursor.
-//   issued        float32 only, one per consumer. Its wgmmas are queued, so the other's may follow.
+//   turns         a consumer's wgmmas are queued, so the other's may follow: a tile's in ping-pong,
+//                 and a step's with float32.
 #pragma once
 
 #include "torchlass/gemm/hopper_consumer.h"
@@ -34,7 +34,9 @@ __global__ void __launch_bounds__(HopperTraits<Config>::kThreads, Config::kBlock
                           scheduler.blocks_per_split());
     for (arch::Mbarrier& delivered : control.delivered) delivered.init(1);
     if (T::kTakesTurns) {
-      for (arch::Mbarrier& issued : control.issued) issued.init(arch::kWarpgroupWarps);
+      control.turns.init(arch::kWarpgroupWarps);
+      control.next_cursor[0] = {};
+      for (int& taken : control.turns_taken) taken = 0;
     }
     control.mailbox.init(scheduler.cluster_size());
     arch::Mbarrier::fence_init();

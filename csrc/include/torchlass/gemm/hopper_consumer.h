@@ -19,7 +19,7 @@ class HopperConsumer : HopperRole<T> {
  public:
   using Role::Role;
 
-  TORCHLASS_DEVICE void run(int warp) const {
+  TORCHLASS_DEVICE void run(int warp) {
     if constexpr (T::kFloat) {
       run_floats(warp);
     } else {
@@ -33,10 +33,9 @@ class HopperConsumer : HopperRole<T> {
     // Where the warp's accumulators start in the output.
     Coord origin;
     int plane, steps;
-    bool has_begun = false;
   };
 
-  TORCHLASS_DEVICE void run_halves(int warp) const {
+  TORCHLASS_DEVICE void run_halves(int warp) {
     typename T::Epilogue epilogue(params_.epilogue, shared_.staging, warp, control_.sources);
     typename T::Staged& staged = epilogue.narrow();
     typename T::Staged::Backlog backlog;
@@ -79,17 +78,16 @@ class HopperConsumer : HopperRole<T> {
     staged.finish();
   }
 
-  TORCHLASS_DEVICE void run_floats(int warp) const {
+  TORCHLASS_DEVICE void run_floats(int warp) {
     constexpr int kSourceLeadSteps = 4;
     const typename T::Epilogue epilogue(params_.epilogue, shared_.staging, warp);
-    Turns<T::kTakesTurns> turns(control_.issued, warp / arch::kWarpgroupWarps);
     arch::wait_for_previous_kernel();
     for (Tile tile; next_tile(tile, warp);) {
       Accumulators d{};
       if constexpr (T::kPingPong) {
         multiply_from_shared(d, tile.cursor, tile.steps, warp, [](int) {});
       } else {
-        multiply_through_registers(d, tile.cursor, tile.steps, warp, turns, [&](int steps_left) {
+        multiply_through_registers(d, tile.cursor, tile.steps, warp, [&](int steps_left) {
           if (steps_left == kSourceLeadSteps) epilogue.prefetch_sources(tile.plane, tile.origin);
         });
         if (scheduler_.cluster_splits > 1 && !sum_splits(d, warp)) break;
@@ -99,8 +97,8 @@ class HopperConsumer : HopperRole<T> {
   }
 
   // Moves on to this consumer's next tile, if there is one.
-  TORCHLASS_DEVICE bool next_tile(Tile& tile, int warp) const {
-    if (T::kPingPong && (tile.has_begun || consumer() == 1)) {
+  TORCHLASS_DEVICE bool next_tile(Tile& tile, int warp) {
+    if (T::kPingPong) {
       tile.cursor = wait_for_turn();
       if (tile.cursor.stage == kFinished) return false;
     }
@@ -111,7 +109,7 @@ class HopperConsumer : HopperRole<T> {
     }
     const unsigned strip = T::kPingPong ? arch::warp_index() : warp;
     const int row = first_row(warp) + strip % arch::kWarpgroupWarps * T::OutputMap::kStripRows;
-    tile = {tile.cursor, work.origin + Coord{row, 0}, work.output_plane, work.steps, true};
+    tile = {tile.cursor, work.origin + Coord{row, 0}, work.output_plane, work.steps};
     return true;
   }
 
@@ -150,9 +148,15 @@ class HopperConsumer : HopperRole<T> {
   // Each step waits for its own wgmmas, and the other consumer's fill the gap.
   template <class EachStep>
   TORCHLASS_DEVICE void multiply_through_registers(Accumulators& d, Cursor& cursor, int steps,
-                                                   int warp, Turns<T::kTakesTurns>& turns,
-                                                   EachStep each_step) const {
+                                                   int warp, EachStep each_step) {
     using TileB = typename LoaderB::template Tile<Major::kK>;
+    const int self = warp / arch::kWarpgroupWarps;
+    const auto take_turn = [&] {
+      if (T::kTakesTurns) control_.turns.take(self, turns_taken_++);
+    };
+    const auto end_turn = [&] {
+      if (T::kTakesTurns) control_.turns.pass(self);
+    };
     LoaderA::with_tile(params_.a.major, [&]<class TileA>(TileA) {
       const int lane = arch::lane_index(), release_to = rank_to_release();
       TORCHLASS_NO_UNROLL
@@ -165,7 +169,7 @@ class HopperConsumer : HopperRole<T> {
         for (int i = 0; i < Mma::Map::kStrips; ++i) {
           const int row = warp * Mma::Map::kStripRows + i * T::OutputTile::kM;
           Mma::template multiply<TileA, TileB>(&d[i * Mma::Map::kStripRegisters], stage(cursor),
-                                               row, b, lane, turns);
+                                               row, b, lane, take_turn, end_turn);
         }
         release(cursor.stage, release_to);
         ++cursor;
@@ -179,28 +183,29 @@ class HopperConsumer : HopperRole<T> {
                             warp);
   }
 
-  // Barrier 0 is __syncthreads.
-  static constexpr int kFirstTurnBarrier = 1, kTurnThreads = 2 * arch::kWarpgroupSize;
   static constexpr int kFinished = -1;
 
-  // Asked afresh on each use, since the largest tiles have no register to keep it in.
-  static TORCHLASS_DEVICE int consumer() {
-    return arch::uniform(threadIdx.x / arch::kWarpgroupSize);
-  }
-
-  TORCHLASS_DEVICE Cursor wait_for_turn() const {
-    const int self = consumer();
-    arch::named_barrier_sync(kFirstTurnBarrier + self, kTurnThreads);
-    return {arch::uniform(control_.turn[self].stage), arch::uniform(control_.turn[self].phase)};
+  // In ping-pong, the ring's cursor goes with the turn.
+  TORCHLASS_DEVICE Cursor wait_for_turn() {
+    const unsigned warp = arch::warp_index(), self = warp / arch::kWarpgroupWarps;
+    const int taken = control_.turns_taken[warp];
+    __syncwarp();
+    if (arch::lane_index() == 0) control_.turns_taken[warp] = taken + 1;
+    control_.turns.take(self, taken);
+    return {arch::uniform(control_.next_cursor[self].stage),
+            arch::uniform(control_.next_cursor[self].phase)};
   }
 
   TORCHLASS_DEVICE void pass_turn(Cursor cursor) const {
     if constexpr (T::kPingPong) {
-      const int other = 1 - consumer();
-      if (threadIdx.x % arch::kWarpgroupSize == 0) control_.turn[other] = cursor;
-      arch::named_barrier_arrive(kFirstTurnBarrier + other, kTurnThreads);
+      const int self = arch::uniform(threadIdx.x / arch::kWarpgroupSize);
+      if (threadIdx.x % arch::kWarpgroupSize == 0) control_.next_cursor[1 - self] = cursor;
+      __syncwarp();
+      control_.turns.pass(self);
     }
   }
+
+  int turns_taken_ = 0;
 };
 
 }  // namespace torchlass::gemm

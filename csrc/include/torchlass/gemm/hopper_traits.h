@@ -23,7 +23,7 @@ struct HopperTraits : Config {
   static constexpr bool kFloat = sizeof(Element) == 4, kInPieces = std::is_same_v<Element, float32>;
   // wgmma reads floats from shared memory only if they are K-major, and cannot split them.
   static constexpr bool kThroughRegisters = kFloat && !kPingPong;
-  static constexpr bool kTakesTurns = kThroughRegisters && kConsumers == 2;
+  static constexpr bool kTakesTurns = kPingPong || (kThroughRegisters && kConsumers == 2);
   static_assert(!kPingPong || (kConsumers == 2 && !kInPieces));
   static_assert(!kFloat || Tile::kK == kFloatDepth);
 
@@ -74,8 +74,10 @@ struct HopperTraits : Config {
     WorkQueue::Mailbox mailbox;
     arch::Mbarrier delivered[kConsumerWarps];
     epilogue::SourceBarriers sources[kConsumerWarps];
-    Cursor turn[2];
-    arch::Mbarrier issued[2];
+    Turns turns;
+    // For ping-pong, whose largest tiles have no register to count in.
+    Cursor next_cursor[2];
+    int turns_taken[kConsumerWarps];
   };
 
   // An SM has 228 KB, and keeps 1 KB of it for each block.

@@ -36,26 +36,25 @@ struct Pipeline {
   TORCHLASS_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase); }
 };
 
-// Makes two consumers use the tensor cores in turn, so that they do not also pause together. It is
-// not a named barrier, past which ptxas would move a consumer's other work into its turn.
-template <bool kEnabled>
+// Makes two consumers use the tensor cores in turn, consumer 0 first. A named barrier would do, but
+// ptxas moves a consumer's other work past one, and racecheck misreads it.
 class Turns {
  public:
-  TORCHLASS_DEVICE Turns(arch::Mbarrier* issued, int consumer)
-      : issued_(issued), self_(consumer), parity_(1 - consumer) {}
-
-  TORCHLASS_DEVICE void take() {
-    if (kEnabled) issued_[1 - self_].wait(parity_);
-    parity_ ^= 1;
+  TORCHLASS_DEVICE void init(int warps_per_consumer) {
+    for (arch::Mbarrier& issued : issued_) issued.init(warps_per_consumer);
   }
 
-  TORCHLASS_DEVICE void pass() const {
-    if (kEnabled && arch::elect_one()) issued_[self_].arrive();
+  // `taken` counts the consumer's earlier turns.
+  TORCHLASS_DEVICE void take(int consumer, int taken) {
+    issued_[1 - consumer].wait((taken + 1 - consumer) & 1);
+  }
+
+  TORCHLASS_DEVICE void pass(int consumer) {
+    if (arch::elect_one()) issued_[consumer].arrive();
   }
 
  private:
-  arch::Mbarrier* issued_;
-  int self_, parity_;
+  arch::Mbarrier issued_[2];
 };
 
 }  // namespace torchlass::gemm

@@ -111,7 +111,7 @@ struct MmaTensorOp<WarpShape, Policy, ThroughRegisters<arch::Wgmma<tfloat32, kN>
 
   template <class TileA, class TileB>
   static TORCHLASS_DEVICE void multiply(float* d, const char* tile_a, int row, uint32_t b, int lane,
-                                        auto& turns) {
+                                        auto take_turn, auto pass_turn) {
     // TMA has rounded the values.
     Array<arch::Matrices<4>, WarpShape::kK / 8> a;
     TORCHLASS_UNROLL
@@ -120,13 +120,13 @@ struct MmaTensorOp<WarpShape, Policy, ThroughRegisters<arch::Wgmma<tfloat32, kN>
       arch::pin_registers(a[i]);
     }
     const Descriptor<TileB> first_b(b);
-    turns.take();
+    take_turn();
     arch::wgmma_fence();
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize; ++i)
       Policy::Operator::mma_from_registers(d, &a[i][0], first_b.at(0, 8 * i), true);
     arch::wgmma_commit();
-    turns.pass();
+    pass_turn();
     arch::wgmma_wait<0>();
     arch::pin_registers<Map::kStripRegisters>(d);
   }
@@ -140,7 +140,7 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapp
 
   template <class TileA, class TileB>
   static TORCHLASS_DEVICE void multiply(float* d, const char* tile_a, int row, uint32_t b, int lane,
-                                        auto& turns) {
+                                        auto take_turn, auto pass_turn) {
     Array<Array<arch::Matrices<4>, kPieces>, WarpShape::kK / 16> a;
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize; ++i) a[i] = read_pieces<TileA>(tile_a, row, 16 * i, lane);
@@ -149,7 +149,7 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapp
 
     const Descriptor<TileB> first_b(b);
     float sums[Map::kStripRegisters];
-    turns.take();
+    take_turn();
     arch::wgmma_fence();
     for_each_product([&](int left, int right, bool is_first) {
       const int of_a = kSwapped ? right : left, of_b = kSwapped ? left : right;
@@ -160,7 +160,7 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapp
       }
     });
     arch::wgmma_commit();
-    turns.pass();
+    pass_turn();
     arch::wgmma_wait<0>();
     arch::pin_registers<Map::kStripRegisters>(sums);
     TORCHLASS_UNROLL
