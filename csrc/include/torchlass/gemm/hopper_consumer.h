@@ -107,6 +107,8 @@ class HopperConsumer : HopperRole<T> {
       pass_turn({kFinished});
       return false;
     }
+    // One lane will free the assignment's stage for all.
+    __syncwarp();
     const unsigned strip = T::kPingPong ? arch::warp_index() : warp;
     const int row = first_row(warp) + strip % arch::kWarpgroupWarps * T::OutputMap::kStripRows;
     tile = {tile.cursor, work.origin + Coord{row, 0}, work.output_plane, work.steps};

@@ -23,8 +23,6 @@ struct HopperRole {
   TORCHLASS_DEVICE Assignment wait_for_assignment(Cursor cursor) const {
     control_.pipeline.wait_full(cursor);
     const Assignment work = control_.assignments[cursor.stage];
-    // One lane frees the stage for all.
-    __syncwarp();
     return {{arch::uniform(work.origin.row), arch::uniform(work.origin.col)},
             arch::uniform(work.output_plane),
             arch::uniform(work.steps)};
