@@ -55,7 +55,9 @@ def test_bench_says_what_is_wrong(sizes, message):
 @pytest.mark.gpu
 def test_bench_times_all_three_gemms():
     lines = python("-m", "torchlass", "bench", "2048", "1024", "1024").stdout
-    rows = re.findall(r"^(\D+?) +[\d.]+ +[\d.]+ +[\d.]+  (?:hopper|portable) ", lines, re.MULTILINE)
+    rows = re.findall(
+        r"^(\w[a-z ]+?) +[\d.]+ +[\d.]+ +[\d.]+  (?:hopper|portable) ", lines, re.MULTILINE
+    )
     assert rows == ["forward", "input gradient", "weight gradient"]
 
 

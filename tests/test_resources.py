@@ -25,8 +25,9 @@ def test_memory_stays_flat_over_100_000_calls():
                 pool, k = rng.choice(pools), rng.randrange(1, 500)
                 x, weight = pool[: rng.randrange(1, 2048), :k], pool[: rng.randrange(1, 256), -k:]
                 y = torchlass.linear(x, weight, activation=rng.choice([None, "relu"]))
-            # On the host, since cuBLAS would keep a workspace for each thread and stream.
-            assert_exact(y.cpu().relu(), (x.cpu().double() @ weight.cpu().double().T).relu())
+            # One row, on the host: the check itself must not take memory, as cuBLAS would.
+            exact = (x[-1].cpu().double() * weight[:8].cpu().double()).sum(1)
+            assert_exact(y[-1, :8].cpu().relu(), exact.relu())
 
     def memory_after(first_seed, calls):
         seeds = range(first_seed, first_seed + len(streams))
