@@ -18,7 +18,7 @@ def main() -> None:
     for row in report["rows"]:
         suites.setdefault(row["suite"], []).append(row["ratio"])
 
-    figure, axes = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 4.2), layout="constrained")
     labels = []
     for place, (suite, ratios) in enumerate(suites.items()):
         mean = statistics.geometric_mean(ratios)
@@ -28,7 +28,7 @@ def main() -> None:
         labels.append(f"{suite}  {mean:.2f}")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xscale("log")
-    ticks = [0.9, 1, 1.2, 1.5, 2, 3, 4, 5]
+    ticks = [0.6, 0.8, 1, 1.2, 1.5, 2, 3, 4, 5]
     axes.set_xticks(ticks, map(str, ticks))
     axes.minorticks_off()
     axes.set_yticks(range(len(suites)), labels)
