@@ -19,7 +19,7 @@ from torchlass import _cost_model, _native
 from torchlass._activations import ACTIVATIONS
 from torchlass._candidates import all_configs, refusal
 from torchlass._invariance import is_invariant
-from torchlass._menu import DTYPES
+from torchlass._menu import DTYPES, torch_dtype_name
 
 # Up to these, every integer is exact in bfloat16, and in TF32.
 LARGEST_STORED, LARGEST_OPERAND = 256, 2048
@@ -52,7 +52,7 @@ class Case:
         self.draw, self.device, self.aligned = draw, device, aligned
         self.intermediates = []
         self.precision = draw(st.sampled_from(DTYPES))
-        self.dtype = getattr(torch, self.precision.removeprefix("t"))
+        self.dtype = getattr(torch, torch_dtype_name(self.precision))
         self.rng = random.Random(draw(st.integers(0, 2**32)))
         self.generator = torch.Generator().manual_seed(self.rng.getrandbits(32))
 
