@@ -1,18 +1,18 @@
 import contextlib
 import ctypes
 import inspect
+import logging
 import multiprocessing
 from types import SimpleNamespace
 
 import pytest
 import torch
+from converting import DEVICES, kernels_on
 
 import torchlass
 from torchlass import _native
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
-
-
 ISOLATED_SECONDS = 180
 
 
@@ -91,3 +91,21 @@ def backend(request, built):
     if request.param == "cuda":
         return SimpleNamespace(ops=torchlass, device="cuda")
     return SimpleNamespace(ops=torch.ops.torchlass, device="cpu")
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, built):
+    with kernels_on(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def reference_kernels(built):
+    with kernels_on("cpu"):
+        yield
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "torchlass")
+    return caplog

@@ -83,6 +83,9 @@ class Gated(nn.Module):
         return self.down(self.act(self.gate(x) * self.scale) * self.up(x))
 
 
+SMALL_MODEL_GEMMS = {"activation": 1, "gated": 1, "plain": 3}
+
+
 def small_model(device="cpu", dtype=torch.bfloat16):
     return nn.Sequential(Mlp(), Gated(), nn.Linear(WIDTH, 13)).to(device, dtype)
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import io
-import logging
 import pickle
 import subprocess
 import sys
@@ -12,7 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from converting import WIDTH, Gated, Mlp, forward_gemms, kernels_on, small_model, tokens
+from converting import (
+    SMALL_MODEL_GEMMS,
+    WIDTH,
+    Gated,
+    Mlp,
+    forward_gemms,
+    small_model,
+    tokens,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
@@ -20,19 +27,6 @@ import torchlass
 from torchlass import _routing
 
 pytestmark = pytest.mark.filterwarnings("ignore:torchlass is running on torch's own ops")
-FUSED = {"activation": 1, "gated": 1, "plain": 3}
-
-
-@pytest.fixture
-def reference_kernels(built):
-    with kernels_on("cpu"):
-        yield
-
-
-@pytest.fixture
-def log(caplog):
-    caplog.set_level(logging.INFO, "torchlass")
-    return caplog
 
 
 def classes(model):
@@ -73,7 +67,7 @@ def test_twice_is_harmless_and_revert_undoes_it(reference_kernels):
     converted_classes = classes(torchlass.convert(model))
     assert classes(torchlass.convert(model)) == converted_classes
     assert classes(torchlass.convert(small_model())) == converted_classes
-    assert forward_gemms(model, tokens()) == FUSED
+    assert forward_gemms(model, tokens()) == SMALL_MODEL_GEMMS
     assert torchlass.revert(model) is model
     assert classes(model) == classes(torchlass.revert(model)) == stock_classes
     assert forward_gemms(model, tokens()) == {"torch": 6}
@@ -187,7 +181,7 @@ def test_a_model_on_the_meta_device(reference_kernels):
     assert model(tokens(device="meta")).shape == (4, 6, 13)
     real, x = torchlass.convert(small_model()), tokens()
     model.load_state_dict(real.state_dict(), assign=True)
-    assert forward_gemms(model, x) == FUSED
+    assert forward_gemms(model, x) == SMALL_MODEL_GEMMS
     assert torch.equal(model(x), real(x))
 
 

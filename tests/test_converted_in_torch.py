@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from converting import (
-    DEVICES,
+    SMALL_MODEL_GEMMS,
     WIDTH,
     Gemms,
     assert_as_accurate,
     check_against_stock,
     forward_gemms,
-    kernels_on,
     on,
     output_and_gradients,
     small_model,
@@ -28,14 +27,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
-
-FORWARD = {"activation": 1, "gated": 1, "plain": 3}
-
-
-@pytest.fixture(params=DEVICES)
-def device(request, built):
-    with kernels_on(request.param):
-        yield request.param
 
 
 @pytest.fixture
@@ -220,7 +211,7 @@ def test_flop_formulas_register_whichever_is_imported_first(built):
 def test_functional_call_uses_the_given_weights(model, device):
     other, x = torchlass.convert(small_model(device)), tokens(device=device)
     run = functools.partial(torch.func.functional_call, model, dict(other.named_parameters()))
-    assert forward_gemms(run, x) == FORWARD
+    assert forward_gemms(run, x) == SMALL_MODEL_GEMMS
     assert_same_bits(run(x), other(x))
 
 

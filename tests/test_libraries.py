@@ -1,18 +1,15 @@
 """Converted models from transformers and timm, with PEFT and accelerate."""
 
 import copy
-import logging
 import math
 import pickle
 
 import pytest
 import torch
 from converting import (
-    DEVICES,
     Gemms,
     check_against_stock,
     forward_gemms,
-    kernels_on,
     output_and_gradients,
 )
 from torch import nn
@@ -64,18 +61,6 @@ TIMM = {
 }
 
 
-@pytest.fixture(params=DEVICES)
-def device(request, built):
-    with kernels_on(request.param):
-        yield request.param
-
-
-@pytest.fixture
-def reference_kernels(built):
-    with kernels_on("cpu"):
-        yield
-
-
 def build(name, device="cpu", dtype=torch.bfloat16):
     if name in TIMM:
         import timm
@@ -121,12 +106,11 @@ def fused_count(gemms):
 
 
 @pytest.mark.parametrize("name", [*TRANSFORMERS, *TIMM])
-def test_logits_and_gradients(name, device, caplog):
-    caplog.set_level(logging.INFO, "torchlass")
+def test_logits_and_gradients(name, device, log):
     stock = build(name, device)
     ours = torchlass.convert(copy.deepcopy(stock))
     formula = (TRANSFORMERS | TIMM)[name][2]
-    fused = {m.split(":")[0] for m in caplog.messages if m.startswith("fused")}
+    fused = {m.split(":")[0] for m in log.messages if m.startswith("fused")}
     assert fused == ({f"fused as {formula}"} if formula else set())
 
     gemms = check_against_stock(ours, stock, logits_of(name, device))

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 import math
 
 import pytest
@@ -15,7 +14,6 @@ from converting import (
     Mlp,
     check_against_stock,
     forward_gemms,
-    kernels_on,
     on,
     tokens,
 )
@@ -24,15 +22,10 @@ from torch.nn.utils import parametrize, prune
 
 import torchlass
 
+pytestmark = pytest.mark.usefixtures("reference_kernels")
+
 seen = []
 use_activation = True
-
-
-@pytest.fixture(autouse=True)
-def reference_kernels(built, caplog):
-    caplog.set_level(logging.INFO, "torchlass")
-    with kernels_on("cpu"):
-        yield
 
 
 def module_computing(forward):
@@ -98,10 +91,10 @@ FUSED = {
 
 
 @pytest.mark.parametrize("case", FUSED)
-def test_an_mlp_is_fused_however_it_is_written(case, caplog):
+def test_an_mlp_is_fused_however_it_is_written(case, log):
     forward, formula = FUSED[case]
     ours, stock = pair(module_computing(forward))
-    assert f"fused as {formula}: the model" in caplog.messages
+    assert f"fused as {formula}: the model" in log.messages
     gemms = check_against_stock(ours, stock, on(tokens()))
     assert gemms["activation"] + gemms["gated"] == 1 and not gemms["torch"]
 
@@ -170,14 +163,14 @@ UNFUSED = {
 
 
 @pytest.mark.parametrize("case", UNFUSED)
-def test_what_cannot_be_proved_is_left_unfused_and_untouched(case, caplog):
+def test_what_cannot_be_proved_is_left_unfused_and_untouched(case, log):
     seen.clear()
     module = module_computing(UNFUSED[case])
     kind, attributes = type(module), set(vars(module))
     torchlass.convert(module)
     assert type(module) is kind and type(module.a) is torchlass.Linear
     assert set(vars(module)) == attributes and not seen and not module.table
-    assert caplog.messages[-1].startswith("not fused, as ")
+    assert log.messages[-1].startswith("not fused, as ")
 
 
 def test_sequential_is_fused_and_can_still_be_sliced_and_extended():
