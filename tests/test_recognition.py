@@ -33,6 +33,7 @@ def module_computing(forward):
     module.a, module.b = nn.Linear(WIDTH, HIDDEN), nn.Linear(WIDTH, HIDDEN, bias=False)
     module.packed, module.one = nn.Linear(WIDTH, 2 * HIDDEN), nn.Linear(WIDTH, 1)
     module.down, module.norm = nn.Linear(HIDDEN, WIDTH), nn.LayerNorm(WIDTH)
+    module.same, module.leaky = nn.Identity(), nn.LeakyReLU(inplace=True)
     module.table, module.p = [], 0.0
     return module
 
@@ -133,6 +134,26 @@ def halves_along_tokens(m, x):
     return m.down(F.silu(gate) * up)
 
 
+def changes_its_input(m, x):
+    y = m.down(F.gelu(m.a(x)))
+    F.relu(x, inplace=True)
+    return y
+
+
+def changes_what_a_child_returned(m, x):
+    y = m.down(F.gelu(m.a(x)))
+    alias = m.same(y)
+    F.relu(y, inplace=True)
+    return alias
+
+
+def changes_both_halves(m, x):
+    packed = m.packed(x)
+    gate, up = packed.chunk(2, dim=-1)
+    F.relu(packed, inplace=True)
+    return m.down(F.silu(gate) * up)
+
+
 UNFUSED = {
     "scaled input": lambda m, x: m.down(F.gelu(m.a(2 * x))),
     "scaled hidden": lambda m, x: m.down(F.gelu(m.a(x)) * 1.001),
@@ -142,6 +163,7 @@ UNFUSED = {
     "sum for product": lambda m, x: m.down(F.silu(m.a(x)) + m.b(x)),
     "two inputs": lambda m, x: m.down(F.silu(m.a(x)) * m.b(m.norm(x))),
     "broadcast gate": lambda m, x: m.down(F.silu(m.one(x)) * m.b(x)),
+    "a child changes a copy": lambda m, x: m.down(F.gelu(m.a(m.leaky(x * 1.0)))),
     "by shape": lambda m, x: m.down(F.gelu(m.a(x))) if x.dim() == 3 else x,
     "by value": lambda m, x: m.down(F.gelu(m.a(x))) if x.sum() < 1e9 else x,
     "by dtype": lambda m, x: m.down(F.gelu(m.a(x))) if x.dtype != torch.float16 else x,
@@ -157,6 +179,9 @@ UNFUSED = {
             drops_a_result,
             swallows_errors,
             halves_along_tokens,
+            changes_its_input,
+            changes_what_a_child_returned,
+            changes_both_halves,
         )
     },
 }
@@ -180,6 +205,14 @@ def test_sequential_is_fused_and_can_still_be_sliced_and_extended():
     assert check_against_stock(ours, stock, on(x))["activation_gradient"] == 1
     check_against_stock(ours[:1], stock[:1], on(x))
     check_against_stock(ours.append(nn.Sigmoid()), stock.append(nn.Sigmoid()), on(x))
+
+
+def test_a_first_child_still_changes_the_input_in_place():
+    ours, _ = pair(nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, HIDDEN), nn.GELU()))
+    x = tokens()
+    expected = x.relu()
+    assert forward_gemms(ours, x) == {"activation": 1}
+    assert torch.equal(x, expected)
 
 
 def test_a_norm_between_the_projections_leaves_only_the_activation_fused():

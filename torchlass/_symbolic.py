@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ._algebra import ACTIVATION_FORMULAS, Formula, variable
+from ._classes import is_converted_layer
 from ._purity import Unprovable, is_literal, require_pure
 
 INPUT = variable("input")
@@ -113,10 +114,12 @@ class Tracer:
         self._training = training
         self._reached: set[Any] = set()
         self._dtype = _CommonDtype()
-        self._reads_dtypes = self._has_chunked = False
+        self._reads_dtypes = False
+        # Tensors whose memory may also be the caller's, a child's or another symbol's.
+        self._shared = {INPUT: self._symbol(INPUT)}
 
         require_pure(forward, self._reached)
-        output = forward(self._stand_in(module, ()), self._symbol(INPUT))
+        output = forward(self._stand_in(module, ()), self._shared[INPUT])
         if not isinstance(output, Symbol):
             raise Unprovable("it does not return one tensor")
         self.output = output.formula
@@ -132,19 +135,27 @@ class Tracer:
             return self._dtype
         if name == "to" and len(args) == 1 and args[0] is self._dtype and not kwargs:
             return x
-        # A second pair of halves would miss an in-place change to the first.
-        if name == "chunk" and (*args, *kwargs.values()) == (2, -1) and not self._has_chunked:
-            self._has_chunked = True
-            return self._symbol(half(x.formula, 0)), self._symbol(half(x.formula, 1))
+        if name == "chunk" and (*args, *kwargs.values()) == (2, -1):
+            halves = self._symbol(half(x.formula, 0)), self._symbol(half(x.formula, 1))
+            self._share(x, *halves)
+            return halves
         if name not in _ELEMENTWISE:
             raise Unprovable(f"its forward uses `{name}`, which is no part of an MLP")
         in_place = kwargs.pop("inplace", False)
         operands = [value.formula if isinstance(value, Symbol) else value for value in args]
         result = _ELEMENTWISE[name](x.formula, *operands, **kwargs)
-        if in_place or name == "dropout":
-            x.formula = result
+        if name == "dropout":
             return x
-        return self._symbol(result)
+        if not in_place:
+            return self._symbol(result)
+        if x.formula in self._shared:
+            raise Unprovable("it changes a tensor in place whose memory may be shared")
+        x.formula = result
+        return x
+
+    def _share(self, *symbols: Symbol) -> None:
+        for symbol in symbols:
+            self._shared.setdefault(symbol.formula, symbol)
 
     def _symbol(self, formula: Formula) -> Symbol:
         symbol = Tensor._make_subclass(Symbol, torch.empty(0, device="meta"))
@@ -221,8 +232,19 @@ class Tracer:
         is_inlined = result is not None
         if result is None:
             x.formula = argument
-            result = self._symbol(variable((name, len(self.calls))))
+            result = self._opaque_result(child, name, x)
         self.calls.append(ChildCall(name, argument, result.formula, is_inlined))
+        return result
+
+    def _opaque_result(self, child: nn.Module, name: str, x: Symbol) -> Symbol:
+        """Any child but a layer may change its argument in place, or return it."""
+        result = self._symbol(variable((name, len(self.calls))))
+        self._share(x)
+        if not is_converted_layer(child):
+            # A fusion drops idle arithmetic such as `x * 1`, and would pass the original.
+            if self._shared[x.formula] is not x:
+                raise Unprovable(f"it passes {name} a copy")
+            self._share(result)
         return result
 
     def _inline(self, stand_in: Any, child: nn.Module, x: Symbol) -> Symbol | None:
