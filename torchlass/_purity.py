@@ -56,6 +56,9 @@ def _outside_values(function: FunctionType) -> Iterator[tuple[str, Any]]:
         name = step.argval
         if step.opname in _FORBIDDEN_INSTRUCTIONS:
             raise Unprovable(f"{code.co_name} {_FORBIDDEN_INSTRUCTIONS[step.opname]}")
+        # A trace's stand-ins cannot intercept `is`, and are never the objects they stand for.
+        if step.opname == "IS_OP" and steps[position - 1].opname != "LOAD_CONST":
+            raise Unprovable(f"{code.co_name} compares objects by identity")
         if step.opname == "LOAD_GLOBAL":
             value = function.__globals__.get(name, getattr(builtins, name, None))
         elif step.opname in ("LOAD_DEREF", "STORE_DEREF") and name in cells:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ._algebra import ACTIVATION_FORMULAS, Formula, variable
 from ._classes import is_converted_layer
@@ -72,23 +73,14 @@ class _CommonDtype:
             raise Unprovable("it depends on a dtype")
         return True
 
+    def __repr__(self) -> str:
+        raise Unprovable("it depends on a dtype")
+
 
 class Symbol(Tensor):
-    """A tensor subclass, so that torch reports every use of it."""
+    """A tensor that stands for a formula."""
 
     formula: Formula
-    tracer: "Tracer"
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if not args or not isinstance(args[0], Symbol):
-            raise Unprovable(f"its forward uses `{name}`, which is no part of an MLP")
-        return args[0].tracer.apply(
-            _OPERATORS.get(name, name), args[0], args[1:], dict(kwargs or {})
-        )
 
 
 @dataclass(frozen=True)
@@ -103,10 +95,11 @@ def _refuse(*_: object) -> NoReturn:
     raise Unprovable("it uses a module or a setting in a way that cannot be followed")
 
 
-class Tracer:
+class Tracer(TorchFunctionMode):
     """One run of `forward`, with every module in training mode or none."""
 
     def __init__(self, module: nn.Module, forward: Any, *, training: bool) -> None:
+        super().__init__()
         self.calls: list[ChildCall] = []
         self.constants: dict[Path, Any] = {}
         self.children_read: set[str] = set()
@@ -119,7 +112,8 @@ class Tracer:
         self._shared = {INPUT: self._symbol(INPUT)}
 
         require_pure(forward, self._reached)
-        output = forward(self._stand_in(module, ()), self._shared[INPUT])
+        with self:
+            output = forward(self._stand_in(module, ()), self._shared[INPUT])
         if not isinstance(output, Symbol):
             raise Unprovable("it does not return one tensor")
         self.output = output.formula
@@ -129,7 +123,16 @@ class Tracer:
         """Whether the path taken may depend on what the children return."""
         return self._reads_dtypes or isinstance in self._reached
 
-    def apply(self, name: str, x: Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        # A tensor that forward makes for itself could hold a random number.
+        if not args or not isinstance(args[0], Symbol):
+            raise Unprovable(f"its forward uses `{name}`, which is no part of an MLP")
+        return self._apply(_OPERATORS.get(name, name), args[0], args[1:], dict(kwargs or {}))
+
+    def _apply(self, name: str, x: Symbol, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if name == "dtype":
             self._reads_dtypes = True
             return self._dtype
@@ -158,8 +161,9 @@ class Tracer:
             self._shared.setdefault(symbol.formula, symbol)
 
     def _symbol(self, formula: Formula) -> Symbol:
-        symbol = Tensor._make_subclass(Symbol, torch.empty(0, device="meta"))
-        symbol.formula, symbol.tracer = formula, self
+        with torch._C.DisableTorchFunction():
+            symbol = Tensor._make_subclass(Symbol, torch.empty(0, device="meta"))
+        symbol.formula = formula
         return symbol
 
     def _stand_in(self, target: Any, path: Path) -> Any:
