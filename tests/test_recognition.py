@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -49,6 +50,10 @@ def python_gelu(x):
 
 def python_gelu_tanh(x):
     return 0.5 * x * (1 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x**2)))
+
+
+def rectify(x):
+    return F.relu(x)
 
 
 def gate_first(m, x):
@@ -340,6 +345,38 @@ def test_a_patched_class_is_honoured(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(Mlp, "forward", lambda m, x: m.fc2(m.fc1(x)) + m.fc2.bias)
     assert_same_results(ours, stock)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("rebound", ["global", "closure", "module attribute", "options"])
+def test_a_rebound_name_is_honoured(rebound, compiled, monkeypatch):
+    finish = torch.square
+
+    def forward(m, x):
+        if m.options is None:
+            return 2 * x
+        return m.down(finish(rectify(m.a(x))))
+
+    module = module_computing(forward)
+    module.options = SimpleNamespace()
+    ours, stock = pair(module)
+    x = tokens()
+    assert forward_gemms(ours, x) == {"activation": 1, "plain": 1}
+    if compiled:
+        torch.compiler.reset()
+        ours.compile(fullgraph=True, backend="eager")
+    before = ours(x)
+
+    if rebound == "global":
+        monkeypatch.setitem(globals(), "rectify", torch.tanh)
+    elif rebound == "closure":
+        finish = torch.tanh
+    elif rebound == "module attribute":
+        monkeypatch.setattr(F, "relu", torch.tanh)
+    else:
+        ours.options = stock.options = None
+    assert not torch.allclose(before, stock(x), rtol=0, atol=0.02)
+    torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=0.02)
 
 
 def test_fusion_resumes_when_a_hook_is_removed():

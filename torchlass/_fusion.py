@@ -12,6 +12,7 @@ from torch.nn.modules import module as _hooks
 from ._flags import config_prefix
 from ._functional import linear
 from ._native import operators
+from ._purity import Binding
 from ._routing import fallback_reason
 
 Children = dict[str, Any]
@@ -94,6 +95,7 @@ class Fusion:
 
     # What the trace relied on.
     constants: tuple[tuple[tuple[str, ...], Any], ...]
+    bindings: tuple[Binding, ...]
     unchanged: tuple[Child, ...]
     present: tuple[str, ...]
     order: tuple[str, ...] | None
@@ -121,6 +123,9 @@ class Fusion:
             except AttributeError:
                 return False
             if isinstance(value, Tensor) or value != expected:
+                return False
+        for binding in self.bindings:
+            if not binding.holds():
                 return False
         for name in self.same_dtype:
             if children[name].weight.dtype != x.dtype or torch.is_autocast_enabled(x.device.type):

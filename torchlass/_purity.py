@@ -3,13 +3,13 @@
 A trace follows one path. It stands for every call only if no outside state can pick another.
 """
 
-import builtins
 import dis
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -34,6 +34,10 @@ _FORBIDDEN_INSTRUCTIONS = {
 }
 
 
+def _is_harmless(value: object) -> bool:
+    return any(value is harmless for harmless in _HARMLESS)
+
+
 def is_literal(value: object) -> bool:
     if type(value) is tuple:
         return all(map(is_literal, value))
@@ -47,43 +51,77 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [*own, *itertools.chain(*nested)]
 
 
-def _outside_values(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """The globals, closure cells and mutable defaults that it names, such as `torch.tanh`."""
+def _reader(function: FunctionType, name: str) -> Callable[[], Any]:
+    """`lambda: name`, in the scope of `function`.
+
+    torch.compile follows this, but fails on a function whose cells have been read directly.
+    """
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if name in cells:
+        reads_a_cell = (lambda: name).__code__
+        return FunctionType(reads_a_cell, function.__globals__, closure=(cells[name],))
+    reads_a_global = (lambda: object).__code__
+    return FunctionType(reads_a_global.replace(co_names=(name,)), function.__globals__)
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a name from outside a function, such as `F.gelu`, meant when it was traced."""
+
+    function: FunctionType
+    name: str
+    attributes: tuple[str, ...]
+    value: Any
+    read: Callable[[], Any] = field(compare=False)
+
+    def __str__(self) -> str:
+        return ".".join((self.name, *self.attributes))
+
+    def holds(self) -> bool:
+        value = self.read()
+        for attribute in self.attributes:
+            value = getattr(value, attribute, None)
+        return value is self.value
+
+
+# Each function or value that a forward can reach, with the names in it to check on each call.
+Reached = dict[Any, tuple[Binding, ...]]
+
+
+def _bindings(function: FunctionType) -> Iterator[Binding]:
+    """The globals and closure cells that it names. Raises at an instruction that is not pure."""
     code = function.__code__
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     steps = _instructions(code)
     for position, step in enumerate(steps):
-        name = step.argval
+        is_free = step.opcode in dis.hasfree and step.argval in code.co_freevars
         if step.opname in _FORBIDDEN_INSTRUCTIONS:
             raise Unprovable(f"{code.co_name} {_FORBIDDEN_INSTRUCTIONS[step.opname]}")
+        if step.opname == "STORE_DEREF" and is_free:
+            raise Unprovable(f"{code.co_name} sets a nonlocal")
         # A trace's stand-ins cannot intercept `is`, and are never the objects they stand for.
         if step.opname == "IS_OP" and steps[position - 1].opname != "LOAD_CONST":
             raise Unprovable(f"{code.co_name} compares objects by identity")
-        if step.opname == "LOAD_GLOBAL":
-            value = function.__globals__.get(name, getattr(builtins, name, None))
-        elif step.opname in ("LOAD_DEREF", "STORE_DEREF") and name in cells:
-            value = cells[name].cell_contents
-        else:
+        if step.opname != "LOAD_GLOBAL" and not (step.opname == "LOAD_DEREF" and is_free):
             continue
+        read = _reader(function, step.argval)
+        value, attributes = read(), []
         for access in steps[position + 1 :]:
             if access.opname not in ("LOAD_ATTR", "LOAD_METHOD") or type(value) is not ModuleType:
                 break
-            name, value = f"{name}.{access.argval}", getattr(value, access.argval, None)
-        yield name, value
-    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-        if not is_literal(default):
-            yield "a default argument", default
+            attributes.append(access.argval)
+            value = getattr(value, access.argval, None)
+        yield Binding(function, step.argval, tuple(attributes), value, read)
 
 
-def require_pure(function: Any, seen: set[Any], name: str = "forward") -> None:
-    """Raises `Unprovable` otherwise. `seen` gains everything that the function can reach."""
+def require_pure(function: Any, reached: Reached, name: str = "forward") -> None:
+    """Raises `Unprovable` otherwise. `reached` gains everything that the function can reach."""
     if not (callable(function) or type(function) in (float, torch.dtype)):
         raise Unprovable(f"its forward refers to `{name}`, which cannot be traced")
-    if function in seen:
+    if function in reached:
         return
-    seen.add(function)
+    reached[function] = ()
     if (
-        any(function is harmless for harmless in _HARMLESS)
+        _is_harmless(function)
         or (isinstance(function, torch.dtype) and name.startswith("torch."))
         or (isinstance(function, type) and issubclass(function, Exception))
         # These hand their arguments to the trace, which judges them.
@@ -92,5 +130,11 @@ def require_pure(function: Any, seen: set[Any], name: str = "forward") -> None:
         return
     if not isinstance(function, FunctionType):
         raise Unprovable(f"its forward refers to `{name}`, which cannot be traced")
-    for inner_name, value in _outside_values(function):
-        require_pure(value, seen, inner_name)
+    bindings = tuple(_bindings(function))
+    # torch's compilers put their own versions in place of some harmless ones.
+    reached[function] = tuple(binding for binding in bindings if not _is_harmless(binding.value))
+    for binding in bindings:
+        require_pure(binding.value, reached, str(binding))
+    for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
+        if not is_literal(default):
+            require_pure(default, reached, "a default argument")

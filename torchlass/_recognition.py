@@ -153,6 +153,7 @@ def _fusion(
         between=tuple(between) if down else (),
         down=down,
         constants=tuple(tracer.constants.items()),
+        bindings=tracer.bindings,
         unchanged=tuple(_child(module, name) for name in sorted(unchanged)),
         present=tuple(sorted(present - unchanged - projections)),
         order=tuple(module._modules) if tracer.iterates_children else None,

@@ -4,6 +4,7 @@ No weight is read and no hook fires, so it works on meta and sharded models.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, MethodType
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._algebra import ACTIVATION_FORMULAS, Formula, variable
 from ._classes import is_converted_layer
-from ._purity import Unprovable, is_literal, require_pure
+from ._purity import Binding, Reached, Unprovable, is_literal, require_pure
 
 INPUT = variable("input")
 Path = tuple[str, ...]
@@ -105,7 +106,7 @@ class Tracer(TorchFunctionMode):
         self.children_read: set[str] = set()
         self.iterates_children = False
         self._training = training
-        self._reached: set[Any] = set()
+        self._reached: Reached = {}
         self._dtype = _CommonDtype()
         self._reads_dtypes = False
         # Tensors whose memory may also be the caller's, a child's or another symbol's.
@@ -122,6 +123,10 @@ class Tracer(TorchFunctionMode):
     def inspects_tensors(self) -> bool:
         """Whether the path taken may depend on what the children return."""
         return self._reads_dtypes or isinstance in self._reached
+
+    @property
+    def bindings(self) -> tuple[Binding, ...]:
+        return tuple(dict.fromkeys(itertools.chain(*self._reached.values())))
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -223,6 +228,9 @@ class Tracer(TorchFunctionMode):
             return self._function(value, path)
         elif isinstance(value, (Tensor, list, dict, set)):
             raise Unprovable(f"it depends on {'.'.join(path)}")
+        else:
+            # A stand-in cannot see `is None`, so the object must stay of its kind.
+            self.constants[(*path, "__class__")] = type(value)
         return self._stand_in(value, path)
 
     def _function(self, function: Any, path: Path) -> Any:
@@ -252,7 +260,7 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _inline(self, stand_in: Any, child: nn.Module, x: Symbol) -> Symbol | None:
-        constants, reached = dict(self.constants), set(self._reached)
+        constants, reached = dict(self.constants), dict(self._reached)
         forward: Any = type(child).forward
         try:
             require_pure(forward, self._reached)
