@@ -163,6 +163,30 @@ def test_a_copy_is_converted_and_independent(duplicate, reference_kernels):
     assert forward_gemms(twin, x) == {"activation": 1, "gated": 1, "plain": 2, "torch": 1}
 
 
+def test_a_deep_copy_keeps_to_the_models_own_state_methods():
+    class Cached(Mlp):
+        def __getstate__(self):
+            return super().__getstate__() | {"cache": None}
+
+    model = torchlass.convert(Cached())
+    model.cache = "stale in a copy"
+    assert type(model) is not Cached and copy.deepcopy(model).cache is None
+
+
+def test_a_models_subclass_hook_does_not_see_the_fused_class():
+    registry = {}
+
+    class Registered(Mlp):
+        def __init_subclass__(cls):
+            registry[cls.__name__] = cls
+
+    class Block(Registered):
+        pass
+
+    assert type(torchlass.convert(Block())) is not Block
+    assert registry == {"Block": Block}
+
+
 def test_a_shallow_copy_shares_its_layers():
     model = torchlass.convert(Gated())
     twin = copy.copy(model)

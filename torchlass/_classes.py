@@ -29,6 +29,9 @@ class Converted(nn.Module):
 
     _stock_class: ClassVar[type[nn.Module]]
 
+    def __init_subclass__(cls) -> None:
+        """Hides the class from the stock one's hook, which may register it or wrap its forward."""
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds the stock module and a call of `convert`, so it names nothing private."""
         from ._convert import convert
@@ -50,8 +53,8 @@ class Converted(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Converted":
         twin = memo[id(self)] = object.__new__(type(self))
-        # Not __getstate__, which a parametrised module refuses.
-        twin.__setstate__(copy.deepcopy(nn.Module.__getstate__(self), memo))
+        # Not self.__getstate__, which a parametrised module refuses.
+        twin.__setstate__(copy.deepcopy(self._stock_class.__getstate__(self), memo))
         return twin
 
 
