@@ -171,6 +171,12 @@ def dtensor_functions(mesh, device):
             for leaf, exact_leaf in zip(leaves, exact_leaves, strict=True):
                 check(leaf.grad, exact_leaf.grad)
 
+    # A bias of -inf masks an output.
+    x, weight, bias = whole
+    bias[0] = -torch.inf
+    y = torchlass.linear(spread(x, Shard(2)), spread(weight, Shard(1)), spread(bias, Replicate()))
+    check(y, x.double() @ weight.double().T + bias)
+
 
 def run_rank(rank, scenario, device, store):
     if device == "cuda":

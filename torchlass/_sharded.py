@@ -75,7 +75,8 @@ def sharded_linear(
         bias = _local(bias, [rule.bias for rule in rules], [rule.bias_grad for rule in rules])
         # One rank adds the bias. The others add zeros, and still get its gradient.
         if any(mesh.get_local_rank(dim) > 0 for dim in summed_dims):
-            bias = bias - bias.detach()
+            # An infinity stays, since subtracting it would give NaN.
+            bias = bias - bias.detach().nan_to_num(posinf=0, neginf=0)
     local = linear(
         _local(input, [rule.input for rule in rules], [rule.input_grad for rule in rules]),
         _local(weight, list(weight.placements), [rule.weight_grad for rule in rules]),
