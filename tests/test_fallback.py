@@ -44,6 +44,13 @@ def test_out_dtype_on_the_cpu():
         torchlass.linear(x, weight, out_dtype=torch.float16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
+def test_out_dtype_never_narrows_the_operands(dtype):
+    x = torch.ones(2, 2, dtype=dtype)
+    with pytest.raises(RuntimeError, match=f"cannot hold a product in {dtype}"):
+        torchlass.matmul(x, x, out_dtype=torch.float32)
+
+
 def test_record_gives_the_shape_and_the_reason(built):
     with torchlass.record() as outer:
         torchlass.linear(torch.ones(2, 5, 8), torch.ones(3, 8))

@@ -36,11 +36,13 @@ def _run_in_torch(
     assert input is not None
     if out_dtype is None or (out_dtype == input.dtype and out_dtype != torch.float32):
         return op(*tensors, **options)
-    if out_dtype != torch.float32 or input.dtype == torch.float64:
+    if out_dtype != torch.float32:
         raise RuntimeError(
             f"torchlass: out_dtype must be float32 or the input's dtype {input.dtype}, got "
             f"{out_dtype}"
         )
+    if input.dtype == torch.float64 or input.is_complex():
+        raise RuntimeError(f"torchlass: out_dtype=float32 cannot hold a product in {input.dtype}")
     with torch.autocast(input.device.type, enabled=False):
         return op(*[None if tensor is None else tensor.float() for tensor in tensors], **options)
 
