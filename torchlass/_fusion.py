@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
 from ._flags import config_prefix
-from ._functional import linear
+from ._mlp import Weights, hidden_layer
 from ._native import operators
 from ._purity import Binding
 from ._routing import fallback_reason
 
 Children = dict[str, Any]
-# A weight and a bias.
-Weights = tuple[Any, Tensor | None]
 _ABSENT: Weights = (None, None)
 
 
@@ -150,7 +148,7 @@ class Fusion:
             x = children[name](x)
         # A child may have returned a tensor that has no kernel.
         if down[0] is None or (self.before and fallback_reason(x)):
-            x, rest = _hidden(x, gate, up, self.activation), self.after
+            x, rest = hidden_layer(x, gate, up, self.activation), self.after
         else:
             x = operators().mlp(
                 x,
@@ -176,12 +174,6 @@ class Fusion:
                 return _ABSENT
         weights = None if self.down is None else self.down.weights(children)
         return _ABSENT if weights is None else weights
-
-
-def _hidden(x: Tensor, gate: Weights, up: Weights, activation: str) -> Tensor:
-    if gate[0] is None:
-        return linear(x, *up, activation=activation)
-    return linear(x, *gate, activation=activation) * linear(x, *up)
 
 
 def _every_module_is_hooked() -> bool:

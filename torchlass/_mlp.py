@@ -1,5 +1,7 @@
 """A transformer's MLP as one autograd node."""
 
+from typing import Any
+
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
@@ -9,6 +11,9 @@ from ._flags import config_prefix
 from ._functional import linear
 from ._native import operators
 from ._routing import fallback_reason
+
+# A weight and a bias. Both are None for a layer that is absent.
+Weights = tuple[Any, Tensor | None]
 
 
 def mlp(
@@ -71,6 +76,13 @@ def gated_mlp(
     )
 
 
+def hidden_layer(input: Tensor, gate: Weights, up: Weights, activation: str) -> Tensor:
+    """The input of the down projection, by separate calls of `linear`."""
+    if gate[0] is None:
+        return linear(input, *up, activation=activation)
+    return linear(input, *gate, activation=activation) * linear(input, *up)
+
+
 def _run(
     input: Tensor,
     up: Tensor,
@@ -90,12 +102,7 @@ def _run(
         return fused
 
     def layers() -> Tensor:
-        if gate is None:
-            hidden = linear(input, up, up_bias, activation=activation)
-        else:
-            hidden = linear(input, gate, gate_bias, activation=activation) * linear(
-                input, up, up_bias
-            )
+        hidden = hidden_layer(input, (gate, gate_bias), (up, up_bias), activation)
         return linear(hidden, down, down_bias, residual=residual)
 
     # torch.func cannot checkpoint.
