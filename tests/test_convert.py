@@ -222,9 +222,8 @@ def test_an_untuned_gpu_is_warned_of_once(capability, expected, monkeypatch):
             torchlass.convert(Mlp())
             # A call on that GPU asks this.
             assert _routing._device_is_supported(index)
-    assert ["tuned for compute capability 9.0" in str(w.message) for w in caught] == [
-        True
-    ] * expected
+    assert len(caught) == expected
+    assert all("tuned for compute capability 9.0" in str(w.message) for w in caught)
 
 
 def test_importing_and_converting_start_nothing_heavy():

@@ -80,10 +80,9 @@ class Epilogue:
         if set(values) != set(definition.names()):
             raise TypeError(
                 f"torchlass: this Epilogue takes the inputs {definition.names()}, but was "
-                f"given {list(values)}; "
-                "bind them with epilogue(name=value)"
+                f"given {list(values)}; bind them with epilogue(name=value)"
             )
-        training = torch.is_grad_enabled()
+        is_grad_enabled = torch.is_grad_enabled()
         for name, value in values.items():
             expected, what = (
                 ((int, float), "number") if name in definition.scalars else (Tensor, "tensor")
@@ -93,20 +92,19 @@ class Epilogue:
                     f"torchlass: the Epilogue's input {name} must be a {what}, got "
                     f"{type(value).__name__}"
                 )
-            if training and isinstance(value, Tensor) and value.requires_grad:
+            if is_grad_enabled and isinstance(value, Tensor) and value.requires_grad:
                 raise RuntimeError(
                     f"torchlass: an Epilogue gives no gradient for its input {name}, which "
                     "requires one; detach it"
                 )
         if (
-            training
+            is_grad_enabled
             and definition.derivative is None
             and any(t is not None and t.requires_grad for t in operands)
         ):
             raise RuntimeError(
                 "torchlass: this Epilogue has no derivative, but its input, weight or bias "
-                "requires grad; "
-                "pass derivative=..., or use torch.no_grad()"
+                "requires grad; pass derivative=..., or use torch.no_grad()"
             )
         return (
             self._family,

@@ -62,9 +62,9 @@ def _child(module: nn.Module, name: str) -> Child:
     return Child(name, kind, kind.forward)
 
 
-def _projection(module: nn.Module, name: str, half: int | None = None) -> Projection:
+def _projection(module: nn.Module, name: str, half_index: int | None = None) -> Projection:
     child = _child(module, name)
-    return Projection(child, not issubclass(child.kind, nn.Linear), half)
+    return Projection(child, not issubclass(child.kind, nn.Linear), half_index)
 
 
 def _width(module: nn.Module, name: str) -> int:
@@ -125,9 +125,9 @@ def _fusion(
 ) -> Fusion:
     later = [_child(module, call.name) for call in after]
     between = list(itertools.takewhile(lambda child: child.kind in _SOMETIMES_IDLE, later))
-    down = None
-    if later[len(between) :] and is_converted_layer(module.get_submodule(after[len(between)].name)):
-        down = _projection(module, after[len(between)].name)
+    rest = later[len(between) :]
+    has_down = rest and is_converted_layer(module.get_submodule(rest[0].name))
+    down = _projection(module, rest[0].name) if has_down else None
 
     unchanged = {call.name for call in tracer.calls if call.is_inlined}
     same_dtype = []

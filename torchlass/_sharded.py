@@ -91,14 +91,11 @@ def sharded_linear(
     strides = [1]
     for size in reversed(shape[1:]):
         strides.insert(0, strides[0] * size)
-    result = DTensor.from_local(
+    sharded = DTensor.from_local(
         local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
     )
+    result: Tensor = sharded
     if summed_dims and activation is not None:
         reduced = [Replicate() if placement.is_partial() else placement for placement in placements]
-        return _add(torch_activation(activation)(result.redistribute(placements=reduced)), residual)
-    return _add(result, residual)
-
-
-def _add(result: Tensor, residual: Tensor | None) -> Tensor:
+        result = torch_activation(activation)(sharded.redistribute(placements=reduced))
     return result if residual is None else result + residual
