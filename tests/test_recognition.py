@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from types import SimpleNamespace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -347,6 +347,11 @@ def test_a_patched_class_is_honoured(monkeypatch):
     assert_same_results(ours, stock)
 
 
+@dataclass
+class Options:
+    """Like a model's config, it has an __eq__."""
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("rebound", ["global", "closure", "module attribute", "options"])
 def test_a_rebound_name_is_honoured(rebound, compiled, monkeypatch):
@@ -358,7 +363,7 @@ def test_a_rebound_name_is_honoured(rebound, compiled, monkeypatch):
         return m.down(finish(rectify(m.a(x))))
 
     module = module_computing(forward)
-    module.options = SimpleNamespace()
+    module.options = Options()
     ours, stock = pair(module)
     x = tokens()
     assert forward_gemms(ours, x) == {"activation": 1, "plain": 1}

@@ -120,7 +120,11 @@ class Fusion:
                     value = getattr(value, name)
             except AttributeError:
                 return False
-            if isinstance(value, Tensor) or value != expected:
+            # torch.compile mistakes a class's __eq__ for the way to compare the class itself.
+            if isinstance(expected, type):
+                if value is not expected:
+                    return False
+            elif isinstance(value, Tensor) or value != expected:
                 return False
         for binding in self.bindings:
             if not binding.holds():
