@@ -58,11 +58,15 @@ def exercise(name, tiling, dtype, many_tiles):
     )
     (tile_m, tile_n, depth), device = tiling.tile, describe_device(0)
     edges = tile_m + 8, tile_n + 8, 2 * depth + 8
+    # The block's last message then reuses the stage that announced its tile.
+    stages = tiling.stages(FAMILIES[name], dtype) if tiling.kernel == "hopper" else tiling.stages
+    two_laps = 2 * max(stages, 1) * depth
     cases = [
+        (config, (8, 8, two_laps), False),
         (config, edges, True),
         (config, (tile_m + 3, tile_n + 5, depth + 1), True),
         *[(config, ((2 * device.sms + 1) * tile_m, 8, 8), False)] * many_tiles,
-        (replace(config, cluster=(2, 1)), (2 * tile_m + 8, tile_n, 13 * depth), False),
+        (replace(config, cluster=(2, 1)), (2 * tile_m + 8, tile_n, two_laps), False),
         (replace(config, split_k=2, reduction="cluster"), edges, True),
         (replace(config, split_k=2), edges, True),
     ]

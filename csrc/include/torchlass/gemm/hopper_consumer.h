@@ -107,8 +107,6 @@ class HopperConsumer : HopperRole<T> {
       pass_turn({kFinished});
       return false;
     }
-    // One lane will free the assignment's stage for all.
-    __syncwarp();
     const unsigned strip = T::kPingPong ? arch::warp_index() : warp;
     const int row = first_row(warp) + strip % arch::kWarpgroupWarps * T::OutputMap::kStripRows;
     tile = {tile.cursor, work.origin + Coord{row, 0}, work.output_plane, work.steps};
@@ -187,22 +185,20 @@ class HopperConsumer : HopperRole<T> {
 
   static constexpr int kFinished = -1;
 
-  // In ping-pong, the ring's cursor goes with the turn.
+  // In ping-pong, the ring's cursor goes with the turn. Lane 0 passes turns, so it reads and
+  // writes.
   TORCHLASS_DEVICE Cursor wait_for_turn() {
     const unsigned warp = arch::warp_index(), self = warp / arch::kWarpgroupWarps;
-    const int taken = control_.turns_taken[warp];
-    __syncwarp();
-    if (arch::lane_index() == 0) control_.turns_taken[warp] = taken + 1;
-    control_.turns.take(self, taken);
-    return {arch::uniform(control_.next_cursor[self].stage),
-            arch::uniform(control_.next_cursor[self].phase)};
+    const bool is_first = arch::lane_index() == 0;
+    control_.turns.take(self, arch::uniform(is_first ? control_.turns_taken[warp]++ : 0));
+    const Cursor cursor = is_first ? control_.next_cursor[self] : Cursor{};
+    return {arch::uniform(cursor.stage), arch::uniform(cursor.phase)};
   }
 
   TORCHLASS_DEVICE void pass_turn(Cursor cursor) const {
     if constexpr (T::kPingPong) {
       const int self = arch::uniform(threadIdx.x / arch::kWarpgroupSize);
       if (threadIdx.x % arch::kWarpgroupSize == 0) control_.next_cursor[1 - self] = cursor;
-      __syncwarp();
       control_.turns.pass(self);
     }
   }

@@ -20,18 +20,22 @@ struct HopperRole {
 
   TORCHLASS_DEVICE int own_split() const { return scheduler_.seats[arch::cluster_rank()].split; }
 
+  // Lane 0 reads for the warp, since its arrival is what lets the producer write there again.
   TORCHLASS_DEVICE Assignment wait_for_assignment(Cursor cursor) const {
     control_.pipeline.wait_full(cursor);
-    const Assignment work = control_.assignments[cursor.stage];
+    Assignment work{};
+    if (arch::lane_index() == 0) work = control_.assignments[cursor.stage];
     return {{arch::uniform(work.origin.row), arch::uniform(work.origin.col)},
             arch::uniform(work.output_plane),
             arch::uniform(work.steps)};
   }
 
-  // Lane i tells the i-th block that shares these loads when the warp is done with a stage.
+  // A lane tells each block that shares these loads when the warp is done with a stage. Lane 0
+  // tells its own.
   TORCHLASS_DEVICE int rank_to_release() const {
     const int lane = arch::lane_index(), sharers = scheduler_.blocks_per_split();
-    return lane < sharers ? own_split() * sharers + lane : -1;
+    const int rank = arch::cluster_rank() + lane, end = (own_split() + 1) * sharers;
+    return lane >= sharers ? -1 : rank < end ? rank : rank - sharers;
   }
 
   TORCHLASS_DEVICE void release(int stage, int rank) const {

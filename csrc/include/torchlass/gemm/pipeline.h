@@ -50,7 +50,7 @@ class Turns {
   }
 
   TORCHLASS_DEVICE void pass(int consumer) {
-    if (arch::elect_one()) issued_[consumer].arrive();
+    if (arch::lane_index() == 0) issued_[consumer].arrive();
   }
 
  private:
