@@ -50,7 +50,9 @@ __global__ void __launch_bounds__(HopperTraits<Config>::kThreads, Config::kBlock
 
   if (warp >= T::kConsumerWarps) {
     if constexpr (T::kMoveRegisters) arch::shrink_registers<T::kProducerRegisters>();
-    HopperProducer<T>(params, shared).run(warp - T::kConsumerWarps);
+    // Otherwise each step would find the block's shared window again, in a slow special register.
+    auto& held = *reinterpret_cast<typename T::Shared*>(arch::uniform_shared(memory));
+    HopperProducer<T>(params, held).run(warp - T::kConsumerWarps);
   } else {
     if constexpr (T::kMoveRegisters) arch::grow_registers<T::kConsumerRegisters>();
     HopperConsumer<T>(params, shared).run(warp);

@@ -59,22 +59,13 @@ class HopperProducer : HopperRole<T> {
         arch::wait_for_previous_kernel();
       }
 
-      const int steps = T::kProducts * work.steps;
       control_.pipeline.wait_empty(cursor);
-      control_.assignments[cursor.stage] = {work.origin, work.output_plane, steps};
-      const int admit_at =
-          params_.admit_next_steps ? larger(steps - params_.admit_next_steps, 0) : 0;
-      TORCHLASS_NO_UNROLL
-      for (int step = 0; step < steps; ++step, ++cursor) {
-        control_.pipeline.wait_empty(cursor);
-        arch::Mbarrier& full = control_.pipeline.full[cursor.stage];
-        const int product = T::kProducts > 1 && step >= work.steps;
-        const int k_tile = work.first_step + step - product * work.steps;
-        full.arrive_expecting(a.bytes() + b.bytes());
-        a.load(stage(cursor), full, product, k_tile);
-        b.load(stage(cursor) + LoaderA::kBytes, full, product, k_tile);
-        if (step == admit_at) arch::admit_next_kernel();
-      }
+      control_.assignments[cursor.stage] = {work.origin, work.output_plane,
+                                            T::kProducts * work.steps};
+      a.with_multicast([&](auto multicast_a) {
+        b.with_multicast(
+            [&](auto multicast_b) { load_tile(a, multicast_a, b, multicast_b, work, cursor); });
+      });
     }
     control_.pipeline.wait_empty(cursor);
     control_.assignments[cursor.stage].steps = 0;
@@ -88,6 +79,24 @@ class HopperProducer : HopperRole<T> {
       control_.pipeline.wait_empty(cursor);
     }
     queue.close();
+  }
+
+  // A small tile goes at this one thread's pace, so the loop has no branch between its loads.
+  TORCHLASS_DEVICE void load_tile(const auto& a, auto multicast_a, const auto& b, auto multicast_b,
+                                  const WorkTile& work, Cursor& cursor) const {
+    const int steps = T::kProducts * work.steps;
+    const int admit_at = params_.admit_next_steps ? larger(steps - params_.admit_next_steps, 0) : 0;
+    TORCHLASS_NO_UNROLL
+    for (int step = 0; step < steps; ++step, ++cursor) {
+      control_.pipeline.wait_empty(cursor);
+      arch::Mbarrier& full = control_.pipeline.full[cursor.stage];
+      const int product = T::kProducts > 1 && step >= work.steps;
+      const int k_tile = work.first_step + step - product * work.steps;
+      full.arrive_expecting(a.bytes() + b.bytes());
+      a.load(multicast_a, stage(cursor), full, product, k_tile);
+      b.load(multicast_b, stage(cursor) + LoaderA::kBytes, full, product, k_tile);
+      if (step == admit_at) arch::admit_next_kernel();
+    }
   }
 
   template <class Loader>

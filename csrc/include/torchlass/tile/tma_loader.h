@@ -97,9 +97,16 @@ class TmaLoader {
     // What one stage receives from all the sharers together.
     TORCHLASS_DEVICE int bytes() const { return kStacked * bytes_; }
 
-    TORCHLASS_DEVICE void load(char* stage, arch::Mbarrier& full, int tensor, int step) const {
+    // Calls `body` with the first argument of `load`. A multicast to one block would be slow.
+    TORCHLASS_DEVICE void with_multicast(auto body) const {
+      params_.sharers > 1 ? body(std::true_type{}) : body(std::false_type{});
+    }
+
+    template <bool kMulticast>
+    TORCHLASS_DEVICE void load(std::bool_constant<kMulticast>, char* stage, arch::Mbarrier& full,
+                               int tensor, int step) const {
       for_each_box(tensor, step * kDepth, [&](const CUtensorMap& map, Coord at, int offset) {
-        if (params_.sharers > 1) {
+        if constexpr (kMulticast) {
           arch::tma_load_multicast(stage + offset, map, batch_, at, full, params_.hint, blocks_);
         } else {
           arch::tma_load(stage + offset, map, batch_, at, full, params_.hint);
