@@ -50,6 +50,7 @@ struct DotGemm {
     LoadA a(params.a, work.batch, {work.origin.row, first_k}, thread % Tile::kK);
     LoadB b(params.b[0], work.batch, {work.origin.col, first_k}, thread);
     LoadB second_b(params.b[kTilesB - 1], work.batch, {work.origin.col, first_k}, thread);
+    a.limit_to(work.steps), b.limit_to(work.steps), second_b.limit_to(work.steps);
 
     float sums[kTilesB][Tile::kM] = {};
     TORCHLASS_NO_UNROLL
@@ -58,8 +59,7 @@ struct DotGemm {
       TORCHLASS_UNROLL
       for (int step = 0; step < kStepsInFlight; ++step, ++b, ++second_b) {
         TORCHLASS_UNROLL
-        for (int i = 0; i < kTilesB; ++i)
-          weights[step][i] = step < left ? (i ? second_b : b).load(0)[0] : 0;
+        for (int i = 0; i < kTilesB; ++i) weights[step][i] = (i ? second_b : b).load(0)[0];
       }
       TORCHLASS_UNROLL
       for (int row = 0; row < Tile::kM; ++row) {
@@ -67,7 +67,7 @@ struct DotGemm {
         LoadA along = a;
         TORCHLASS_UNROLL
         for (int step = 0; step < kStepsInFlight; ++step, ++along) {
-          const float x = step < left ? along.load(row)[0] : 0;
+          const float x = along.load(row)[0];
           TORCHLASS_UNROLL
           for (int i = 0; i < kTilesB; ++i) sums[i][row] = fmaf(x, weights[step][i], sums[i][row]);
         }

@@ -88,6 +88,12 @@ class TileCursor<Traits, Element, kAdvance, Space::kGlobal, void> {
     return access * Traits::kRowsPerAccess < left_.row ? cols : 0;
   }
 
+  // Moves the edge in, so that only this many more tiles lie inside.
+  TORCHLASS_HOST_DEVICE void limit_to(int tiles) {
+    int& left = kAdvance == Advance::kRow ? left_.row : left_.col;
+    left = smaller(left, tiles * (kStepRows + kStepCols));
+  }
+
   TORCHLASS_HOST_DEVICE void operator++() {
     pointer_ += params_.advance_increment;
     left_ = {left_.row - kStepRows, left_.col - kStepCols};
