@@ -61,12 +61,11 @@ def can_run(architectures: tuple[str, ...], capability: tuple[int, int]) -> bool
 def target_flags(target: str, architectures: tuple[str, ...] = DEFAULT_ARCHITECTURES) -> list[str]:
     if target == "hopper":
         return ["-gencode=arch=compute_90a,code=sm_90a"]
-    if target == "portable":
-        # One sm_80 program on every GPU, so an H100 tests what the others run.
-        codes = ["compute_80" if name == "PTX" else f"sm_{name}" for name in architectures]
-        return [f"-gencode=arch=compute_80,code=[{','.join(codes)}]"]
-    # From 9.0 on these kernels start early, and must hold the instruction that makes them wait.
-    return [
-        "-gencode=arch=compute_80,code=sm_80",
-        "-gencode=arch=compute_90,code=[sm_90,compute_90]",
-    ]
+    # From 9.0 on the other kernels start early, and must hold the instruction that makes them wait.
+    flags = []
+    for name in architectures:
+        if name == "PTX":
+            flags += [f"-gencode=arch=compute_{level},code=compute_{level}" for level in (80, 90)]
+        else:
+            flags.append(f"-gencode=arch=compute_{80 if int(name) < 90 else 90},code=sm_{name}")
+    return flags

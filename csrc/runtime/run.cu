@@ -63,6 +63,7 @@ void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* works
          Stream stream) {
   bind_context(stream);
   gemm::Schedule schedule = plan.schedule;
+  schedule.start_early = has_dependent_launch(stream);
   if (plan.dynamic_tiles) schedule.tile_counter = tile_counter(stream);
 
   const Partials output = output_partials(plan, args), sums = sum_partials(plan, args);

@@ -62,6 +62,9 @@ struct Schedule {
   // The next kernel is admitted this many K tiles before a block's first tile ends. Zero is at
   // once.
   int admit_next_steps = 0;
+  // Whether a portable kernel overlaps its launch with the stream's previous one, as Hopper's
+  // always does. It must have been compiled for compute_90 or later.
+  bool start_early = false;
   // If set, tiles go to whichever block is free. Zero before and after, and private to the stream.
   unsigned* tile_counter = nullptr;
 };

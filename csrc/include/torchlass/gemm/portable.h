@@ -19,20 +19,24 @@ __global__ void __launch_bounds__(PortableGemm<Config>::kThreads,
                                   PortableGemm<Config>::kBlocksPerSm)
     portable(const __grid_constant__ typename PortableGemm<Config>::Params params) {
   extern __shared__ __align__(1024) char shared[];
+  arch::wait_for_previous_kernel();
+  arch::admit_next_kernel();
   PortableGemm<Config>::run(params, shared);
 }
 
 template <class Config>
 constexpr Kernel portable_kernel(const char* name) {
   using Gemm = PortableGemm<Config>;
-  return {name,
-          [](int) { return prepare(portable<Config>, Gemm::kThreads, Gemm::kSharedBytes, 1); },
-          [](const Arguments& args, const Schedule& schedule, int, cudaStream_t stream) {
-            const typename Gemm::Params params(args, schedule);
-            require(params.scheduler.cluster_size() == 1, "the portable kernel has no clusters");
-            launch(portable<Config>, params,
-                   {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes}, stream);
-          }};
+  return {
+      name, [](int) { return prepare(portable<Config>, Gemm::kThreads, Gemm::kSharedBytes, 1); },
+      [](const Arguments& args, const Schedule& schedule, int, cudaStream_t stream) {
+        const typename Gemm::Params params(args, schedule);
+        require(params.scheduler.cluster_size() == 1, "the portable kernel has no clusters");
+        launch(
+            portable<Config>, params,
+            {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes, 1, schedule.start_early},
+            stream);
+      }};
 }
 
 }  // namespace torchlass::gemm
