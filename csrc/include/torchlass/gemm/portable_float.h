@@ -1,5 +1,5 @@
-// The portable float32 kernel: a cp.async ring, and mma.sync or FMA. It copies
-// single elements into K-major tiles, so one kernel takes any major, stride and alignment.
+// The portable float32 kernel: a cp.async ring, and mma.sync or FMA. Its tiles are always K-major,
+// so one kernel takes any major, stride and alignment.
 #pragma once
 
 #include "torchlass/epilogue/direct.h"
@@ -9,31 +9,48 @@
 
 namespace torchlass::gemm {
 
-// Moves one operand's tiles into the ring, a box of 32 of K at a time.
+// Moves one operand's tiles into the ring: by quads if it is K-major and aligned, and otherwise by
+// single elements.
 template <class Layout, int kThreads>
-class FloatStream {
-  using Box = tile::SharedTile<float, Layout::kRows, Layout::kBoxCols>;
-  using Traits = tile::TileTraits<Box::kRows, Box::kCols, kThreads, 1>;
-  using Load = tile::TileLoadIterator<Traits, float, tile::Advance::kCol, tile::Space::kGlobal>;
-  using Store =
-      tile::TileStoreIterator<Traits, float, tile::Advance::kStage, tile::Space::kShared, Box>;
+class FloatLoader {
+  template <int kCols, int kElements>
+  struct Copier {
+    using Box = tile::SharedTile<float, Layout::kRows, kCols>;
+    using Traits = tile::TileTraits<Box::kRows, kCols, kThreads, kElements>;
+    using Load = tile::TileLoadIterator<Traits, float, tile::Advance::kCol, tile::Space::kGlobal>;
+    using Store =
+        tile::TileStoreIterator<Traits, float, tile::Advance::kStage, tile::Space::kShared, Box>;
+
+    typename Load::Params params;
+
+    TORCHLASS_DEVICE void copy(char* tile, int batch, Coord origin, int thread) const {
+      Load from(params, batch, origin, thread);
+      TORCHLASS_UNROLL
+      for (int box = 0; box < Layout::kCols / kCols; ++box, ++from)
+        tile::copy_async(from, Store({tile + box * Box::kBytes}, thread));
+    }
+  };
+  using Quads = Copier<Layout::kCols, 4>;
+  using Elements = Copier<Layout::kBoxCols, 1>;
 
  public:
-  using Params = typename Load::Params;
+  FloatLoader() = default;
+  explicit FloatLoader(const TensorView<const float>& view)
+      : quads_{typename Quads::Load::Params(view)},
+        elements_{typename Elements::Load::Params(view)} {}
 
-  TORCHLASS_DEVICE FloatStream(const Params& params, int batch, Coord origin)
-      : thread_(Traits::place_of(threadIdx.x, params.ref.stride)),
-        from_(params, batch, origin, thread_) {}
-
-  TORCHLASS_DEVICE void load_next(char* tile) {
-    TORCHLASS_UNROLL
-    for (int box = 0; box < Layout::kBoxes; ++box, ++from_)
-      tile::copy_async(from_, Store({tile + box * Box::kBytes}, thread_));
+  TORCHLASS_DEVICE void load(char* tile, int batch, Coord origin) const {
+    if (quads_.params.aligned) {
+      quads_.copy(tile, batch, origin, threadIdx.x);
+    } else {
+      const int place = Elements::Traits::place_of(threadIdx.x, elements_.params.ref.stride);
+      elements_.copy(tile, batch, origin, place);
+    }
   }
 
  private:
-  int thread_;
-  Load from_;
+  Quads quads_;
+  Elements elements_;
 };
 
 // Config gives Element (float32 or tfloat32), OutputOp, Tile, Warps (along M, N and K), kProducts,
@@ -49,8 +66,8 @@ struct PortableFloatGemm : WarpGrid<Config> {
 
   using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, Major::kK>;
   using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, Major::kK>;
-  using StreamA = FloatStream<TileA, kThreads>;
-  using StreamB = FloatStream<TileB, kThreads>;
+  using LoaderA = FloatLoader<TileA, kThreads>;
+  using LoaderB = FloatLoader<TileB, kThreads>;
 
   using TensorCores =
       std::conditional_t<std::is_same_v<typename Config::Element, tfloat32>,
@@ -70,18 +87,20 @@ struct PortableFloatGemm : WarpGrid<Config> {
 
   struct Params {
     TileScheduler scheduler;
-    Array<typename StreamA::Params, kProducts> a;
-    Array<typename StreamB::Params, kProducts * kTilesB> b;
+    int depth;
+    Array<LoaderA, kProducts> a;
+    Array<LoaderB, kProducts * kTilesB> b;
     typename Epilogue::Params epilogue;
 
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
+          depth(args.depth()),
           epilogue(args.epilogue) {
       require(!args.sums.destination, "this kernel cannot sum an operand");
       for (int i = 0; i < a.kSize; ++i)
-        a[i] = typename StreamA::Params(args.operand(false, i).view.template as<const float>());
+        a[i] = LoaderA(args.operand(false, i).view.template as<const float>());
       for (int i = 0; i < b.kSize; ++i)
-        b[i] = typename StreamB::Params(args.operand(true, i).view.template as<const float>());
+        b[i] = LoaderB(args.operand(true, i).view.template as<const float>());
     }
   };
 
@@ -93,9 +112,6 @@ struct PortableFloatGemm : WarpGrid<Config> {
                                          const WorkTile& work, char* ring, WarpPlace warp) {
     const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
     const auto stage = [&](unsigned step) { return ring + step % kStages * kStageBytes; };
-    StreamA a(params.a[product], work.batch, {work.origin.row, first_k});
-    StreamB b(params.b[product], work.batch, {work.origin.col, first_k});
-    StreamB second_b(params.b[product + kTilesB - 1], work.batch, {work.origin.col, first_k});
 
     // Negative steps only load. Each commits, so that the count of pending groups stays the same.
     TORCHLASS_NO_UNROLL
@@ -105,15 +121,17 @@ struct PortableFloatGemm : WarpGrid<Config> {
         __syncthreads();
       }
       if (const int next = step + kStages - 1; next < work.steps) {
-        a.load_next(stage(next));
-        b.load_next(stage(next) + offset_of_b(0));
-        if constexpr (kTilesB > 1) second_b.load_next(stage(next) + offset_of_b(1));
+        const int k = first_k + next * Tile::kK;
+        params.a[product].load(stage(next), work.batch, {work.origin.row, k});
+        TORCHLASS_NO_UNROLL
+        for (int i = 0; i < kTilesB; ++i)
+          params.b[product + i].load(stage(next) + offset_of_b(i), work.batch,
+                                     {work.origin.col, k});
       }
       arch::cp_async_commit();
       if (step < 0) continue;
       // A short K is a usual reason to be here, so the zeros past its end are skipped.
-      const int depth =
-          smaller(WarpShape::kK, params.a[0].extent.col - first_k - step * Tile::kK - warp.k);
+      const int depth = smaller(WarpShape::kK, params.depth - first_k - step * Tile::kK - warp.k);
 #pragma unroll(Accumulators::kSize > 16 ? 1 : 4)
       for (int k = 0; k < depth; k += Policy::MmaShape::kK) {
         TORCHLASS_UNROLL

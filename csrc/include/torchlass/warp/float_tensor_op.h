@@ -27,11 +27,12 @@ struct MmaTensorOp<WarpShape, Policy, arch::Fma> {
                                         int lane) {
     TORCHLASS_UNROLL
     for (int i = 0; i < Map::Accumulators::kSize; ++i) {
-      // Rows that are eight apart have the same swizzle, so only the first of each needs one.
+      // Rows that are eight apart have the same swizzle, and K's part of it is an XOR.
       const Coord first = Map::coord(lane, i % 2), rest = Map::coord(0, i - i % 2);
       const auto read = [&]<class Tile>(Tile, const char* tile, int first, int rest) {
-        return *reinterpret_cast<const float4*>(tile + Tile::offset({first, k}) +
-                                                Tile::offset({rest, 0}));
+        static_assert((Tile::kRows & (Tile::kRows - 1)) == 0);
+        return *reinterpret_cast<const float4*>(
+            tile + (Tile::offset({first, 0}) ^ Tile::offset({0, k})) + Tile::offset({rest, 0}));
       };
       arch::Fma::mma(d[i], read(TileA{}, a, origin.row + first.row, rest.row),
                      read(TileB{}, b, origin.col + first.col, rest.col));

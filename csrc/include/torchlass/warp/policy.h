@@ -28,6 +28,7 @@ struct FragmentMap {
   using Accumulators = Array<float, kStrips * kStripRegisters>;
 
   static TORCHLASS_HOST_DEVICE constexpr Coord coord(unsigned lane, unsigned reg) {
+    if constexpr (requires { Policy::Operator::place_of; }) lane = Policy::Operator::place_of(lane);
     const unsigned strip = reg / kStripRegisters, i = reg % kStripRegisters;
     return {static_cast<int>(strip * kStripDelta + lane / 4 + i / 2 % 2 * 8),
             static_cast<int>(i / 4 * 8 + lane % 4 * 2 + i % 2)};
