@@ -14,16 +14,18 @@ from torchlass._native import binding
 from torchlass._planner import describe_device
 from torchlass._problem import Device, Problem
 
-from .workloads import DTYPES, Workload, random_workloads
+from .workloads import DTYPES, RANDOM_SUITES, Workload, random_workloads
 
 
-def time_configs(
-    workload: Workload, device: Device, per_kernel: int, limit: int, rounds: int
-) -> dict[str, Any]:
+def time_configs(workload: Workload, device: Device, options: argparse.Namespace) -> dict[str, Any]:
     workload.set_precision()
     problem = Problem(*binding.matmul_problem(*workload.operand_sets(limit=1)[0]))
-    configs = entrants(ranked(problem, device), per_kernel, limit)
-    *laps, torch_lap = run_contest(problem, configs, lambda a, b: torch.mm(a[0], b[0].T), rounds)
+    configs = entrants(
+        ranked(problem, device, options.batch_invariant), options.per_kernel, options.configs
+    )
+    *laps, torch_lap = run_contest(
+        problem, configs, lambda a, b: torch.mm(a[0], b[0].T), options.rounds
+    )
     return {
         "device": device,
         "suite": workload.suite,
@@ -48,15 +50,17 @@ def main() -> None:
     parser.add_argument(
         "--rounds", type=int, default=30, help="of the final race; enough to reach the power limit"
     )
+    parser.add_argument("--batch-invariant", action="store_true", help="only configs that are")
+    parser.add_argument("--suites", nargs="+", choices=RANDOM_SUITES, default=RANDOM_SUITES)
     options = parser.parse_args()
 
     device = describe_device(torch.cuda.current_device())
-    workloads = random_workloads(options.seed, options.dtype)
+    workloads = (
+        w for w in random_workloads(options.seed, options.dtype) if w.suite in options.suites
+    )
     with options.file.open("a") as file:
         for _ in tqdm(range(options.shapes), unit="shape"):
-            row = time_configs(
-                next(workloads), device, options.per_kernel, options.configs, options.rounds
-            )
+            row = time_configs(next(workloads), device, options)
             print(json.dumps(row), file=file, flush=True)
 
 

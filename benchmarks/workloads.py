@@ -23,6 +23,7 @@ DTYPES = {
 WIDTHS = [256, 384, 512, 640, 768, 896, 1024, 1152, 1280, 1536, 1600, 2048]
 WIDTHS += [2304, 2560, 3072, 3584, 4096, 5120, 7168, 8192]
 EXPANSIONS = [1 / 8, 1 / 4, 1, 1, 1.25, 1.5, 2, 8 / 3, 3, 3.5, 4, 5.4]
+RANDOM_SUITES = ["train", "prefill", "decode", "ragged"]
 MAX_FLOPS = {"bf16": 6e11, "fp16": 6e11, "tf32": 2e11, "fp32": 1e11}
 
 
@@ -75,7 +76,7 @@ def random_workload(rng: random.Random, dtype: str) -> Workload:
     def log_uniform(low: int, high: int) -> int:
         return round(math.exp(rng.uniform(math.log(low), math.log(high))))
 
-    suite = rng.choices(["train", "prefill", "decode", "ragged"], [8, 9, 4, 1])[0]
+    suite = rng.choices(RANDOM_SUITES, [8, 9, 4, 1])[0]
     width = rng.choice(WIDTHS)
     other = max(1, round(width * rng.choice(EXPANSIONS) / 128)) * 128
     if suite == "train" and rng.random() < 0.12:

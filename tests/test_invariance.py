@@ -99,7 +99,7 @@ def test_compiled_code_follows_the_flag():
 
 
 def test_a_config_that_splits_k_is_refused():
-    x = torch.randn(256, 256, device="cuda", dtype=torch.bfloat16)
+    x = torch.randn(512, 512, device="cuda", dtype=torch.bfloat16)
     with torchlass.flags(batch_invariant=True):
         listed = torchlass.configs(x, x)
         assert {config.split_k for config in listed} == {1}

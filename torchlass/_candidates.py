@@ -53,6 +53,10 @@ def cluster_splits(config: Config) -> int:
     return config.split_k if config.reduction == "cluster" else 1
 
 
+def workspace_slices(config: Config) -> int:
+    return config.split_k // cluster_splits(config)
+
+
 def cluster_size(config: Config) -> int:
     return config.cluster[0] * config.cluster[1] * cluster_splits(config)
 
@@ -109,7 +113,7 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
 
 
 def _workspace_bytes(config: Config, problem: Problem) -> int:
-    slices = config.split_k // cluster_splits(config)
+    slices = workspace_slices(config)
     return (slices > 1) * 4 * slices * problem.batch * problem.m * (problem.n + -problem.n % 4)
 
 
@@ -140,8 +144,7 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
 
     if config.split_k > max(1, -(-problem.k // config.tile[2])):
         return f"each of {config.split_k} parts needs at least one tile of depth {config.tile[2]}"
-    slices = config.split_k // cluster_splits(config)
-    if slices > 1 and not FAMILIES[problem.family].is_linear:
+    if workspace_slices(config) > 1 and not FAMILIES[problem.family].is_linear:
         return "a fused epilogue cannot split k through a workspace"
     if (workspace := _workspace_bytes(config, problem)) > MAX_WORKSPACE_BYTES:
         return f"its workspace of {workspace} bytes is over the limit of {MAX_WORKSPACE_BYTES}"

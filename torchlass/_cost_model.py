@@ -12,18 +12,19 @@ from typing import Any
 import numpy as np
 
 from ._candidates import (
+    MIN_DEPTH_IN_PIECES,
     all_configs,
     cluster_size,
-    cluster_splits,
     keeps_float_promises,
     refusal,
     tiling_of,
+    workspace_slices,
 )
 from ._config import Config
 from ._copies import Copy, copies
 from ._cost_terms import DRAM_BYTES, features, functor_terms, physical_terms
 from ._invariance import is_invariant
-from ._menu import FAMILIES, FLOATS
+from ._menu import FAMILIES, FLOAT32, FLOATS
 from ._problem import Device, Problem
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
@@ -43,7 +44,7 @@ def geometry(config: Config, problem: Problem, device: Device) -> dict[str, floa
         "unit_m": config.tile[0] * config.cluster[0],
         "unit_n": config.tile[1] * config.cluster[1],
         "step_k": config.tile[2] * config.split_k,
-        "slices": config.split_k // cluster_splits(config),
+        "slices": workspace_slices(config),
         # Two blocks on one SM take turns, so they count as two waves.
         "per_wave": by_size[cluster_size(config) - 1] / blocks_per_sm,
         "repacks_a": copy_a >= Copy.FLOAT_ROWS,
@@ -92,15 +93,18 @@ def estimate(c: Mapping[str, Any], size: Mapping[str, Any], ceil: Any = np.ceil)
 def _kind_of(problem: Problem) -> Problem:
     """The problem without what the columns do not depend on. Any size of output suits it."""
     dtype_index = problem.dtype_index if problem.dtype in FLOATS else 0
-    depth = 2**20 * (problem.k > 0)
+    is_short = problem.dtype == FLOAT32 and problem.k < MIN_DEPTH_IN_PIECES
+    depth = (MIN_DEPTH_IN_PIECES - 1 if is_short else 2**20) * (problem.k > 0)
     majors, aligned = problem.majors, (True, True, problem.out_aligned)
     return Problem(dtype_index, 1, 1, 1, depth, *majors, *aligned, False, problem.family)
 
 
 @functools.cache
-def _table(device: Device, kind: Problem) -> tuple[list[Config], dict[str, Any]]:
+def _table(device: Device, kind: Problem, invariant: bool) -> tuple[list[Config], dict[str, Any]]:
     """The configs that suit a kind of problem, and their constants as columns."""
     configs = [c for c in all_configs(kind.family) if refusal(c, kind, device) is None]
+    if invariant:
+        configs = [config for config in configs if is_invariant(config, kind, device)]
     fitted = json.loads(WEIGHTS_FILE.read_bytes())
     names = {name: i for i, name in enumerate(fitted["weights"])}
     present = np.zeros((len(configs), len(names)))
@@ -125,29 +129,22 @@ def _table(device: Device, kind: Problem) -> tuple[list[Config], dict[str, Any]]
     columns["crowding"] = np.array(
         [CROWDING * (c.schedule == "streaming") for c in configs], np.float32
     )
-    # Sends splits to the back, so that a search for an invariant config need not try each.
-    columns["splits_k"] = np.array([1e30 * (c.split_k > 1) for c in configs], np.float32)
     return configs, columns
 
 
 def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[Config]:
-    configs, columns = _table(device, _kind_of(problem))
+    configs, columns = _table(device, _kind_of(problem), invariant)
     size = sizes(problem)
     times = estimate(columns, size)
     if size["inputs"] > LONG_READ_ELEMENTS:
         times += (size["inputs"] - LONG_READ_ELEMENTS) * columns["crowding"]
-    if invariant:
-        times += columns["splits_k"]
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = times.argmin()
         times[best] = np.inf
         config = configs[best]
-        suits = (
-            is_invariant(config, problem, device)
-            if invariant
-            else keeps_float_promises(config, problem)
-        )
+        # Scratch depends on m, so it cannot have a say in an invariant choice.
+        suits = invariant or keeps_float_promises(config, problem)
         if suits and refusal(config, problem, device) is None:
             yield config
 

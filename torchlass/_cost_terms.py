@@ -2,7 +2,7 @@
 
 import math
 
-from ._candidates import cluster_size, cluster_splits, tiling_of
+from ._candidates import cluster_size, tiling_of, workspace_slices
 from ._config import Config
 from ._copies import Copy, copies
 from ._menu import FLOAT32, FLOATS, FMA_SCHEDULES, TFLOAT32, Family, HopperTiling, element_bytes
@@ -31,7 +31,8 @@ def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, flo
         if dtype in FLOATS and config.schedule != "pingpong":
             serial = multiply + tiling.rows // 64 * FLOAT_STRIP_CLOCKS[dtype]
             feed = max(feed, serial / tiling.consumers)
-        return multiply / SM_CLOCKS, feed / SM_CLOCKS
+        microseconds = tiling.row_bytes / 128 / SM_CLOCKS
+        return multiply * microseconds, feed * microseconds
     rate = SM_FLOPS[config.schedule]
     if dtype in FLOATS and config.schedule == "gather":
         rate = FLOAT_GATHER_FLOPS[dtype]
@@ -46,7 +47,7 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
     multiply, feed = _step_limits(config, problem.dtype, device)
     size, needed = element_bytes(problem.dtype), copies(config, problem)
     share_of_chip = cluster_size(config) / device.sms
-    slices = config.split_k // cluster_splits(config)
+    slices = workspace_slices(config)
     gathers = config.schedule in ("gather", *FMA_SCHEDULES)
     return {
         "launch": 2
@@ -73,11 +74,11 @@ def functor_terms(config: Config, family: Family) -> tuple[float, float]:
 
 def features(config: Config, problem: Problem) -> dict[str, float]:
     """What a correction may depend on. Its logarithm is linear in these."""
-    (tile_m, tile_n, _), (cluster_m, cluster_n) = config.tile, config.cluster
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
     area = tile_m * tile_n / 128**2
     found = {
         "all": 1,
-        f"kernel {tile_m}x{tile_n} {config.schedule}{' swap' * config.swap}": 1,
+        f"kernel {tile_m}x{tile_n}x{depth} {config.schedule}{' swap' * config.swap}": 1,
         config.schedule: 1,
         "swap": config.swap,
         "log area": math.log(area),

@@ -34,12 +34,13 @@ class HopperTiling:
     cols: int  # wgmma's side of 8s
     swap: bool = False
     dtypes: tuple[str, ...] = HALVES
+    row_bytes: int = 128  # along K, in one stage
 
     kernel = "hopper"
 
     @property
     def depth(self) -> int:
-        return 128 // element_bytes(self.dtypes[0])
+        return self.row_bytes // element_bytes(self.dtypes[0])
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -59,7 +60,8 @@ class HopperTiling:
 
     def stage_bytes(self, dtype: str) -> int:
         # Three bfloat16 pieces take half as much room again as a float.
-        return 128 * self.rows + (192 if dtype == FLOAT32 else 128) * self.cols
+        cols = 3 * self.cols // 2 if dtype == FLOAT32 else self.cols
+        return self.row_bytes * (self.rows + cols)
 
     def _warp_staging_bytes(self, family: "Family", dtype: str) -> int:
         if dtype in FLOATS:
@@ -122,6 +124,11 @@ def _hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[
     return [HopperTiling(schedule, rows, cols, swap) for cols in widths]
 
 
+def _deep(*widths: int) -> list[Tiling]:
+    """For few rows when K may not be split. A step's barriers then set the pace, not its bytes."""
+    return [HopperTiling("cooperative", 64, cols, swap=True, row_bytes=512) for cols in widths]
+
+
 def _floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
     """Pieces need two sets of accumulators, so only TF32 has the widest tile."""
     return [
@@ -162,6 +169,7 @@ _PLAIN = (
     *_hopper("cooperative", 64, 16, 96, 112, 128, 160, swap=True),
     *_hopper("streaming", 64, 8, 16, 32, 64, 80, swap=True),
     *_hopper("streaming", 128, 8, swap=True),
+    *_deep(16, 32),
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
     PortableTiling("gather", (64, 64, 32), (2, 2, 1), 3),
@@ -172,6 +180,9 @@ _PLAIN = (
     _TF32_PINGPONG,
     _DOT,
     _fma((64, 64, 32), (4, 2, 1), 3),
+    _fma((128, 64, 32), (4, 2, 1), 3),
+    _fma((128, 32, 32), (4, 1, 1), 3),
+    _fma((32, 64, 32), (2, 2, 1), 3),
     _fma((16, 16, 128), (1, 1, 8), 4),
 )
 # Only ping-pong can hide an epilogue that waits for its sources.
@@ -183,6 +194,7 @@ _ACTIVATION = Family(
         *_FUSED,
         *_hopper("cooperative", 128, 96, 160, swap=True),
         *_hopper("streaming", 64, 16, 64, swap=True),
+        *_deep(16),
         _portable_large(FORWARD, DGRAD),
         _portable_small(FORWARD),
         *_FUSED_FLOAT,

@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _cost_model, _epilogue_build
-from ._candidates import MAX_CLUSTER_SIZE, cluster_splits, is_on_menu, refusal, tiling_of
+from ._candidates import (
+    MAX_CLUSTER_SIZE,
+    cluster_splits,
+    is_on_menu,
+    refusal,
+    tiling_of,
+    workspace_slices,
+)
 from ._config import Config, parse_config
 from ._copies import Copy, copies
 from ._flags import INVARIANT
@@ -112,7 +119,7 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         copies=copies(config, problem),
         cluster=config.cluster,
         cluster_splits=splits,
-        slices=config.split_k // splits,
+        slices=workspace_slices(config),
         band=band,
         column_bands=column_bands,
         a=streamed if clusters[1] == 1 and problem.m > n else Caching(),
