@@ -27,20 +27,17 @@ def copies(config: Config, problem: Problem) -> tuple[Copy, Copy]:
     if config.kernel == "portable":
         return Copy.NONE, Copy.NONE
 
-    def as_floats(aligned: bool, k_major: bool, any_major: bool) -> Copy:
-        return Copy.NONE if aligned and (k_major or any_major) else Copy.FLOAT_ROWS
+    def for_hopper(aligned: bool, k_major: bool, is_wgmmas_b: bool) -> Copy:
+        if is_wgmmas_b and problem.dtype == FLOAT32:
+            return Copy.PIECES
+        # Only an operand that passes through registers may have either major.
+        through_registers = not is_wgmmas_b and config.schedule != "pingpong"
+        return Copy.NONE if aligned and (k_major or through_registers) else Copy.FLOAT_ROWS
 
-    def wgmmas_a(aligned: bool, k_major: bool) -> Copy:
-        return as_floats(aligned, k_major, config.schedule != "pingpong")
-
-    def wgmmas_b(aligned: bool, k_major: bool) -> Copy:
-        return Copy.PIECES if problem.dtype == FLOAT32 else as_floats(aligned, k_major, False)
-
-    if config.swap:
-        a = wgmmas_b(problem.a_aligned, problem.a_k_major)
-        return a, wgmmas_a(problem.b_aligned, problem.b_k_major)
-    b = wgmmas_b(problem.b_aligned, problem.b_k_major)
-    return wgmmas_a(problem.a_aligned, problem.a_k_major), b
+    return (
+        for_hopper(problem.a_aligned, problem.a_k_major, config.swap),
+        for_hopper(problem.b_aligned, problem.b_k_major, not config.swap),
+    )
 
 
 def repacked_bytes(copy: Copy, k: int) -> int:

@@ -10,6 +10,10 @@
 namespace torchlass::binding {
 namespace {
 
+// The positions of the node's tensor arguments, and of what forward tells backward.
+enum Input { kX, kWeight, kBias, kResidual };
+enum Option { kTraits, kDType, kActivationName, kConfig, kWeightIsTransposed, kResidualSizes };
+
 struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
   static constexpr bool is_traceable = true;
 
@@ -34,14 +38,15 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
     const c10::ArrayRef<c10::IValue> options = ctx->saved_data["options"].toTupleRef().elements();
-    const InputTraits traits(options[0]);
-    const std::string_view activation = options[2].toStringView();
-    const at::Tensor &grad = grads[0], &kept = saved[2];
+    const InputTraits traits(options[kTraits]);
+    const std::string_view activation = options[kActivationName].toStringView();
+    const at::Tensor &grad = grads[0], &kept = saved.back();
 
     const UntrackedViews untracked;
     variable_list result(5);
-    if (grad.defined() && traits.needs_grad(ctx, 3))
-      result[3] = addend_gradient(grad, options[5], traits.wants_float(3));
+    if (grad.defined() && traits.needs_grad(ctx, kResidual))
+      result[kResidual] =
+          addend_gradient(grad, options[kResidualSizes], traits.wants_float(kResidual));
     if (!kept.defined()) return result;
 
     at::Tensor pre_grad = grads[1];
@@ -53,17 +58,18 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
                  activation.empty() ? grad.mul(kept) : activation_backward(activation, grad, kept));
     }
     if (!pre_grad.defined()) return result;
-    const auto [dx, dweight, dbias] = LinearBackward{.grad = pre_grad,
-                                                     .x = saved[0],
-                                                     .weight = saved[1],
-                                                     .dtype = options[1].toScalarType(),
-                                                     .for_x = wanted(ctx, traits, 0),
-                                                     .for_weight = wanted(ctx, traits, 1),
-                                                     .for_bias = wanted(ctx, traits, 2),
-                                                     .weight_is_transposed = options[4].toBool(),
-                                                     .config = options[3].toStringView()}
-                                          .run();
-    return {dx, dweight, dbias, result[3], {}};
+    const auto [dx, dweight, dbias] =
+        LinearBackward{.grad = pre_grad,
+                       .x = saved[kX],
+                       .weight = saved[kWeight],
+                       .dtype = options[kDType].toScalarType(),
+                       .for_x = wanted(ctx, traits, kX),
+                       .for_weight = wanted(ctx, traits, kWeight),
+                       .for_bias = wanted(ctx, traits, kBias),
+                       .weight_is_transposed = options[kWeightIsTransposed].toBool(),
+                       .config = options[kConfig].toStringView()}
+            .run();
+    return {dx, dweight, dbias, result[kResidual], {}};
   }
 };
 
@@ -99,8 +105,15 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
   const bool one_value = bias && bias->sym_numel() == 1;
   const OptionalTensor vector =
       one_value ? OptionalTensor(bias->expand_symint({weight.sym_size(0)})) : bias;
-  if (activation.empty())
-    return ops::gemm(input, weight, vector, source, 1, 1, float_output, config, true, false);
+  if (activation.empty()) {
+    return PlainGemm{.a = input,
+                     .b = weight,
+                     .bias = vector,
+                     .source = source,
+                     .float_output = float_output,
+                     .config = config}
+        .run();
+  }
 
   FusedGemm gemm{.family = custom ? activation : kActivation.name,
                  .operands = {input, weight},
@@ -122,10 +135,8 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
       "activated_linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual, "
-      "ScalarType? out_dtype, "
-      "str config, str activation, float[] scalars, Tensor[] row_vectors, Tensor[] "
-      "column_vectors, "
-      "Tensor[] tensors) -> Tensor");
+      "ScalarType? out_dtype, str config, str activation, float[] scalars, Tensor[] row_vectors, "
+      "Tensor[] column_vectors, Tensor[] tensors) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(torchlass, CompositeImplicitAutograd, library) {

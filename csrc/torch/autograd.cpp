@@ -7,6 +7,20 @@
 namespace torchlass::binding {
 namespace {
 
+// The positions of the node's tensor arguments, and of what forward tells backward.
+enum Input { kA, kB, kBias, kSource };
+enum Option {
+  kTraits,
+  kDType,
+  kAlpha,
+  kBeta,
+  kConfig,
+  kIsBatched,
+  kBIsKByN,
+  kWeightIsTransposed,
+  kSourceSizes
+};
+
 struct Gemm : torch::autograd::Function<Gemm> {
   static constexpr bool is_traceable = true;
 
@@ -28,31 +42,33 @@ struct Gemm : torch::autograd::Function<Gemm> {
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
     const c10::ArrayRef<c10::IValue> options = ctx->saved_data["options"].toTupleRef().elements();
-    const InputTraits traits(options[0]);
-    const double beta = options[3].toDouble();
-    const bool b_is_k_by_n = options[6].toBool();
+    const InputTraits traits(options[kTraits]);
+    const double beta = options[kBeta].toDouble();
+    const bool b_is_k_by_n = options[kBIsKByN].toBool();
     const auto as_weight = [&](const at::Tensor& b) {
       return b.defined() && b_is_k_by_n ? b.mT() : b;
     };
 
     const UntrackedViews untracked;
-    const auto [da, db, dbias] = LinearBackward{.grad = grads[0],
-                                                .x = saved[0],
-                                                .weight = as_weight(saved[1]),
-                                                .dtype = options[1].toScalarType(),
-                                                .for_x = wanted(ctx, traits, 0),
-                                                .for_weight = wanted(ctx, traits, 1),
-                                                .for_bias = wanted(ctx, traits, 2),
-                                                .weight_is_transposed = options[7].toBool(),
-                                                .batched = options[5].toBool(),
-                                                .alpha = options[2].toDouble(),
-                                                .config = options[4].toStringView()}
-                                     .run();
+    const auto [da, db, dbias] =
+        LinearBackward{.grad = grads[0],
+                       .x = saved[kA],
+                       .weight = as_weight(saved[kB]),
+                       .dtype = options[kDType].toScalarType(),
+                       .for_x = wanted(ctx, traits, kA),
+                       .for_weight = wanted(ctx, traits, kB),
+                       .for_bias = wanted(ctx, traits, kBias),
+                       .weight_is_transposed = options[kWeightIsTransposed].toBool(),
+                       .batched = options[kIsBatched].toBool(),
+                       .alpha = options[kAlpha].toDouble(),
+                       .config = options[kConfig].toStringView()}
+            .run();
     variable_list result{da, as_weight(db), dbias};
     result.resize(10);
-    if (traits.needs_grad(ctx, 3)) {
-      result[3] = addend_gradient(grads[0], options[8], traits.wants_float(3));
-      if (beta != 1) result[3] = result[3].mul(beta);
+    if (traits.needs_grad(ctx, kSource)) {
+      result[kSource] =
+          addend_gradient(grads[0], options[kSourceSizes], traits.wants_float(kSource));
+      if (beta != 1) result[kSource] = result[kSource].mul(beta);
     }
     return result;
   }
@@ -75,8 +91,7 @@ void gemm_into_autograd(const at::Tensor& out, const at::Tensor& a, const at::Te
                         double beta, std::string_view config) {
   TORCH_CHECK(!any_requires_grad(out, a, b, bias, source),
               "torchlass: functions with out=... arguments don't support automatic "
-              "differentiation, but one of the "
-              "arguments requires grad");
+              "differentiation, but one of the arguments requires grad");
   torch::autograd::impl::bump_version(out);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   ops::gemm_into(out, a, b, bias, source, alpha, beta, config);

@@ -53,6 +53,17 @@ bool is_transposed(const at::Tensor& weight) {
 }
 
 LinearBackward::Gradients LinearBackward::run() const {
+  const auto product = [&](const at::Tensor& left, const at::Tensor& right, bool as_float,
+                           std::string_view preferred) {
+    return PlainGemm{.a = left,
+                     .b = right,
+                     .b_is_k_by_n = true,
+                     .alpha = alpha,
+                     .float_output = as_float,
+                     .config = preferred,
+                     .config_required = false}
+        .run();
+  };
   Gradients result;
   at::Tensor dy;
   if (for_x.needed || for_weight.needed) {
@@ -61,8 +72,7 @@ LinearBackward::Gradients LinearBackward::run() const {
     if (for_x.needed && for_weight.needed) dy = aligned_for_sharing(dy);
   }
   if (for_x.needed) {
-    result.x = with_rows_of(
-        grad, ops::gemm(dy, weight, {}, {}, alpha, 0, for_x.as_float, config, false, true));
+    result.x = with_rows_of(grad, product(dy, weight, for_x.as_float, config));
   }
   if (for_weight.needed) {
     // A sum over the batch cannot be invariant to it, and may need to split K.
@@ -79,8 +89,7 @@ LinearBackward::Gradients LinearBackward::run() const {
           ops::gemm_with_sums(left, right, weight_is_transposed, alpha, for_weight.as_float,
                               for_bias.as_float, any_order);
     } else {
-      result.weight = ops::gemm(left.mT(), right, {}, {}, alpha, 0, for_weight.as_float, any_order,
-                                false, true);
+      result.weight = product(left.mT(), right, for_weight.as_float, any_order);
     }
     if (weight_is_transposed) result.weight = result.weight.mT();
   }

@@ -39,7 +39,7 @@ struct FirstLayer {
   variable_list differentiable_pre() const {
     variable_list pre;
     for (size_t i = 0; i < weights.size(); ++i)
-      pre.push_back(ops::gemm(x, weights[i], biases[i], {}, 1, 0, false, config, true, false));
+      pre.push_back(PlainGemm{.a = x, .b = weights[i], .bias = biases[i], .config = config}.run());
     return pre;
   }
 };
@@ -72,9 +72,9 @@ variable_list fused_hidden_backward(const at::Tensor& dy, const at::Tensor& down
 variable_list unfused_hidden_backward(const at::Tensor& dy, const at::Tensor& down,
                                       const variable_list& pre, const FirstLayer& layer) {
   if (!dy.defined()) return variable_list(pre.size() + 1);
-  const at::Tensor grad = ops::gemm(dy, down, {}, {}, 1, 0, false, layer.config, true, true),
-                   first = as_matrix(pre[0]);
-  const at::Tensor activated = activate(layer.activation, first);
+  const at::Tensor grad =
+      PlainGemm{.a = dy, .b = down, .b_is_k_by_n = true, .config = layer.config}.run();
+  const at::Tensor first = as_matrix(pre[0]), activated = activate(layer.activation, first);
   if (pre.size() == 1) return {activation_backward(layer.activation, grad, first), activated};
   const at::Tensor up = as_matrix(pre[1]);
   return {activation_backward(layer.activation, grad.mul(up), first), grad.mul(activated),
@@ -84,7 +84,13 @@ variable_list unfused_hidden_backward(const at::Tensor& dy, const at::Tensor& do
 at::Tensor project_down(const at::Tensor& hidden, const at::Tensor& down,
                         const OptionalTensor& bias, const OptionalTensor& residual,
                         std::string_view config) {
-  return ops::gemm(hidden, down, bias, residual, 1, 1, promotes(residual), config, true, false);
+  return PlainGemm{.a = hidden,
+                   .b = down,
+                   .bias = bias,
+                   .source = residual,
+                   .float_output = promotes(residual),
+                   .config = config}
+      .run();
 }
 
 // What forward tells backward, in the order of its tuple.
@@ -291,9 +297,6 @@ at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTens
     check_broadcasts("the residual", *residual, sizes);
   }
 
-  const auto or_undefined = [](const OptionalTensor& tensor) {
-    return tensor.value_or(at::Tensor());
-  };
   const FirstLayer layer = first_layer(
       {input, up, or_undefined(gate), down, or_undefined(up_bias), or_undefined(gate_bias)},
       gate.has_value(), activation, config);
@@ -307,10 +310,9 @@ at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTens
 
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
-      "mlp(Tensor input, Tensor up_weight, Tensor? gate_weight, Tensor down_weight, Tensor? "
-      "up_bias, Tensor? gate_bias, "
-      "Tensor? down_bias, Tensor? residual, str activation, bool recompute, str config='') -> "
-      "Tensor");
+      "mlp(Tensor input, Tensor up_weight, Tensor? gate_weight, Tensor down_weight, "
+      "Tensor? up_bias, Tensor? gate_bias, Tensor? down_bias, Tensor? residual, str activation, "
+      "bool recompute, str config='') -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(torchlass, CompositeImplicitAutograd, library) {

@@ -65,8 +65,13 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const Optio
   }
   const bool float_output = wants_float(input, out_dtype);
   const Addend addend = bias ? Addend("the bias", *bias, input, weight, 1, float_output) : Addend();
-  return ops::gemm(input, weight, addend.bias, addend.source, 1, 1, float_output, config, true,
-                   false);
+  return PlainGemm{.a = input,
+                   .b = weight,
+                   .bias = addend.bias,
+                   .source = addend.source,
+                   .float_output = float_output,
+                   .config = config}
+      .run();
 }
 
 MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other) {
@@ -102,10 +107,13 @@ at::Tensor matmul(const at::Tensor& input, const at::Tensor& other, OptionalDTyp
   const bool float_output = wants_float(input, out_dtype);
   if (other.dim() == 2) {
     check_operands(input, "other", other, 0);
-    return ops::gemm(input, other, {}, {}, 1, 0, float_output, config, true, true);
+    return PlainGemm{
+        .a = input, .b = other, .b_is_k_by_n = true, .float_output = float_output, .config = config}
+        .run();
   }
   const auto [a, b, sizes] = matmul_operands(input, other);
-  const at::Tensor product = ops::gemm(a, b, {}, {}, 1, 0, float_output, config, true, false);
+  const at::Tensor product =
+      PlainGemm{.a = a, .b = b, .float_output = float_output, .config = config}.run();
   const bool has_its_shape = input.dim() > 1 && product.dim() == std::ssize(sizes);
   return has_its_shape ? product : at::_unsafe_view_symint(product, sizes);
 }
@@ -125,8 +133,16 @@ at::Tensor addmm(const at::Tensor& input, const at::Tensor& mat1, const at::Tens
   const at::Tensor b = addmm_weight(mat1, mat2);
   const bool float_output = wants_float(mat1, out_dtype);
   const Addend addend("input", input, mat1, b, beta, float_output);
-  return ops::gemm(mat1, mat2, addend.bias, addend.source, alpha, beta, float_output, config, true,
-                   true);
+  return PlainGemm{.a = mat1,
+                   .b = mat2,
+                   .b_is_k_by_n = true,
+                   .bias = addend.bias,
+                   .source = addend.source,
+                   .alpha = alpha,
+                   .beta = beta,
+                   .float_output = float_output,
+                   .config = config}
+      .run();
 }
 
 void addmm_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor& mat1,
@@ -141,14 +157,13 @@ void addmm_into(const at::Tensor& out, const at::Tensor& input, const at::Tensor
 
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
-      "linear(Tensor input, Tensor weight, Tensor? bias=None, ScalarType? out_dtype=None, str "
-      "config='') -> Tensor");
+      "linear(Tensor input, Tensor weight, Tensor? bias=None, ScalarType? out_dtype=None, "
+      "str config='') -> Tensor");
   library.def(
       "matmul(Tensor input, Tensor other, ScalarType? out_dtype=None, str config='') -> Tensor");
   library.def(
-      "addmm(Tensor input, Tensor mat1, Tensor mat2, float beta=1., float alpha=1., ScalarType? "
-      "out_dtype=None, "
-      "str config='') -> Tensor");
+      "addmm(Tensor input, Tensor mat1, Tensor mat2, float beta=1., float alpha=1., "
+      "ScalarType? out_dtype=None, str config='') -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(torchlass, CompositeImplicitAutograd, library) {

@@ -60,7 +60,7 @@ GemmCall linear_combination(at::Tensor out, const at::Tensor& a, const at::Tenso
           .b = b,
           .outputs = {std::move(out)},
           .sources = {adds_source ? *source : at::Tensor()},
-          .row_vectors = {bias.value_or(at::Tensor())},
+          .row_vectors = {or_undefined(bias)},
           .scalars = {.alpha = float(alpha), .beta = adds_source ? float(beta) : 0},
           .config = config};
 }
@@ -190,9 +190,6 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorLis
   for (size_t i = 0; i < operands.size(); ++i) *slots[i] = operands[i];
   check_matrix("b", call.b);
 
-  const auto or_undefined = [](const OptionalTensor& tensor) {
-    return tensor.value_or(at::Tensor());
-  };
   fill("row vectors", call.row_vectors, row_vectors, or_undefined);
   fill("column vectors", call.column_vectors, column_vectors, or_undefined);
   fill("full tensors", call.sources, sources, or_undefined);
@@ -234,24 +231,21 @@ void register_kernels(torch::Library& library) {
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
   library.def(
-      "gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? source=None, float alpha=1., float "
-      "beta=1., "
-      "bool float_output=False, str config='', bool config_required=True, bool b_is_k_by_n=False) "
-      "-> Tensor",
+      "gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? source=None, float alpha=1., "
+      "float beta=1., bool float_output=False, str config='', bool config_required=True, "
+      "bool b_is_k_by_n=False) -> Tensor",
       tags);
   library.def(
-      "gemm_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias=None, Tensor? source=None, float "
-      "alpha=1., "
-      "float beta=1., str config='') -> ()");
+      "gemm_into(Tensor(a!) out, Tensor a, Tensor b, Tensor? bias=None, Tensor? source=None, "
+      "float alpha=1., float beta=1., str config='') -> ()");
   library.def(
-      "gemm_with_sums(Tensor left, Tensor right, bool sums_of_right, float alpha, bool "
-      "float_output, bool float_sums, str config) -> (Tensor, Tensor)",
+      "gemm_with_sums(Tensor left, Tensor right, bool sums_of_right, float alpha, "
+      "bool float_output, bool float_sums, str config) -> (Tensor, Tensor)",
       tags);
   library.def(
       "gemm_fused(str family, Tensor[] operands, Tensor?[] row_vectors, Tensor[] column_vectors, "
-      "Tensor?[] sources, "
-      "str activation, float[] scalars, int outputs, bool float_output, bool pad_rows, str config) "
-      "-> Tensor[]",
+      "Tensor?[] sources, str activation, float[] scalars, int outputs, bool float_output, "
+      "bool pad_rows, str config) -> Tensor[]",
       tags);
   library.def("align(Tensor tensor) -> Tensor", tags);
 }

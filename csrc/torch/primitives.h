@@ -13,6 +13,10 @@ using OptionalTensor = std::optional<at::Tensor>;
 
 inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 
+inline at::Tensor or_undefined(const OptionalTensor& tensor) {
+  return tensor.value_or(at::Tensor());
+}
+
 inline bool is_sixteen_bits(at::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16;
 }
@@ -70,6 +74,22 @@ inline constexpr Operator<align_kernel> align{"torchlass::align"};
 inline constexpr Operator<gemm_with_sums_kernel> gemm_with_sums{"torchlass::gemm_with_sums"};
 inline constexpr Operator<gemm_fused_kernel> gemm_fused{"torchlass::gemm_fused"};
 }  // namespace ops
+
+// gemm's arguments by name.
+struct PlainGemm {
+  const at::Tensor &a, &b;
+  bool b_is_k_by_n = false;
+  OptionalTensor bias, source;
+  double alpha = 1, beta = 1;
+  bool float_output = false;
+  std::string_view config;
+  bool config_required = true;
+
+  at::Tensor run() const {
+    return ops::gemm(a, b, bias, source, alpha, beta, float_output, config, config_required,
+                     b_is_k_by_n);
+  }
+};
 
 // gemm_fused's arguments by name.
 struct FusedGemm {
