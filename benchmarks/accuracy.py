@@ -16,6 +16,10 @@ INPUTS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+def error(actual: Tensor, exact: Tensor) -> float:
+    return ((actual - exact).norm() / exact.norm()).item()
+
+
 def main() -> None:
     torchlass.set_flags(strict=True)
     print(" " * 34 + "".join(f"{name + ': cuBLAS, ours':>30}" for name in INPUTS))
@@ -27,10 +31,7 @@ def main() -> None:
         for draw in INPUTS.values():
             a, b = map(draw, row.operand_sets(limit=1)[0])
             exact = a.double() @ b.double()
-            theirs, ours = (
-                (matmul(a, b) - exact).norm() / exact.norm()
-                for matmul in (torch.matmul, torchlass.matmul)
-            )
+            theirs, ours = error(a @ b, exact), error(torchlass.matmul(a, b), exact)
             line += f"{theirs:21.1e}{ours:9.1e}"
         print(line)
 

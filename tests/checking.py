@@ -7,7 +7,7 @@ import torch
 
 import torchlass
 from torchlass import Config, _cost_model, _native, _tuning
-from torchlass._menu import FAMILIES, HALVES
+from torchlass._menu import FAMILIES, HALVES, torch_precision
 
 DTYPES = [torch.float16, torch.bfloat16]
 SENTINEL = 777.0
@@ -97,7 +97,7 @@ MENU = [base_config(tiling) for tiling in FAMILIES["linear"].tilings if tiling.d
 @contextlib.contextmanager
 def precision(dtype):
     """Allows TF32, or not, as the menu's name for a dtype says."""
-    torch.set_float32_matmul_precision("high" if dtype == "tfloat32" else "highest")
+    torch.set_float32_matmul_precision(torch_precision(dtype))
     try:
         yield
     finally:
@@ -126,13 +126,8 @@ def check_matmul(
 
 
 @contextlib.contextmanager
-def preferring(is_wanted):
-    """Gives every GEMM the best config that is wanted, wherever one can run it."""
-
-    def choose(problem, device, invariant):
-        ranked = _cost_model.ranked(problem, device, invariant)
-        return next(filter(is_wanted, ranked), ranked[0])
-
+def choosing(choose):
+    """Puts `choose` in the cost model's place."""
     with (
         unittest.mock.patch.object(_cost_model, "choose", choose),
         unittest.mock.patch.dict(_tuning._winners, clear=True),
@@ -142,3 +137,13 @@ def preferring(is_wanted):
             yield
         finally:
             _native.binding.clear_plans()
+
+
+def preferring(is_wanted):
+    """Gives every GEMM the best config that is wanted, wherever one can run it."""
+
+    def choose(problem, device, invariant):
+        ranked = _cost_model.ranked(problem, device, invariant)
+        return next(filter(is_wanted, ranked), ranked[0])
+
+    return choosing(choose)

@@ -8,7 +8,7 @@ from torchlass import _cost_model, _native
 from torchlass._candidates import all_configs, refusal
 from torchlass._codegen import kernel_structs
 from torchlass._config import parse_config
-from torchlass._menu import ALL_MAJORS, CUSTOM_PREFIX, DTYPES, FAMILIES
+from torchlass._menu import ALL_MAJORS, CUSTOM_PREFIX, DTYPES, FAMILIES, FMA_SCHEDULES
 from torchlass._planner import lower
 from torchlass._problem import Device, Problem
 
@@ -106,3 +106,15 @@ def test_small_outputs_with_long_k_still_fill_the_gpu(device, size):
 def test_float32_takes_tensor_cores_only_where_they_win(device, dtype, schedule):
     problem = Problem(DTYPES.index(dtype), 1, 4096, 4096, 4096)
     assert _cost_model.choose(problem, device).schedule == schedule
+
+
+@pytest.mark.parametrize("device", [H100, A100, RTX_4090], ids=lambda device: device.name)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):
+    for n, k in [(1024, 4096), (512, 64), (7, 95), (7, 96)]:
+        chosen = [
+            _cost_model.choose(Problem(DTYPES.index(dtype), 1, m, n, k), device, invariant=True)
+            for m in (1, 17, 300, 8192)
+        ]
+        assert {config.split_k for config in chosen} == {1}
+        assert len({(config.kernel, config.schedule in FMA_SCHEDULES) for config in chosen}) == 1

@@ -9,6 +9,7 @@ import torch
 from checking import assert_exact, base_config, check_matmul, embed, gradients, integers, precision
 
 import torchlass
+from benchmarks.accuracy import INPUTS, error
 from examples.softcap import softcap
 from torchlass._candidates import all_configs, kernel_key, refusal
 from torchlass._menu import ALL_MAJORS, DTYPES, FAMILIES, FLOATS
@@ -38,10 +39,6 @@ def kernel(request):
 def config(request):
     needs_its_gpu(request.param, request)
     return request.param
-
-
-def error(actual, exact):
-    return ((actual - exact).norm() / exact.norm()).item()
 
 
 def test_sizes_around_a_tile_in_every_layout(kernel):
@@ -108,19 +105,13 @@ def test_infinities_and_nans_reach_the_same_outputs(kernel):
     assert ours[theirs.isnan()].isnan().all()
 
 
-INPUTS = {
-    "normal": lambda *shape: torch.randn(shape, device="cuda"),
-    "positive": lambda *shape: torch.rand(shape, device="cuda"),
-    "twenty orders": lambda *shape: (
-        torch.randn(shape, device="cuda") * 10 ** (20 * torch.rand(shape, device="cuda") - 10)
-    ),
-}
 ACCURACY_SIZES = [
     (2048, 2048, 4096),
     (4096, 3072, 768),
     (3072, 768, 8192),
     (4096, 4096, 96),
     (4096, 4096, 24),
+    (2048, 512, 64),
     (512, 512, 512),
     (64, 256, 256),
     (256, 1000, 2048),
@@ -135,14 +126,14 @@ ACCURACY_SIZES = [
 @pytest.mark.parametrize("size", ACCURACY_SIZES, ids=str)
 def test_error_is_at_most_half_again_cublass(size, draw, hopper):
     m, n, k = size
-    x, weight = draw(m, k), draw(n, k)
+    x, weight = (draw(torch.empty(rows, k, device="cuda")) for rows in (m, n))
     exact = x.double() @ weight.double().T
     assert error(torchlass.linear(x, weight), exact) <= 1.5 * error(x @ weight.T, exact)
 
 
 @pytest.mark.parametrize("draw", INPUTS.values(), ids=INPUTS)
 def test_every_kernel_has_its_precision(kernel, draw):
-    a, b = draw(2048, 1024), draw(1024, 2048)
+    a, b = (draw(torch.empty(shape, device="cuda")) for shape in [(2048, 1024), (1024, 2048)])
     exact = a.double() @ b.double()
     assert error(torchlass.matmul(a, b, config=kernel[0]), exact) <= 1.5 * error(a @ b, exact)
 

@@ -10,7 +10,7 @@ from checking import gradients, precision, preferring
 import torchlass
 from torchlass import _tuning
 from torchlass._candidates import kernel_key
-from torchlass._menu import DTYPES, FAMILIES, FLOATS
+from torchlass._menu import DTYPES, FAMILIES, FLOATS, torch_dtype_name
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +33,7 @@ class Layer:
 
     def __init__(self, op, dtype, n, k):
         self.function, shapes = OPS[op]
-        options = {"device": "cuda", "dtype": getattr(torch, dtype.removeprefix("t"))}
+        options = {"device": "cuda", "dtype": getattr(torch, torch_dtype_name(dtype))}
         sizes = [[{"n": n, "k": k}[letter] for letter in letters] for letters in shapes]
         self.weights = [
             (torch.randn(size, **options) * size[-1] ** -0.5).requires_grad_() for size in sizes

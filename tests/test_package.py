@@ -105,6 +105,17 @@ def test_the_arch_list_decides_which_gpus_run(arch_list, architectures, runs_on,
     assert [gpu for gpu in gpus if _toolkit.can_run(architectures, gpu)] == runs_on
 
 
+def test_gpus_that_start_kernels_early_get_code_that_waits():
+    flags = _toolkit.target_flags("portable", ("86", "90", "120", "PTX"))
+    assert [flag.removeprefix("-gencode=arch=") for flag in flags] == [
+        "compute_80,code=sm_86",
+        "compute_90,code=sm_90",
+        "compute_90,code=sm_120",
+        "compute_80,code=compute_80",
+        "compute_90,code=compute_90",
+    ]
+
+
 @pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_standalone_program_builds_against_the_headers(runs, tmp_path):
     toolkit = _toolkit.find_toolkit()

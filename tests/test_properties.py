@@ -5,17 +5,15 @@
 
 import contextlib
 import random
-import unittest.mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from checking import assert_exact, precision
+from checking import assert_exact, choosing, precision
 from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
 import torchlass
-from torchlass import _cost_model, _native
 from torchlass._activations import ACTIVATIONS
 from torchlass._candidates import all_configs, refusal
 from torchlass._invariance import is_invariant
@@ -25,7 +23,6 @@ from torchlass._menu import DTYPES, torch_dtype_name
 LARGEST_STORED, LARGEST_OPERAND = 256, 2048
 
 
-@contextlib.contextmanager
 def random_configs(rng):
     """Gives each GEMM, backward's too, any config that can run it."""
 
@@ -37,12 +34,7 @@ def random_configs(rng):
             ):
                 return config
 
-    with unittest.mock.patch.object(_cost_model, "choose", choose):
-        _native.binding.clear_plans()
-        try:
-            yield
-        finally:
-            _native.binding.clear_plans()
+    return choosing(choose)
 
 
 class Case:

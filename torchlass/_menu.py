@@ -21,6 +21,11 @@ def torch_dtype_name(dtype: str) -> str:
     return FLOAT32 if dtype == TFLOAT32 else dtype
 
 
+def torch_precision(dtype: str) -> str:
+    """The argument of `set_float32_matmul_precision` under which a GEMM has this dtype."""
+    return "high" if dtype == TFLOAT32 else "highest"
+
+
 def element_bytes(dtype: str) -> int:
     return 4 if dtype in FLOATS else 2
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._flags import flags
 from ._functional import matmul
-from ._menu import TFLOAT32, element_bytes, torch_dtype_name
+from ._menu import element_bytes, torch_dtype_name, torch_precision
 from ._record import record
 from ._timing import ROTATION_BYTES, time_calls
 
@@ -26,7 +26,7 @@ def _row(label: str, sets: list[tuple[Tensor, Tensor]]) -> str:
 
 def benchmark_layer(m: int, n: int, k: int, dtype: str) -> str:
     """The three GEMMs of a linear layer's training step."""
-    torch.set_float32_matmul_precision("high" if dtype == TFLOAT32 else "highest")
+    torch.set_float32_matmul_precision(torch_precision(dtype))
 
     def normal(rows: int, cols: int, scale: float = 1) -> Tensor:
         tensor = torch.empty(

@@ -9,7 +9,15 @@ import torch
 import torchlass
 from torchlass import Config
 from torchlass._candidates import kernel_key, refusal
-from torchlass._menu import ALL_MAJORS, DTYPES, FAMILIES, is_built_per_major, kernel_dtype
+from torchlass._menu import (
+    ALL_MAJORS,
+    DTYPES,
+    FAMILIES,
+    is_built_per_major,
+    kernel_dtype,
+    torch_dtype_name,
+    torch_precision,
+)
 from torchlass._planner import describe_device
 from torchlass._problem import Problem
 
@@ -18,8 +26,8 @@ FAMILY_MAJORS = {"linear": ALL_MAJORS, "pair": ALL_MAJORS[1:2], "gated_gradient"
 
 def launch(problem, config, with_inputs):
     family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
-    dtype = getattr(torch, problem.dtype.removeprefix("t"))
-    torch.set_float32_matmul_precision("high" if problem.dtype == "tfloat32" else "highest")
+    dtype = getattr(torch, torch_dtype_name(problem.dtype))
+    torch.set_float32_matmul_precision(torch_precision(problem.dtype))
 
     def new(*shape, transposed=False):
         tensor = torch.empty(shape[::-1] if transposed else shape, device="cuda", dtype=dtype)
