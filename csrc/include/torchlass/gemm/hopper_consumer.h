@@ -155,7 +155,7 @@ class HopperConsumer : HopperRole<T> {
       if (T::kTakesTurns) control_.turns.take(self, turns_taken_++);
     };
     const auto end_turn = [&] {
-      if (T::kTakesTurns) control_.turns.pass(self);
+      if (T::kTakesTurns && arch::elect_one()) control_.turns.pass(self);
     };
     LoaderA::with_tile(params_.a.major, [&]<class TileA>(TileA) {
       const int lane = arch::lane_index(), release_to = rank_to_release();
@@ -199,7 +199,7 @@ class HopperConsumer : HopperRole<T> {
     if constexpr (T::kPingPong) {
       const int self = arch::uniform(threadIdx.x / arch::kWarpgroupSize);
       if (threadIdx.x % arch::kWarpgroupSize == 0) control_.next_cursor[1 - self] = cursor;
-      control_.turns.pass(self);
+      if (threadIdx.x % kWarpSize == 0) control_.turns.pass(self);
     }
   }
 

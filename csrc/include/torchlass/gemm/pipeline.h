@@ -49,9 +49,8 @@ class Turns {
     issued_[1 - consumer].wait((taken + 1 - consumer) & 1);
   }
 
-  TORCHLASS_DEVICE void pass(int consumer) {
-    if (arch::lane_index() == 0) issued_[consumer].arrive();
-  }
+  // For one lane of each warp.
+  TORCHLASS_DEVICE void pass(int consumer) { issued_[consumer].arrive(); }
 
  private:
   arch::Mbarrier issued_[2];
