@@ -216,7 +216,9 @@ def test_pre_activation_is_kept_only_for_a_gradient(fused):
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_large_arguments_and_infinities(fused, activation):
+def test_large_arguments_and_infinities(fused, activation, monkeypatch):
+    # On some CPUs oneDNN's GELU of infinity is NaN, where torch's own kernel gives infinity.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     values = [0, 1e-3, 6, 20, 100, 1e4, 1e18, torch.inf, torch.nan]
     bias = (
         torch.tensor([*values, *(-v for v in values)], device=fused.device)
