@@ -15,8 +15,8 @@ from torchlass._cost_terms import features, physical_terms
 from torchlass._problem import Device, Problem
 
 ITERATIONS = 600
-# Pulls corrections towards the physical estimate, one kernel's own more than the shared ones.
-RIDGE, KERNEL_RIDGE = 1e-5, 3e-4
+# Pulls corrections back to where they start, one kernel's own more than the shared ones.
+RIDGE, KERNEL_RIDGE = 0.012, 0.36
 
 
 class Sweep:
@@ -58,6 +58,15 @@ class Sweep:
     def weighted_mean(self, values: Tensor, weights: Tensor) -> Tensor:
         return self.per_shape(values * weights, "sum") / self.per_shape(weights, "sum")
 
+    def may_correct(self) -> Tensor:
+        """By feature and term. No tile or cluster changes the pass that aligns an operand."""
+        return torch.tensor(
+            [
+                [term != "align" or name.split()[0] == "all" for term in self.terms]
+                for name in self.names
+            ]
+        )
+
     def log_estimate(self, weights: Tensor) -> Tensor:
         corrections = (self.features @ weights).exp().T
         corrected = {
@@ -72,17 +81,28 @@ class Sweep:
         return self.per_shape(self.behind_best * chosen, "amax")
 
 
-def fit(sweep: Sweep, training: Tensor) -> Tensor:
-    """Only the order of one shape's configs matters, and mostly that of the good ones."""
-    weights = torch.zeros(len(sweep.names), len(sweep.terms), requires_grad=True)
+def stored_weights() -> dict[str, list[float]]:
+    weights: dict[str, list[float]] = json.loads(WEIGHTS_FILE.read_bytes())["weights"]
+    return weights
+
+
+def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
+    """Only the order of one shape's configs matters, and mostly that of the good ones.
+
+    It starts from the stored corrections, so that a small sweep adds to the earlier ones.
+    """
+    stored, may_correct = stored_weights(), sweep.may_correct()
+    start = torch.tensor([stored.get(name, [0.0] * len(sweep.terms)) for name in sweep.names])
+    is_free = torch.tensor([[name.startswith(only)] for name in sweep.names])
+    change = torch.zeros_like(start, requires_grad=True)
     ridge = torch.tensor(
         [KERNEL_RIDGE if name.startswith("kernel") else RIDGE for name in sweep.names]
     )
-    optimizer = torch.optim.Adam([weights], 0.03)
+    optimizer = torch.optim.Adam([change], 0.02)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ITERATIONS)
     importance = (-sweep.behind_best / 0.2).exp()
     for _ in range(ITERATIONS):
-        predicted = sweep.log_estimate(weights)
+        predicted = sweep.log_estimate((start + change * is_free) * may_correct)
         error = predicted - sweep.log_time
         offset = sweep.weighted_mean(error, importance)
         spread = torch.hypot(error - offset[sweep.shape], torch.tensor(0.02))
@@ -90,16 +110,15 @@ def fit(sweep: Sweep, training: Tensor) -> Tensor:
         soft_regret = sweep.weighted_mean(sweep.behind_best, (-lead / 0.02).exp())
         losses = sweep.weighted_mean(spread, importance) + 0.2 * offset.abs() + soft_regret
         optimizer.zero_grad()
-        (losses[training].mean() + ridge @ weights.square().sum(1)).backward()
+        (losses[training].sum() + ridge @ change.square().sum(1)).backward()
         optimizer.step()
         schedule.step()
-    return weights.detach()
+    return (start + change.detach()) * may_correct
 
 
 def write_weights(sweep: Sweep, weights: Tensor) -> None:
     """Corrections that this sweep says nothing about, such as another dtype's, are kept."""
-    merged = json.loads(WEIGHTS_FILE.read_bytes())["weights"]
-    merged |= dict(zip(sweep.names, weights.tolist(), strict=True))
+    merged = stored_weights() | dict(zip(sweep.names, weights.tolist(), strict=True))
     rows = [
         f"  {json.dumps(name)}: {json.dumps([round(weight, 3) for weight in row])}"
         for name, row in sorted(merged.items())
@@ -127,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="written by benchmarks.sweep")
     parser.add_argument("--folds", type=int, default=4, help="for the held-out error; 0 skips it")
+    parser.add_argument("--only", default="", metavar="PREFIX", help="of the corrections to fit")
     parser.add_argument(
         "--write", action="store_true", help=f"fit all shapes, into {WEIGHTS_FILE.name}"
     )
@@ -140,14 +160,14 @@ def main() -> None:
         folds = [
             torch.arange(sweep.shapes) % options.folds == fold for fold in range(options.folds)
         ]
-        regret = torch.cat([sweep.regret(fit(sweep, ~held_out))[held_out] for held_out in folds])
+        regret = torch.cat([sweep.regret(fit(sweep, ~fold, options.only))[fold] for fold in folds])
         print(
             f"On {sweep.shapes} shapes, each held out of its fit, the choice is "
             f"{regret.mean().expm1():.2%} "
             f"behind the best (geometric mean), and {regret.max().expm1():.0%} at worst."
         )
     if options.write:
-        write_weights(sweep, fit(sweep, torch.ones(sweep.shapes, dtype=torch.bool)))
+        write_weights(sweep, fit(sweep, torch.ones(sweep.shapes, dtype=torch.bool), options.only))
 
 
 if __name__ == "__main__":

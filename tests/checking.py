@@ -8,9 +8,13 @@ import torch
 import torchlass
 from torchlass import Config, _cost_model, _native, _tuning
 from torchlass._menu import FAMILIES, HALVES, torch_precision
+from torchlass._problem import Device
 
 DTYPES = [torch.float16, torch.bfloat16]
 SENTINEL = 777.0
+H100 = Device(
+    "H100", True, 132, ((132, 66, 39, 30, 22, 17, 15, 15), (264, 132, 79, 62, 47, 39, 32, 30))
+)
 
 
 def integers(*shape, dtype=torch.bfloat16, device="cuda", grad=False):

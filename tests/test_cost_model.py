@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from checking import H100
 
 from torchlass import _cost_model, _native
 from torchlass._candidates import all_configs, refusal
@@ -12,9 +13,6 @@ from torchlass._menu import ALL_MAJORS, CUSTOM_PREFIX, DTYPES, FAMILIES, FMA_SCH
 from torchlass._planner import lower
 from torchlass._problem import Device, Problem
 
-H100 = Device(
-    "H100", True, 132, ((132, 66, 39, 30, 22, 17, 15, 15), (264, 132, 79, 62, 47, 39, 32, 30))
-)
 A100 = Device("A100", False, 108, ((108,), (216,)))
 RTX_4090 = Device("RTX 4090", False, 128, ((128,), (256,)), fast_tensor_cores=False)
 BUILT = {
