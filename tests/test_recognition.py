@@ -337,6 +337,20 @@ def test_later_changes_are_honoured(make, change):
     assert_same_results(ours, stock)
 
 
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
+@pytest.mark.parametrize("name", ["a", "down"])
+def test_a_weight_that_an_earlier_childs_hook_swaps_in_is_used(name, register):
+    stock = module_computing(lambda m, x: m.down(F.gelu(m.a(m.norm(x))))).half()
+    ours = torchlass.convert(copy.deepcopy(stock))
+    for model in (ours, stock):
+        layer = model.get_submodule(name)
+        doubled = nn.Parameter(2 * layer.weight.detach())
+        swap = functools.partial(setattr, layer, "weight", doubled)
+        getattr(model.norm, register)(lambda *_, swap=swap: swap())
+    x = tokens(dtype=torch.float16)
+    torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=4e-3)
+
+
 def test_a_patched_class_is_honoured(monkeypatch):
     stock = Mlp().half()
     ours = torchlass.convert(copy.deepcopy(stock))

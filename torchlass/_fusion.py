@@ -113,6 +113,10 @@ class Fusion:
         for name in self.present:
             if children.get(name) is None:
                 return False
+        # The weights are read before these run, and a hook could swap one.
+        for name in self.before:
+            if children[name]._forward_hooks or children[name]._forward_pre_hooks:
+                return False
         for path, expected in self.constants:
             value: Any = module
             try:
