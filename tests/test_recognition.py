@@ -295,7 +295,8 @@ def assert_same_results(ours, stock):
     results = []
     for model in (ours, stock):
         y = model(x)
-        results.append([y, *torch.autograd.grad(y.sum(), [x, *model.parameters()])])
+        grads = torch.autograd.grad(y.sum(), [x, *model.parameters()], materialize_grads=True)
+        results.append([y, *grads])
     for actual, expected in zip(*results, strict=True):
         torch.testing.assert_close(
             actual, expected, rtol=0, atol=4e-3 * expected.abs().max().item()
@@ -337,18 +338,39 @@ def test_later_changes_are_honoured(make, change):
     assert_same_results(ours, stock)
 
 
-@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
-@pytest.mark.parametrize("name", ["a", "down"])
-def test_a_weight_that_an_earlier_childs_hook_swaps_in_is_used(name, register):
-    stock = module_computing(lambda m, x: m.down(F.gelu(m.a(m.norm(x))))).half()
+def double_weight(model, name):
+    layer = model.get_submodule(name)
+    layer.weight = nn.Parameter(2 * layer.weight.detach())
+
+
+@pytest.mark.parametrize("change", [double_weight, CHANGES_TO_A_LAYER["forward hook"]])
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [
+        ("erf", "a"),
+        ("erf", "down"),
+        ("gate is b", "a"),
+        ("gate is b", "b"),
+        ("gate first", "packed"),
+        ("gate last", "packed"),
+    ],
+)
+def test_a_layer_that_an_earlier_child_changes_is_honoured(case, name, change, log):
+    mlp, formula = FUSED[case]
+    stock = module_computing(lambda m, x: mlp(m, m.norm(x))).half()
     ours = torchlass.convert(copy.deepcopy(stock))
+    assert f"fused as {formula}: the model" in log.messages
     for model in (ours, stock):
-        layer = model.get_submodule(name)
-        doubled = nn.Parameter(2 * layer.weight.detach())
-        swap = functools.partial(setattr, layer, "weight", doubled)
-        getattr(model.norm, register)(lambda *_, swap=swap: swap())
-    x = tokens(dtype=torch.float16)
-    torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=4e-3)
+        model.norm.register_forward_hook(lambda *_, model=model: change(model, name) and None)
+        model.norm = nn.Sequential(model.norm)
+    assert_same_results(ours, stock)
+
+
+def test_a_hook_on_an_earlier_child_leaves_the_mlp_fused():
+    ours, stock = pair(module_computing(FUSED["norms around"][0]))
+    for model in (ours, stock):
+        model.norm.register_forward_hook(lambda _, x, y: 2 * y)
+    assert check_against_stock(ours, stock, on(tokens()))["activation"] == 1
 
 
 def test_a_patched_class_is_honoured(monkeypatch):

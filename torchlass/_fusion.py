@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
+from ._activations import torch_activation
 from ._flags import config_prefix
 from ._mlp import Weights, hidden_layer
 from ._native import operators
@@ -113,10 +114,6 @@ class Fusion:
         for name in self.present:
             if children.get(name) is None:
                 return False
-        # The weights are read before these run, and a hook could swap one.
-        for name in self.before:
-            if children[name]._forward_hooks or children[name]._forward_pre_hooks:
-                return False
         for path, expected in self.constants:
             value: Any = module
             try:
@@ -141,40 +138,57 @@ class Fusion:
     def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """None, with nothing run, if this call needs the module's own forward."""
         children: Children = module._modules
+        weights = self._kernel_weights(children, x)
+        if weights is None or not self.holds(module, x):
+            return None
+        if self.before:
+            for name in self.before:
+                x = children[name](x)
+            # A child may have changed a layer, or returned a tensor that has no kernel.
+            weights = self._kernel_weights(children, x)
+
+        if weights is None:
+            x, rest = self._call_projections(children, x), self.after
+        else:
+            x, rest = self._run_kernels(x, *weights)
+        for name in rest:
+            x = children[name](x)
+        return x
+
+    def _kernel_weights(
+        self, children: Children, x: Tensor
+    ) -> tuple[Weights, Weights, Weights] | None:
+        """Those of gate, up and down. None if the first two have to be called."""
         up = self.up.weights(children)
         gate = _ABSENT if self.gate is None else self.gate.weights(children)
         if up is None or gate is None:
             return None
         down = self._down_weights(children)
-        if fallback_reason(x, *up, *gate, *down) or not self.holds(module, x):
-            return None
+        return None if fallback_reason(x, *up, *gate, *down) else (gate, up, down)
+
+    def _run_kernels(
+        self, x: Tensor, gate: Weights, up: Weights, down: Weights
+    ) -> tuple[Tensor, tuple[str, ...]]:
+        """The result so far, and the children that are still to be called."""
         if self.up.half is not None:
             halves = _halves(up)
             gate, up = halves[1 - self.up.half], halves[self.up.half]
+        if down[0] is None:
+            return hidden_layer(x, gate, up, self.activation), self.after
+        weights, biases = (up[0], gate[0], down[0]), (up[1], gate[1], down[1])
+        x = operators().mlp(x, *weights, *biases, None, self.activation, False, config_prefix())
+        return x, self.after[len(self.between) + 1 :]
 
-        for name in self.before:
-            x = children[name](x)
-        # A child may have returned a tensor that has no kernel.
-        if down[0] is None or (self.before and fallback_reason(x)):
-            x, rest = hidden_layer(x, gate, up, self.activation), self.after
-        else:
-            x = operators().mlp(
-                x,
-                up[0],
-                gate[0],
-                down[0],
-                up[1],
-                gate[1],
-                down[1],
-                None,
-                self.activation,
-                False,
-                config_prefix(),
-            )
-            rest = self.after[len(self.between) + 1 :]
-        for name in rest:
-            x = children[name](x)
-        return x
+    def _call_projections(self, children: Children, x: Tensor) -> Tensor:
+        activate = torch_activation(self.activation)
+        first: Tensor = children[(self.gate or self.up).child.name](x)
+        if self.gate is None:
+            return activate(first)
+        if self.up.half is None:
+            second: Tensor = children[self.up.child.name](x)
+            return activate(first) * second
+        halves = first.chunk(2, -1)
+        return activate(halves[1 - self.up.half]) * halves[self.up.half]
 
     def _down_weights(self, children: Children) -> Weights:
         for child in self.between:
