@@ -91,9 +91,10 @@ def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
 
     It starts from the stored corrections, so that a small sweep adds to the earlier ones.
     """
-    stored, may_correct = stored_weights(), sweep.may_correct()
+    stored = stored_weights()
     start = torch.tensor([stored.get(name, [0.0] * len(sweep.terms)) for name in sweep.names])
     is_free = torch.tensor([[name.startswith(only)] for name in sweep.names])
+    kept = sweep.may_correct() | ~is_free
     change = torch.zeros_like(start, requires_grad=True)
     ridge = torch.tensor(
         [KERNEL_RIDGE if name.startswith("kernel") else RIDGE for name in sweep.names]
@@ -102,7 +103,7 @@ def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ITERATIONS)
     importance = (-sweep.behind_best / 0.2).exp()
     for _ in range(ITERATIONS):
-        predicted = sweep.log_estimate((start + change * is_free) * may_correct)
+        predicted = sweep.log_estimate((start + change * is_free) * kept)
         error = predicted - sweep.log_time
         offset = sweep.weighted_mean(error, importance)
         spread = torch.hypot(error - offset[sweep.shape], torch.tensor(0.02))
@@ -113,7 +114,7 @@ def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
         (losses[training].sum() + ridge @ change.square().sum(1)).backward()
         optimizer.step()
         schedule.step()
-    return (start + change.detach()) * may_correct
+    return (start + change.detach()) * kept
 
 
 def write_weights(sweep: Sweep, weights: Tensor) -> None:

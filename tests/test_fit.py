@@ -23,7 +23,7 @@ def sweep(monkeypatch):
 
 def stored(sweep):
     weights = fit.stored_weights()
-    return torch.tensor([weights[name] for name in sweep.names]) * sweep.may_correct()
+    return torch.tensor([weights[name] for name in sweep.names])
 
 
 def fitted(sweep, only):
@@ -34,7 +34,9 @@ def test_a_fit_improves_the_choice(sweep):
     assert sweep.regret(fitted(sweep, "")).mean() < sweep.regret(stored(sweep)).mean() / 2
 
 
-def test_only_the_corrections_asked_for_change(sweep):
+def test_only_the_corrections_asked_for_change(sweep, monkeypatch):
+    none_zero = {name: [w + 0.01 for w in row] for name, row in fit.stored_weights().items()}
+    monkeypatch.setattr(fit, "stored_weights", lambda: none_zero)
     changed = (fitted(sweep, "ragged") != stored(sweep)).any(1).tolist()
     assert changed == [name.startswith("ragged") for name in sweep.names]
 
