@@ -96,6 +96,8 @@ def features(config: Config, problem: Problem) -> dict[str, float]:
             found[name] = found.get(name, 0) + extent / (tile_m + tile_n)
     if not problem.out_aligned:
         found["ragged swap" if config.swap else "ragged"] = 1
+        found[f"ragged {config.schedule}"] = 1
+        found["ragged log area"] = found["log area"]
     if problem.dtype in FLOATS:
         group = (
             config.schedule

@@ -73,7 +73,8 @@ def exercise(name, tiling, dtype, many_tiles):
         (config, (8, 8, two_laps), False),
         (config, edges, True),
         (config, (tile_m + 3, tile_n + 5, depth + 1), True),
-        *[(config, ((2 * device.sms + 1) * tile_m, 8, 8), False)] * many_tiles,
+        *[(config, ((2 * device.sms + 1) * tile_m, 8, k), False) for k in (8, depth + 8)]
+        * many_tiles,
         (replace(config, cluster=(2, 1)), (2 * tile_m + 8, tile_n, two_laps), False),
         (replace(config, split_k=2, reduction="cluster"), edges, True),
         (replace(config, split_k=2), edges, True),

@@ -72,7 +72,7 @@ class HopperConsumer : HopperRole<T> {
       // Tells the compiler that these registers were free. The next wgmma ignores the accumulators
       // but names them as inputs, which would otherwise leave a functor no room to interleave.
       backlog = {};
-      if constexpr (T::kPingPong || !T::OutputOp::kCheap) d = {};
+      if constexpr (!T::OutputOp::kCheap) d = {};
     }
     flush_backlog();
     staged.finish();
@@ -127,17 +127,22 @@ class HopperConsumer : HopperRole<T> {
       const uint32_t a = ring + TileA::offset(TileA::stored_at(first_row(warp), 0)),
                      b = ring + LoaderA::kBytes;
       int previous = 0, step = 0;
-      TORCHLASS_NO_UNROLL
-      do {
+      const auto multiply_step = [&] {
         control_.pipeline.wait_full(cursor);
         const int offset = cursor.stage * T::kStageBytes;
         Mma::template multiply_async<TileA, TileB>(d, a + offset, b + offset, step > 0);
         arch::wgmma_wait<1>();
         if (step > 0) release(previous, release_to);
         previous = cursor.stage;
-        each_step(step);
+        each_step(step++);
         ++cursor;
-      } while (++step < steps);
+      };
+      if (T::kPeelsFirstStep) multiply_step();
+      if (!T::kPeelsFirstStep || steps > 1) {
+        TORCHLASS_NO_UNROLL
+        do multiply_step();
+        while (step < steps);
+      }
       pass_turn(cursor);
       arch::wgmma_wait<0>();
       arch::pin_registers<Accumulators::kSize>(&d[0]);

@@ -97,6 +97,9 @@ struct HopperTraits : Config {
   // Ping-pong hides its stores already, and a larger tile has no registers to spare.
   static constexpr bool kDefersStores =
       !kPingPong && kConsumers == 2 && OutputOp::kCheap && Accumulators::kSize <= 128;
+  // A first step of its own frees the accumulators without zeroing them, which would keep the
+  // tensor cores waiting between ping-pong's tiles. With a functor it is too slow to compile.
+  static constexpr bool kPeelsFirstStep = kPingPong && OutputOp::kCheap;
 
   struct Shared {
     char ring[kRingBytes];
