@@ -53,6 +53,10 @@ def native_build(toolkit: Path) -> dict[str, object]:
     os.environ["CUDA_HOME"] = str(toolkit)  # cpp_extension reads it at import
     from torch.utils import cpp_extension
 
+    # For a shorter build: huge pages for the compilers, and no spare job to compete for the cache.
+    os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
+    os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
+
     architectures = _toolkit.requested_architectures()
     if not architectures:
         sys.exit("torchlass: TORCH_CUDA_ARCH_LIST must name a compute capability of 8.0 or later")
