@@ -8,13 +8,16 @@ CPP_SOURCES := $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o 
 # torch looks for ninja on PATH, and pip puts it beside the interpreter.
 WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 
-.PHONY: run test fuzz sanitize faults bench lint build requirements
+.PHONY: run test stress fuzz sanitize faults bench lint build requirements
 
 run: build
 	$(PYTHON) -m examples.train
 
 test: build
 	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=8
+
+stress: build
+	$(PYTHON) -m tests.tools.stress
 
 # Ten property-based tests on the GPU, so 20,000 cases.
 fuzz: build

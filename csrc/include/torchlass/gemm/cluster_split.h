@@ -26,8 +26,8 @@ struct ClusterSplit {
     const auto [slot, owner] = splits.divide(warp);
     Partial* partials = reinterpret_cast<Partial*>(stages) + slot * senders;
 
-    // Every thread of the cluster meets here, the producer's warps too.
-    arch::cluster_sync_relaxed();
+    // Every thread of the cluster meets here, the producer's warps too, and gives up the stages.
+    arch::cluster_sync();
     if (split != owner) {
       const int owner_rank = rank + (owner - split) * scheduler.blocks_per_split();
       Partial& target = partials[split - (split > owner)];
@@ -39,7 +39,7 @@ struct ClusterSplit {
       return false;
     }
     if (lane == 0) delivered.arrive_expecting(senders * sizeof(Partial));
-    delivered.wait(0);
+    delivered.acquire_from_cluster(0);
     TORCHLASS_NO_UNROLL
     for (int i = 0; i < senders; ++i) partials[i].add_to(d, lane);
     return true;

@@ -10,7 +10,7 @@ template <class T>
 class HopperProducer : HopperRole<T> {
   using Role = HopperRole<T>;
   using Role::params_, Role::scheduler_, Role::shared_, Role::control_;
-  using Role::stage, Role::wait_for_assignment, Role::rank_to_release, Role::release;
+  using Role::stage, Role::wait_for_assignment, Role::rank_to_release;
   using typename Role::Assignment, typename Role::Cursor;
   using LoaderA = typename T::LoaderA;
   using LoaderB = typename T::LoaderB;
@@ -29,7 +29,7 @@ class HopperProducer : HopperRole<T> {
     }
     __syncwarp();
     // The meeting inside the reduction counts these threads too.
-    if (scheduler_.cluster_splits > 1) arch::cluster_sync_relaxed();
+    if (scheduler_.cluster_splits > 1) arch::cluster_sync();
   }
 
  private:
@@ -113,10 +113,10 @@ class HopperProducer : HopperRole<T> {
       for (int step = 0; step < work.steps; ++step, ++cursor) {
         control_.pipeline.wait_full(cursor);
         summer.add(stage(cursor) + offset_in_stage, arch::lane_index());
-        // TMA must not refill the stage under these reads.
+        // These reads may still be under way, and any sharer's TMA refills the stage.
         arch::fence_async_proxy();
         __syncwarp();
-        release(cursor.stage, release_to);
+        if (release_to >= 0) control_.pipeline.empty[cursor.stage].release_to_block(release_to);
       }
       summer.store(work.output_plane * scheduler_.cluster_splits + this->own_split(),
                    arch::lane_index());

@@ -32,7 +32,9 @@ struct Pipeline {
   }
 
   // Waiting for the phase before the first passes at once, which suits the empty ring.
-  TORCHLASS_DEVICE void wait_empty(Cursor at) { empty[at.stage].wait(at.phase ^ 1); }
+  TORCHLASS_DEVICE void wait_empty(Cursor at) {
+    empty[at.stage].acquire_from_cluster(at.phase ^ 1);
+  }
   TORCHLASS_DEVICE void wait_full(Cursor at) { full[at.stage].wait(at.phase); }
 };
 

@@ -8,7 +8,9 @@ namespace torchlass::gemm {
 //
 // With no counter, clusters stride through the units. With one, the first block draws each unit and
 // posts it to the others, so that a cluster that starts late, behind another stream's kernel, finds
-// the work done.
+// the work done. The mailbox passes between blocks both ways, so both barriers have cluster scope:
+//   posted     the first block's write happens before the other's read;
+//   collected  that read happens before the first block's next write.
 class WorkQueue {
  public:
   struct Mailbox {
@@ -31,13 +33,13 @@ class WorkQueue {
 
     if (arch::cluster_rank() > 0) {
       mailbox_.posted.arrive_expecting(sizeof(int));
-      mailbox_.posted.wait(turn % 2);
+      mailbox_.posted.acquire_from_cluster(turn % 2);
       const int unit = mailbox_.unit;
-      mailbox_.collected.arrive_in_block(0);
+      mailbox_.collected.release_to_block(0);
       return unit;
     }
     const int unit = turn == 0 ? draw() : ticket_;
-    if (cluster_size_ > 1) mailbox_.collected.wait(turn % 2 ^ 1);
+    if (cluster_size_ > 1) mailbox_.collected.acquire_from_cluster(turn % 2 ^ 1);
     TORCHLASS_NO_UNROLL
     for (int rank = 1; rank < cluster_size_; ++rank)
       mailbox_.posted.send_to_block(rank, &mailbox_.unit, unit);
