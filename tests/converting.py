@@ -8,32 +8,25 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchlass import _functional, _fusion, _mlp, _routing
+from torchlass import _routing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTH, HIDDEN = 16, 40
 
 
-def _reason_but_for_the_device(input, *others):
-    reason = _routing.fallback_reason(input, *others)
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    if reason != "the input is on the cpu device" or is_transformed:
-        return reason
+def _missing_kernel_but_for_the_device(input, real=_routing._missing_kernel):
     is_cast = input.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
-    return None if is_cast or input.dtype in (torch.float16, torch.bfloat16) else reason
+    is_sixteen_bits = is_cast or input.dtype in (torch.float16, torch.bfloat16)
+    return None if input.is_cpu and is_sixteen_bits else real(input)
 
 
 @contextlib.contextmanager
 def kernels_on(device):
     """On the CPU, sends 16-bit tensors to the operators' reference kernel instead of to torch."""
-    with contextlib.ExitStack() as stack:
-        for module in (_functional, _fusion, _mlp) if device == "cpu" else ():
-            stack.enter_context(
-                unittest.mock.patch.object(module, "fallback_reason", _reason_but_for_the_device)
-            )
+    seam = _missing_kernel_but_for_the_device if device == "cpu" else _routing._missing_kernel
+    with unittest.mock.patch.object(_routing, "_missing_kernel", seam):
         yield device
 
 

@@ -14,6 +14,7 @@ from ._flags import config_prefix
 from ._mlp import Weights, hidden_layer
 from ._native import operators
 from ._purity import Binding
+from ._recomputation import as_in_forward
 from ._routing import fallback_reason
 
 Children = dict[str, Any]
@@ -58,13 +59,15 @@ class Projection:
     is_transposed: bool
     half: int | None = None
 
-    def weights(self, children: Children) -> Weights | None:
-        """None if the layer has to be called."""
+    def can_skip(self, children: Children) -> bool:
+        """Whether its weights can stand in for a call of the layer."""
         if not self.child.is_unchanged(children):
-            return None
+            return False
         parameters = children[self.child.name]._parameters
-        if "weight" not in parameters or "bias" not in parameters:
-            return None
+        return "weight" in parameters and "bias" in parameters
+
+    def weights(self, children: Children) -> Weights:
+        parameters = children[self.child.name]._parameters
         weight = parameters["weight"]
         return weight.t() if self.is_transposed else weight, parameters["bias"]
 
@@ -138,14 +141,14 @@ class Fusion:
     def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """None, with nothing run, if this call needs the module's own forward."""
         children: Children = module._modules
-        weights = self._kernel_weights(children, x)
-        if weights is None or not self.holds(module, x):
+        weights = self._kernel_weights(module, x)
+        if weights is None or not as_in_forward(module, self.holds(module, x)):
             return None
         if self.before:
             for name in self.before:
                 x = children[name](x)
             # A child may have changed a layer, or returned a tensor that has no kernel.
-            weights = self._kernel_weights(children, x)
+            weights = self._kernel_weights(module, x)
 
         if weights is None:
             x, rest = self._call_projections(children, x), self.after
@@ -156,14 +159,19 @@ class Fusion:
         return x
 
     def _kernel_weights(
-        self, children: Children, x: Tensor
+        self, module: nn.Module, x: Tensor
     ) -> tuple[Weights, Weights, Weights] | None:
         """Those of gate, up and down. None if the first two have to be called."""
+        children: Children = module._modules
+        skips_first = self.up.can_skip(children) and (
+            self.gate is None or self.gate.can_skip(children)
+        )
+        skips_first, skips_down = as_in_forward(module, (skips_first, self._skips_down(children)))
+        if not skips_first:
+            return None
         up = self.up.weights(children)
         gate = _ABSENT if self.gate is None else self.gate.weights(children)
-        if up is None or gate is None:
-            return None
-        down = self._down_weights(children)
+        down = self.down.weights(children) if self.down is not None and skips_down else _ABSENT
         return None if fallback_reason(x, *up, *gate, *down) else (gate, up, down)
 
     def _run_kernels(
@@ -190,12 +198,11 @@ class Fusion:
         halves = first.chunk(2, -1)
         return activate(halves[1 - self.up.half]) * halves[self.up.half]
 
-    def _down_weights(self, children: Children) -> Weights:
+    def _skips_down(self, children: Children) -> bool:
         for child in self.between:
             if not child.does_nothing(children):
-                return _ABSENT
-        weights = None if self.down is None else self.down.weights(children)
-        return _ABSENT if weights is None else weights
+                return False
+        return self.down is not None and self.down.can_skip(children)
 
 
 def _every_module_is_hooked() -> bool:
@@ -215,9 +222,10 @@ def fused_forward(
 
     @functools.wraps(traced)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) + len(kwargs) == 1 and stock.forward is traced:
+        if len(args) + len(kwargs) == 1:
             x = args[0] if args else kwargs.get(input_name)
-            if isinstance(x, Tensor) and not _every_module_is_hooked():
+            may_fuse = stock.forward is traced and not _every_module_is_hooked()
+            if isinstance(x, Tensor) and as_in_forward(self, may_fuse):
                 for fusion in fusions:
                     result = fusion.run(self, x)
                     if result is not None:

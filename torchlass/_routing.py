@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from . import _flags, _record
 from ._native import architectures, unavailable_reason
+from ._recomputation import as_in_forward
 from ._toolkit import can_run
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
@@ -55,6 +56,17 @@ def warn_of_untuned_gpus(in_use: Iterable[int]) -> None:
 _device_is_supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def _missing_kernel(input: Tensor) -> str | None:
+    """Tests replace this, to send CPU tensors to the host reference."""
+    if not input.is_cuda:
+        return f"the input is on the {input.device.type} device"
+    if input.dtype not in _KERNEL_DTYPES:
+        return f"{input.dtype} has no kernel"
+    if not _device_is_supported(input.device.index):
+        return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"
+    return None
+
+
 def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
     """Why torch must run this call, if it must. The binding checks that the tensors agree."""
     if unavailable_reason:
@@ -67,13 +79,10 @@ def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
             return f"{type(tensor).__name__} is not a plain tensor"
         if tensor.layout != torch.strided or tensor.is_nested:
             return "sparse and nested tensors have no kernel"
-    if not input.is_cuda:
-        return f"the input is on the {input.device.type} device"
-    if input.dtype not in _KERNEL_DTYPES:
-        return f"{input.dtype} has no kernel"
-    if not _device_is_supported(input.device.index):
-        return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if reason := _missing_kernel(input):
+        return reason
+    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if as_in_forward(None, is_transformed):
         return "torch.func or forward-mode AD is active"
     return None
 

@@ -21,10 +21,10 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
   // output it stays in the graph, which makes backward itself differentiable.
   static variable_list forward(AutogradContext* ctx, const at::Tensor& x, const at::Tensor& weight,
                                const OptionalTensor& bias, const OptionalTensor& residual,
-                               FusedGemm gemm) {
+                               FusedGemm gemm, variable_list* listed) {
     gemm.outputs = requires_grad(x) || requires_grad(weight) || requires_grad(bias) ? 2 : 1;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list outputs = gemm.run();
+    const variable_list& outputs = *listed = gemm.run();
     ctx->set_materialize_grads(false);
     ctx->save_for_backward({kept_if(weight.requires_grad(), x), kept_if(x.requires_grad(), weight),
                             kept_if(gemm.outputs > 1, outputs.back())});
@@ -43,7 +43,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
     const at::Tensor &grad = grads[0], &kept = saved.back();
 
     const UntrackedViews untracked;
-    variable_list result(5);
+    variable_list result(6);
     if (grad.defined() && traits.needs_grad(ctx, kResidual))
       result[kResidual] =
           addend_gradient(grad, options[kResidualSizes], traits.wants_float(kResidual));
@@ -69,7 +69,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
                        .weight_is_transposed = options[kWeightIsTransposed].toBool(),
                        .config = options[kConfig].toStringView()}
             .run();
-    return {dx, dweight, dbias, result[kResidual], {}};
+    return {dx, dweight, dbias, result[kResidual], {}, {}};
   }
 };
 
@@ -127,7 +127,7 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
   for (const at::Tensor& row_vector : row_vectors) gemm.row_vectors.push_back(row_vector);
   for (const at::Tensor& tensor : tensors) gemm.sources.push_back(as_source(tensor));
   if (any_requires_grad(input, weight, vector, source))
-    return ActivatedLinear::apply(input, weight, vector, source, gemm)[0];
+    return apply_saving_outputs<ActivatedLinear>(input, weight, vector, source, gemm);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   return gemm.run()[0];
 }

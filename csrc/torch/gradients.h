@@ -26,6 +26,20 @@ inline at::Tensor kept_if(bool needed, const OptionalTensor& tensor) {
   return needed && tensor ? *tensor : at::Tensor();
 }
 
+// Applies a Function that saves its own outputs, and lists them in its last argument. Until saving
+// ends, the node holds them and they hold the node. A saved-tensor hook that throws, as
+// checkpointing's does to stop early, would leave that cycle behind.
+template <class Function, class... Args>
+at::Tensor apply_saving_outputs(Args&&... args) {
+  variable_list outputs;
+  try {
+    return Function::apply(std::forward<Args>(args)..., &outputs)[0];
+  } catch (...) {
+    for (at::Tensor& output : outputs) output.detach_();
+    throw;
+  }
+}
+
 // What backward must know of a function's leading tensor arguments, by position, in one integer.
 class InputTraits {
  public:

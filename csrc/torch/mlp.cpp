@@ -121,7 +121,7 @@ class MlpBackward {
                            options_[kActivationName].toStringView(),
                            options_[kConfig].toStringView())),
         differentiable_(at::GradMode::is_enabled() || !grads[0].defined()),
-        result_(kTensorInputs + 2) {}
+        result_(kTensorInputs + 3) {}
 
   variable_list run() {
     const auto given = std::ranges::find_if(grads_, &at::Tensor::defined);
@@ -229,14 +229,14 @@ struct Mlp : torch::autograd::Function<Mlp> {
                                const OptionalTensor& gate, const at::Tensor& down,
                                const OptionalTensor& up_bias, const OptionalTensor& gate_bias,
                                const OptionalTensor& down_bias, const OptionalTensor& residual,
-                               FirstLayer layer, bool recompute) {
+                               FirstLayer layer, bool recompute, variable_list* listed) {
     const bool trains_weights = up.requires_grad() || requires_grad(gate);
     const bool reaches_first_layer =
         x.requires_grad() || trains_weights || requires_grad(up_bias) || requires_grad(gate_bias);
     recompute &= reaches_first_layer || down.requires_grad();
 
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    variable_list outputs = layer.run(reaches_first_layer && !recompute);
+    variable_list& outputs = *listed = layer.run(reaches_first_layer && !recompute);
     const at::Tensor hidden = outputs[0];
     outputs[0] = project_down(hidden, down, down_bias, residual, layer.config);
 
@@ -301,8 +301,8 @@ at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTens
       {input, up, or_undefined(gate), down, or_undefined(up_bias), or_undefined(gate_bias)},
       gate.has_value(), activation, config);
   if (any_requires_grad(input, up, gate, down, up_bias, gate_bias, down_bias, residual)) {
-    return Mlp::apply(input, up, gate, down, up_bias, gate_bias, down_bias, residual, layer,
-                      recompute)[0];
+    return apply_saving_outputs<Mlp>(input, up, gate, down, up_bias, gate_bias, down_bias, residual,
+                                     layer, recompute);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   return project_down(layer.run(false)[0], down, down_bias, residual, layer.config);
