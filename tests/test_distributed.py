@@ -171,6 +171,25 @@ def dtensor_functions(mesh, device):
             for leaf, exact_leaf in zip(leaves, exact_leaves, strict=True):
                 check(leaf.grad, exact_leaf.grad)
 
+            def penalty_gradients(linear, leaves, activation=activation):
+                y = linear(*leaves, activation=activation)
+                first = torch.autograd.grad(y, leaves, y, create_graph=True)
+                return torch.autograd.grad(first, leaves, [g.detach() for g in first])
+
+            def eager(*leaves, activation):
+                y = nn.functional.linear(*leaves)
+                return y.relu() if activation else y
+
+            # Few non-zeros keep every value exact in float16.
+            small = [(t * (torch.rand(t.shape) < 0.3)).clamp(-1, 1).half() for t in whole]
+            leaves = [spread(t, p).requires_grad_() for t, p in zip(small, placements, strict=True)]
+            expected = penalty_gradients(eager, [t.double().requires_grad_() for t in small])
+            assert expected[1].any()
+            for actual, exact in zip(
+                penalty_gradients(torchlass.linear, leaves), expected, strict=True
+            ):
+                check(actual, exact)
+
     # A bias of -inf masks an output.
     x, weight, bias = whole
     bias[0] = -torch.inf

@@ -10,28 +10,29 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from ._activations import torch_activation
 from ._config import Config
 from ._functional import linear
+from ._shards import Layout, from_local, to_local
 
 
 @dataclass(frozen=True)
 class _Rule:
-    """The placements along one dimension of the mesh."""
+    """Along one dimension of the mesh, each tensor's placement and then its gradient's."""
 
-    input: Placement
-    input_grad: Placement
-    weight_grad: Placement
-    bias: Placement
-    bias_grad: Placement
-    output: Placement
+    input: tuple[Placement, Placement]
+    weight: tuple[Placement, Placement]
+    bias: tuple[Placement, Placement]
+    output: tuple[Placement, Placement]
 
 
 def _rule(input: Placement, weight: Placement, last: int) -> _Rule:
+    whole, columns = (Replicate(), Replicate()), (Shard(last), Shard(last))
+    shared, summed = (Replicate(), Partial()), (Partial(), Replicate())
     if weight.is_shard(0):
-        return _Rule(Replicate(), Partial(), weight, Shard(0), Shard(0), Shard(last))
+        return _Rule(shared, (weight, weight), (weight, weight), columns)
     if weight.is_shard(1):
-        return _Rule(Shard(last), Shard(last), weight, Replicate(), Replicate(), Partial())
+        return _Rule(columns, (weight, weight), summed, summed)
     if type(input) is Shard and input.dim != last:
-        return _Rule(input, input, Partial(), Replicate(), Partial(), input)
-    return _Rule(Replicate(), Replicate(), weight, Replicate(), Replicate(), Replicate())
+        return _Rule((input, input), shared, shared, (input, input))
+    return _Rule(whole, whole, whole, whole)
 
 
 def can_shard(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -45,13 +46,6 @@ def can_shard(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and input.device_mesh == weight.device_mesh
         and all(type(placement) in (Shard, Replicate) for placement in weight.placements)
     )
-
-
-def _local(tensor: Any, placements: list[Placement], grad_placements: list[Placement]) -> Tensor:
-    if list(tensor.placements) != placements:
-        tensor = tensor.redistribute(placements=placements)
-    local: Tensor = tensor.to_local(grad_placements=grad_placements)
-    return local
 
 
 def sharded_linear(
@@ -68,34 +62,24 @@ def sharded_linear(
         _rule(of_input, of_weight, input.dim() - 1)
         for of_input, of_weight in zip(input.placements, weight.placements, strict=True)
     ]
-    placements = [rule.output for rule in rules]
-    summed_dims = [dim for dim, placement in enumerate(placements) if placement.is_partial()]
+    # Shards may be uneven, so the whole shape cannot be inferred from this one.
+    shape = torch.Size((*input.shape[:-1], weight.size(0)))
+    output = Layout.of(mesh, shape, [rule.output for rule in rules])
+    is_summed = any(placement.is_partial() for placement in output.placements)
 
-    if bias is not None:
-        bias = _local(bias, [rule.bias for rule in rules], [rule.bias_grad for rule in rules])
-        # One rank adds the bias. The others add zeros, and still get its gradient.
-        if any(mesh.get_local_rank(dim) > 0 for dim in summed_dims):
-            # An infinity stays, since subtracting it would give NaN.
-            bias = bias - bias.detach().nan_to_num(posinf=0, neginf=0)
-    local = linear(
-        _local(input, [rule.input for rule in rules], [rule.input_grad for rule in rules]),
-        _local(weight, list(weight.placements), [rule.weight_grad for rule in rules]),
-        bias,
-        activation=None if summed_dims else activation,
+    def local(tensor: Any, pairs: list[tuple[Placement, Placement]]) -> Any:
+        return None if tensor is None else to_local(tensor, Layout.of(mesh, tensor.shape, pairs))
+
+    product = linear(
+        local(input, [rule.input for rule in rules]),
+        local(weight, [rule.weight for rule in rules]),
+        local(bias, [rule.bias for rule in rules]),
+        activation=None if is_summed else activation,
         out_dtype=out_dtype,
         config=config,
     )
-
-    # Shards may be uneven, so the whole shape cannot be inferred from this one.
-    shape = (*input.shape[:-1], weight.size(0))
-    strides = [1]
-    for size in reversed(shape[1:]):
-        strides.insert(0, strides[0] * size)
-    sharded = DTensor.from_local(
-        local, mesh, placements, shape=torch.Size(shape), stride=tuple(strides)
-    )
-    result: Tensor = sharded
-    if summed_dims and activation is not None:
-        reduced = [Replicate() if placement.is_partial() else placement for placement in placements]
-        result = torch_activation(activation)(sharded.redistribute(placements=reduced))
+    result = from_local(product, output)
+    if is_summed and activation is not None:
+        reduced = Layout.of(mesh, shape, [(grad, grad) for grad in output.grad_placements])
+        result = from_local(torch_activation(activation)(to_local(result, reduced)), reduced)
     return result if residual is None else result + residual
