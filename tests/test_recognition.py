@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -436,3 +437,24 @@ def test_other_arguments_go_to_the_modules_own_forward():
     x = tokens()
     assert forward_gemms(lambda x: ours(x=x), x) == {"activation": 1, "plain": 1}
     assert not ours(x, scale=0).any() and not ours(x, 0).any()
+
+
+def doubles_its_terms(m, x):
+    for _ in range(40):
+        x = x + x * torch.sigmoid(m.a(x))
+    return x
+
+
+def nests_two_ways(m, x):
+    x = m.a(x)
+    for _ in range(40):
+        x = torch.sigmoid(x) + torch.tanh(x)
+    return x
+
+
+@pytest.mark.isolated
+@pytest.mark.parametrize("forward", [doubles_its_terms, nests_two_ways])
+def test_a_long_forward_is_judged_quickly(forward):
+    module, start = module_computing(forward), time.process_time()
+    assert type(torchlass.convert(module).a) is torchlass.Linear
+    assert time.process_time() - start < 5

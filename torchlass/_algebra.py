@@ -6,11 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
+from ._purity import Unprovable
+
 # Each factor with its power.
 Monomial = frozenset[tuple[Hashable, int]]
 
 # Models spell out constants such as sqrt(2 / pi). This many digits is all that float32 holds.
 SIGNIFICANT_DIGITS = 7
+# An MLP has a handful. A product of sums doubles them, so a long forward would never finish.
+MAX_TERMS = 32
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class Formula:
         return variable((function, self.rounded()))
 
 
+# Equal variables are then one object, so comparing nested formulas does not walk every path.
+@functools.lru_cache(maxsize=4096)
 def variable(name: Hashable) -> Formula:
     return _collect([(frozenset({(name, 1)}), 1.0)])
 
@@ -50,6 +56,8 @@ def _collect(terms: Iterable[tuple[Monomial, float]]) -> Formula:
     sums: defaultdict[Monomial, float] = defaultdict(float)
     for monomial, scale in terms:
         sums[monomial] += scale
+    if len(sums) > MAX_TERMS:
+        raise Unprovable("its arithmetic is far longer than an MLP's")
     return Formula(frozenset(sums.items()))
 
 
