@@ -89,6 +89,7 @@ def test_a_missing_toolkit_is_named(monkeypatch, tmp_path):
     [
         ({"scalars": "cap"}, "must be a list"),
         ({"tensors": ["a", "b", "c"]}, "at most 2 names"),
+        ({"scalars": [3]}, "3 cannot name an input"),
         ({"scalars": ["x"]}, "'x' cannot name an input"),
         ({"scalars": ["a"], "tensors": ["a"]}, "'a' cannot name an input"),
         ({"scalars": ["a); b("]}, "cannot name an input"),
@@ -97,6 +98,13 @@ def test_a_missing_toolkit_is_named(monkeypatch, tmp_path):
 def test_bad_names_are_refused(names, message):
     with pytest.raises(ValueError, match=message):
         torchlass.Epilogue("return x;", **names)
+
+
+def test_code_must_be_text():
+    with pytest.raises(TypeError, match=r"code is a string of CUDA C\+\+.*got function"):
+        torchlass.Epilogue(lambda x: x)
+    with pytest.raises(TypeError, match=r"derivative is a string.*got int"):
+        torchlass.Epilogue("return x;", derivative=0)
 
 
 def test_bad_uses_are_refused():

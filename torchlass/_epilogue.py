@@ -41,6 +41,15 @@ class Epilogue:
         column_vectors: Sequence[str] = (),
         tensors: Sequence[str] = (),
     ) -> None:
+        for part, text in {
+            "code": code,
+            "derivative": "" if derivative is None else derivative,
+        }.items():
+            if not isinstance(text, str):
+                raise TypeError(
+                    f"torchlass: an Epilogue's {part} is a string of CUDA C++, such as "
+                    f"'return x * x;', got {type(text).__name__}"
+                )
         kinds = dict(zip(LIMITS, (scalars, row_vectors, column_vectors, tensors), strict=True))
         taken = {"x"}
         for kind, names in kinds.items():
@@ -50,7 +59,8 @@ class Epilogue:
                     f"{names!r}"
                 )
             for name in names:
-                if not (name.isascii() and name.isidentifier()) or name in taken:
+                is_valid = isinstance(name, str) and name.isascii() and name.isidentifier()
+                if not is_valid or name in taken:
                     raise ValueError(
                         f"torchlass: {name!r} cannot name an input; names are distinct C++ "
                         "identifiers, and x is taken"
