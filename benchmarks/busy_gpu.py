@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import torchlass
-from torchlass._timing import Stopwatch
+from torchlass._timing import GraphStopwatch
 
 from .checking import check_product
 
@@ -100,9 +100,9 @@ def measure(m: int, n: int, k: int, holder: Holder) -> dict[str, Any]:
 
     torch.nn.functional.linear(x, weight)
     count = max(1, round(FLOPS_PER_GRAPH / (2 * m * n * k)))
-    stopwatch = Stopwatch()
+    stopwatch = GraphStopwatch()
     graphs = [
-        stopwatch.capture(lambda _, linear=linear: linear(x, weight), range(count))
+        stopwatch.lap(lambda _, linear=linear: linear(x, weight), range(count))
         for linear in CONTESTANTS.values()
     ]
     free, busy = [], []

@@ -13,6 +13,7 @@ from torchlass._cost_model import ranked
 from torchlass._native import binding
 from torchlass._planner import describe_device
 from torchlass._problem import Device, Problem
+from torchlass._timing import GraphStopwatch
 
 from .workloads import DTYPES, RANDOM_SUITES, Workload, random_workloads
 
@@ -24,7 +25,7 @@ def time_configs(workload: Workload, device: Device, options: argparse.Namespace
         ranked(problem, device, options.batch_invariant), options.per_kernel, options.configs
     )
     *laps, torch_lap = run_contest(
-        problem, configs, lambda a, b: torch.mm(a[0], b[0].T), options.rounds
+        problem, configs, GraphStopwatch(), lambda a, b: torch.mm(a[0], b[0].T), options.rounds
     )
     return {
         "device": device,

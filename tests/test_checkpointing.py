@@ -73,11 +73,15 @@ def test_what_only_one_pass_sees_leaves_the_gradients_alone(model, device, distu
     leaves = [x, *model.parameters()]
 
     def gradients(run):
+        for leaf in leaves:
+            leaf.grad = None
         with disturb(model) if when == "forward" else contextlib.nullcontext():
             loss = run(x).square().sum()
         with disturb(model) if when == "backward" else contextlib.nullcontext():
             # The second backward recomputes again.
-            return [torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)]
+            loss.backward(retain_graph=True)
+            loss.backward()
+        return [leaf.grad for leaf in leaves]
 
     with torchlass.flags(strict=False):
         actual = gradients(lambda x: checkpoint(model, x, use_reentrant=False))
@@ -94,6 +98,17 @@ def test_each_call_of_a_module_is_recomputed_by_its_own_route(model, device):
     expected = torch.autograd.grad(hooked_then_fused(x).sum(), x)
     loss, is_forward = checkpoint(hooked_then_fused, x, use_reentrant=False).sum(), False
     torch.testing.assert_close(torch.autograd.grad(loss, x), expected, rtol=0, atol=0)
+
+
+def test_a_backward_under_vmap_recomputes(model, device):
+    x = tokens(WIDTH, device=device).requires_grad_()
+    grads = tokens(3, WIDTH, device=device)
+
+    def products(y):
+        return torch.vmap(lambda grad: torch.autograd.grad(y, x, grad, retain_graph=True))(grads)
+
+    actual = products(checkpoint(model, x, use_reentrant=False))
+    torch.testing.assert_close(actual, products(model(x)), rtol=0, atol=0)
 
 
 def live_tensor_bytes(device):

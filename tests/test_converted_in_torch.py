@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
+from torchlass._toolkit import find_toolkit
 
 
 @pytest.fixture
@@ -129,6 +130,23 @@ def test_export(model, device, strict):
     assert str(program.graph).count("torchlass.mlp") == 2
     x = tokens(9, device=device)
     assert_same_bits(program.module()(x), model(x))
+
+
+def test_an_aotinductor_package(model, device, tmp_path, monkeypatch):
+    if device == "cuda":
+        monkeypatch.setattr("torch.utils.cpp_extension.CUDA_HOME", str(find_toolkit()))
+    x = tokens(device=device)
+    with torch.no_grad():
+        program = torch.export.export(model, (x,))
+        path = str(tmp_path / "model.pt2")
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
+        assert_same_bits(torch._inductor.aoti_load_package(path)(x), model(x))
+
+
+def test_a_vectorised_jacobian(model, device):
+    x = tokens(2, device=device)
+    jacobian = functools.partial(torch.autograd.functional.jacobian, model, x)
+    torch.testing.assert_close(jacobian(vectorize=True), jacobian(), rtol=0.02, atol=1e-3)
 
 
 def test_fx_traces_torchs_ops(model, device):

@@ -1,6 +1,7 @@
 """float32, at full precision and in TF32."""
 
 import itertools
+import os
 import random
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ import torchlass
 from benchmarks.accuracy import INPUTS, error
 from examples.softcap import softcap
 from torchlass._candidates import all_configs, kernel_key, refusal
-from torchlass._menu import ALL_MAJORS, DTYPES, FAMILIES, FLOATS
+from torchlass._menu import ALL_MAJORS, DTYPES, FAMILIES, FLOATS, FMA_SCHEDULES
 from torchlass._planner import describe_device
 from torchlass._problem import Problem
 
@@ -105,6 +106,14 @@ def test_infinities_and_nans_reach_the_same_outputs(kernel):
     assert ours[theirs.isnan()].isnan().all()
 
 
+def test_an_infinity_is_nan_before_the_activation_in_pieces_only(config):
+    """As docs/numerics.md states."""
+    x, weight = torch.ones(2, 200, 264, device="cuda")
+    x[0, 0] = -torch.inf
+    y = torchlass.matmul(x, weight.T, config=config).relu()
+    assert y[0].eq(0).all() if config.schedule in FMA_SCHEDULES else y[0].isnan().all()
+
+
 ACCURACY_SIZES = [
     (2048, 2048, 4096),
     (4096, 3072, 768),
@@ -163,6 +172,14 @@ def test_tf32_only_where_torchs_settings_allow_it(allow_tf32):
         allow_tf32()
         assert run() == (["tfloat32"] * 3, True)
     assert run() == (["float32"] * 3, False)
+
+
+@pytest.mark.isolated
+def test_the_environment_can_forbid_tf32():
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    x = torch.randn(2048, 2048, device="cuda")
+    with precision("tfloat32"):
+        assert error(torchlass.linear(x, x), x.double() @ x.double().T) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

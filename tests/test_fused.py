@@ -238,6 +238,51 @@ def test_large_arguments_and_infinities(fused, activation, monkeypatch):
     close(slope.float(), expected_slope)
 
 
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.float32], ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_over_the_whole_range(fused, activation, dtype, create_graph):
+    largest = torch.finfo(dtype).max
+    sizes = torch.tensor([300, 40000, min(1e20, largest), largest], dtype=dtype)
+    bias = torch.cat([-sizes, sizes]).to(fused.device).requires_grad_()
+    x, weight = bias.new_zeros(1, 8), bias.new_zeros(len(bias), 8)
+    expected = (bias > 0) * (bias / 2 if activation == "relu2" else 0.25)
+    for y in (
+        fused.linear(x, weight, bias, activation=activation),
+        fused.mlp(x, weight, bias.new_ones(1, len(bias)), bias, activation=activation),
+    ):
+        (grad,) = torch.autograd.grad(y, bias, torch.full_like(y, 0.25), create_graph=create_graph)
+        torch.testing.assert_close(grad, expected.to(dtype), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("op", EAGER)
+@pytest.mark.parametrize("n", [24, 21])
+def test_a_batch_of_gradients_at_once(fused, op, n):
+    tensors = sparse_integers(op, (5,), n, 16, fused.device)
+    grads = integers(3, *tensors[-1].shape, dtype=torch.float16, device=fused.device)
+    y = results(getattr(fused, op), tensors, activation="relu")
+
+    def backward(grad, **options):
+        return torch.autograd.grad(y, tensors, grad, retain_graph=True, **options)
+
+    expected = tuple(map(torch.stack, zip(*map(backward, grads), strict=True)))
+    for actual in (backward(grads, is_grads_batched=True), torch.vmap(backward)(grads)):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", EAGER)
+@pytest.mark.parametrize("activation", ["relu", ""])
+def test_compiled_autograd(fused, op, activation):
+    tensors = sparse_integers(op, (5,), 24, 16, fused.device)
+    tensors[-1] = tensors[-1][:1].detach().requires_grad_()
+    options = {"activation": "relu"} if activation or op != "linear" else {}
+    expected = torch.autograd.grad(results(getattr(fused, op), tensors, **options).sum(), tensors)
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        results(getattr(fused, op), tensors, **options).sum().backward()
+    torch.testing.assert_close([t.grad for t in tensors], list(expected), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("op", EAGER)
 @pytest.mark.parametrize("recompute", [False, True])
 def test_double_backward(fused, op, recompute):

@@ -4,6 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checking import DTYPES, as_float64, assert_exact, embed, gradients, integers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torchlass
 
 
 def check_against_torch(ours, theirs, tensors, **options):
@@ -67,6 +70,12 @@ def test_linear(backend, shapes, dtype):
         [(3, 5, 8), (3, 8, 16)],
         [(1, 5, 9), (3, 9, 7)],
         [(2, 1, 5, 9), (3, 9, 7)],
+        [(1, 1, 5, 9), (3, 9, 7)],
+        [(3, 5, 9), (1, 1, 9, 7)],
+        [(5, 9), (1, 9, 7)],
+        [(9,), (1, 9, 7)],
+        [(0, 9), (3, 9, 7)],
+        [(5, 0), (3, 0, 7)],
         [(0, 5, 8), (0, 8, 16)],
         [(3, 5, 0), (3, 0, 16)],
     ],
@@ -87,6 +96,25 @@ def test_addmm_with_zero_beta_ignores_nan(backend):
     a, b = operands(backend, (5, 16), (16, 8))
     poison = torch.full((5, 8), torch.nan, dtype=a.dtype, device=a.device)
     assert_exact(backend.ops.addmm(poison, a, b, beta=0), a.double() @ b.double())
+
+
+def test_addmm_with_zero_alpha_ignores_infinities(backend):
+    c, a = (t.detach() for t in operands(backend, (16, 16), (16, 16)))
+    a[3, 5] = torch.inf
+    assert_exact(backend.ops.addmm(c, a, a, beta=2, alpha=0), 2 * c)
+    out = torch.empty_like(c)
+    torch.ops.torchlass.gemm_into(out, a, a, None, c, 0, 1)
+    assert_exact(out, c)
+
+
+def test_out_under_inference_mode_still_invalidates_a_saved_tensor(backend):
+    a, leaf = operands(backend, (8, 8), (8, 8))
+    out = integers(8, 8, device=backend.device)
+    loss = (out * leaf).sum()
+    with torch.inference_mode():
+        torchlass._native.binding.matmul_into(out, a, a, None, "")
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -150,6 +178,37 @@ def test_float32_grad_dtype_in_either_layout(backend):
     assert_exact(weight.grad, dy.double().T @ x.double())
     assert_exact(other.grad, x.double().T @ dy.double())
     assert_exact(bias.grad, dy.double().sum(0))
+
+
+def test_float32_grad_dtype_in_a_batched_matmul(backend):
+    for shapes in [[(2, 8, 900), (2, 900, 8)], [(8, 8), (900, 8, 3)]]:
+        tensors = [t.detach().abs().requires_grad_() for t in operands(backend, *shapes)]
+        tensors[0].grad_dtype = torch.float32
+        exact = as_float64(*tensors)
+        grad = (exact[0] @ exact[1]).detach().remainder(200)
+        backend.ops.matmul(*tensors).backward(grad.bfloat16())
+        assert_exact(tensors[0].grad, gradients(exact[0] @ exact[1], exact, grad)[0])
+        assert not torch.equal(tensors[0].grad, tensors[0].grad.bfloat16().float())
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.untyped_storage().nbytes() // 2)
+        return result
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(64, 64), (32, 64, 2)], [(1, 64, 64), (32, 64, 2)], [(32, 2, 64), (1, 64, 64)]]
+)
+def test_a_broadcast_matrix_gets_one_gradient_and_not_one_for_each_batch(backend, shapes):
+    with LargestTensor() as largest:
+        backend.ops.matmul(*operands(backend, *shapes)).sum().backward()
+    # Rows of two are padded to eight.
+    assert largest.elements <= 4 * 64 * 64
 
 
 def test_double_backward(backend):

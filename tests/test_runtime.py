@@ -7,6 +7,7 @@ import torch
 from checking import MENU, assert_exact, embed, integers
 
 import torchlass
+from torchlass._planner import describe_device
 
 pytestmark = pytest.mark.gpu
 
@@ -144,3 +145,25 @@ def test_each_call_waits_for_the_one_that_wrote_its_bias_and_residual():
     graph.replay()
     assert_exact(y, -start)
     assert_exact(last, -start[7].expand(512, 512))
+
+
+@pytest.mark.isolated
+def test_a_green_context_stays_current(hopper):
+    from torch.cuda.green_contexts import GreenContext
+
+    cases = [(integers(m, k), integers(n, k)) for m, n, k in SHAPES]
+    torch.cuda.synchronize()
+    context = GreenContext.create(32, 0)
+    context.set_context()
+    outputs = []
+    for x, weight in cases:
+        late = torch.zeros_like(x)
+        torch.cuda._sleep(10**7)
+        outputs.append(torchlass.linear(late.copy_(x), weight))
+    context.pop_context()
+    torch.cuda.synchronize()
+    for y, (x, weight) in zip(outputs, cases, strict=True):
+        assert_exact(y, x.double() @ weight.double().T)
+    device = describe_device(0)
+    assert device.resident_clusters[0][0] == device.sms
+    assert device.resident_clusters[0][1] > 32

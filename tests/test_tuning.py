@@ -2,11 +2,12 @@
 
 import concurrent.futures
 import json
+import threading
 from pathlib import Path
 
 import pytest
 import torch
-from checking import MENU, assert_exact, integers
+from checking import H100, MENU, assert_exact, integers
 
 import torchlass
 from torchlass import _tuning, _tuning_file
@@ -118,3 +119,68 @@ def test_tuning_waits_until_graph_capture_ends():
     assert len(_tuning._winners) == 1
     graph.replay()
     assert_exact(y, x.double() @ weight.double().T)
+
+
+def test_saving_keeps_the_files_mode_and_its_version_1_entries(path):
+    path.write_text(VERSION_1.read_text())
+    path.chmod(0o664)
+    launch = Problem(0, 1, 8, 8, 8, family="gated", activation="silu", outputs=3)
+    _tuning_file.save(path, {("GPU", launch): PORTABLE})
+    assert path.stat().st_mode & 0o777 == 0o664
+    assert _tuning_file.load(path) == _tuning_file.load(VERSION_1) | {("GPU", launch): PORTABLE}
+
+
+def test_a_version_1_winner_serves_every_launch_of_its_shape():
+    with torchlass.tune(VERSION_1):
+        pass
+    launch = Problem(1, 1, 768, 768, 16384, False, False, sources=1, outputs=1)
+    config = _tuning.tuned_config(0, launch, H100._replace(name="NVIDIA H100 80GB HBM3"))
+    assert config.split_k == 2
+
+
+def test_a_file_that_cannot_be_written_fails_before_any_timing(tmp_path, monkeypatch):
+    # No user, root included, can make a folder under a file.
+    (tmp_path / "taken").touch()
+    monkeypatch.setattr(_tuning, "run_contest", pytest.fail)
+    message = r"cannot be saved in the tuning file .*winners.json"
+    with torchlass.tune(tmp_path / "taken" / "winners.json"), pytest.raises(OSError, match=message):
+        _tuning._tuners[0]._time(Problem(0, 1, 8, 8, 8), H100)
+
+
+@pytest.mark.gpu
+def test_a_float32_gemm_is_tuned_as_such_under_autocast():
+    a = integers(200, 200, dtype=torch.float32)
+    with torchlass.tune(), torch.autocast("cuda", torch.bfloat16):
+        y = torchlass.matmul(a, a, out=torch.empty_like(a))
+    assert_exact(y, a.double() @ a.double())
+    assert [problem.dtype for _, problem in _tuning._winners] == ["float32"]
+
+
+@pytest.mark.gpu
+def test_other_threads_can_draw_random_numbers_and_synchronise():
+    done = threading.Event()
+
+    def disturb():
+        while not done.wait(1e-3):
+            torch.rand(8, device="cuda")
+            torch.cuda.synchronize()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        other = pool.submit(disturb)
+        try:
+            with torchlass.tune():
+                torchlass.linear(integers(64, 128), integers(72, 128))
+        finally:
+            done.set()
+        other.result()
+    assert len(_tuning._winners) == 1
+
+
+@pytest.mark.gpu
+def test_a_broadcast_operand_is_timed_as_one():
+    a, b = integers(1024, 1024), integers(1024, 1024, 8)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torchlass.tune():
+        torchlass.matmul(a, b)
+    assert torch.cuda.max_memory_allocated() - before < 350e6

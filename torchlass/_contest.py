@@ -4,6 +4,7 @@ import collections
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +12,11 @@ from torch import Tensor
 from ._candidates import kernel_key
 from ._config import Config
 from ._menu import FAMILIES, torch_dtype_name
-from ._native import binding
 from ._problem import Problem
 from ._timing import ROTATION_BYTES, Call, Stopwatch
 
 MAX_SETS = 48
-GRAPH_MICROSECONDS = 200
+LAP_MICROSECONDS = 200
 FINALISTS = 12
 
 
@@ -37,31 +37,31 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
     generator = torch.Generator("cuda")
     dtype = getattr(torch, torch_dtype_name(problem.dtype))
 
-    def normal(rows: int, cols: int) -> Tensor:
-        return torch.randn(
-            problem.batch, rows, cols, dtype=dtype, device="cuda", generator=generator
-        )
+    def normal(rows: int, cols: int, is_shared: bool = False, dtype: torch.dtype = dtype) -> Tensor:
+        shape = 1 if is_shared else problem.batch, rows, cols
+        stored = torch.randn(shape, dtype=dtype, device="cuda", generator=generator)
+        return stored.expand(problem.batch, -1, -1)
 
-    def operand(extent: int, k_major: bool, aligned: bool) -> Tensor:
+    def operand(extent: int, k_major: bool, aligned: bool, is_shared: bool) -> Tensor:
         rows, cols = (extent, problem.k) if k_major else (problem.k, extent)
         pitch = cols + -cols % 8 if aligned else cols + (cols % 8 == 0)
-        stored = normal(rows, pitch)
+        stored = normal(rows, pitch, is_shared)
         return stored[..., :cols] if k_major else stored[..., :cols].mT
 
     def one_set() -> list[Tensor]:
-        family = FAMILIES[problem.family]
-        a = [
-            operand(problem.m, problem.a_k_major, problem.a_aligned) for _ in range(family.products)
-        ]
+        p, family = problem, FAMILIES[problem.family]
+        a = [operand(p.m, p.a_k_major, p.a_aligned, p.a_broadcast) for _ in range(family.products)]
         b = [
-            operand(problem.n, problem.b_k_major, problem.b_aligned)
+            operand(p.n, p.b_k_major, p.b_aligned, p.b_broadcast)
             for _ in range(family.products * family.stacked)
         ]
-        sources = [normal(problem.m, problem.n) for _ in range(family.sources)]
-        return [a[0], *b, *a[1:], *sources]
+        output_dtype = torch.float32 if p.float_output else dtype
+        sources = [normal(p.m, p.n, dtype=output_dtype) for _ in range(p.sources)]
+        tensors = [a[0], *b, *a[1:], *sources]
+        return tensors if p.family == "linear" else [tensor[0] for tensor in tensors]
 
     first = one_set()
-    set_bytes = max(1, sum(tensor.nbytes for tensor in first))
+    set_bytes = max(1, sum(tensor.untyped_storage().nbytes() for tensor in first))
     return [
         first,
         *(one_set() for _ in range(1, min(MAX_SETS, math.ceil(ROTATION_BYTES / set_bytes)))),
@@ -69,32 +69,24 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
 
 
 def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
+    """Through the primitives, which autocast leaves alone."""
+    count = len(tensors) - problem.sources
+    operands, sources = tensors[:count], tensors[count:]
     if problem.family == "linear":
-        out_dtype = torch.float32 if problem.float_output else None
-        return binding.matmul(tensors[0], tensors[1].mT, out_dtype, config)
-    matrices = [tensor[0] for tensor in tensors]
-    family = FAMILIES[problem.family]
-    count = len(tensors) - family.sources
-    # In training, which is where gradients have sources, every output is wanted.
-    outputs = family.buffers if family.sources else 1
-    return torch.ops.torchlass.gemm_fused(
-        problem.family,
-        matrices[:count],
-        [],
-        [],
-        matrices[count:],
-        "silu",
-        [],
-        outputs,
-        problem.float_output,
-        False,
-        config,
+        source = sources[0] if sources else None
+        return torch.ops.torchlass.gemm.default(
+            *operands, None, source, 1, 1, problem.float_output, config
+        )
+    options = problem.activation, [], problem.outputs, problem.float_output, problem.out_aligned
+    return torch.ops.torchlass.gemm_fused.default(
+        problem.family, operands, [], [], sources, *options, config
     )
 
 
 def run_contest(
     problem: Problem,
     configs: Sequence[Config],
+    stopwatch: Stopwatch[Any],
     rival: Callable[[Tensor, Tensor], object] | None = None,
     final_rounds: int = 8,
 ) -> list[float]:
@@ -105,20 +97,21 @@ def run_contest(
         text = str(config)
         return lambda i: _run(problem, sets[i % len(sets)], text)
 
-    stopwatch = Stopwatch()
-    (lap,) = stopwatch.race([stopwatch.capture(call_with(configs[0]), range(len(sets)))], 1, 1)
-    numbers = range(len(sets) * math.ceil(GRAPH_MICROSECONDS / lap))
-    graphs = [stopwatch.capture(call_with(config), numbers) for config in configs]
-    laps = stopwatch.race(graphs, 1, 2)
+    (lap,) = stopwatch.race([stopwatch.lap(call_with(configs[0]), range(len(sets)))], 1, 1)
+    numbers = range(len(sets) * math.ceil(LAP_MICROSECONDS / lap))
+    laps = [stopwatch.lap(call_with(config), numbers) for config in configs]
+    times = stopwatch.race(laps, 1, 2)
 
     # The leaders, and the first config, race again for longer. The rest are scaled to that race.
-    finalists = sorted({0, *sorted(range(len(configs)), key=laps.__getitem__)[:FINALISTS]})
-    final_graphs = [graphs[i] for i in finalists]
+    finalists = sorted({0, *sorted(range(len(configs)), key=times.__getitem__)[:FINALISTS]})
+    final_laps = [laps[i] for i in finalists]
     if rival:
         rival(*sets[0])
-        final_graphs.append(stopwatch.capture(lambda i: rival(*sets[i % len(sets)]), numbers))
-    final_laps = stopwatch.race(final_graphs, 1 + final_rounds // 3, final_rounds)
-    finals = dict(zip(finalists, final_laps, strict=False))
-    drift = statistics.median(final / laps[i] for i, final in finals.items())
-    laps = [finals.get(i, drift * lap) for i, lap in enumerate(laps)] + final_laps[len(finalists) :]
-    return [lap / len(numbers) for lap in laps]
+        final_laps.append(stopwatch.lap(lambda i: rival(*sets[i % len(sets)]), numbers))
+    final_times = stopwatch.race(final_laps, 1 + final_rounds // 3, final_rounds)
+    finals = dict(zip(finalists, final_times, strict=False))
+    drift = statistics.median(final / times[i] for i, final in finals.items())
+    times = [finals.get(i, drift * lap) for i, lap in enumerate(times)] + final_times[
+        len(finalists) :
+    ]
+    return [lap / len(numbers) for lap in times]

@@ -20,6 +20,17 @@ class Problem(NamedTuple):
     out_aligned: bool = True
     float_output: bool = False
     family: str = "linear"
+    # Whether all batches share the operand.
+    a_broadcast: bool = False
+    b_broadcast: bool = False
+    activation: str = ""
+    # Full tensors that are read, and written.
+    sources: int = 0
+    outputs: int = 0
+
+    def outline(self) -> "Problem":
+        """With only the fields that a version 1 tuning file has. No launch has zero outputs."""
+        return Problem(*self[: self._fields.index("family") + 1])  # type: ignore[arg-type]
 
     @property
     def dtype(self) -> str:

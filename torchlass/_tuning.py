@@ -16,6 +16,7 @@ from ._contest import entrants, run_contest
 from ._menu import CUSTOM_PREFIX
 from ._native import binding
 from ._problem import Device, Problem
+from ._timing import QueueStopwatch
 
 CONFIGS_PER_KERNEL = 6
 CONFIGS = 60
@@ -24,17 +25,24 @@ CONFIGS = 60
 _winners: dict[tuple[str, Problem], Config] = {}
 
 
+def _key_of(problem: Problem, device: Device) -> tuple[str, Problem]:
+    """A version 1 file's winner holds for every launch that fits its outline."""
+    exact, outline = (device.name, problem), (device.name, problem.outline())
+    return outline if outline in _winners and exact not in _winners else exact
+
+
 class _Tuner:
-    def __init__(self) -> None:
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
         self.seen: set[tuple[str, Problem]] = set()
         self.postponed: set[tuple[int, Problem, Device]] = set()
         self._lock = threading.Lock()
         self._progress: tqdm | None = None
 
     def see(self, index: int, problem: Problem, device: Device) -> None:
-        key = device.name, problem
-        self.seen.add(key)
         with self._lock, torch.cuda.device(index):
+            key = _key_of(problem, device)
+            self.seen.add(key)
             if key in _winners:
                 return
             if torch.cuda.is_current_stream_capturing():
@@ -44,11 +52,14 @@ class _Tuner:
 
     def _time(self, problem: Problem, device: Device) -> Config:
         if self._progress is None:
+            if self._file:
+                # A file that cannot be written says so now, and not after all the timing.
+                _tuning_file.save(self._file, {})
             self._progress = tqdm(desc="torchlass: tuning", unit=" shapes")
         self._progress.set_postfix(m=problem.m, n=problem.n, k=problem.k)
         configs = entrants(_cost_model.ranked(problem, device), CONFIGS_PER_KERNEL, CONFIGS)
         with _record.paused():
-            laps = run_contest(problem, configs)
+            laps = run_contest(problem, configs, QueueStopwatch())
         self._progress.update()
         return configs[laps.index(min(laps))]
 
@@ -63,13 +74,13 @@ _tuners: list[_Tuner] = []
 def tuned_config(index: int, problem: Problem, device: Device) -> Config | None:
     # A user's Epilogue has the activation's tiles, and takes its winners.
     timed = (
-        problem._replace(family="activation")
+        problem._replace(family="activation", activation="silu", sources=min(problem.sources, 1))
         if problem.family.startswith(CUSTOM_PREFIX)
         else problem
     )
     for tuner in _tuners:
         tuner.see(index, timed, device)
-    config = _winners.get((device.name, timed))
+    config = _winners.get(_key_of(timed, device))
     return config if config and refusal(config, problem, device) is None else None
 
 
@@ -91,10 +102,9 @@ def tune(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
     file = None if path is None else Path(path).expanduser().resolve()
     stored = {}
     if file:
-        file.parent.mkdir(parents=True, exist_ok=True)
         stored = _tuning_file.load(file)
         _winners.update(stored)
-    tuner = _Tuner()
+    tuner = _Tuner(file)
     _tuners.append(tuner)
     _plan_afresh()
     try:

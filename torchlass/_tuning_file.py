@@ -1,6 +1,9 @@
 """The JSON file in which `tune` keeps its winners."""
 
+import contextlib
 import json
+import os
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,8 @@ from ._config import Config, parse_config
 from ._menu import DTYPES
 from ._problem import Problem
 
-VERSION = 1
+# Version 1 lacks the fields after `family`, whose defaults say so.
+VERSION = 2
 
 # By GPU model and problem. Configs stay text here, so that saving keeps what this release skips.
 Entries = dict[tuple[str, Problem], str]
@@ -44,7 +48,7 @@ def _read(path: Path) -> Entries:
     try:
         document = json.loads(content)
         version = document["version"]
-        if version == VERSION:
+        if version in (1, VERSION):
             return dict(
                 _decode(gpu, entry)
                 for gpu, entries in document["gpus"].items()
@@ -58,7 +62,7 @@ def _read(path: Path) -> Entries:
         ) from error
     raise ValueError(
         f"torchlass: the tuning file {path} has version {version!r}, but this release reads "
-        f"version {VERSION}"
+        f"versions 1 to {VERSION}"
     )
 
 
@@ -76,13 +80,32 @@ def load(path: Path) -> dict[tuple[str, Problem], Config]:
     return winners
 
 
-def save(path: Path, winners: dict[tuple[str, Problem], Config]) -> None:
-    """Adds to the file. The lock keeps other ranks' entries, and the rename keeps readers safe."""
-    with FileLock(path.with_name(f"{path.name}.lock")):
-        entries = _read(path) | {key: str(config) for key, config in winners.items()}
-        gpus: dict[str, list[dict[str, Any]]] = {}
-        for (gpu, problem), config in sorted(entries.items()):
-            gpus.setdefault(gpu, []).append(_encode(problem, config))
-        draft = path.with_name(f"{path.name}.tmp")
-        draft.write_text(json.dumps({"version": VERSION, "gpus": gpus}, indent=1) + "\n")
+def _replace(path: Path, text: str) -> None:
+    """The rename keeps readers safe. Those who could read or write the file still can."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        draft.write_text(text)
+        if path.exists():
+            with contextlib.suppress(PermissionError):
+                os.chown(draft, -1, path.stat().st_gid)
+            shutil.copymode(path, draft)
         draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(path: Path, winners: dict[tuple[str, Problem], Config]) -> None:
+    """Adds to the file. The lock, which any user may take, keeps other ranks' entries."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f"{path.name}.lock"), mode=0o666):
+            entries = _read(path) | {key: str(config) for key, config in winners.items()}
+            gpus: dict[str, list[dict[str, Any]]] = {}
+            for (gpu, problem), config in sorted(entries.items()):
+                gpus.setdefault(gpu, []).append(_encode(problem, config))
+            _replace(path, json.dumps({"version": VERSION, "gpus": gpus}, indent=1) + "\n")
+    except OSError as error:
+        raise type(error)(
+            f"torchlass: new winners cannot be saved in the tuning file {path} ({error}); give "
+            "tune a path in a folder that you may write to"
+        ) from error

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <tuple>
 
+#include "context.h"
 #include "runtime.h"
 #include "torchlass/core/status.h"
 
@@ -48,7 +49,7 @@ int resident_clusters(std::string_view kernel, int device, int cluster_size) {
   const std::lock_guard lock(mutex);
   int& resident = prepared[{&found, device, cluster_size}];
   if (resident == 0) {
-    check_cuda(cudaSetDevice(device), "selecting the device");
+    const WholeDevice whole_device(device);
     resident = found.prepare(cluster_size);
   }
   return resident;

@@ -1,17 +1,14 @@
+#include "context.h"
 #include "runtime.h"
 #include "tile_counters.h"
 #include "torchlass/epilogue/functors.h"
+#include "torchlass/gemm/activation_gradient.h"
 #include "torchlass/gemm/aligner.h"
 #include "torchlass/gemm/repacker.h"
 #include "torchlass/gemm/slice_reducer.h"
 
 namespace torchlass::runtime {
 namespace {
-
-// A thread that has not used CUDA yet, such as autograd's, has no context for driver calls.
-void bind_context(Stream stream) {
-  check_cuda(cudaSetDevice(stream.device), "selecting the device");
-}
 
 bool has_dependent_launch(Stream stream) {
   int major = 0;
@@ -61,7 +58,7 @@ size_t workspace_bytes(const Plan& plan, const gemm::Arguments& args) {
 
 void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* workspace,
          Stream stream) {
-  bind_context(stream);
+  bind_context(stream.device);
   gemm::Schedule schedule = plan.schedule;
   schedule.start_early = has_dependent_launch(stream);
   if (plan.dynamic_tiles) schedule.tile_counter = tile_counter(stream);
@@ -94,15 +91,29 @@ int64_t repacked_row_bytes(int depth, bool in_pieces) {
 }
 
 void repack(const TensorView<const void>& from, void* to, bool in_pieces, Stream stream) {
-  bind_context(stream);
+  bind_context(stream.device);
   const int64_t row = repacked_row_bytes(from.extent.col, in_pieces);
   gemm::launch_repacker(from.as<const float>(),
                         {static_cast<char*>(to), {from.extent.row * row, row, 1}}, in_pieces,
                         stream.handle);
 }
 
+void activation_gradient(DType dtype, const void* gradient, const void* pre, void* result,
+                         int64_t count, epilogue::Activation activation, Stream stream) {
+  bind_context(stream.device);
+  const auto launch = [&]<class Element>(Element) {
+    gemm::launch_activation_gradient(static_cast<const Element*>(gradient),
+                                     static_cast<const Element*>(pre),
+                                     static_cast<Element*>(result), count, activation,
+                                     has_dependent_launch(stream), stream.handle);
+  };
+  dtype == DType::kFloat16    ? launch(float16{})
+  : dtype == DType::kBFloat16 ? launch(bfloat16{})
+                              : launch(float32{});
+}
+
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream) {
-  bind_context(stream);
+  bind_context(stream.device);
   gemm::launch_aligner(from.as<const uint16_t>(), to.as<uint16_t>(), has_dependent_launch(stream),
                        stream.handle);
 }

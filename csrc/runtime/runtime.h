@@ -46,6 +46,10 @@ void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* works
 int64_t repacked_row_bytes(int depth, bool in_pieces);
 void repack(const TensorView<const void>& from, void* to, bool in_pieces, Stream stream);
 
+// All three arrays are contiguous.
+void activation_gradient(DType dtype, const void* gradient, const void* pre, void* result,
+                         int64_t count, epilogue::Activation activation, Stream stream);
+
 // Copies 16-bit elements. The rows of `to` are aligned, and have room for whole 16-byte chunks.
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream);
 

@@ -12,7 +12,7 @@ namespace {
 
 // The positions of the node's tensor arguments, and of what forward tells backward.
 enum Input { kX, kWeight, kBias, kResidual };
-enum Option { kTraits, kDType, kActivationName, kConfig, kWeightIsTransposed, kResidualSizes };
+enum Option { kTraits, kDType, kActivationName, kConfig, kWeightIsTransposed };
 
 struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
   static constexpr bool is_traceable = true;
@@ -30,8 +30,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
                             kept_if(gemm.outputs > 1, outputs.back())});
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(
         {InputTraits{x, weight, bias, residual}.stored(), x.scalar_type(),
-         std::string(gemm.activation), std::string(gemm.config), is_transposed(weight),
-         sizes_of(residual)});
+         std::string(gemm.activation), std::string(gemm.config), is_transposed(weight)});
     return outputs;
   }
 
@@ -45,8 +44,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
     const UntrackedViews untracked;
     variable_list result(6);
     if (grad.defined() && traits.needs_grad(ctx, kResidual))
-      result[kResidual] =
-          addend_gradient(grad, options[kResidualSizes], traits.wants_float(kResidual));
+      result[kResidual] = addend_gradient(grad, traits.wants_float(kResidual));
     if (!kept.defined()) return result;
 
     at::Tensor pre_grad = grads[1];
@@ -118,7 +116,7 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
   FusedGemm gemm{.family = custom ? activation : kActivation.name,
                  .operands = {input, weight},
                  .row_vectors = {vector},
-                 .column_vectors = column_vectors,
+                 .column_vectors = {column_vectors.begin(), column_vectors.end()},
                  .sources = {source},
                  .activation = custom ? "" : activation,
                  .scalars = scalars,

@@ -4,11 +4,12 @@
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
-#include <ATen/ops/silu_backward.h>
 #include <ATen/ops/threshold_backward.h>
 
 #include <algorithm>
 #include <array>
+
+#include "primitives.h"
 
 namespace torchlass::binding {
 namespace {
@@ -20,11 +21,30 @@ constexpr std::array<std::string_view, 6> kNames{"relu",      "relu2",      "gel
                                                  "gelu_tanh", "quick_gelu", "silu"};
 constexpr double kQuickGeluScale = 1.702;
 
+// Beyond this every smooth activation's slope is 0 or 1, and torch's formulas may overflow.
+constexpr double kSaturated = 100;
+
 // torch's own kernel for this has no derivative.
-at::Tensor through_silu(const at::Tensor& grad, const at::Tensor& x) {
-  if (!at::GradMode::is_enabled()) return at::silu_backward(grad, x);
-  const at::Tensor wide = x.to(at::kFloat);
-  return grad.mul(wide.sigmoid().mul(wide.mul(wide.neg().sigmoid()).add(1))).to(grad.scalar_type());
+at::Tensor silu_slope(const at::Tensor& x) {
+  return x.sigmoid().mul(x.mul(x.neg().sigmoid()).add(1));
+}
+
+at::Tensor backward_in_float(Activation activation, const at::Tensor& grad, const at::Tensor& x) {
+  const auto bounded = [&] { return x.clamp(-kSaturated, kSaturated); };
+  switch (activation) {
+    case Activation::kRelu:
+      return at::threshold_backward(grad, x, 0);
+    case Activation::kRelu2:
+      return at::threshold_backward(grad.mul(x).mul(2), x, 0);
+    case Activation::kGelu:
+      return at::gelu_backward(grad, bounded());
+    case Activation::kGeluTanh:
+      return at::gelu_backward(grad, bounded(), "tanh");
+    case Activation::kQuickGelu:
+      return grad.mul(silu_slope(bounded().mul(kQuickGeluScale)));
+    default:
+      return grad.mul(silu_slope(bounded()));
+  }
 }
 
 }  // namespace
@@ -54,20 +74,9 @@ at::Tensor activate(std::string_view name, const at::Tensor& x) {
 }
 
 at::Tensor activation_backward(std::string_view name, const at::Tensor& grad, const at::Tensor& x) {
-  switch (parse_activation(name)) {
-    case Activation::kRelu:
-      return at::threshold_backward(grad, x, 0);
-    case Activation::kRelu2:
-      return at::threshold_backward(grad.mul(x.mul(2)), x, 0);
-    case Activation::kGelu:
-      return at::gelu_backward(grad, x);
-    case Activation::kGeluTanh:
-      return at::gelu_backward(grad, x, "tanh");
-    case Activation::kQuickGelu:
-      return through_silu(grad, x.mul(kQuickGeluScale));
-    default:
-      return through_silu(grad, x);
-  }
+  if (!at::GradMode::is_enabled()) return ops::activation_gradient(grad, x, name);
+  return backward_in_float(parse_activation(name), grad.to(at::kFloat), x.to(at::kFloat))
+      .to(grad.scalar_type());
 }
 
 }  // namespace torchlass::binding

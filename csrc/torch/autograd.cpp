@@ -9,17 +9,7 @@ namespace {
 
 // The positions of the node's tensor arguments, and of what forward tells backward.
 enum Input { kA, kB, kBias, kSource };
-enum Option {
-  kTraits,
-  kDType,
-  kAlpha,
-  kBeta,
-  kConfig,
-  kIsBatched,
-  kBIsKByN,
-  kWeightIsTransposed,
-  kSourceSizes
-};
+enum Option { kTraits, kDType, kAlpha, kBeta, kConfig, kIsBatched, kBIsKByN, kWeightIsTransposed };
 
 struct Gemm : torch::autograd::Function<Gemm> {
   static constexpr bool is_traceable = true;
@@ -30,10 +20,9 @@ struct Gemm : torch::autograd::Function<Gemm> {
                             bool config_required, bool b_is_k_by_n) {
     // Each operand is needed only for the other's gradient.
     ctx->save_for_backward({kept_if(b.requires_grad(), a), kept_if(a.requires_grad(), b)});
-    ctx->saved_data["options"] =
-        c10::ivalue::Tuple::create({InputTraits{a, b, bias, source}.stored(), a.scalar_type(),
-                                    alpha, beta, std::string(config), b.dim() == 3, b_is_k_by_n,
-                                    is_transposed(b) != b_is_k_by_n, sizes_of(source)});
+    ctx->saved_data["options"] = c10::ivalue::Tuple::create(
+        {InputTraits{a, b, bias, source}.stored(), a.scalar_type(), alpha, beta,
+         std::string(config), b.dim() == 3, b_is_k_by_n, is_transposed(b) != b_is_k_by_n});
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return ops::gemm(a, b, bias, source, alpha, beta, float_output, config, config_required,
                      b_is_k_by_n);
@@ -66,8 +55,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
     variable_list result{da, as_weight(db), dbias};
     result.resize(10);
     if (traits.needs_grad(ctx, kSource)) {
-      result[kSource] =
-          addend_gradient(grads[0], options[kSourceSizes], traits.wants_float(kSource));
+      result[kSource] = addend_gradient(grads[0], traits.wants_float(kSource));
       if (beta != 1) result[kSource] = result[kSource].mul(beta);
     }
     return result;
@@ -92,6 +80,14 @@ void gemm_into_autograd(const at::Tensor& out, const at::Tensor& a, const at::Te
   TORCH_CHECK(!any_requires_grad(out, a, b, bias, source),
               "torchlass: functions with out=... arguments don't support automatic "
               "differentiation, but one of the arguments requires grad");
+  const at::AutoDispatchBelowAutograd below_autograd;
+  ops::gemm_into(out, a, b, bias, source, alpha, beta, config);
+}
+
+// Inference mode skips autograd's kernel, but not this one.
+void gemm_into_bumping_version(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                               const OptionalTensor& bias, const OptionalTensor& source,
+                               double alpha, double beta, std::string_view config) {
   torch::autograd::impl::bump_version(out);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   ops::gemm_into(out, a, b, bias, source, alpha, beta, config);
@@ -108,7 +104,11 @@ struct Align : torch::autograd::Function<Align> {
   static variable_list backward(AutogradContext*, const variable_list& grads) { return grads; }
 };
 
-at::Tensor align_autograd(const at::Tensor& tensor) { return Align::apply(tensor); }
+at::Tensor align_autograd(const at::Tensor& tensor) {
+  if (any_requires_grad(tensor)) return Align::apply(tensor);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return ops::align(tensor);
+}
 
 }  // namespace
 
@@ -116,9 +116,14 @@ TORCH_LIBRARY_IMPL(torchlass, Autograd, library) {
   library.impl("gemm", TORCH_FN(gemm_autograd));
   library.impl("gemm_into", TORCH_FN(gemm_into_autograd));
   library.impl("align", TORCH_FN(align_autograd));
-  // These two run only inside other nodes.
+  // These run only inside other nodes.
+  library.impl("activation_gradient", torch::autograd::autogradNotImplementedFallback());
   library.impl("gemm_with_sums", torch::autograd::autogradNotImplementedFallback());
   library.impl("gemm_fused", torch::autograd::autogradNotImplementedFallback());
+}
+
+TORCH_LIBRARY_IMPL(torchlass, ADInplaceOrView, library) {
+  library.impl("gemm_into", TORCH_FN(gemm_into_bumping_version));
 }
 
 }  // namespace torchlass::binding

@@ -41,6 +41,7 @@ struct GemmCall {
   at::Tensor a, b, second_a, second_b;
   Array<at::Tensor, epilogue::kMaxTensors> outputs, sources, row_vectors;
   Array<at::Tensor, epilogue::kMaxColumnVectors> column_vectors;
+  std::string_view activation;
   epilogue::Scalars scalars;
   at::Tensor sums;
   bool sums_of_b = false;
@@ -63,6 +64,12 @@ inline int64_t aligned_stride(int64_t cols) { return round_up<int64_t>(cols, col
 
 void run_on_cpu(const GemmCall& call);
 void run_on_cuda(const GemmCall& call);
+
+// All three tensors are contiguous.
+void activation_gradient_on_cpu(const at::Tensor& grad, const at::Tensor& pre,
+                                const at::Tensor& result, epilogue::Activation activation);
+void activation_gradient_on_cuda(const at::Tensor& grad, const at::Tensor& pre,
+                                 const at::Tensor& result, epilogue::Activation activation);
 
 // Copies a matrix, or a batch of them, to one whose rows are aligned.
 void align_on_cuda(const at::Tensor& from, const at::Tensor& to);

@@ -1,7 +1,5 @@
 #include "gradients.h"
 
-#include <ATen/ExpandUtils.h>
-
 #include "gemm_call.h"
 
 namespace torchlass::binding {
@@ -98,10 +96,6 @@ LinearBackward::Gradients LinearBackward::run() const {
         as_matrix(grad).sum(0, false, for_bias.as_float ? at::kFloat : grad.scalar_type());
   }
   return result;
-}
-
-at::Tensor addend_gradient(const at::Tensor& grad, const c10::IValue& sizes, bool as_float) {
-  return at::sum_to(as_float ? grad.to(at::kFloat) : grad, sizes.toSymIntVector());
 }
 
 }  // namespace torchlass::binding

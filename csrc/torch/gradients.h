@@ -110,11 +110,15 @@ inline LinearBackward::Wanted wanted(AutogradContext* ctx, InputTraits traits, i
   return {traits.needs_grad(ctx, input), traits.wants_float(input)};
 }
 
-// The gradient of a tensor that was broadcast and added to the output.
-at::Tensor addend_gradient(const at::Tensor& grad, const c10::IValue& sizes, bool as_float);
+// The gradient of a tensor that was added to the output. If it was broadcast, autograd sums this.
+inline at::Tensor addend_gradient(const at::Tensor& grad, bool as_float) {
+  return as_float ? grad.to(at::kFloat) : grad;
+}
 
-inline c10::IValue sizes_of(const OptionalTensor& tensor) {
-  return is_given(tensor) ? c10::IValue(tensor->sym_sizes()) : c10::IValue();
+// Whether backward runs under a vmap, which cannot loop over an operator that takes tensor lists.
+inline bool is_batched(const at::Tensor& grad) {
+  return grad.key_set().has_any(
+      c10::DispatchKeySet({c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched}));
 }
 
 }  // namespace torchlass::binding

@@ -68,7 +68,8 @@ variable_list fused_hidden_backward(const at::Tensor& dy, const at::Tensor& down
   return gemm.run();
 }
 
-// The same in differentiable steps, for double backward. `dy` is undefined in its second pass.
+// The same in differentiable steps, for vmap and for double backward. `dy` is undefined in the
+// latter's second pass.
 variable_list unfused_hidden_backward(const at::Tensor& dy, const at::Tensor& down,
                                       const variable_list& pre, const FirstLayer& layer) {
   if (!dy.defined()) return variable_list(pre.size() + 1);
@@ -103,7 +104,6 @@ enum Option {
   kReachesFirstLayer,
   kUpIsTransposed,
   kDownIsTransposed,
-  kResidualSizes,
   kConfig
 };
 
@@ -120,7 +120,7 @@ class MlpBackward {
         layer_(first_layer(saved_, options_[kIsGated].toBool(),
                            options_[kActivationName].toStringView(),
                            options_[kConfig].toStringView())),
-        differentiable_(at::GradMode::is_enabled() || !grads[0].defined()),
+        differentiable_(at::GradMode::is_enabled() || !grads[0].defined() || is_batched(grads[0])),
         result_(kTensorInputs + 3) {}
 
   variable_list run() {
@@ -173,8 +173,7 @@ class MlpBackward {
                           .run();
     result_[kDown] = down.weight, result_[kDownBias] = down.bias;
     if (needs_grad(kResidual)) {
-      result_[kResidual] =
-          addend_gradient(grad, options_[kResidualSizes], traits_.wants_float(kResidual));
+      result_[kResidual] = addend_gradient(grad, traits_.wants_float(kResidual));
     }
   }
 
@@ -254,8 +253,7 @@ struct Mlp : torch::autograd::Function<Mlp> {
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(
         {InputTraits{x, up, gate, down, up_bias, gate_bias, down_bias, residual}.stored(),
          x.scalar_type(), std::string(layer.activation), layer.gated(), recompute,
-         reaches_first_layer, is_transposed(up), is_transposed(down), sizes_of(residual),
-         std::string(layer.config)});
+         reaches_first_layer, is_transposed(up), is_transposed(down), std::string(layer.config)});
     return outputs;
   }
 

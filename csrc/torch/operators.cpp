@@ -4,6 +4,8 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <torch/library.h>
 
+#include <algorithm>
+
 #include "checks.h"
 
 namespace torchlass::binding {
@@ -35,6 +37,36 @@ at::Tensor addmm_weight(const at::Tensor& mat1, const at::Tensor& mat2) {
               " and ", mat2.sym_sizes());
   check_operands(mat1, "mat2", mat2, 0);
   return mat2.t();
+}
+
+bool is_one_trained_matrix(const at::Tensor& tensor) {
+  const auto batch = tensor.sym_sizes().slice(0, std::max<int64_t>(tensor.dim() - 2, 0));
+  return at::GradMode::is_enabled() && tensor.requires_grad() &&
+         std::ranges::all_of(
+             batch, [](const c10::SymInt& size) { return TORCH_GUARD_OR_FALSE(size.sym_eq(1)); });
+}
+
+// A broadcast matrix would get a rounded gradient for each batch. Here the other operand's batches
+// are rows of one product, so its gradient is one sum. A config was meant for the batched form.
+at::Tensor folded_matmul(const at::Tensor& input, const at::Tensor& other, bool float_output,
+                         std::string_view config) {
+  const auto as_matrix = [](const at::Tensor& tensor) {
+    if (tensor.dim() == 1) return tensor.unsqueeze(0);
+    return tensor.dim() == 2 ? tensor : tensor.flatten(0, -2);
+  };
+  const bool of_other = input.dim() > 1 && is_one_trained_matrix(other);
+  at::Tensor product = PlainGemm{.a = of_other ? input : other.mT(),
+                                 .b = as_matrix(of_other ? other : input),
+                                 .b_is_k_by_n = of_other,
+                                 .float_output = float_output,
+                                 .config = config,
+                                 .config_required = false}
+                           .run();
+  c10::SymDimVector sizes(std::max(input.dim(), other.dim()) - product.dim(), 1);
+  if (!of_other) product = product.mT().clone(at::MemoryFormat::Contiguous);
+  sizes.append(product.sym_sizes().begin(), product.sym_sizes().end());
+  if (input.dim() == 1) sizes.erase(sizes.end() - 2);
+  return at::_unsafe_view_symint(product, sizes);
 }
 
 void prepare_out(const at::Tensor& out, const at::Tensor& input, bool float_output,
@@ -105,12 +137,17 @@ MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other)
 at::Tensor matmul(const at::Tensor& input, const at::Tensor& other, OptionalDType out_dtype,
                   std::string_view config) {
   const bool float_output = wants_float(input, out_dtype);
-  if (other.dim() == 2) {
-    check_operands(input, "other", other, 0);
+  check_operands(input, "other", other, other.dim() > 1 ? -2 : -1);
+  // Where the operands go in as they are, no view comes between one and its float32 gradient.
+  if (other.dim() == 2 || (other.dim() == 3 && input.dim() == 3 &&
+                           TORCH_GUARD_OR_FALSE(input.sym_size(0).sym_eq(other.sym_size(0))))) {
     return PlainGemm{
         .a = input, .b = other, .b_is_k_by_n = true, .float_output = float_output, .config = config}
         .run();
   }
+  if (other.dim() > 2 &&
+      (is_one_trained_matrix(input) || (input.dim() > 1 && is_one_trained_matrix(other))))
+    return folded_matmul(input, other, float_output, config);
   const auto [a, b, sizes] = matmul_operands(input, other);
   const at::Tensor product =
       PlainGemm{.a = a, .b = b, .float_output = float_output, .config = config}.run();

@@ -1,8 +1,10 @@
 #include "plan_cache.h"
 
 #include <ATen/Context.h>
+#include <c10/util/env.h>
 #include <c10/util/hash.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
@@ -25,17 +27,29 @@ std::shared_ptr<const ChosenPlan> cached(const Key& key) {
   return found == plans.end() ? nullptr : found->second;
 }
 
+// cuBLAS reads this variable, so torch's own setting does not show it.
+bool environment_forbids_tf32() {
+  static const bool forbids = c10::utils::get_env("NVIDIA_TF32_OVERRIDE") == "0";
+  return forbids;
+}
+
+template <class Refs>
+int count_given(const Refs& refs) {
+  return std::ranges::count_if(refs.items, [](const auto& ref) { return bool(ref); });
+}
+
+}  // namespace
+
 // Like torch, each GEMM follows the precision that is set when it runs.
 runtime::DType kernel_dtype(const at::Tensor& operand) {
   if (operand.scalar_type() == at::kHalf) return runtime::DType::kFloat16;
   if (operand.scalar_type() == at::kBFloat16) return runtime::DType::kBFloat16;
   const auto precision =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  return precision == at::Float32Precision::TF32 ? runtime::DType::kTFloat32
-                                                 : runtime::DType::kFloat32;
+  return precision == at::Float32Precision::TF32 && !environment_forbids_tf32()
+             ? runtime::DType::kTFloat32
+             : runtime::DType::kFloat32;
 }
-
-}  // namespace
 
 Problem describe(const GemmCall& call, const gemm::Arguments& args) {
   const epilogue::Arguments& io = args.epilogue;
@@ -51,7 +65,12 @@ Problem describe(const GemmCall& call, const gemm::Arguments& args) {
           is_aligned(args.b, bytes) && is_aligned(args.second_b, bytes),
           bytes == 4 || (io.extent.col % 8 == 0 && io.outputs[0].rows_aligned_to(8, 2)),
           io.float_output,
-          std::string(call.family.name)};
+          std::string(call.family.name),
+          io.batches > 1 && args.a.view.ref.stride.batch == 0,
+          io.batches > 1 && args.b.view.ref.stride.batch == 0,
+          std::string(call.activation),
+          count_given(io.sources),
+          count_given(io.outputs)};
 }
 
 void set_python_hooks(PythonHooks hooks) { python = hooks; }

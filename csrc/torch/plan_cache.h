@@ -10,10 +10,11 @@
 
 namespace torchlass::binding {
 
-// The fields of Python's Problem, in order: dtype, batch, m, n, k, whether a and b are K-major,
-// whether a, b and the output are aligned, whether the output is float32, and the family.
-using Problem =
-    std::tuple<int, int, int, int, int, bool, bool, bool, bool, bool, bool, std::string>;
+// The fields of Python's Problem, in order.
+using Problem = std::tuple<int, int, int, int, int, bool, bool, bool, bool, bool, bool, std::string,
+                           bool, bool, std::string, int, int>;
+
+runtime::DType kernel_dtype(const at::Tensor& operand);
 
 Problem describe(const GemmCall& call, const gemm::Arguments& args);
 

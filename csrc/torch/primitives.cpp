@@ -18,10 +18,15 @@ void check_sixteen_bits(const at::Tensor& tensor) {
               "torchlass: this operator takes float16 and bfloat16, got ", tensor.scalar_type());
 }
 
+void check_kernel_dtype(const at::Tensor& tensor) {
+  TORCH_CHECK(is_sixteen_bits(tensor.scalar_type()) || tensor.scalar_type() == at::kFloat,
+              "torchlass: the kernels take float16, bfloat16 and float32, got ",
+              tensor.scalar_type());
+}
+
 void check(const GemmCall& call) {
   const at::Tensor &a = call.a, &b = call.b, &out = call.outputs[0];
-  TORCH_CHECK(is_sixteen_bits(a.scalar_type()) || a.scalar_type() == at::kFloat,
-              "torchlass: the kernels take float16, bfloat16 and float32, got ", a.scalar_type());
+  check_kernel_dtype(a);
   for (const auto& [second, first] : {std::tie(call.second_a, a), std::tie(call.second_b, b)}) {
     if (!second.defined()) continue;
     check_like_input("a second operand", second, a);
@@ -63,6 +68,14 @@ GemmCall linear_combination(at::Tensor out, const at::Tensor& a, const at::Tenso
           .row_vectors = {or_undefined(bias)},
           .scalars = {.alpha = float(alpha), .beta = adds_source ? float(beta) : 0},
           .config = config};
+}
+
+// As in BLAS, alpha = 0 leaves the operands unread, so their infinities give no NaN.
+GemmCall without_idle_product(GemmCall call) {
+  if (call.scalars.alpha != 0 || call.a.is_meta()) return call;
+  call.a = call.a.narrow(-1, 0, 0), call.b = call.b.narrow(-1, 0, 0);
+  call.config.required = false;
+  return call;
 }
 
 at::TensorOptions options_of(const at::Tensor& a, bool is_float) {
@@ -125,7 +138,8 @@ at::Tensor gemm_kernel(const at::Tensor& a, const at::Tensor& b, const OptionalT
     return gemm_kernel(a, b.mT(), bias, source, alpha, beta, float_output, config, config_required,
                        false);
   at::Tensor out = at::empty_symint(product_sizes(a, b), options_of(a, float_output));
-  execute(linear_combination(out, a, b, bias, source, alpha, beta, {config, config_required}));
+  execute(without_idle_product(
+      linear_combination(out, a, b, bias, source, alpha, beta, {config, config_required})));
   return out;
 }
 
@@ -147,7 +161,7 @@ void gemm_into_kernel(const at::Tensor& out, const at::Tensor& a, const at::Tens
   const bool source_is_safe = !shares_storage(out, source) || out.is_set_to(*source);
   if (plain_rows && source_is_safe && !shares_storage(out, a) && !shares_storage(out, b) &&
       !shares_storage(out, bias)) {
-    execute(call);
+    execute(without_idle_product(call));
   } else {
     out.copy_(gemm_kernel(a, b, bias, source, alpha, beta, float_output, config, true, false));
   }
@@ -176,12 +190,12 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
 
 std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
                                           const c10::List<OptionalTensor>& row_vectors,
-                                          at::TensorList column_vectors,
+                                          const c10::List<OptionalTensor>& column_vectors,
                                           const c10::List<OptionalTensor>& sources,
                                           std::string_view activation, at::ArrayRef<double> scalars,
                                           int64_t outputs, bool float_output, bool pad_rows,
                                           std::string_view config) {
-  GemmCall call{.family = find_family(family), .config = {config}};
+  GemmCall call{.family = find_family(family), .activation = activation, .config = {config}};
   TORCH_CHECK(std::ssize(operands) == call.family.operands && outputs >= 1 &&
                   outputs <= call.family.outputs,
               "torchlass: ", family, " takes ", call.family.operands, " operands, and has 1 to ",
@@ -216,6 +230,20 @@ at::Tensor align_kernel(const at::Tensor& tensor) {
   return copy;
 }
 
+at::Tensor activation_gradient_kernel(const at::Tensor& grad, const at::Tensor& pre,
+                                      std::string_view activation) {
+  check_kernel_dtype(pre);
+  check_like_input("the gradient", grad, pre);
+  TORCH_CHECK(grad.sym_sizes() == pre.sym_sizes(), "torchlass: the gradient must have shape ",
+              pre.sym_sizes(), ", but has ", grad.sym_sizes());
+  const epilogue::Activation parsed = parse_activation(activation);
+  at::Tensor result = at::empty_symint(pre.sym_sizes(), pre.options());
+  if (pre.is_meta() || pre.numel() == 0) return result;
+  (pre.is_cuda() ? activation_gradient_on_cuda : activation_gradient_on_cpu)(
+      grad.contiguous(), pre.contiguous(), result, parsed);
+  return result;
+}
+
 namespace {
 
 void register_kernels(torch::Library& library) {
@@ -224,6 +252,7 @@ void register_kernels(torch::Library& library) {
   library.impl("gemm_with_sums", TORCH_FN(gemm_with_sums_kernel));
   library.impl("gemm_fused", TORCH_FN(gemm_fused_kernel));
   library.impl("align", TORCH_FN(align_kernel));
+  library.impl("activation_gradient", TORCH_FN(activation_gradient_kernel));
 }
 
 }  // namespace
@@ -243,11 +272,12 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
       "bool float_output, bool float_sums, str config) -> (Tensor, Tensor)",
       tags);
   library.def(
-      "gemm_fused(str family, Tensor[] operands, Tensor?[] row_vectors, Tensor[] column_vectors, "
+      "gemm_fused(str family, Tensor[] operands, Tensor?[] row_vectors, Tensor?[] column_vectors, "
       "Tensor?[] sources, str activation, float[] scalars, int outputs, bool float_output, "
       "bool pad_rows, str config) -> Tensor[]",
       tags);
   library.def("align(Tensor tensor) -> Tensor", tags);
+  library.def("activation_gradient(Tensor grad, Tensor pre, str activation) -> Tensor", tags);
 }
 
 TORCH_LIBRARY_IMPL(torchlass, CPU, library) { register_kernels(library); }

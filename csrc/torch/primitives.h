@@ -58,7 +58,7 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
 // functor's first `outputs` outputs, with aligned rows if `pad_rows`. Not differentiable.
 std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
                                           const c10::List<OptionalTensor>& row_vectors,
-                                          at::TensorList column_vectors,
+                                          const c10::List<OptionalTensor>& column_vectors,
                                           const c10::List<OptionalTensor>& sources,
                                           std::string_view activation, at::ArrayRef<double> scalars,
                                           int64_t outputs, bool float_output, bool pad_rows,
@@ -67,7 +67,13 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorLis
 // A copy of a matrix, or of a batch of them, whose rows are padded to start on 16 bytes.
 at::Tensor align_kernel(const at::Tensor& tensor);
 
+// `grad` carried back through the activation of `pre`. Not differentiable.
+at::Tensor activation_gradient_kernel(const at::Tensor& grad, const at::Tensor& pre,
+                                      std::string_view activation);
+
 namespace ops {
+inline constexpr Operator<activation_gradient_kernel> activation_gradient{
+    "torchlass::activation_gradient"};
 inline constexpr Operator<gemm_kernel> gemm{"torchlass::gemm"};
 inline constexpr Operator<gemm_into_kernel> gemm_into{"torchlass::gemm_into"};
 inline constexpr Operator<align_kernel> align{"torchlass::align"};
@@ -95,9 +101,7 @@ struct PlainGemm {
 struct FusedGemm {
   std::string_view family;
   std::vector<at::Tensor> operands;
-  std::vector<OptionalTensor> row_vectors;
-  at::TensorList column_vectors;
-  std::vector<OptionalTensor> sources;
+  std::vector<OptionalTensor> row_vectors, column_vectors, sources;
   std::string_view activation;
   at::ArrayRef<double> scalars;
   int64_t outputs = 1;
@@ -105,8 +109,13 @@ struct FusedGemm {
   std::string_view config;
 
   std::vector<at::Tensor> run() const {
-    using List = c10::List<OptionalTensor>;
-    return ops::gemm_fused(family, operands, List(row_vectors), column_vectors, List(sources),
+    // AOTInductor would pass None for an empty list.
+    const auto list = [](const std::vector<OptionalTensor>& tensors) {
+      c10::List<OptionalTensor> found(tensors);
+      if (found.empty()) found.push_back(std::nullopt);
+      return found;
+    };
+    return ops::gemm_fused(family, operands, list(row_vectors), list(column_vectors), list(sources),
                            activation, scalars, outputs, float_output, pad_rows, config);
   }
 };

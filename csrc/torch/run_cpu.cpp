@@ -30,4 +30,15 @@ void run_on_cpu(const GemmCall& call) {
   run_reference<epilogue::LinearCombination>(call);
 }
 
+void activation_gradient_on_cpu(const at::Tensor& grad, const at::Tensor& pre,
+                                const at::Tensor& result, epilogue::Activation activation) {
+  const at::Tensor wide = grad.to(at::kFloat, false, true), wide_pre = pre.to(at::kFloat);
+  float* values = wide.mutable_data_ptr<float>();
+  epilogue::with_activation(activation, [&](auto function) {
+    for (int64_t i = 0; i < wide.numel(); ++i)
+      values[i] = function(wide_pre.const_data_ptr<float>()[i], values[i]).gradient;
+  });
+  result.copy_(wide);
+}
+
 }  // namespace torchlass::binding

@@ -70,6 +70,14 @@ void run_on_cuda(const GemmCall& call) {
   runtime::run(chosen->plan, runtime::DType{std::get<0>(problem)}, args, workspace.get(), stream);
 }
 
+void activation_gradient_on_cuda(const at::Tensor& grad, const at::Tensor& pre,
+                                 const at::Tensor& result, epilogue::Activation activation) {
+  const c10::cuda::CUDAGuard guard(pre.device());
+  runtime::activation_gradient(kernel_dtype(pre), grad.const_data_ptr(), pre.const_data_ptr(),
+                               result.mutable_data_ptr(), pre.numel(), activation,
+                               current_stream(pre));
+}
+
 void align_on_cuda(const at::Tensor& from, const at::Tensor& to) {
   const c10::cuda::CUDAGuard guard(from.device());
   runtime::align(matrix_view(from), {to.mutable_data_ptr(), matrix_view(to).ref.stride},

@@ -1,4 +1,5 @@
-// The six activations, as four formulas. NaNs and infinities come out as in torch.
+// The six activations, as four formulas. NaNs and infinities come out as in torch, and no
+// step overflows for a finite argument unless the result does.
 #pragma once
 
 #include <cmath>
@@ -23,7 +24,7 @@ struct Rectifier {
   TORCHLASS_HOST_DEVICE Activated operator()(float x, float gradient = 0) const {
     const float positive = x < 0 ? 0 : x;
     return {squared ? positive * positive : positive, x <= 0    ? 0
-                                                      : squared ? 2 * x * gradient
+                                                      : squared ? 2 * (x * gradient)
                                                                 : gradient};
   }
 };
@@ -46,8 +47,9 @@ struct CubicSigmoidGate {
     const float gate =
         arch::reciprocal(1 + arch::exp2(x * fmaf(-kLog2E * kCubic, square, -kLog2E * kLinear)));
     const float value = x * gate;
-    return {value,
-            gradient * fmaf(fmaf(-value, gate, value), fmaf(3 * kCubic, square, kLinear), gate)};
+    // Long before the limit the gate is 0 or 1, and an infinite slope would meet a zero.
+    const float inner_slope = fmaf(3 * kCubic, fminf(square, 1e4f), kLinear);
+    return {value, gradient * fmaf(fmaf(-value, gate, value), inner_slope, gate)};
   }
 };
 

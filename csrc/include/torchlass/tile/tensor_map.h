@@ -1,24 +1,14 @@
 #pragma once
 
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
+#include "torchlass/core/driver.h"
 #include "torchlass/core/numeric.h"
-#include "torchlass/core/status.h"
 #include "torchlass/core/tensor_ref.h"
 
 namespace torchlass::tile {
 
-// Found through the runtime, so that the library loads on a machine with no driver.
-inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static const auto encoder = [] {
-    void* entry = nullptr;
-    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000,
-                                                cudaEnableDefault),
-               "looking up cuTensorMapEncodeTiled");
-    require(entry != nullptr, "the driver is too old for TMA");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-  }();
+inline auto tensor_map_encoder() {
+  static const auto encoder =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   return encoder;
 }
 

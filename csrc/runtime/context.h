@@ -1,0 +1,33 @@
+// A caller's context, such as a green one, must stay current, and cudaSetDevice would evict it.
+#pragma once
+
+#include "torchlass/core/driver.h"
+
+namespace torchlass::runtime {
+
+inline CUcontext current_context() {
+  static const auto get = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  get(&context);
+  return context;
+}
+
+// A thread that has not used CUDA yet, such as autograd's, has no context for driver calls.
+inline void bind_context(int device) {
+  if (!current_context()) check_cuda(cudaSetDevice(device), "selecting the device");
+}
+
+// For questions whose answers are kept, and so must describe all of the device.
+class WholeDevice {
+ public:
+  explicit WholeDevice(int device) { check_cuda(cudaSetDevice(device), "selecting the device"); }
+  ~WholeDevice() {
+    if (callers_) set_(callers_);
+  }
+
+ private:
+  PFN_cuCtxSetCurrent_v4000 set_ = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent");
+  CUcontext callers_ = current_context();
+};
+
+}  // namespace torchlass::runtime
