@@ -21,7 +21,7 @@ stress: build
 
 # Ten property-based tests on the GPU, so 20,000 cases.
 fuzz: build
-	$(PYTHON) -m pytest tests/test_properties.py -m gpu --cases=2000 --numprocesses=10
+	$(PYTHON) -m pytest tests/kernels/test_properties.py -m gpu --cases=2000 --numprocesses=10
 
 sanitize: build
 	$(PYTHON) -m tests.tools.sanitize

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import torchlass
-from torchlass._timing import GraphStopwatch
+from torchlass._plan.timing import GraphStopwatch
 
 from .checking import check_product
 

@@ -5,7 +5,7 @@ import tempfile
 import time
 
 import torchlass
-from torchlass._timing import time_calls
+from torchlass._plan.timing import time_calls
 
 from .workloads import Workload
 

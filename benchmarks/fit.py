@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlass._candidates import all_configs, kernel_key
-from torchlass._cost_model import WEIGHTS_FILE, estimate, geometry, sizes
-from torchlass._cost_terms import features, physical_terms
-from torchlass._problem import Device, Problem
+from torchlass._plan.candidates import all_configs, kernel_key
+from torchlass._plan.cost_model import WEIGHTS_FILE, estimate, geometry, sizes
+from torchlass._plan.cost_terms import features, physical_terms
+from torchlass._spec.problem import Device, Problem
 
 ITERATIONS = 600
 # Pulls corrections back to where they start, one kernel's own more than the shared ones.

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchlass
-from torchlass._timing import ROTATION_BYTES, time_calls
+from torchlass._plan.timing import ROTATION_BYTES, time_calls
 
 from .workloads import Workload
 

@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 import torchlass
-from torchlass._timing import time_calls
+from torchlass._plan.timing import time_calls
 
 from .checking import check_product
 from .fused import time_fused

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from torchlass._contest import entrants, run_contest
-from torchlass._cost_model import ranked
-from torchlass._native import binding
-from torchlass._planner import describe_device
-from torchlass._problem import Device, Problem
-from torchlass._timing import GraphStopwatch
+from torchlass._plan.contest import entrants, run_contest
+from torchlass._plan.cost_model import ranked
+from torchlass._plan.planner import describe_device
+from torchlass._plan.timing import GraphStopwatch
+from torchlass._runtime.native import binding
+from torchlass._spec.problem import Device, Problem
 
 from .workloads import DTYPES, RANDOM_SUITES, Workload, random_workloads
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchlass._timing import ROTATION_BYTES
+from torchlass._plan.timing import ROTATION_BYTES
 
 DTYPES = {
     "bf16": torch.bfloat16,

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from converting import DEVICES, kernels_on
 
 import torchlass
-from torchlass import _native
+from support.converting import DEVICES, kernels_on
+from torchlass._runtime import native
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 ISOLATED_SECONDS = 180
@@ -60,8 +60,8 @@ def pytest_runtest_setup(item):
         return
     if not HAS_GPU:
         pytest.skip("needs a GPU of compute capability 8.0 or later")
-    if _native.unavailable_reason:
-        pytest.fail(f"there is a GPU but no kernels: {_native.unavailable_reason}")
+    if native.unavailable_reason:
+        pytest.fail(f"there is a GPU but no kernels: {native.unavailable_reason}")
 
 
 @pytest.fixture(autouse=True)
@@ -75,13 +75,13 @@ def seeded_and_strict(request):
 
 @pytest.fixture
 def built():
-    if _native.unavailable_reason:
-        pytest.skip(_native.unavailable_reason)
+    if native.unavailable_reason:
+        pytest.skip(native.unavailable_reason)
 
 
 @pytest.fixture
 def hopper():
-    if torch.cuda.get_device_capability() != (9, 0) or "90" not in _native.architectures:
+    if torch.cuda.get_device_capability() != (9, 0) or "90" not in native.architectures:
         pytest.skip("needs a Hopper GPU")
 
 

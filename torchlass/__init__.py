@@ -1,16 +1,17 @@
 """A linear layer for PyTorch on handwritten tensor-core kernels."""
 
-from . import _flops  # noqa: F401
-from ._config import Config
+from . import _moved  # noqa: F401
+from ._build.toolkit import get_include
 from ._convert import convert, revert
-from ._epilogue import Epilogue
-from ._flags import flags, set_flags
-from ._functional import addmm, configs, linear, matmul
-from ._mlp import gated_mlp, mlp
-from ._modules import Linear
-from ._record import record
-from ._toolkit import get_include
-from ._tuning import tune
+from ._nn.linear import Linear
+from ._ops.epilogue import Epilogue
+from ._ops.linear import addmm, configs, linear, matmul
+from ._ops.mlp import gated_mlp, mlp
+from ._plan.tuning import tune
+from ._runtime import flops as _flops  # noqa: F401
+from ._runtime.flags import flags, set_flags
+from ._runtime.record import record
+from ._spec.config import Config
 
 __all__ = [
     "Config",
@@ -32,4 +33,5 @@ __all__ = [
 ]
 
 # Pickles then name the public path, which outlives any move between private modules.
-Config.__module__ = Epilogue.__module__ = Linear.__module__ = convert.__module__ = __name__
+for _name in __all__:
+    globals()[_name].__module__ = __name__

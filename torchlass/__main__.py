@@ -4,9 +4,9 @@ import argparse
 
 import torch
 
-from ._diagnosis import describe_installation
-from ._menu import DTYPES
-from ._shape_benchmark import benchmark_layer
+from ._cli.bench import benchmark_layer
+from ._cli.info import describe_installation
+from ._spec.dtypes import DTYPES
 
 
 def size(text: str) -> int:

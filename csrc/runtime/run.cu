@@ -2,10 +2,11 @@
 #include "runtime.h"
 #include "tile_counters.h"
 #include "torchlass/epilogue/functors.h"
-#include "torchlass/gemm/activation_gradient.h"
-#include "torchlass/gemm/aligner.h"
-#include "torchlass/gemm/repacker.h"
-#include "torchlass/gemm/slice_reducer.h"
+#include "torchlass/pass/activation_gradient.h"
+#include "torchlass/pass/aligner.h"
+#include "torchlass/pass/part_reducer.h"
+#include "torchlass/pass/repacker.h"
+#include "torchlass/pass/slice_reducer.h"
 
 namespace torchlass::runtime {
 namespace {
@@ -15,6 +16,21 @@ bool has_dependent_launch(Stream stream) {
   check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, stream.device),
              "inspecting the device");
   return major >= 9;
+}
+
+// Calls `body` with a value of the tensors' element type.
+template <class Body>
+void with_element(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return body(float16{});
+    case DType::kBFloat16:
+      return body(bfloat16{});
+    case DType::kFloat32:
+    case DType::kTFloat32:
+      return body(float32{});
+  }
+  require(false, "no kernel has this dtype");
 }
 
 // fp32 results that the parts of a split K leave in the workspace, in rows padded to whole quads.
@@ -37,27 +53,43 @@ Partials sum_partials(const Plan& plan, const gemm::Arguments& args) {
   return {parts, 1, {1, args.epilogue.extent.transposed_if(args.sums.of_b).row}};
 }
 
+// An epilogue's reduction has one row of the workspace for each part.
+pass::PartReducerParams reduction_parts(const Launch& launch, int index) {
+  const epilogue::Arguments& io = launch.args.epilogue;
+  if (!io.reductions[index]) return {};
+  const bool of_columns = !launch.reductions[index].of_rows;
+  const Coord extent = io.extent.transposed_if(of_columns);
+  const int span = launch.plan.kernel->reduction_span.transposed_if(of_columns).col;
+  return {nullptr, io.reductions[index], ceil_div(extent.col, span), extent.row};
+}
+
+template <class In, class Out>
+using PlainOp = epilogue::Op<epilogue::LinearCombination,
+                             List<epilogue::RowVector<In>, epilogue::Source<Out>>, List<Out>>;
+
 void reduce(const float* partials, int parts, DType dtype, const epilogue::Arguments& args,
             Stream stream) {
-  const auto launcher = [&]<class Element>(Element) {
-    using OutputOp = epilogue::LinearCombination;
-    return args.float_output ? gemm::launch_slice_reducer<OutputOp, Element, float>
-                             : gemm::launch_slice_reducer<OutputOp, Element, Element>;
-  };
-  const auto launch = dtype == DType::kFloat16    ? launcher(float16{})
-                      : dtype == DType::kBFloat16 ? launcher(bfloat16{})
-                                                  : launcher(float32{});
-  launch(partials, parts, args, has_dependent_launch(stream), stream.handle);
+  with_element(dtype, [&]<class Element>(Element) {
+    const auto launch = args.float_output ? pass::launch_slice_reducer<PlainOp<Element, float>>
+                                          : pass::launch_slice_reducer<PlainOp<Element, Element>>;
+    launch(partials, parts, args, has_dependent_launch(stream), stream.handle);
+  });
 }
 
 }  // namespace
 
-size_t workspace_bytes(const Plan& plan, const gemm::Arguments& args) {
-  return sizeof(float) * (output_partials(plan, args).floats() + sum_partials(plan, args).floats());
+size_t workspace_bytes(const Launch& launch) {
+  size_t floats = output_partials(launch.plan, launch.args).floats() +
+                  sum_partials(launch.plan, launch.args).floats();
+  for (size_t i = 0; i < launch.reductions.size(); ++i) {
+    const auto reduction = reduction_parts(launch, i);
+    floats += size_t(reduction.parts) * reduction.length;
+  }
+  return sizeof(float) * floats;
 }
 
-void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* workspace,
-         Stream stream) {
+void run(const Launch& launch, void* workspace, Stream stream) {
+  const auto& [plan, dtype, args, reductions] = launch;
   bind_context(stream.device);
   gemm::Schedule schedule = plan.schedule;
   schedule.start_early = has_dependent_launch(stream);
@@ -75,8 +107,20 @@ void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* works
                                       {int64_t{extent.row} * extent.col, extent.col, 1}};
   }
   if (sums.parts > 1) first_pass.sums = {sum_slices, true, args.sums.of_b};
+  Array<pass::PartReducerParams, epilogue::kMaxReductions> parts{};
+  float* free = sum_slices + sums.floats();
+  for (size_t i = 0; i < reductions.size(); ++i) {
+    parts[i] = reduction_parts(launch, i);
+    if (parts[i].result) parts[i].partials = first_pass.epilogue.reductions[i] = free;
+    free += size_t(parts[i].parts) * parts[i].length;
+  }
   plan.kernel->launch(first_pass, schedule, plan.resident_clusters, stream.handle);
 
+  for (size_t i = 0; i < reductions.size(); ++i) {
+    const auto finish = reductions[i].is_max ? pass::launch_part_reducer<epilogue::Max>
+                                             : pass::launch_part_reducer<epilogue::Sum>;
+    if (parts[i].result) finish(parts[i], schedule.start_early, stream.handle);
+  }
   if (output.parts > 1) reduce(output_slices, output.parts, dtype, args.epilogue, stream);
   if (sums.parts > 1) {
     epilogue::Arguments total{.extent = sums.extent, .float_output = args.sums.is_float};
@@ -93,7 +137,7 @@ int64_t repacked_row_bytes(int depth, bool in_pieces) {
 void repack(const TensorView<const void>& from, void* to, bool in_pieces, Stream stream) {
   bind_context(stream.device);
   const int64_t row = repacked_row_bytes(from.extent.col, in_pieces);
-  gemm::launch_repacker(from.as<const float>(),
+  pass::launch_repacker(from.as<const float>(),
                         {static_cast<char*>(to), {from.extent.row * row, row, 1}}, in_pieces,
                         stream.handle);
 }
@@ -101,20 +145,17 @@ void repack(const TensorView<const void>& from, void* to, bool in_pieces, Stream
 void activation_gradient(DType dtype, const void* gradient, const void* pre, void* result,
                          int64_t count, epilogue::Activation activation, Stream stream) {
   bind_context(stream.device);
-  const auto launch = [&]<class Element>(Element) {
-    gemm::launch_activation_gradient(static_cast<const Element*>(gradient),
+  with_element(dtype, [&]<class Element>(Element) {
+    pass::launch_activation_gradient(static_cast<const Element*>(gradient),
                                      static_cast<const Element*>(pre),
                                      static_cast<Element*>(result), count, activation,
                                      has_dependent_launch(stream), stream.handle);
-  };
-  dtype == DType::kFloat16    ? launch(float16{})
-  : dtype == DType::kBFloat16 ? launch(bfloat16{})
-                              : launch(float32{});
+  });
 }
 
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream) {
   bind_context(stream.device);
-  gemm::launch_aligner(from.as<const uint16_t>(), to.as<uint16_t>(), has_dependent_launch(stream),
+  pass::launch_aligner(from.as<const uint16_t>(), to.as<uint16_t>(), has_dependent_launch(stream),
                        stream.handle);
 }
 

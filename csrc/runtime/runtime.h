@@ -1,16 +1,17 @@
 // The kernel library's interface. Nothing behind it depends on torch.
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "torchlass/gemm/arguments.h"
+#include "torchlass/launch/arguments.h"
 
 #pragma GCC visibility push(default)
 namespace torchlass::runtime {
 
-// In the order of the menu's DTYPES.
+// In the order of Python's DTYPES.
 enum class DType { kFloat16, kBFloat16, kFloat32, kTFloat32 };
 
 struct Stream {
@@ -37,10 +38,23 @@ int resident_clusters(std::string_view kernel, int device, int cluster_size);
 Plan make_plan(std::string_view kernel, int device, const gemm::Schedule& schedule,
                bool dynamic_tiles);
 
-size_t workspace_bytes(const Plan& plan, const gemm::Arguments& args);
+struct Reduction {
+  bool of_rows, is_max;
+};
 
-void run(const Plan& plan, DType dtype, const gemm::Arguments& args, void* workspace,
-         Stream stream);
+// A kernel, and the passes that finish what it leaves in a workspace.
+struct Launch {
+  const Plan& plan;
+  DType dtype;
+  const gemm::Arguments& args;
+  std::span<const Reduction> reductions;
+};
+
+size_t workspace_bytes(const Launch& launch);
+void run(const Launch& launch, void* workspace, Stream stream);
+
+// The same on the host.
+void run_reference(std::string_view family, DType dtype, const gemm::Arguments& args);
 
 // Copies a float32 operand, MN by K, to K-major rows of `repacked_row_bytes`. Hopper only.
 int64_t repacked_row_bytes(int depth, bool in_pieces);

@@ -10,12 +10,11 @@
 namespace torchlass::binding {
 namespace {
 
-// The positions of the node's tensor arguments, and of what forward tells backward.
-enum Input { kX, kWeight, kBias, kResidual };
-enum Option { kTraits, kDType, kActivationName, kConfig, kWeightIsTransposed };
-
 struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
   static constexpr bool is_traceable = true;
+  // The positions of the node's tensor arguments, and of what forward tells backward.
+  enum Input { kX, kWeight, kBias, kResidual };
+  enum Option { kTraits, kDType, kActivationName, kConfig, kWeightIsTransposed };
 
   // The second output is what backward needs: the pre-activation, or a user's derivative. As an
   // output it stays in the graph, which makes backward itself differentiable.
@@ -49,9 +48,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
 
     at::Tensor pre_grad = grads[1];
     if (grad.defined()) {
-      TORCH_CHECK(!activation.empty() || !at::GradMode::is_enabled(),
-                  "torchlass: an Epilogue has no second derivative, so it cannot be used with "
-                  "create_graph=True");
+      if (activation.empty()) check_first_derivative_of_epilogue();
       accumulate(pre_grad,
                  activation.empty() ? grad.mul(kept) : activation_backward(activation, grad, kept));
     }
@@ -113,7 +110,7 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
         .run();
   }
 
-  FusedGemm gemm{.family = custom ? activation : kActivation.name,
+  FusedGemm gemm{.family = custom ? activation : "activation",
                  .operands = {input, weight},
                  .row_vectors = {vector},
                  .column_vectors = {column_vectors.begin(), column_vectors.end()},
@@ -124,6 +121,10 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
                  .config = config};
   for (const at::Tensor& row_vector : row_vectors) gemm.row_vectors.push_back(row_vector);
   for (const at::Tensor& tensor : tensors) gemm.sources.push_back(as_source(tensor));
+  for (const at::TensorList named : {row_vectors, column_vectors, tensors}) {
+    if (std::ranges::any_of(named, any_requires_grad<at::Tensor>))
+      return run_learned_epilogue(gemm);
+  }
   if (any_requires_grad(input, weight, vector, source))
     return apply_saving_outputs<ActivatedLinear>(input, weight, vector, source, gemm);
   const at::AutoDispatchBelowADInplaceOrView below_autograd;

@@ -7,18 +7,14 @@
 #include <ATen/ops/threshold_backward.h>
 
 #include <algorithm>
-#include <array>
 
 #include "primitives.h"
 
 namespace torchlass::binding {
 namespace {
 
-using epilogue::Activation;
+using epilogue::Activation, epilogue::kActivationNames;
 
-// In the enum's order.
-constexpr std::array<std::string_view, 6> kNames{"relu",      "relu2",      "gelu",
-                                                 "gelu_tanh", "quick_gelu", "silu"};
 constexpr double kQuickGeluScale = 1.702;
 
 // Beyond this every smooth activation's slope is 0 or 1, and torch's formulas may overflow.
@@ -50,10 +46,10 @@ at::Tensor backward_in_float(Activation activation, const at::Tensor& grad, cons
 }  // namespace
 
 Activation parse_activation(std::string_view name) {
-  const auto found = std::ranges::find(kNames, name);
-  TORCH_CHECK_VALUE(found != std::end(kNames), "torchlass: unknown activation '", name,
-                    "'; the known ones are ", c10::Join(", ", kNames));
-  return static_cast<Activation>(found - kNames.begin());
+  const auto found = std::ranges::find(kActivationNames, name);
+  TORCH_CHECK_VALUE(found != std::end(kActivationNames), "torchlass: unknown activation '", name,
+                    "'; the known ones are ", c10::Join(", ", c10::ArrayRef(kActivationNames)));
+  return static_cast<Activation>(found - kActivationNames);
 }
 
 at::Tensor activate(std::string_view name, const at::Tensor& x) {

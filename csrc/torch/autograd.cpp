@@ -7,12 +7,20 @@
 namespace torchlass::binding {
 namespace {
 
-// The positions of the node's tensor arguments, and of what forward tells backward.
-enum Input { kA, kB, kBias, kSource };
-enum Option { kTraits, kDType, kAlpha, kBeta, kConfig, kIsBatched, kBIsKByN, kWeightIsTransposed };
-
 struct Gemm : torch::autograd::Function<Gemm> {
   static constexpr bool is_traceable = true;
+  // The positions of the node's tensor arguments, and of what forward tells backward.
+  enum Input { kA, kB, kBias, kSource };
+  enum Option {
+    kTraits,
+    kDType,
+    kAlpha,
+    kBeta,
+    kConfig,
+    kIsBatched,
+    kBIsKByN,
+    kWeightIsTransposed
+  };
 
   static at::Tensor forward(AutogradContext* ctx, const at::Tensor& a, const at::Tensor& b,
                             const OptionalTensor& bias, const OptionalTensor& source, double alpha,

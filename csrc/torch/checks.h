@@ -36,11 +36,19 @@ inline void check_matrix(const char* name, const at::Tensor& tensor) {
               tensor.sym_sizes());
 }
 
-inline void check_vector(const char* name, const at::Tensor& tensor, const at::Tensor& input,
-                         const c10::SymInt& size) {
-  check_like_input(name, tensor, input);
+inline void check_length(const char* name, const at::Tensor& tensor, const c10::SymInt& size) {
   TORCH_CHECK(tensor.dim() == 1 && tensor.sym_size(0) == size, "torchlass: ", name,
               " must have shape [", size, "], but has ", tensor.sym_sizes());
+}
+
+inline bool is_sixteen_bits(at::ScalarType dtype) {
+  return dtype == at::kHalf || dtype == at::kBFloat16;
+}
+
+inline void check_kernel_dtype(const at::Tensor& tensor) {
+  TORCH_CHECK(is_sixteen_bits(tensor.scalar_type()) || tensor.scalar_type() == at::kFloat,
+              "torchlass: the kernels take float16, bfloat16 and float32, got ",
+              tensor.scalar_type());
 }
 
 inline void check_broadcasts(const char* name, const at::Tensor& tensor,

@@ -55,19 +55,23 @@ bool is_aligned(const gemm::Operand& operand, int element_bytes) {
                                     stored.ref.stride.row >= stored.extent.col);
 }
 
-LoweredCall lower(const GemmCall& call) {
-  LoweredCall lowered;
+static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copies) {
   const auto view = [&](const at::Tensor& tensor) {
-    return call.b.dim() == 3 ? matrix_view(tensor) : folded_view(tensor, lowered.copies);
+    return call.b.dim() == 3 ? matrix_view(tensor) : folded_view(tensor, copies);
   };
   const int bytes = call.a.element_size();
-  gemm::Arguments& args = lowered.args;
-  args.a = classify(view(call.a), call.family.major_a, bytes);
-  args.b = classify(matrix_view(call.b), call.family.major_b, bytes);
-  if (call.second_a.defined()) args.second_a = classify(view(call.second_a), args.a.major, bytes);
-  if (call.second_b.defined())
-    args.second_b = classify(matrix_view(call.second_b), args.b.major, bytes);
-  if (call.sums.defined())
+  const bool sums = call.sums.defined();
+  gemm::Arguments args;
+  args.a = classify(view(call.a), sums ? Major::kMN : call.family->major_a, bytes);
+  args.b = classify(matrix_view(call.b), sums ? Major::kMN : call.family->major_b, bytes);
+  if (call.stacked_b.defined())
+    args.stacked_b = classify(matrix_view(call.stacked_b), args.b.major, bytes);
+  args.segments = call.segments;
+  for (int i = 0; i < call.segments - 1; ++i) {
+    args.more_a[i] = classify(view(call.more_a[i]), args.a.major, bytes);
+    args.more_b[i] = classify(matrix_view(call.more_b[i]), args.b.major, bytes);
+  }
+  if (sums)
     args.sums = {call.sums.mutable_data_ptr(), call.sums.scalar_type() == at::kFloat,
                  call.sums_of_b};
 
@@ -75,7 +79,7 @@ LoweredCall lower(const GemmCall& call) {
   io.extent = {args.a.view.extent.row, args.b.view.extent.row};
   io.batches = args.a.view.batches;
   io.scalars = call.scalars;
-  io.float_output = call.outputs[0].scalar_type() == at::kFloat;
+  io.float_output = call.float_output;
   for (int i = 0; i < call.outputs.kSize; ++i) {
     if (!call.outputs[i].defined()) continue;
     const auto ref = as_major(view(call.outputs[i]), Major::kK).view.ref;
@@ -84,7 +88,7 @@ LoweredCall lower(const GemmCall& call) {
   for (int i = 0; i < call.sources.kSize; ++i) {
     const at::Tensor& source = call.sources[i];
     if (!source.defined()) continue;
-    const auto sizes = call.outputs[0].sizes();
+    const auto sizes = c10::asIntArrayRefUnchecked(call.sizes);
     io.sources[i] = view(source.sizes() == sizes ? source : source.expand(sizes)).ref;
   }
   for (int i = 0; i < call.row_vectors.kSize; ++i) {
@@ -96,7 +100,16 @@ LoweredCall lower(const GemmCall& call) {
     if (vector.defined())
       io.column_vectors[i] = {vector.const_data_ptr(), {0, vector.stride(0), 0}};
   }
-  return lowered;
+  for (int i = 0; i < call.reductions.kSize; ++i) {
+    if (call.reductions[i].defined())
+      io.reductions[i] = call.reductions[i].mutable_data_ptr<float>();
+  }
+  return args;
+}
+
+LoweredCalls::LoweredCalls(const GemmCalls& calls) {
+  for (const GemmCall& call : calls) segments.push_back(lower(call, copies));
+  for (size_t i = 1; i < segments.size(); ++i) segments[i - 1].beside = &segments[i];
 }
 
 }  // namespace torchlass::binding

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "torchlass/gemm/arguments.h"
+#include "family.h"
 
 namespace torchlass::binding {
 
@@ -19,42 +19,45 @@ struct ConfigRequest {
   bool required = true;
 };
 
-// One of the FAMILIES of torchlass/_menu.py. An operand in another major is copied.
-struct Family {
-  std::string_view name;
-  int operands, outputs;
-  std::optional<Major> major_a, major_b;
-};
-
-inline constexpr Family kLinear{"linear", 2, 1};
-inline constexpr Family kPair{"pair", 4, 1, Major::kK, Major::kMN};
-inline constexpr Family kActivation{"activation", 2, 2, Major::kK};
-inline constexpr Family kActivationGradient{"activation_gradient", 2, 2, Major::kK};
-inline constexpr Family kGated{"gated", 3, 3, Major::kK, Major::kK};
-inline constexpr Family kGatedGradient{"gated_gradient", 2, 3, Major::kK, Major::kMN};
-inline constexpr std::string_view kCustomPrefix = "custom_";
-
-// `a` is [..., m, k]. `b` is [n, k], or both have one batch dimension. Sources broadcast to the
-// outputs.
+// `a` is [..., m, k]. `b` is [n, k], or both have one batch dimension. Sources broadcast to
+// `sizes`, which are the outputs'. See gemm::Arguments for the rest.
 struct GemmCall {
-  Family family = kLinear;
-  at::Tensor a, b, second_a, second_b;
+  const Family* family;
+  at::Tensor a, b, stacked_b;
+  int segments = 1;
+  Array<at::Tensor, gemm::kMaxSegments - 1> more_a, more_b;
+  c10::SymDimVector sizes;
+  bool float_output = false;
   Array<at::Tensor, epilogue::kMaxTensors> outputs, sources, row_vectors;
   Array<at::Tensor, epilogue::kMaxColumnVectors> column_vectors;
+  Array<at::Tensor, epilogue::kMaxReductions> reductions;
   std::string_view activation;
   epilogue::Scalars scalars;
   at::Tensor sums;
   bool sums_of_b = false;
   ConfigRequest config;
+
+  c10::SymInt rows() const {
+    return c10::multiply_integers(c10::SymIntArrayRef(sizes).slice(0, sizes.size() - 1));
+  }
 };
 
-struct LoweredCall {
-  gemm::Arguments args;
+// One for each segment along N. They share their `a`.
+using GemmCalls = c10::SmallVector<GemmCall, 1>;
+
+// Each segment's arguments name the next's, so this stays where it is.
+struct LoweredCalls {
+  explicit LoweredCalls(const GemmCalls& calls);
+  LoweredCalls(const LoweredCalls&) = delete;
+
+  c10::SmallVector<gemm::Arguments, 1> segments;
   // Tensors whose rows could not be folded in place.
   std::vector<at::Tensor> copies;
 };
 
-LoweredCall lower(const GemmCall& call);
+void check(const GemmCall& call);
+// Checks them all first. It drops those that have no elements.
+void execute(GemmCalls& calls);
 
 // Whether TMA and cp.async can read the operand as it lies. An absent one counts as aligned.
 bool is_aligned(const gemm::Operand& operand, int element_bytes);
@@ -62,8 +65,8 @@ bool is_aligned(const gemm::Operand& operand, int element_bytes);
 // The row stride of an aligned copy. Long rows start on whole cache lines.
 inline int64_t aligned_stride(int64_t cols) { return round_up<int64_t>(cols, cols > 64 ? 64 : 8); }
 
-void run_on_cpu(const GemmCall& call);
-void run_on_cuda(const GemmCall& call);
+void run_on_cpu(const GemmCalls& calls);
+void run_on_cuda(const GemmCalls& calls);
 
 // All three tensors are contiguous.
 void activation_gradient_on_cpu(const at::Tensor& grad, const at::Tensor& pre,

@@ -115,6 +115,12 @@ inline at::Tensor addend_gradient(const at::Tensor& grad, bool as_float) {
   return as_float ? grad.to(at::kFloat) : grad;
 }
 
+inline void check_first_derivative_of_epilogue() {
+  TORCH_CHECK(!at::GradMode::is_enabled(),
+              "torchlass: an Epilogue has no second derivative, so it cannot be used with "
+              "create_graph=True");
+}
+
 // Whether backward runs under a vmap, which cannot loop over an operator that takes tensor lists.
 inline bool is_batched(const at::Tensor& grad) {
   return grad.key_set().has_any(

@@ -23,7 +23,7 @@ struct FirstLayer {
 
   // The activation, and then each pre-activation if they are wanted.
   variable_list run(bool with_pre) const {
-    FusedGemm gemm{.family = gated() ? kGated.name : kActivation.name,
+    FusedGemm gemm{.family = gated() ? "gated" : "activation",
                    .operands = {x},
                    .activation = activation,
                    .outputs = 1 + with_pre * std::ssize(weights),
@@ -58,7 +58,7 @@ FirstLayer first_layer(const variable_list& inputs, bool gated, std::string_view
 variable_list fused_hidden_backward(const at::Tensor& dy, const at::Tensor& down,
                                     const variable_list& pre, const FirstLayer& layer,
                                     bool with_hidden) {
-  FusedGemm gemm{.family = pre.size() == 2 ? kGatedGradient.name : kActivationGradient.name,
+  FusedGemm gemm{.family = pre.size() == 2 ? "gated_gradient" : "activation_gradient",
                  .operands = {dy, down.t()},
                  .activation = layer.activation,
                  .outputs = std::ssize(pre) + with_hidden,
@@ -181,7 +181,7 @@ class MlpBackward {
     const auto for_x = wanted(ctx_, traits_, kX);
     const bool one_accumulation = layer_.gated() && !differentiable_;
     if (for_x.needed && one_accumulation) {
-      result_[kX] = FusedGemm{.family = kPair.name,
+      result_[kX] = FusedGemm{.family = "pair",
                               .operands = {pre_grads_[0], layer_.weights[0].t(),
                                            layer_.weights[1].t(), pre_grads_[1]},
                               .float_output = for_x.as_float,
@@ -286,7 +286,10 @@ at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTens
                 gate->sym_sizes(), " and ", up.sym_sizes());
   }
   // Checked here too, so that the first kernel does not run before the second refuses.
-  if (down_bias) check_vector("down_bias", *down_bias, input, down.sym_size(0));
+  if (down_bias) {
+    check_like_input("down_bias", *down_bias, input);
+    check_length("down_bias", *down_bias, down.sym_size(0));
+  }
   if (residual) {
     c10::SymDimVector sizes(input.sym_sizes());
     sizes.back() = down.sym_size(0);

@@ -11,41 +11,80 @@ namespace {
 
 namespace py = pybind11;
 
+// Never released, since Python may be gone by the time that statics are destroyed.
+py::handle python_plan, python_note;
+
 ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest config) {
   using Pair = std::pair<int, int>;
   using Caching = std::pair<int, bool>;
   // The fields of Python's Plan.
   using Plan = std::tuple<std::string, std::string, Pair, Pair, int, int, int, bool, Caching,
-                          Caching, int, bool>;
+                          Caching, int, std::tuple<int, int, int>, bool>;
 
   const py::gil_scoped_acquire gil;
   const auto [text, kernel, copies, cluster, cluster_splits, slices, band, column_bands, a, b,
-              admit_next_steps, dynamic_tiles] =
-      py::module_::import("torchlass._planner")
-          .attr("plan")(device, problem, config.text, config.required)
-          .cast<Plan>();
-  const gemm::Schedule schedule{{cluster.first, cluster.second},
-                                cluster_splits,
-                                slices,
-                                band,
-                                column_bands,
-                                {a.first, a.second},
-                                {b.first, b.second},
-                                admit_next_steps};
+              admit_next_steps, staging, dynamic_tiles] =
+      python_plan(device, problem, config.text, config.required).cast<Plan>();
+  const auto [stages, store_slots, source_slots] = staging;
+  const gemm::Schedule schedule{.cluster = {cluster.first, cluster.second},
+                                .cluster_splits = cluster_splits,
+                                .slices = slices,
+                                .band = band,
+                                .column_bands = column_bands,
+                                .a = {a.first, a.second},
+                                .b = {b.first, b.second},
+                                .admit_next_steps = admit_next_steps,
+                                .stages = stages,
+                                .slots = {store_slots, source_slots}};
   return {runtime::make_plan(kernel, device, schedule, dynamic_tiles), Copy{copies.first},
           Copy{copies.second}, text};
 }
 
 void observe_in_python(const Problem& problem, const ChosenPlan& plan) {
   const py::gil_scoped_acquire gil;
-  py::module_::import("torchlass._record").attr("note_kernel")(problem, plan.config);
+  python_note(problem, plan.config);
+}
+
+void set_planner(py::object plan, py::object note) {
+  python_plan = plan.release(), python_note = note.release();
+  set_python_hooks({choose_in_python, observe_in_python});
+}
+
+void define_family_from_spec(const std::string& name, const py::object& spec) {
+  const auto major = [&](bool is_b) -> std::optional<Major> {
+    const auto k_majors = spec.attr("k_majors")(is_b).cast<std::set<bool>>();
+    if (k_majors.size() > 1) return std::nullopt;
+    return k_majors.contains(true) ? Major::kK : Major::kMN;
+  };
+  const auto types = [&](const char* field) {
+    static const std::map<std::string, TensorType> known{
+        {"operand", {TensorType::kOperand}},
+        {"output", {TensorType::kOutput}},
+        {"float32", {TensorType::kFixed, at::kFloat}},
+        {"int32_t", {TensorType::kFixed, at::kInt}},
+        {"int64_t", {TensorType::kFixed, at::kLong}}};
+    std::vector<TensorType> found;
+    for (const auto& kind : spec.attr(field).cast<std::vector<std::string>>()) {
+      TORCH_CHECK_VALUE(known.contains(kind), "torchlass: ", name, " has the unknown type ", kind);
+      found.push_back(known.at(kind));
+    }
+    return found;
+  };
+  std::vector<runtime::Reduction> reductions;
+  for (const auto& [of_rows, combine] :
+       spec.attr("reductions").cast<std::vector<std::pair<bool, std::string>>>())
+    reductions.push_back({of_rows, combine == "Max"});
+  const auto number = [&](const char* field) { return spec.attr(field).cast<int>(); };
+  define_family({name, major(false), major(true), types("row_vectors"), types("column_vectors"),
+                 types("sources"), types("outputs"), reductions, bool(number("has_float_output")),
+                 number("stacked"), number("segments_k"), number("segments_n")});
 }
 
 Problem matmul_problem(const at::Tensor& input, const at::Tensor& other) {
   const MatmulOperands operands = matmul_operands(input, other);
-  const at::Tensor &a = operands.a, &b = operands.b;
-  const GemmCall call{.a = a, .b = b, .outputs = {a.new_empty_symint(product_sizes(a, b))}};
-  return describe(call, lower(call).args);
+  GemmCalls calls{plain_call(operands.a, operands.b, false)};
+  calls[0].outputs[0] = input.new_empty_symint(calls[0].sizes);
+  return describe(calls[0], LoweredCalls(calls).segments[0]);
 }
 
 // pybind11 converts lists to vectors, but not to views of them.
@@ -75,7 +114,8 @@ struct Released<kOperator> {
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  set_python_hooks({choose_in_python, observe_in_python});
+  module.def("set_planner", set_planner);
+  module.def("define_family", torch::wrap_pybind_function(define_family_from_spec));
 
   module.def("linear", Released<ops::linear>::function());
   module.def("matmul", Released<ops::matmul>::function());

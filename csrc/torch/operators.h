@@ -38,6 +38,9 @@ at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTens
                const OptionalTensor& residual, std::string_view activation, bool recompute,
                std::string_view config);
 
+// The same as `gemm.run()[0]`, with gradients for the Epilogue's named tensors too.
+at::Tensor run_learned_epilogue(const FusedGemm& gemm);
+
 bool wants_float(const at::Tensor& input, OptionalDType out_dtype);
 
 // A float32 residual makes the output float32, as in torch's addition.

@@ -9,6 +9,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "checks.h"
+
 namespace torchlass::binding {
 namespace {
 
@@ -18,11 +20,11 @@ constexpr size_t kMaxPlans = 1 << 14;
 
 PythonHooks python;
 std::atomic<bool> recording;
-std::mutex mutex;
+std::mutex plans_mutex;
 std::unordered_map<Key, std::shared_ptr<const ChosenPlan>, c10::hash<Key>> plans;
 
 std::shared_ptr<const ChosenPlan> cached(const Key& key) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(plans_mutex);
   const auto found = plans.find(key);
   return found == plans.end() ? nullptr : found->second;
 }
@@ -44,6 +46,7 @@ int count_given(const Refs& refs) {
 runtime::DType kernel_dtype(const at::Tensor& operand) {
   if (operand.scalar_type() == at::kHalf) return runtime::DType::kFloat16;
   if (operand.scalar_type() == at::kBFloat16) return runtime::DType::kBFloat16;
+  check_kernel_dtype(operand);
   const auto precision =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
   return precision == at::Float32Precision::TF32 && !environment_forbids_tf32()
@@ -51,23 +54,37 @@ runtime::DType kernel_dtype(const at::Tensor& operand) {
              : runtime::DType::kFloat32;
 }
 
-Problem describe(const GemmCall& call, const gemm::Arguments& args) {
-  const epilogue::Arguments& io = args.epilogue;
+Problem describe(const GemmCall& call, const gemm::Arguments& first) {
+  const epilogue::Arguments& io = first.epilogue;
   const int bytes = call.a.element_size();
+  int64_t cols = 0, depth = 0;
+  bool a_aligned = true, b_aligned = true, out_aligned = true;
+  for (int i = 0; i < first.segments; ++i) depth += first.depth(i);
+  for (const gemm::Arguments* args = &first; args; args = args->beside) {
+    cols += args->epilogue.extent.col;
+    for (int i = 0; i < args->segments * call.family->stacked; ++i) {
+      a_aligned &= is_aligned(args->operand(false, i), bytes);
+      b_aligned &= is_aligned(args->operand(true, i), bytes);
+    }
+    for (const auto& output : args->epilogue.outputs.items) {
+      if (output && bytes == 2)
+        out_aligned &= args->epilogue.extent.col % 8 == 0 && output.rows_aligned_to(8, 2);
+    }
+  }
   return {static_cast<int>(kernel_dtype(call.a)),
           io.batches,
           io.extent.row,
-          io.extent.col,
-          args.depth(),
-          args.a.major == Major::kK,
-          args.b.major == Major::kK,
-          is_aligned(args.a, bytes) && is_aligned(args.second_a, bytes),
-          is_aligned(args.b, bytes) && is_aligned(args.second_b, bytes),
-          bytes == 4 || (io.extent.col % 8 == 0 && io.outputs[0].rows_aligned_to(8, 2)),
+          checked_extent(cols),
+          checked_extent(ceil_div<int64_t>(depth, call.family->segments_k)),
+          first.a.major == Major::kK,
+          first.b.major == Major::kK,
+          a_aligned,
+          b_aligned,
+          out_aligned,
           io.float_output,
-          std::string(call.family.name),
-          io.batches > 1 && args.a.view.ref.stride.batch == 0,
-          io.batches > 1 && args.b.view.ref.stride.batch == 0,
+          call.family->name,
+          io.batches > 1 && first.a.view.ref.stride.batch == 0,
+          io.batches > 1 && first.b.view.ref.stride.batch == 0,
           std::string(call.activation),
           count_given(io.sources),
           count_given(io.outputs)};
@@ -78,7 +95,7 @@ void set_python_hooks(PythonHooks hooks) { python = hooks; }
 void set_recording(bool enabled) { recording = enabled; }
 
 void clear_plans() {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(plans_mutex);
   plans.clear();
 }
 
@@ -89,7 +106,7 @@ std::shared_ptr<const ChosenPlan> find_plan(int device, const Problem& problem,
   if (!plan) {
     // Python takes the GIL, whose holder may be waiting for this lock, so it is not held here.
     plan = std::make_shared<const ChosenPlan>(python.choose(device, problem, config));
-    const std::lock_guard lock(mutex);
+    const std::lock_guard lock(plans_mutex);
     if (plans.size() == kMaxPlans) plans.clear();
     plans.emplace(key, plan);
   }

@@ -1,7 +1,6 @@
 // Remembers what Python chose for each problem.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <tuple>
 
@@ -16,7 +15,7 @@ using Problem = std::tuple<int, int, int, int, int, bool, bool, bool, bool, bool
 
 runtime::DType kernel_dtype(const at::Tensor& operand);
 
-Problem describe(const GemmCall& call, const gemm::Arguments& args);
+Problem describe(const GemmCall& call, const gemm::Arguments& first);
 
 // What the kernel needs done to an operand first. See Python's Copy.
 enum class Copy { kNone, kAlign, kFloatRows, kPieces };

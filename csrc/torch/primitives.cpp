@@ -18,71 +18,37 @@ void check_sixteen_bits(const at::Tensor& tensor) {
               "torchlass: this operator takes float16 and bfloat16, got ", tensor.scalar_type());
 }
 
-void check_kernel_dtype(const at::Tensor& tensor) {
-  TORCH_CHECK(is_sixteen_bits(tensor.scalar_type()) || tensor.scalar_type() == at::kFloat,
-              "torchlass: the kernels take float16, bfloat16 and float32, got ",
-              tensor.scalar_type());
-}
-
-void check(const GemmCall& call) {
-  const at::Tensor &a = call.a, &b = call.b, &out = call.outputs[0];
-  check_kernel_dtype(a);
-  for (const auto& [second, first] : {std::tie(call.second_a, a), std::tie(call.second_b, b)}) {
-    if (!second.defined()) continue;
-    check_like_input("a second operand", second, a);
-    TORCH_CHECK(second.sym_sizes() == first.sym_sizes(),
-                "torchlass: a second operand must have shape ", first.sym_sizes(), ", but has ",
-                second.sym_sizes());
-  }
-  for (const at::Tensor& vector : call.row_vectors.items) {
-    if (vector.defined()) check_vector("a bias or row vector", vector, a, b.sym_size(-2));
-  }
-  for (const at::Tensor& vector : call.column_vectors.items) {
-    if (vector.defined())
-      check_vector("a column vector", vector, a,
-                   c10::multiply_integers(a.sym_sizes().slice(0, a.dim() - 1)));
-  }
-  for (const at::Tensor& source : call.sources.items) {
-    if (!source.defined()) continue;
-    check_same_device("a residual or other full tensor", source, a);
-    check_dtype("a residual or other full tensor", source, out.scalar_type());
-    check_broadcasts("a residual or other full tensor", source, out.sym_sizes());
-  }
-}
-
-void execute(const GemmCall& call) {
-  check(call);
-  if (call.a.is_meta() || call.outputs[0].numel() == 0) return;
-  call.a.is_cuda() ? run_on_cuda(call) : run_on_cpu(call);
-}
-
-GemmCall linear_combination(at::Tensor out, const at::Tensor& a, const at::Tensor& b,
-                            const OptionalTensor& bias, const OptionalTensor& source, double alpha,
-                            double beta, ConfigRequest config) {
+// alpha * a @ b.mT + bias + beta * source, still without its output.
+GemmCalls linear_combination(const at::Tensor& a, const at::Tensor& b, const OptionalTensor& bias,
+                             const OptionalTensor& source, double alpha, double beta,
+                             bool float_output, ConfigRequest config) {
+  GemmCalls calls;
+  GemmCall& call = calls.emplace_back(plain_call(a, b, float_output));
+  call.row_vectors[0] = or_undefined(bias);
+  call.scalars.alpha = alpha;
+  call.config = config;
   // With beta = 0 the source is not read, so its NaNs do not spread.
-  const bool adds_source = is_given(source) && beta != 0;
-  return {.a = a,
-          .b = b,
-          .outputs = {std::move(out)},
-          .sources = {adds_source ? *source : at::Tensor()},
-          .row_vectors = {or_undefined(bias)},
-          .scalars = {.alpha = float(alpha), .beta = adds_source ? float(beta) : 0},
-          .config = config};
+  if (is_given(source) && beta != 0) call.sources[0] = *source, call.scalars.beta = beta;
+  return calls;
 }
 
 // As in BLAS, alpha = 0 leaves the operands unread, so their infinities give no NaN.
-GemmCall without_idle_product(GemmCall call) {
-  if (call.scalars.alpha != 0 || call.a.is_meta()) return call;
+void drop_idle_product(GemmCall& call) {
+  if (call.scalars.alpha != 0 || call.a.is_meta()) return;
   call.a = call.a.narrow(-1, 0, 0), call.b = call.b.narrow(-1, 0, 0);
   call.config.required = false;
-  return call;
 }
 
 at::TensorOptions options_of(const at::Tensor& a, bool is_float) {
   return a.options().dtype(is_float ? at::kFloat : a.scalar_type());
 }
 
-// The last row has its padding too, since kernels write whole chunks.
+bool shares_storage(const at::Tensor& out, const OptionalTensor& other) {
+  return is_given(other) && out.is_alias_of(*other);
+}
+
+}  // namespace
+
 at::Tensor empty_with_aligned_rows(c10::SymIntArrayRef sizes, at::TensorOptions options) {
   if (TORCH_GUARD_OR_TRUE((sizes.back() % 8).sym_eq(0))) return at::empty_symint(sizes, options);
   c10::SymDimVector padded(sizes);
@@ -93,27 +59,14 @@ at::Tensor empty_with_aligned_rows(c10::SymIntArrayRef sizes, at::TensorOptions 
   return tensor;
 }
 
-Family find_family(std::string_view name) {
-  if (name.starts_with(kCustomPrefix))
-    return {name, kActivation.operands, kActivation.outputs, kActivation.major_a};
-  for (const Family& family : {kPair, kActivation, kActivationGradient, kGated, kGatedGradient}) {
-    if (name == family.name) return family;
-  }
-  TORCH_CHECK(false, "torchlass: no family of kernels is named '", name, "'");
+GemmCall plain_call(const at::Tensor& a, const at::Tensor& b, bool float_output) {
+  static const Family& family = find_family("linear");
+  return {.family = &family,
+          .a = a,
+          .b = b,
+          .sizes = product_sizes(a, b),
+          .float_output = float_output || a.scalar_type() == at::kFloat};
 }
-
-template <class Slots, class Values, class Convert>
-void fill(const char* what, Slots& slots, const Values& values, Convert convert) {
-  TORCH_CHECK(values.size() <= Slots::kSize, "torchlass: at most ", Slots::kSize, " ", what,
-              " fit, got ", values.size());
-  for (size_t i = 0; i < values.size(); ++i) slots[i] = convert(values[i]);
-}
-
-bool shares_storage(const at::Tensor& out, const OptionalTensor& other) {
-  return is_given(other) && out.is_alias_of(*other);
-}
-
-}  // namespace
 
 c10::SymDimVector product_sizes(const at::Tensor& a, const at::Tensor& b) {
   check_operands(a, "b", b, -1);
@@ -137,9 +90,12 @@ at::Tensor gemm_kernel(const at::Tensor& a, const at::Tensor& b, const OptionalT
   if (b_is_k_by_n)
     return gemm_kernel(a, b.mT(), bias, source, alpha, beta, float_output, config, config_required,
                        false);
-  at::Tensor out = at::empty_symint(product_sizes(a, b), options_of(a, float_output));
-  execute(without_idle_product(
-      linear_combination(out, a, b, bias, source, alpha, beta, {config, config_required})));
+  GemmCalls calls =
+      linear_combination(a, b, bias, source, alpha, beta, float_output, {config, config_required});
+  at::Tensor out = calls[0].outputs[0] =
+      at::empty_symint(calls[0].sizes, options_of(a, float_output));
+  drop_idle_product(calls[0]);
+  execute(calls);
   return out;
 }
 
@@ -149,11 +105,11 @@ void gemm_into_kernel(const at::Tensor& out, const at::Tensor& a, const at::Tens
   const bool float_output = out.scalar_type() == at::kFloat;
   check_same_device("out", out, a);
   if (!float_output) check_dtype("out", out, a.scalar_type());
-  const c10::SymDimVector sizes = product_sizes(a, b);
-  TORCH_CHECK(out.sym_sizes() == c10::SymIntArrayRef(sizes), "torchlass: out must have shape ",
-              c10::SymIntArrayRef(sizes), ", got ", out.sym_sizes());
-  const GemmCall call = linear_combination(out, a, b, bias, source, alpha, beta, {config});
-  if (out.is_meta()) return check(call);
+  GemmCalls calls = linear_combination(a, b, bias, source, alpha, beta, float_output, {config});
+  const c10::SymIntArrayRef sizes = calls[0].sizes;
+  TORCH_CHECK(out.sym_sizes() == sizes, "torchlass: out must have shape ", sizes, ", got ",
+              out.sym_sizes());
+  if (out.is_meta()) return check(calls[0]);
 
   at::assert_no_internal_overlap(out);
   const bool plain_rows = out.is_contiguous() || (out.dim() == b.dim() && out.stride(-1) == 1);
@@ -161,7 +117,9 @@ void gemm_into_kernel(const at::Tensor& out, const at::Tensor& a, const at::Tens
   const bool source_is_safe = !shares_storage(out, source) || out.is_set_to(*source);
   if (plain_rows && source_is_safe && !shares_storage(out, a) && !shares_storage(out, b) &&
       !shares_storage(out, bias)) {
-    execute(without_idle_product(call));
+    calls[0].outputs[0] = out;
+    drop_idle_product(calls[0]);
+    execute(calls);
   } else {
     out.copy_(gemm_kernel(a, b, bias, source, alpha, beta, float_output, config, true, false));
   }
@@ -178,46 +136,14 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
   TORCH_CHECK(TORCH_GUARD_OR_TRUE((sums_of_right ? left : right).sym_size(1).sym_ne(0)),
               "torchlass: the product may not be empty");
   const at::Tensor a = left.t(), b = right.t();
-  GemmCall call =
-      linear_combination(at::empty_symint(product_sizes(a, b), options_of(a, float_output)), a, b,
-                         {}, {}, alpha, 0, {config, false});
-  call.family.major_a = call.family.major_b = Major::kMN;
+  GemmCalls calls = linear_combination(a, b, {}, {}, alpha, 0, float_output, {config, false});
+  GemmCall& call = calls[0];
+  call.outputs[0] = at::empty_symint(call.sizes, options_of(a, float_output));
   call.sums = at::empty_symint({(sums_of_right ? b : a).sym_size(0)}, options_of(a, float_sums));
   call.sums_of_b = sums_of_right;
-  execute(call);
-  return {call.outputs[0], call.sums};
-}
-
-std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
-                                          const c10::List<OptionalTensor>& row_vectors,
-                                          const c10::List<OptionalTensor>& column_vectors,
-                                          const c10::List<OptionalTensor>& sources,
-                                          std::string_view activation, at::ArrayRef<double> scalars,
-                                          int64_t outputs, bool float_output, bool pad_rows,
-                                          std::string_view config) {
-  GemmCall call{.family = find_family(family), .activation = activation, .config = {config}};
-  TORCH_CHECK(std::ssize(operands) == call.family.operands && outputs >= 1 &&
-                  outputs <= call.family.outputs,
-              "torchlass: ", family, " takes ", call.family.operands, " operands, and has 1 to ",
-              call.family.outputs, " outputs");
-  at::Tensor* const slots[] = {&call.a, &call.b, &call.second_b, &call.second_a};
-  for (size_t i = 0; i < operands.size(); ++i) *slots[i] = operands[i];
-  check_matrix("b", call.b);
-
-  fill("row vectors", call.row_vectors, row_vectors, or_undefined);
-  fill("column vectors", call.column_vectors, column_vectors, or_undefined);
-  fill("full tensors", call.sources, sources, or_undefined);
-  fill("scalars", call.scalars.user, scalars, [](double x) { return float(x); });
-  if (!activation.empty()) call.scalars.activation = parse_activation(activation);
-
-  const c10::SymDimVector sizes = product_sizes(call.a, call.b);
-  const at::TensorOptions options = options_of(call.a, float_output);
-  for (int i = 0; i < outputs; ++i) {
-    call.outputs[i] =
-        pad_rows ? empty_with_aligned_rows(sizes, options) : at::empty_symint(sizes, options);
-  }
-  execute(call);
-  return {call.outputs.items, call.outputs.items + outputs};
+  const std::tuple results{call.outputs[0], call.sums};
+  execute(calls);
+  return results;
 }
 
 at::Tensor align_kernel(const at::Tensor& tensor) {
@@ -274,7 +200,7 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
       "gemm_fused(str family, Tensor[] operands, Tensor?[] row_vectors, Tensor?[] column_vectors, "
       "Tensor?[] sources, str activation, float[] scalars, int outputs, bool float_output, "
-      "bool pad_rows, str config) -> Tensor[]",
+      "bool pad_rows, str config, int skipped=0) -> Tensor[]",
       tags);
   library.def("align(Tensor tensor) -> Tensor", tags);
   library.def("activation_gradient(Tensor grad, Tensor pre, str activation) -> Tensor", tags);

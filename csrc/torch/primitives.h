@@ -7,6 +7,8 @@
 #include <optional>
 #include <string_view>
 
+#include "checks.h"
+
 namespace torchlass::binding {
 
 using OptionalTensor = std::optional<at::Tensor>;
@@ -15,10 +17,6 @@ inline bool is_given(const OptionalTensor& tensor) { return tensor && tensor->de
 
 inline at::Tensor or_undefined(const OptionalTensor& tensor) {
   return tensor.value_or(at::Tensor());
-}
-
-inline bool is_sixteen_bits(at::ScalarType dtype) {
-  return dtype == at::kHalf || dtype == at::kBFloat16;
 }
 
 // Calls the operator `name`, which has the signature of `kKernel`, through the dispatcher.
@@ -54,15 +52,17 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
                                                          bool float_output, bool float_sums,
                                                          std::string_view config);
 
-// Any other Family. The operands are a, b, second b and second a, as many as it has. It returns the
-// functor's first `outputs` outputs, with aligned rows if `pad_rows`. Not differentiable.
+// Any Family. The operands are a and b, and then the stacked b, or a further b and a for each
+// segment along K, or a further b for each along N. Those take turns of the other lists, and of the
+// results. It returns the first `outputs` of the stores and then the reductions, less those in the
+// bit mask `skipped`. Stores have aligned rows if `pad_rows`. Not differentiable.
 std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
                                           const c10::List<OptionalTensor>& row_vectors,
                                           const c10::List<OptionalTensor>& column_vectors,
                                           const c10::List<OptionalTensor>& sources,
                                           std::string_view activation, at::ArrayRef<double> scalars,
                                           int64_t outputs, bool float_output, bool pad_rows,
-                                          std::string_view config);
+                                          std::string_view config, int64_t skipped);
 
 // A copy of a matrix, or of a batch of them, whose rows are padded to start on 16 bytes.
 at::Tensor align_kernel(const at::Tensor& tensor);
@@ -104,7 +104,7 @@ struct FusedGemm {
   std::vector<OptionalTensor> row_vectors, column_vectors, sources;
   std::string_view activation;
   at::ArrayRef<double> scalars;
-  int64_t outputs = 1;
+  int64_t outputs = 1, skipped = 0;
   bool float_output = false, pad_rows = false;
   std::string_view config;
 
@@ -116,9 +116,16 @@ struct FusedGemm {
       return found;
     };
     return ops::gemm_fused(family, operands, list(row_vectors), list(column_vectors), list(sources),
-                           activation, scalars, outputs, float_output, pad_rows, config);
+                           activation, scalars, outputs, float_output, pad_rows, config, skipped);
   }
 };
+
+// The last row has its padding too, since kernels write whole chunks.
+at::Tensor empty_with_aligned_rows(c10::SymIntArrayRef sizes, at::TensorOptions options);
+
+// A call of the `linear` family that has no tensors but its operands yet.
+struct GemmCall;
+GemmCall plain_call(const at::Tensor& a, const at::Tensor& b, bool float_output);
 
 // The shape of a @ b.mT.
 c10::SymDimVector product_sizes(const at::Tensor& a, const at::Tensor& b);

@@ -1,33 +1,14 @@
 // The host reference as the primitives' CPU kernel. It exists so that autograd formulas and fake
 // kernels can be tested without a GPU; users' CPU tensors go to torch.
 #include "gemm_call.h"
-#include "torchlass/epilogue/functors.h"
-#include "torchlass/reference/gemm.h"
+#include "plan_cache.h"
 
 namespace torchlass::binding {
-namespace {
 
-template <class OutputOp>
-void run_reference(const GemmCall& call) {
-  const LoweredCall lowered = lower(call);
-  const auto run = [&]<class Element>(Element) {
-    lowered.args.epilogue.float_output ? reference::gemm<OutputOp, Element, float>(lowered.args)
-                                       : reference::gemm<OutputOp, Element, Element>(lowered.args);
-  };
-  if (call.a.scalar_type() == at::kFloat) return run(float32{});
-  call.a.scalar_type() == at::kHalf ? run(float16{}) : run(bfloat16{});
-}
-
-}  // namespace
-
-void run_on_cpu(const GemmCall& call) {
-  const std::string_view family = call.family.name;
-  if (family == kActivation.name) return run_reference<epilogue::BiasActivation>(call);
-  if (family == kActivationGradient.name) return run_reference<epilogue::ActivationGradient>(call);
-  if (family == kGated.name) return run_reference<epilogue::Gated>(call);
-  if (family == kGatedGradient.name) return run_reference<epilogue::GatedGradient>(call);
+void run_on_cpu(const GemmCalls& calls) {
+  const std::string& family = calls[0].family->name;
   TORCH_CHECK(!family.starts_with(kCustomPrefix), "torchlass: an Epilogue runs only on a GPU");
-  run_reference<epilogue::LinearCombination>(call);
+  runtime::run_reference(family, kernel_dtype(calls[0].a), LoweredCalls(calls).segments[0]);
 }
 
 void activation_gradient_on_cpu(const at::Tensor& grad, const at::Tensor& pre,

@@ -2,6 +2,7 @@
 #include <c10/cuda/CUDAGuard.h>
 
 #include "plan_cache.h"
+#include "torchlass/core/numeric.h"
 
 namespace torchlass::binding {
 namespace {
@@ -46,12 +47,13 @@ c10::DataPtr replace_with_repacked_copy(gemm::Operand& operand, bool in_pieces,
 
 }  // namespace
 
-void run_on_cuda(const GemmCall& call) {
+void run_on_cuda(const GemmCalls& calls) {
+  const GemmCall& call = calls[0];
   const c10::cuda::CUDAGuard guard(call.a.device());
   const runtime::Stream stream = current_stream(call.a);
-  LoweredCall lowered = lower(call);
-  gemm::Arguments& args = lowered.args;
-  const Problem problem = describe(call, args);
+  LoweredCalls lowered(calls);
+  gemm::Arguments& first = lowered.segments[0];
+  const Problem problem = describe(call, first);
   const auto chosen = find_plan(stream.device, problem, call.config);
 
   std::vector<c10::DataPtr> copies;
@@ -63,11 +65,18 @@ void run_on_cuda(const GemmCall& call) {
       copies.push_back(replace_with_aligned_copy(operand, stream));
     }
   };
-  prepare(args.a, chosen->copy_a), prepare(args.second_a, chosen->copy_a);
-  prepare(args.b, chosen->copy_b), prepare(args.second_b, chosen->copy_b);
+  prepare(first.a, chosen->copy_a);
+  for (gemm::Arguments& args : lowered.segments) {
+    args.a = first.a;
+    prepare(args.b, chosen->copy_b), prepare(args.stacked_b, chosen->copy_b);
+    for (int i = 0; i < args.segments - 1; ++i)
+      prepare(args.more_a[i], chosen->copy_a), prepare(args.more_b[i], chosen->copy_b);
+  }
+  const runtime::Launch launch{chosen->plan, runtime::DType{std::get<0>(problem)}, first,
+                               call.family->reductions};
   c10::DataPtr workspace;
-  if (const size_t bytes = runtime::workspace_bytes(chosen->plan, args)) workspace = scratch(bytes);
-  runtime::run(chosen->plan, runtime::DType{std::get<0>(problem)}, args, workspace.get(), stream);
+  if (const size_t bytes = runtime::workspace_bytes(launch)) workspace = scratch(bytes);
+  runtime::run(launch, workspace.get(), stream);
 }
 
 void activation_gradient_on_cuda(const at::Tensor& grad, const at::Tensor& pre,

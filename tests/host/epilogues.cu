@@ -8,7 +8,10 @@
 
 using namespace torchlass;
 using namespace torchlass::test;
-using epilogue::LinearCombination;
+
+template <class Out>
+using PlainOp = epilogue::Op<epilogue::LinearCombination,
+                             List<epilogue::RowVector<float16>, epilogue::Source<Out>>, List<Out>>;
 
 using SyncMap = warp::FragmentMap<Shape<32, 32>, warp::MmaTensorOpPolicy<arch::MmaSync<float16>>>;
 template <int kN>
@@ -19,9 +22,8 @@ using GroupMap = warp::FragmentMap<Shape<32, kN>,
 template <class Out, bool kTransposed, int kPartitions>
 void direct_epilogue_matches_the_reference(Coord extent, bool with_inputs) {
   constexpr int kWarps = 2;
-  using Output = epilogue::DirectOutput<LinearCombination, float16, epilogue::RoundToNearest<Out>>;
   using Epilogue =
-      epilogue::DirectEpilogueTensorOp<SyncMap, Output, kTransposed, kWarps, kPartitions>;
+      epilogue::DirectEpilogueTensorOp<PlainOp<Out>, SyncMap, kTransposed, kWarps, kPartitions>;
   const Coord output_extent = extent.transposed_if(kTransposed);
   Matrix<float16> a(1, {output_extent.row, kPartitions}), b(1, {output_extent.col, kPartitions}),
       bias(1, {1, output_extent.col});
@@ -37,9 +39,9 @@ void direct_epilogue_matches_the_reference(Coord extent, bool with_inputs) {
     args.epilogue.row_vectors[0] = {bias.view.ref.data, {0, 0, 1}};
   }
   args.epilogue.outputs[0] = expected.view.ref.template as<void>();
-  reference::gemm<LinearCombination, float16, Out>(args);
+  reference::gemm<PlainOp<Out>, float16>(args);
   args.epilogue.outputs[0] = actual.view.ref.template as<void>();
-  const Output params(args.epilogue);
+  const typename Epilogue::Params params(args.epilogue);
 
   alignas(16) char shared[Epilogue::kSharedBytes + 1];
   for (const bool depositing : {true, false}) {
@@ -59,30 +61,29 @@ void direct_epilogue_matches_the_reference(Coord extent, bool with_inputs) {
 }
 
 // Each register must land in the buffer where its element of the output belongs.
-template <class Map, bool kTransposed, int kBudget>
+template <class Map, bool kTransposed, int kCols>
 void staging_puts_each_accumulator_in_place() {
-  using Traits =
-      epilogue::StagedEpilogueTraits<float16, Map, LinearCombination, kTransposed, true, kBudget>;
-  CHECK(Traits::kSlots >= 2 && Traits::kWarpBytes <= kBudget);
-  CHECK(Traits::kIterations * Traits::kBlocks * Traits::kBlockRegisters ==
-        Map::Accumulators::kSize);
+  using Traits = epilogue::StagedEpilogueTraits<PlainOp<float16>, Map, kCols, kTransposed, true>;
+  using Halves = typename Traits::template Packed<float16>;
+  using Floats = typename Traits::template Packed<float>;
+  CHECK(Traits::kSubtiles * Traits::kRegisters == Map::Accumulators::kSize);
   const Coord origin{48, 256};
   reference::for_each_coord(
-      Traits::kIterations, {Traits::kBlocks, kWarpSize}, [&](int iteration, Coord at) {
-        const int block = at.row, lane = at.col;
+      Traits::kSubtiles, {Traits::kRegisters, kWarpSize}, [&](int subtile, Coord at) {
+        const int reg = at.row, lane = at.col, r = reg % (2 * Halves::kMatrices);
         const auto row_offset = [&](int naming_lane) {
-          return typename Traits::LanePlace(naming_lane).matrix_row(block);
+          return Halves::matrix_row(naming_lane, reg - r);
         };
         CHECK(is_conflict_free(row_offset));
-        const Coord subtile = Traits::subtile_origin(origin, iteration);
-        for (int r = 0; r < Traits::kBlockRegisters; ++r) {
-          const int reg = iteration * Traits::kRegisters + block * Traits::kBlockRegisters + r;
-          const Coord output = (origin + Map::coord(lane, reg)).transposed_if(kTransposed);
-          const int expected =
-              Traits::Layout::offset({output.row - subtile.row, output.col - subtile.col});
-          CHECK(matrix_element_offset(row_offset, kTransposed, lane, r / 2, r % 2) == expected);
-          CHECK(kTransposed || Traits::pair_offset(block, r / 2, lane) + r % 2 * 2 == expected);
-        }
+        const Coord first = Traits::subtile_origin(origin, subtile);
+        const Coord output = (origin + Map::coord(lane, subtile * Traits::kRegisters + reg))
+                                 .transposed_if(kTransposed);
+        const Coord inside{output.row - first.row, output.col - first.col};
+        const int expected = Traits::template Layout<float16>::offset(inside);
+        CHECK(matrix_element_offset(row_offset, kTransposed, lane, r / 2, r % 2) == expected);
+        CHECK(Halves::offset(lane, reg) == expected);
+        CHECK(kCols > 32 ||
+              Floats::offset(lane, reg) == Traits::template Layout<float>::offset(inside));
       });
 }
 
@@ -95,10 +96,10 @@ int main() {
       direct_epilogue_matches_the_reference<float, true, 1>(extent, with_inputs);
     }
   }
-  staging_puts_each_accumulator_in_place<SyncMap, false, 8192>();
-  staging_puts_each_accumulator_in_place<GroupMap<128>, false, 4096>();
-  staging_puts_each_accumulator_in_place<GroupMap<192>, false, 3072>();
-  staging_puts_each_accumulator_in_place<GroupMap<112>, false, 2048>();
-  staging_puts_each_accumulator_in_place<GroupMap<8>, true, 1024>();
-  staging_puts_each_accumulator_in_place<GroupMap<160>, true, 2048>();
+  staging_puts_each_accumulator_in_place<SyncMap, false, 32>();
+  staging_puts_each_accumulator_in_place<GroupMap<128>, false, 64>();
+  staging_puts_each_accumulator_in_place<GroupMap<192>, false, 32>();
+  staging_puts_each_accumulator_in_place<GroupMap<112>, false, 16>();
+  staging_puts_each_accumulator_in_place<GroupMap<8>, true, 8>();
+  staging_puts_each_accumulator_in_place<GroupMap<160>, true, 32>();
 }

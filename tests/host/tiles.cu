@@ -3,7 +3,7 @@
 #include <tuple>
 
 #include "harness.h"
-#include "torchlass/gemm/aligner.h"
+#include "torchlass/pass/aligner.h"
 #include "torchlass/tile/realigning_store.h"
 #include "torchlass/tile/shared_tile.h"
 #include "torchlass/tile/tile_iterator.h"
@@ -101,7 +101,7 @@ void unaligned_loads_read_a_row_and_pad_it_with_zeros(int cols, int offset) {
   reference::tensor_fill(row.view, pattern);
   for (int col = 0; col < cols; col += 8) {
     const auto chunk = bit_cast<Array<float16, 8>>(
-        gemm::load_unaligned(reinterpret_cast<const uint16_t*>(row.view.ref.data), 1, col, cols));
+        pass::load_unaligned(reinterpret_cast<const uint16_t*>(row.view.ref.data), 1, col, cols));
     for (int i = 0; i < 8; ++i)
       CHECK(to_float(chunk[i]) == (col + i < cols ? pattern(0, {0, col + i}) : 0));
   }

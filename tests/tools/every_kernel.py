@@ -7,21 +7,25 @@ from dataclasses import replace
 import torch
 
 import torchlass
-from torchlass._candidates import kernel_key, refusal
-from torchlass._menu import ALL_MAJORS, DTYPES, FAMILIES, is_built_per_major
-from torchlass._planner import describe_device
-from torchlass._problem import Problem
+from torchlass._plan.candidates import kernel_key, refusal
+from torchlass._plan.planner import describe_device
+from torchlass._spec.dtypes import DTYPES
+from torchlass._spec.families import FAMILIES
+from torchlass._spec.problem import Problem
+from torchlass._spec.staging import staging
+from torchlass._spec.tilings import is_built_per_major
 
-from .launching import FAMILY_MAJORS, config_of, kernels, launches
+from ..support.checking import base_config
+from .launching import kernels, launches
 
 
 def exercise(name, tiling, dtype, many_tiles):
     """Edges in every direction, two tiles for a block, clusters, and both kinds of split."""
-    config = config_of(tiling)
+    config = base_config(tiling)
     (tile_m, tile_n, depth), device = tiling.tile, describe_device(0)
     edges = tile_m + 8, tile_n + 8, 2 * depth + 8
     # The block's last message then reuses the stage that announced its tile.
-    stages = tiling.stages(FAMILIES[name], dtype) if tiling.kernel == "hopper" else tiling.stages
+    stages = staging(FAMILIES[name], tiling, dtype, 1, 0, True).stages
     two_laps = 2 * max(stages, 1) * depth
     cases = [
         (config, (8, 8, two_laps), False),
@@ -33,13 +37,13 @@ def exercise(name, tiling, dtype, many_tiles):
         (replace(config, split_k=2, reduction="cluster"), edges, True),
         (replace(config, split_k=2), edges, True),
     ]
-    layouts = itertools.cycle(FAMILY_MAJORS.get(name, ALL_MAJORS[:1]))
+    layouts = itertools.cycle(FAMILIES[name].majors)
     launched = 0
     for variant, size, with_inputs in cases:
         for majors in tiling.majors if is_built_per_major(tiling) else [next(layouts)]:
             problem = Problem(DTYPES.index(dtype), 1, *size, *majors, family=name)
             if refusal(variant, problem, device):
-                problem = problem._replace(a_k_major=True, b_k_major=name in ("linear", "gated"))
+                problem = problem._replace(a_k_major=True, b_k_major=FAMILIES[name].majors[0][1])
             if refusal(variant, problem, device) is None:
                 for launch in launches(problem, variant, with_inputs):
                     launch()

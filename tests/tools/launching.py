@@ -2,18 +2,10 @@
 
 import torch
 
-from torchlass import Config
-from torchlass._menu import (
-    ALL_MAJORS,
-    DTYPES,
-    FAMILIES,
-    kernel_dtype,
-    torch_dtype_name,
-    torch_precision,
-)
-from torchlass._planner import describe_device
-
-FAMILY_MAJORS = {"linear": ALL_MAJORS, "pair": ALL_MAJORS[1:2], "gated_gradient": ALL_MAJORS[1:2]}
+from torchlass._plan.planner import describe_device
+from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
+from torchlass._spec.families import FAMILIES
+from torchlass._spec.tilings import kernel_dtype
 
 
 def kernels():
@@ -28,12 +20,6 @@ def kernels():
     ]
 
 
-def config_of(tiling):
-    return Config(
-        kernel=tiling.kernel, tile=tiling.tile, schedule=tiling.schedule, swap=tiling.swap
-    )
-
-
 def launches(problem, config, with_inputs, make=torch.empty):
     """Functions that each run one of the kernel's paths, and return its outputs."""
     family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
@@ -46,12 +32,17 @@ def launches(problem, config, with_inputs, make=torch.empty):
 
     a, b = new(m, k, transposed=not problem.a_k_major), new(n, k, transposed=not problem.b_k_major)
     ops, text = torch.ops.torchlass, str(config)
-    biases = [new(n)] * (not family.sources) * family.stacked
-    count = family.sources or (with_inputs and family.stacked == 1)
-    sources = [new(m, n)] * count if count else []
+    biases = [new(n)] * len(family.row_vectors)
+    has_sources = family.usually_has_sources or (with_inputs and family.segments_n == 1)
+    sources = [new(m, n)] * len(family.sources) if family.sources and has_sources else []
     if problem.family != "linear":
-        operands = [a, b, b, a][: 2 * family.products + family.stacked - 1]
-        options = "gelu", [], family.buffers, False, False, text
+        operands = (
+            [a, b]
+            + [b] * (family.stacked + family.segments_n - 2)
+            + [b, a] * (family.segments_k - 1)
+        )
+        biases *= family.segments_n * (with_inputs or not family.is_linear)
+        options = "gelu", [], len(family.outputs), False, False, text
         return [lambda: ops.gemm_fused(problem.family, operands, biases, [], sources, *options)]
     found = [
         lambda: [ops.gemm(a, b, *biases, *sources, config=text)],

@@ -12,11 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from torchlass import _codegen, _toolkit
-from torchlass._menu import FAMILIES
+from torchlass._build import codegen, toolkit
 
 RUN_TESTS = (
-    "import sys, pytest, torchlass._toolkit as toolkit\n"
+    "import sys, pytest, torchlass._build.toolkit as toolkit\n"
     "toolkit.get_include = lambda: sys.argv[1]\n"
     "sys.exit(pytest.main(sys.argv[2:]))"
 )
@@ -33,12 +32,12 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "a dropped K tail": Fault(
-        "gemm/scheduler.h",
-        "ceil_div(args.depth(), tile_depth)",
-        "larger(args.depth() / tile_depth, 1)",
+        "launch/arguments.h",
+        "ceil_div(depth(i), tile_depth)",
+        "larger(depth(i) / tile_depth, 1)",
         "hopper",
         "128x256x64",
-        ["tests/test_kernels.py", "-k", "sizes_around and 128x256x64"],
+        ["tests/kernels/test_kernels.py", "-k", "sizes_around and 128x256x64"],
     ),
     "a missing proxy fence": Fault(
         "epilogue/staging_ring.h",
@@ -46,7 +45,12 @@ FAULTS = {
         "",
         "hopper",
         "128x192x64",
-        ["tests/test_kernels.py", "tests/test_fences.py", "-k", "(repeats and 128x192) or fence"],
+        [
+            "tests/kernels/test_kernels.py",
+            "tests/kernels/test_fences.py",
+            "-k",
+            "(repeats and 128x192) or fence",
+        ],
     ),
     "a 32-bit offset": Fault(
         "core/tensor_ref.h",
@@ -54,24 +58,25 @@ FAULTS = {
         "data + int(batch",
         "portable",
         "64x64x32",
-        ["tests/test_hard_inputs.py", "-k", "past_32_bits and bfloat16"],
+        ["tests/kernels/test_hard_inputs.py", "-k", "past_32_bits and bfloat16"],
     ),
 }
 
 
 def is_caught(name, fault):
     with tempfile.TemporaryDirectory() as folder:
-        include = shutil.copytree(_toolkit.get_include(), Path(folder, "include"))
+        include = shutil.copytree(toolkit.get_include(), Path(folder, "include"))
         header = include / "torchlass" / fault.header
         assert fault.right in header.read_text(), f"{name} no longer fits {fault.header}"
         header.write_text(header.read_text().replace(fault.right, fault.wrong))
 
-        structs = _codegen.kernel_structs("linear", FAMILIES["linear"], fault.kernel, "bfloat16")
-        chosen = {kernel: struct for kernel, struct in structs.items() if fault.tile in kernel}
+        chosen = [
+            k for k in codegen.kernels("linear", fault.kernel, "bfloat16") if fault.tile in k.name
+        ]
         source, library = Path(folder, "faulty.cu"), Path(folder, "faulty.so")
-        source.write_text(_codegen.source_file(fault.kernel, chosen))
-        flags = [*_toolkit.NVCC_FLAGS, *_toolkit.target_flags(fault.kernel), "-Xcompiler=-fPIC"]
-        nvcc = _toolkit.find_toolkit() / "bin" / "nvcc"
+        source.write_text(codegen.source_file(fault.kernel, chosen))
+        flags = [*toolkit.NVCC_FLAGS, *toolkit.target_flags(fault.kernel), "-Xcompiler=-fPIC"]
+        nvcc = toolkit.find_toolkit() / "bin" / "nvcc"
         build = [nvcc, *flags, "-shared", "-I", include, source, "-o", library]
         subprocess.run(build, check=True, capture_output=True)
 

@@ -16,12 +16,13 @@ import time
 import torch
 
 import torchlass
-from torchlass import _planner
-from torchlass._candidates import all_configs, cluster_size, kernel_key, refusal
-from torchlass._menu import ALL_MAJORS, DTYPES, HALVES
-from torchlass._problem import Problem
+from torchlass._plan import planner
+from torchlass._plan.candidates import all_configs, cluster_size, kernel_key, refusal
+from torchlass._spec.dtypes import DTYPES, HALVES
+from torchlass._spec.families import FAMILIES
+from torchlass._spec.problem import Problem
 
-from .launching import FAMILY_MAJORS, kernels, launches
+from .launching import kernels, launches
 
 WALKERS, STORMERS = 4, 3
 HANG_SECONDS = 120
@@ -37,7 +38,12 @@ def variants(name, tiling):
 
 
 def runnable(config, problem):
-    return refusal(config, problem, _planner.describe_device(0)) is None
+    # The most tensors leave the fewest stages.
+    family = FAMILIES[problem.family]
+    fullest = problem._replace(
+        sources=len(family.sources), outputs=len(family.outputs), out_aligned=problem.n % 8 == 0
+    )
+    return refusal(config, fullest, planner.describe_device(0)) is None
 
 
 def every_case():
@@ -52,7 +58,7 @@ def every_case():
                 rows, cols = SPLIT_GRID if is_split else GRID
                 m, n = rows * config.tile[0], cols * config.tile[1] - rng.choice([0, 0, 2])
                 size = m, n, steps * config.split_k * config.tile[2]
-                layouts = FAMILY_MAJORS.get(name, ALL_MAJORS[:1])
+                layouts = FAMILIES[name].majors
                 problems = [
                     Problem(DTYPES.index(dtype), 1, *size, *j, family=name) for j in layouts
                 ]
@@ -89,7 +95,7 @@ def work(index, options):
     torchlass.set_flags(strict=True)
     # Small problems then draw their tiles from the counter too, in every other process.
     if index % 2:
-        _planner.DYNAMIC_STEPS = 0
+        planner.DYNAMIC_STEPS = 0
     is_walker, start = index < WALKERS, time.monotonic()
     cases = list(every_case())[index::WALKERS] if is_walker else storm_cases(index, options.seconds)
     # One block for the allocator to cut up, since each cudaMalloc waits for a round of time slices.

@@ -34,6 +34,13 @@ TORCHLASS_DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// For a count that is known only at run time. It may wait for more than that needs.
+TORCHLASS_DEVICE void cp_async_wait(int pending) {
+  cp_async_wait<3>();
+  if (pending < 3) cp_async_wait<1>();
+  if (pending < 1) cp_async_wait<0>();
+}
+
 // One or four floats, under a predicate. Written in C++, the access would get a branch, and its
 // address would be worked out afresh inside it.
 template <int kCount>
@@ -100,22 +107,22 @@ TORCHLASS_DEVICE Matrices<kCount> ldmatrix(const void* row) {
 }
 #undef TORCHLASS_LDMATRIX
 
-#define TORCHLASS_STMATRIX(modifier)                                            \
-  if constexpr (kCount == 4) {                                                  \
-    asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier                       \
-                 ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(row)), \
-                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])                     \
-                 : "memory");                                                   \
-  } else {                                                                      \
-    asm volatile("stmatrix.sync.aligned.m8n8.x2" modifier                       \
-                 ".shared.b16 [%0], {%1,%2};" ::"r"(shared_address(row)),       \
-                 "r"(m[0]), "r"(m[1])                                           \
-                 : "memory");                                                   \
+#define TORCHLASS_STMATRIX(modifier)                                                               \
+  if constexpr (kCount == 4) {                                                                     \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p stmatrix.sync.aligned.m8n8.x4" modifier \
+                 ".shared.b16 [%0], {%1,%2,%3,%4}; }" ::"r"(shared_address(row)),                  \
+                 "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]), "r"(int{wanted})                      \
+                 : "memory");                                                                      \
+  } else {                                                                                         \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p stmatrix.sync.aligned.m8n8.x2" modifier \
+                 ".shared.b16 [%0], {%1,%2}; }" ::"r"(shared_address(row)),                        \
+                 "r"(m[0]), "r"(m[1]), "r"(int{wanted})                                            \
+                 : "memory");                                                                      \
   }
 
-// sm_90 and later.
+// sm_90 and later. A branch here would keep the compiler from interleaving the work before it.
 template <int kCount, bool kTranspose>
-TORCHLASS_DEVICE void stmatrix(void* row, const Matrices<kCount>& m) {
+TORCHLASS_DEVICE void stmatrix_if(bool wanted, void* row, const uint32_t* m) {
   if constexpr (kTranspose) {
     TORCHLASS_STMATRIX(".trans")
   } else {

@@ -23,6 +23,7 @@ struct MmaSync {
     } else if constexpr (std::is_same_v<Element, bfloat16>) {
       TORCHLASS_MMA("16", "bf16");
     } else {
+      static_assert(std::is_same_v<Element, tfloat32>, "mma.sync has no such type");
       TORCHLASS_MMA("8", "tf32");
     }
 #undef TORCHLASS_MMA

@@ -57,10 +57,16 @@ TORCHLASS_DEVICE void tma_store_commit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Waits until all but the calling thread's last `kPending` groups have read their shared memory.
-template <int kPending>
-TORCHLASS_DEVICE void tma_store_wait() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+// Waits until all but the calling thread's last `pending` groups have read their shared memory. The
+// count is part of the instruction, so two counts as one.
+TORCHLASS_DEVICE void tma_store_wait(int pending) {
+  if (pending == 0) {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  } else if (pending < 3) {
+    asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+  } else {
+    asm volatile("cp.async.bulk.wait_group.read 3;" ::: "memory");
+  }
 }
 
 // Every thread that wrote shared memory runs this before TMA or wgmma reads it.

@@ -95,6 +95,7 @@ struct Wgmma;
       } else if constexpr (std::is_same_v<Element, bfloat16>) {                                 \
         TORCHLASS_WGMMA_ASM(n, "k16.f32.bf16.bf16", TORCHLASS_WITH_MAJORS, __VA_ARGS__);        \
       } else {                                                                                  \
+        static_assert(std::is_same_v<Element, tfloat32>, "wgmma has no such type");             \
         static_assert(kMajorA == Major::kK && kMajorB == Major::kK);                            \
         TORCHLASS_WGMMA_ASM(n, "k8.f32.tf32.tf32", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);      \
       }                                                                                         \

@@ -25,6 +25,8 @@ struct Coord {
 
 // The dimension of a GEMM operand that is contiguous in memory.
 enum class Major { kK, kMN };
+// Those that a kernel is built for.
+enum class Majors { kK, kMN, kEither };
 
 template <class T>
 TORCHLASS_HOST_DEVICE constexpr T ceil_div(T value, T divisor) {

@@ -33,7 +33,7 @@ struct TensorRef {
   }
 
   // Whether rows are contiguous, and each starts on a multiple of `elements`.
-  bool rows_aligned_to(int elements, int element_bytes) const {
+  TORCHLASS_HOST_DEVICE bool rows_aligned_to(int elements, int element_bytes) const {
     return stride.col == 1 && stride.row % elements == 0 && stride.batch % elements == 0 &&
            reinterpret_cast<uintptr_t>(data) % (elements * element_bytes) == 0;
   }

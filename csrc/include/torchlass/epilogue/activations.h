@@ -9,6 +9,8 @@
 namespace torchlass::epilogue {
 
 enum class Activation { kRelu, kRelu2, kGelu, kGeluTanh, kQuickGelu, kSilu };
+inline constexpr const char* kActivationNames[] = {"relu",      "relu2",      "gelu",
+                                                   "gelu_tanh", "quick_gelu", "silu"};
 
 // An activation's value, and an incoming gradient carried back through it.
 struct Activated {

@@ -1,105 +1,80 @@
-// The epilogue that goes from registers to global memory with no staging.
+// The driver that goes from registers to global memory with no staging.
 #pragma once
 
-#include "torchlass/epilogue/output_op.h"
 #include "torchlass/epilogue/partitions.h"
+#include "torchlass/epilogue/reducer.h"
 #include "torchlass/warp/policy.h"
 
 namespace torchlass::epilogue {
 
-// Applies a functor at given coordinates: reads its inputs, and writes its outputs.
-template <class OutputOp_, class ElementVector, class ConvertOp>
-struct DirectOutput {
-  using OutputOp = OutputOp_;
-  using Sums = Array<float, OutputOp::kAccumulators>;
-  using Element = typename ConvertOp::Element;
-
-  Array<TensorRef<Element>, OutputOp::kOutputs> destination;
-  Array<TensorRef<const Element>, OutputOp::kSources> source;
-  // Row vectors, then column vectors.
-  Array<TensorRef<const ElementVector>, OutputOp::kRowVectors + OutputOp::kColumnVectors> vector;
-  typename OutputOp::Params output_op;
-  typename ConvertOp::Params convert_op;
-  Coord extent;
-  // No inputs to read, and any two neighbouring outputs can leave in one store.
+// Runs an Op at given coordinates, with one access for each element.
+template <class Op>
+struct DirectOutput : Tensors<Op> {
+  template <int kSize>
+  using Inputs = typename Op::template Inputs<kSize>;
+  // Nothing to load, and any two neighbours in a row can leave in one store.
   bool bare_pairs = false;
 
   DirectOutput() = default;
-  explicit DirectOutput(const Arguments& args, typename ConvertOp::Params convert = {})
-      : output_op(args.scalars),
-        convert_op(convert),
-        extent(args.extent),
-        bare_pairs(OutputOp::kCheap && !args.has_inputs() && extent.col % 2 == 0) {
-    for (int i = 0; i < OutputOp::kOutputs; ++i) {
-      destination[i] = args.outputs[i].as<Element>();
-      if (destination[i]) bare_pairs &= destination[i].rows_aligned_to(2, sizeof(Element));
-    }
-    for (int i = 0; i < OutputOp::kSources; ++i) source[i] = args.sources[i].as<const Element>();
-    for (int i = 0; i < vector.kSize; ++i) {
-      const int column = i - OutputOp::kRowVectors;
-      vector[i] = (column < 0 ? args.row_vectors[i] : args.column_vectors[column])
-                      .template as<const ElementVector>();
-    }
+  explicit DirectOutput(const Arguments& args) : Tensors<Op>(args) {
+    bare_pairs = !this->has_sources && !this->has_vectors && args.extent.col % 2 == 0;
+    Op::Stores::for_each([&]<class Element, int kIndex>() {
+      const auto& ref = this->stores[kIndex];
+      if (ref) bare_pairs &= ref.rows_aligned_to(2, sizeof(Element));
+    });
   }
 
-  TORCHLASS_HOST_DEVICE void store(int batch, Coord at, Sums sums) const {
-    if (!contains(at)) return;
-    typename OutputOp::Inputs in{sums};
-    TORCHLASS_UNROLL
-    for (int i = 0; i < vector.kSize; ++i) {
-      const int column = i - OutputOp::kRowVectors;
-      if (vector[i])
-        (column < 0 ? in.row_vector[i] : in.column_vector[column]) =
-            to_float(*vector[i].pointer(0, at));
-    }
-    TORCHLASS_UNROLL
-    for (int i = 0; i < OutputOp::kSources; ++i) {
-      if (source[i]) in.source[i] = to_float(*source[i].pointer(batch, at));
-    }
-    const auto out = evaluate<OutputOp>(output_op, in);
-    TORCHLASS_UNROLL
-    for (int i = 0; i < OutputOp::kOutputs; ++i) {
-      if (destination[i]) *pointer(i, batch, at) = ConvertOp{convert_op}(out[i]);
-    }
-  }
-
-  TORCHLASS_HOST_DEVICE void store_bare_pair(int batch, Coord at, Sums left, Sums right) const {
-    const auto low = evaluate<OutputOp>(output_op, {left}),
-               high = evaluate<OutputOp>(output_op, {right});
-    TORCHLASS_UNROLL
-    for (int i = 0; i < OutputOp::kOutputs; ++i) {
-      auto* pair = reinterpret_cast<typename Numeric<Element>::Pair*>(pointer(i, batch, at));
-      if (destination[i] && contains(at)) *pair = ConvertOp{convert_op}(low[i], high[i]);
-    }
-  }
-
- private:
-  TORCHLASS_HOST_DEVICE bool contains(Coord at) const {
-    return at.row < extent.row && at.col < extent.col;
-  }
-  TORCHLASS_HOST_DEVICE Element* pointer(int output, int batch, Coord at) const {
-    return destination[output].pointer(batch, {at.row, 0}) + at.col;
+  // `in` comes with its accumulators, and zeros for the loads.
+  template <bool kBarePairs = false, int kSize>
+  TORCHLASS_HOST_DEVICE auto run(const Place<kSize>& place, Inputs<kSize> in) const {
+    Op::Loads::for_each([&]<class Load, int kIndex>() {
+      const auto ref = this->loads[kIndex].template as<const typename Load::Element>();
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kSize && !kBarePairs; ++i) {
+        if (ref && this->contains(place.at[i]))
+          in[Op::kAccumulators + kIndex][i] = to_word(*ref.pointer(place.batch, place.at[i]));
+      }
+    });
+    const auto results = Op::evaluate(this->scalars, place, in);
+    Op::Stores::for_each([&]<class Element, int kIndex>() {
+      using Convert = Numeric<Element>;
+      const auto ref = this->stores[kIndex].template as<Element>();
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kSize; i += 1 + kBarePairs) {
+        if (!ref || !this->contains(place.at[i])) continue;
+        Element* const to = ref.pointer(place.batch, {place.at[i].row, 0}) + place.at[i].col;
+        if constexpr (kBarePairs) {
+          *reinterpret_cast<typename Convert::Pair*>(to) =
+              Convert::pack(results[kIndex][i], results[kIndex][i + 1]);
+        } else {
+          *to = Convert::round(results[kIndex][i]);
+        }
+      }
+    });
+    return results;
   }
 };
 
 // `kTransposed`: the accumulators hold the output's transpose. `kPartitionsK`: that many groups of
 // `kWarps` warps each summed a part of K for the same tile, and the first group writes the total.
-template <class Map, class Output, bool kTransposed, int kWarps, int kPartitionsK = 1>
+template <class Op, class Map, bool kTransposed, int kWarps = 1, int kPartitionsK = 1>
 class DirectEpilogueTensorOp {
-  using Sums = typename Output::Sums;
-
  public:
-  using Accumulators = Array<float, Sums::kSize * Map::Accumulators::kSize>;
-  using Params = Output;
+  using Accumulators = Array<float, Op::kAccumulators * Map::Accumulators::kSize>;
   using Partial = PartialSums<Accumulators>;
   static constexpr int kSharedBytes = (kPartitionsK - 1) * kWarps * sizeof(Partial);
+
+  struct Params : DirectOutput<Op> {
+    Params() = default;
+    explicit Params(const Arguments& args, StagingSlots = {}, int = 0) : DirectOutput<Op>(args) {}
+  };
 
   TORCHLASS_HOST_DEVICE DirectEpilogueTensorOp(const Params& params, char* shared, int warp)
       : params_(params),
         partials_(reinterpret_cast<Partial*>(shared) + warp % kWarps * (kPartitionsK - 1)),
         partition_(kPartitionsK > 1 ? warp / kWarps : 0) {}
 
-  TORCHLASS_DEVICE void operator()(Accumulators& d, int batch, Coord origin) const {
+  TORCHLASS_DEVICE void run_alone(Accumulators& d, int batch, Coord origin) const {
     const int lane = arch::lane_index();
     if constexpr (kPartitionsK > 1) {
       deposit(d, lane);
@@ -116,37 +91,37 @@ class DirectEpilogueTensorOp {
     if (partition_ > 0) return;
     TORCHLASS_UNROLL
     for (int i = 0; i < kPartitionsK - 1; ++i) partials_[i].add_to(d, lane);
-
-    if (Output::OutputOp::kCheap && !kTransposed && params_.bare_pairs) {
-      for_each_pair<power_of_two_factor(Map::kStripRegisters, 16)>(
-          d, origin, lane, [&](Coord at, Sums left, Sums right) {
-            params_.store_bare_pair(batch, at, left, right);
-          });
-    } else {
-      for_each_pair<Output::OutputOp::kCheap ? 4 : 2>(
-          d, origin, lane, [&](Coord at, Sums left, Sums right) {
-            params_.store(batch, at.transposed_if(kTransposed), left);
-            params_.store(batch, (at + Coord{0, 1}).transposed_if(kTransposed), right);
-          });
+    if constexpr (Op::Functor::kCheap && !kTransposed) {
+      constexpr int kRun = power_of_two_factor(Map::kStripRegisters, 16);
+      if (params_.bare_pairs) return store_runs<kRun, true>(d, batch, origin, lane);
     }
+    store_runs<4, false>(d, batch, origin, lane);
   }
 
  private:
-  template <int kRun, class Body>
-  static TORCHLASS_HOST_DEVICE void for_each_pair(const Accumulators& d, Coord origin, int lane,
-                                                  Body body) {
+  template <int kRun, bool kBarePairs>
+  TORCHLASS_HOST_DEVICE void store_runs(const Accumulators& d, int batch, Coord origin,
+                                        int lane) const {
+    constexpr int kRuns = Map::kStripRegisters / kRun;
     TORCHLASS_NO_UNROLL
-    for (int index = 0; index < Map::Accumulators::kSize / kRun; ++index) {
-      const auto runs = warp::select_runs<Array<Array<float, kRun>, Sums::kSize>>(d, index);
-      const auto sums = [&](int i) {
-        Sums found;
+    for (int strip = 0; strip < Map::kStrips; ++strip, origin.row += Map::kStripDelta) {
+      Reducer<Op, Map, kTransposed> reducer(params_, origin, lane);
+      TORCHLASS_NO_UNROLL
+      for (int index = 0; index < kRuns; ++index) {
+        const auto runs = warp::select_runs<Array<Array<float, kRun>, Op::kAccumulators>>(
+            d, strip * kRuns + index);
+        const Coord first = origin + Coord{0, 2 * kRun * index};
         TORCHLASS_UNROLL
-        for (int part = 0; part < Sums::kSize; ++part) found[part] = runs[part][i];
-        return found;
-      };
-      const Coord first = origin + Map::coord(lane, 0) + Map::coord(0, index * kRun);
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kRun; i += 2) body(first + Map::coord(0, i), sums(i), sums(i + 1));
+        for (int reg = 0; reg < kRun; reg += 4) {
+          typename Op::template Inputs<4> in{};
+          TORCHLASS_UNROLL
+          for (int i = 0; i < 4 * Op::kAccumulators; ++i)
+            in[i / 4][i % 4] = runs[i / 4][reg + i % 4];
+          const Place<4> place = place_of_fragment<Map, kTransposed>(batch, first, lane, reg);
+          reducer.add(place, params_.template run<kBarePairs>(place, in));
+        }
+      }
+      reducer.finish();
     }
   }
 

@@ -1,68 +1,86 @@
-// The built-in output functors. Arity counts accumulators, row vectors, column vectors, sources and
-// outputs.
+// The built-in functors. torchlass/_spec/families.py gives each its loads and stores.
 #pragma once
 
-#include "torchlass/epilogue/output_op.h"
+#include "torchlass/epilogue/op.h"
 
 namespace torchlass::epilogue {
 
-// alpha * accumulator + bias + beta * source
-struct LinearCombination : Arity<1, 1, 0, 1, 1> {
+// For a functor whose `element` takes one value of each input, and returns one of each result.
+template <class Derived>
+struct Elementwise {
+  // Whether it is short enough for a driver to hold several copies of it.
+  static constexpr bool kCheap = false;
+
+#pragma nv_exec_check_disable
+  static TORCHLASS_HOST_DEVICE void choose(const Scalars& scalars, auto body) { body(scalars); }
+
+#pragma nv_exec_check_disable
+  template <int kSize>
+  static TORCHLASS_HOST_DEVICE auto apply(const auto& choice, const Place<kSize>&,
+                                          const auto&... in) {
+    Array<Fragment<kSize>, decltype(Derived::element(choice, in[0]...))::kSize> results;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      const auto values = Derived::element(choice, in[i]...);
+      TORCHLASS_UNROLL
+      for (int r = 0; r < results.kSize; ++r) results[r][i] = values[r];
+    }
+    return results;
+  }
+};
+
+template <int kCount>
+using Values = Array<float, kCount>;
+
+struct LinearCombination : Elementwise<LinearCombination> {
   static constexpr bool kCheap = true;
 
-  template <class Body>
-  static TORCHLASS_HOST_DEVICE void specialise(const Params& params, Body body) {
-    body([&](const Inputs& in) -> Outputs {
-      return {
-          fmaf(params.alpha, in.accumulator[0], fmaf(params.beta, in.source[0], in.row_vector[0]))};
-    });
+  static TORCHLASS_HOST_DEVICE Values<1> element(const Scalars& scalars, float sum, float bias,
+                                                 float source) {
+    return {fmaf(scalars.alpha, sum, fmaf(scalars.beta, source, bias))};
   }
 };
 
-// Gives `Formula::apply` the activation that the params name.
-template <class Formula, class FormulaArity>
-struct WithActivation : FormulaArity {
-  template <class Body>
-  static TORCHLASS_HOST_DEVICE void specialise(const Scalars& params, Body body) {
-    with_activation(params.activation, [&](auto activation) {
-      body([=](const auto& in) { return Formula::apply(in, activation); });
-    });
+// Its choice is the activation that the scalars name.
+template <class Derived>
+struct WithActivation : Elementwise<Derived> {
+#pragma nv_exec_check_disable
+  static TORCHLASS_HOST_DEVICE void choose(const Scalars& scalars, auto body) {
+    with_activation(scalars.activation, body);
   }
 };
 
-// Outputs activation(accumulator + bias) + residual, and the pre-activation.
-struct BiasActivation : WithActivation<BiasActivation, Arity<1, 1, 0, 1, 2>> {
-  static TORCHLASS_HOST_DEVICE Outputs apply(const Inputs& in, auto activation) {
-    const float pre = in.accumulator[0] + in.row_vector[0];
-    return {activation(pre).value + in.source[0], pre};
+// The result, and the pre-activation.
+struct BiasActivation : WithActivation<BiasActivation> {
+  static TORCHLASS_HOST_DEVICE Values<2> element(auto activation, float sum, float bias,
+                                                 float residual) {
+    return {activation(sum + bias).value + residual, sum + bias};
   }
 };
 
-// The accumulator is the activation's gradient, and the source the pre-activation. Outputs the
-// pre-activation's gradient, and the activation again, so that forward need not keep it.
-struct ActivationGradient : WithActivation<ActivationGradient, Arity<1, 0, 0, 1, 2>> {
-  static TORCHLASS_HOST_DEVICE Outputs apply(const Inputs& in, auto activation) {
-    const Activated result = activation(in.source[0], in.accumulator[0]);
+// The pre-activation's gradient, and the activation again, so that forward need not keep it.
+struct ActivationGradient : WithActivation<ActivationGradient> {
+  static TORCHLASS_HOST_DEVICE Values<2> element(auto activation, float gradient, float pre) {
+    const Activated result = activation(pre, gradient);
     return {result.gradient, result.value};
   }
 };
 
-// Outputs activation(gate) * up, gate and up.
-struct Gated : WithActivation<Gated, Arity<2, 2, 0, 0, 3>> {
-  static TORCHLASS_HOST_DEVICE Outputs apply(const Inputs& in, auto activation) {
-    const float gate = in.accumulator[0] + in.row_vector[0],
-                up = in.accumulator[1] + in.row_vector[1];
+// activation(gate) * up, gate and up.
+struct Gated : WithActivation<Gated> {
+  static TORCHLASS_HOST_DEVICE Values<3> element(auto activation, float gate_sum, float up_sum,
+                                                 float gate_bias, float up_bias) {
+    const float gate = gate_sum + gate_bias, up = up_sum + up_bias;
     return {activation(gate).value * up, gate, up};
   }
 };
 
-// The accumulator is the product's gradient, and the sources are gate and up. Outputs their
-// gradients, and the product again.
-struct GatedGradient : WithActivation<GatedGradient, Arity<1, 0, 0, 2, 3>> {
-  static TORCHLASS_HOST_DEVICE Outputs apply(const Inputs& in, auto activation) {
-    const float gradient = in.accumulator[0], up = in.source[1];
-    const Activated gate = activation(in.source[0], gradient * up);
-    return {gate.gradient, gradient * gate.value, gate.value * up};
+// The gradients of gate and up, and their product again.
+struct GatedGradient : WithActivation<GatedGradient> {
+  static TORCHLASS_HOST_DEVICE Values<3> element(auto activation, float gradient, float gate,
+                                                 float up) {
+    const Activated gated = activation(gate, gradient * up);
+    return {gated.gradient, gradient * gated.value, gated.value * up};
   }
 };
 

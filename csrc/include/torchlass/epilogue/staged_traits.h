@@ -1,115 +1,132 @@
 #pragma once
 
-#include "torchlass/epilogue/output_op.h"
+#include "torchlass/epilogue/op.h"
 #include "torchlass/tile/shared_tile.h"
 #include "torchlass/tile/tile_iterator.h"
 
 namespace torchlass::epilogue {
 
-inline constexpr int kMaxSourceSlots = 4;
-
-// Everything that the staged epilogue derives from a warp's tile, its functor and its share of
-// shared memory. An iteration moves one subtile: a piece of one 16-row strip of accumulators.
-template <class Element_, class Map_, class OutputOp_, bool kTransposed_, bool kUseTma_,
-          int kWarpBudgetBytes>
+// What the staged driver derives from a warp's tile and its Op. It moves one subtile at a time:
+// `kCols` columns of one 16-row strip of accumulators. `kOnHopper` allows TMA and stmatrix.
+template <class Op_, class Map_, int kCols, bool kTransposed_, bool kOnHopper_>
 struct StagedEpilogueTraits {
-  using Element = Element_;
+  using Op = Op_;
   using Map = Map_;
-  using OutputOp = OutputOp_;
-  using ConvertOp = RoundToNearest<Element>;
-  static constexpr bool kTransposed = kTransposed_;
-  static constexpr bool kUseTma = kUseTma_;
+  static constexpr bool kTransposed = kTransposed_, kOnHopper = kOnHopper_;
+  static_assert(Map::kCols % kCols == 0 && 64 % kCols == 0 && (kOnHopper || !kTransposed));
 
   // Each of the functor's accumulators in turn, in the map's order.
-  using Accumulators = Array<float, OutputOp::kAccumulators * Map::Accumulators::kSize>;
-
-  static constexpr bool kFewRegisters = Accumulators::kSize > 128;
-
-  // An output overwrites the source that arrived in the same buffer.
-  static constexpr int kBuffersPerSlot = larger(OutputOp::kOutputs, OutputOp::kSources);
-
-  // As wide as two slots and the spare registers allow.
-  static constexpr int kCols = [] {
-    int cols = power_of_two_factor(Map::kCols, (kFewRegisters ? 32 : 64) / OutputOp::kAccumulators);
-    while (2 * kBuffersPerSlot * Map::kStripRows * cols * sizeof(Element) > kWarpBudgetBytes)
-      cols /= 2;
-    return cols;
-  }();
+  using Accumulators = Array<float, Op::kAccumulators * Map::Accumulators::kSize>;
   static constexpr int kRegisters = Map::kStripRows * kCols / kWarpSize;
-  static constexpr int kIterations = Map::Accumulators::kSize / kRegisters;
-  static constexpr int kIterationsPerStrip = Map::kCols / kCols;
+  static constexpr int kSubtilesPerStrip = Map::kCols / kCols;
+  static constexpr int kSubtiles = Map::kStrips * kSubtilesPerStrip;
+  static constexpr int kSources = Op::count(Kind::kSource), kStores = Op::Stores::kSize;
+
+  // Bit masks of the 32-bit tensors.
+  static constexpr unsigned kWideSources = [] {
+    unsigned mask = 0;
+    Op::Loads::for_each([&]<class Load, int kIndex>() {
+      if (Load::kKind == Kind::kSource && sizeof(typename Load::Element) != 2)
+        mask |= 1 << Op::count(Kind::kSource, kIndex);
+    });
+    return mask;
+  }();
+  static constexpr unsigned kWideStores = [] {
+    unsigned mask = 0;
+    Op::Stores::for_each(
+        [&]<class Element, int kIndex>() { mask |= (sizeof(Element) != 2) << kIndex; });
+    return mask;
+  }();
+  static constexpr int kBufferBytes =
+      Map::kStripRows * kCols * (kWideSources | kWideStores ? 4 : 2);
 
   // A buffer lies the way the output does.
+  template <class Element>
   using Layout = tile::SharedTile<Element, kTransposed ? kCols : Map::kStripRows,
                                   kTransposed ? Map::kStripRows : kCols>;
-  static constexpr int kSlotBytes = kBuffersPerSlot * Layout::kBytes;
-  // With a whole number of laps to a strip, the ring's position is a constant and takes no
-  // register.
-  static constexpr int kSlots = [] {
-    int slots = smaller(kWarpBudgetBytes / kSlotBytes, 8);
-    while (kFewRegisters && slots > 2 && kIterationsPerStrip % slots != 0) --slots;
-    return slots;
-  }();
-
-  // Sources that come by TMA have a ring of their own, which takes the place of the later slots.
-  static constexpr int kSourceBytes = larger(OutputOp::kSources, 1) * Layout::kBytes;
-  static constexpr int kSlotsBesideSources =
-      2 * (kSlotBytes + kSourceBytes) <= kWarpBudgetBytes ? 2 : 1;
-  static constexpr int kSourceRingOffset = kSlotsBesideSources * kSlotBytes;
-  // Likewise, and an even number of laps makes the barriers' phases constants too.
-  static constexpr int kSourceSlots = [] {
-    int slots = smaller((kWarpBudgetBytes - kSourceRingOffset) / kSourceBytes,
-                        smaller(kIterationsPerStrip, kMaxSourceSlots));
-    while (kFewRegisters && slots > 2 && kIterationsPerStrip % (2 * slots) != 0) --slots;
-    return slots;
-  }();
-  static constexpr int kWarpBytes =
-      larger(kSlots * kSlotBytes, kSourceRingOffset + kSourceSlots * kSourceBytes);
-
-  using Tile = tile::TileTraits<Layout::kRows, Layout::kCols, kWarpSize>;
-  using GlobalLoadSource =
-      tile::TileLoadIterator<Tile, Element, tile::Advance::kCol, tile::Space::kGlobal>;
-  using SharedStoreSource =
-      tile::TileStoreIterator<Tile, Element, tile::Advance::kStage, tile::Space::kShared, Layout>;
-  using SharedLoadOutput =
-      tile::TileLoadIterator<Tile, Element, tile::Advance::kStage, tile::Space::kShared, Layout>;
-  using GlobalStoreOutput =
-      tile::TileStoreIterator<Tile, Element, tile::Advance::kCol, tile::Space::kGlobal>;
-
-  // A block is what one ldmatrix or stmatrix moves. Its matrix `j` is registers 2j and 2j + 1.
-  static constexpr int kMatrices =
-      smaller(kRegisters / 2, kFewRegisters&& OutputOp::kSources + OutputOp::kOutputs > 2 ? 2 : 4);
-  static constexpr int kBlockRegisters = 2 * kMatrices;
-  static constexpr int kBlocks = kRegisters / kBlockRegisters;
 
   // Where a subtile starts in the output, given where the warp's accumulators start.
-  static TORCHLASS_HOST_DEVICE constexpr Coord subtile_origin(Coord warp_origin, int iteration) {
-    return (warp_origin + Map::coord(0, iteration * kRegisters)).transposed_if(kTransposed);
+  static TORCHLASS_HOST_DEVICE constexpr Coord subtile_origin(Coord warp_origin, int subtile) {
+    return (warp_origin + Map::coord(0, subtile * kRegisters)).transposed_if(kTransposed);
   }
 
-  // The buffer row that `lane` names to ldmatrix and stmatrix.
-  static TORCHLASS_HOST_DEVICE constexpr int matrix_row_offset(int block, unsigned lane) {
-    const Coord matrix =
-        Map::coord(0, lane / 8 % kMatrices * 2) + Map::coord(0, block * kBlockRegisters);
-    return Layout::offset(matrix.transposed_if(kTransposed) + Coord{static_cast<int>(lane % 8), 0});
-  }
+  // `kCount` of a lane's values of one subtile of one tensor, and their way to and from a buffer.
+  // `first` is the number of the first among the subtile's.
+  template <class Element, int kCount = kRegisters>
+  struct Packed {
+    static constexpr bool kWide = sizeof(Element) == 4;
+    static_assert(kWide || sizeof(Element) == 2);
+    // One ldmatrix or stmatrix moves this many words, each a matrix of two registers.
+    static constexpr int kMatrices = smaller(kCount / 2, 4);
+    using Words = Array<uint32_t, kCount>;
 
-  // The same for every block from one register. The swizzle is an XOR, so the two parts combine by
-  // one.
-  struct LanePlace {
-    int lane, first_row;
+    static TORCHLASS_HOST_DEVICE void put(Words& words, int reg, const Fragment<4>& values) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < 4; i += kWide ? 1 : 2) {
+        if constexpr (kWide) {
+          words[reg + i] = bit_cast<uint32_t>(values[i]);
+        } else {
+          words[(reg + i) / 2] = Numeric<Element>::pack(values[i], values[i + 1]);
+        }
+      }
+    }
 
-    TORCHLASS_HOST_DEVICE explicit LanePlace(int lane)
-        : lane(lane), first_row(matrix_row_offset(0, lane)) {}
-    TORCHLASS_HOST_DEVICE int matrix_row(int block) const {
-      return first_row ^ matrix_row_offset(block, 0);
+    static TORCHLASS_HOST_DEVICE float get(const Words& words, int reg) {
+      if constexpr (kWide) {
+        return bit_cast<float>(words[reg]);
+      } else {
+        return Numeric<Element>::unpack(words[reg / 2], reg % 2);
+      }
+    }
+
+    // The swizzle is an XOR, so the lane's part of an offset and the register's combine by one.
+    static TORCHLASS_HOST_DEVICE constexpr int offset(int lane, int reg) {
+      return Layout<Element>::offset(Map::coord(lane, 0).transposed_if(kTransposed)) ^
+             Layout<Element>::offset(Map::coord(0, reg).transposed_if(kTransposed));
+    }
+
+    // The buffer row that `lane` names to ldmatrix and stmatrix, for the values from `reg` on.
+    static TORCHLASS_HOST_DEVICE constexpr int matrix_row(unsigned lane, int reg) {
+      const Coord matrix = Map::coord(0, lane / 8 % kMatrices * 2).transposed_if(kTransposed);
+      return Layout<Element>::offset(matrix + Coord{int(lane % 8), 0}) ^ offset(0, reg);
+    }
+
+    static TORCHLASS_DEVICE void read(Words& words, const char* buffer, int first, int lane) {
+      TORCHLASS_UNROLL
+      for (int reg = 0; reg < kCount; reg += kWide ? 1 : 2 * kMatrices) {
+        if constexpr (kWide) {
+          words[reg] =
+              *reinterpret_cast<const uint32_t*>(buffer + (offset(lane, first) ^ offset(0, reg)));
+        } else {
+          const auto m =
+              arch::ldmatrix<kMatrices, kTransposed>(buffer + matrix_row(lane, first + reg));
+          TORCHLASS_UNROLL
+          for (int j = 0; j < kMatrices; ++j) words[reg / 2 + j] = m[j];
+        }
+      }
+    }
+
+    static TORCHLASS_DEVICE void write_if(bool wanted, const Words& words, char* buffer, int first,
+                                          int lane) {
+      if constexpr (!kWide && kOnHopper) {
+        TORCHLASS_UNROLL
+        for (int reg = 0; reg < kCount; reg += 2 * kMatrices) {
+          arch::stmatrix_if<kMatrices, kTransposed>(wanted, buffer + matrix_row(lane, first + reg),
+                                                    &words[reg / 2]);
+        }
+      } else if (wanted) {
+        TORCHLASS_UNROLL
+        for (int reg = 0; reg < kCount; reg += kWide && kTransposed ? 1 : 2) {
+          char* const place = buffer + (offset(lane, first) ^ offset(0, reg));
+          if constexpr (kWide && !kTransposed) {
+            *reinterpret_cast<uint2*>(place) = {words[reg], words[reg + 1]};
+          } else {
+            *reinterpret_cast<uint32_t*>(place) = words[kWide ? reg : reg / 2];
+          }
+        }
+      }
     }
   };
-
-  // Where a lane's pair of one matrix belongs, for GPUs without stmatrix.
-  static TORCHLASS_HOST_DEVICE constexpr int pair_offset(int block, int matrix, int lane) {
-    return Layout::offset(Map::coord(lane, block * kBlockRegisters + 2 * matrix));
-  }
 };
 
 }  // namespace torchlass::epilogue

@@ -1,103 +1,224 @@
+// One warp's two rings of slots in shared memory, for sources on their way in and stores on their
+// way out. A slot has a buffer for each tensor that this launch uses. Tensors move by TMA if all on
+// their side are aligned, and otherwise by tile iterators.
 #pragma once
 
-#include "torchlass/epilogue/staged_params.h"
+#include "torchlass/arch/tma.h"
+#include "torchlass/epilogue/staged_traits.h"
+#include "torchlass/tile/any_alignment.h"
+#include "torchlass/tile/tensor_map.h"
 
 namespace torchlass::epilogue {
 
-// One warp's slots in shared memory, each with a buffer per output, and the ways in and out.
-template <class Traits>
-class StagingRing {
-  using Layout = typename Traits::Layout;
+inline constexpr int kMaxSlots = 4;
+using SourceBarriers = arch::Mbarrier[kMaxSlots];
 
- public:
-  using Matrices = arch::Matrices<Traits::kMatrices>;
+// `kWide` is a bit mask of the 32-bit tensors.
+template <class Traits, int kCount, unsigned kWide>
+struct RingParams {
+  Array<CUtensorMap, Traits::kOnHopper ? kCount : 0> maps;
+  Array<TensorRef<void>, kCount> refs;
+  // Within a slot. Negative for a tensor that is left out.
+  Array<int, kCount> offsets;
+  int slots = 0, slot_bytes = 0, tma_bytes = 0;
+  bool by_tma = false;
 
-  const StagedParams<Traits>& params;
-
-  TORCHLASS_DEVICE StagingRing(const StagedParams<Traits>& params, char* shared, int warp,
-                               SourceBarriers* barriers)
-      : params(params), shared_(shared), barriers_(barriers), warp_(warp) {}
-
-  // Otherwise the compiler keeps every slot's address through the main loop, and spills.
-  TORCHLASS_DEVICE void forget_addresses() {
-    if constexpr (Traits::kFewRegisters) {
-      warp_ = arch::warp_index();
-      start_ = arch::uniform_shared(shared_ + warp_ * Traits::kWarpBytes);
+  // Calls `body` with a type of the tensor's size, and its layout.
+#pragma nv_exec_check_disable
+  static TORCHLASS_HOST_DEVICE void with_element(int index, auto body) {
+    constexpr bool kAllWide = kWide == (1u << kCount) - 1;
+    const bool is_wide = kAllWide || kWide >> index & 1;
+    if constexpr (kWide != 0) {
+      if (is_wide) body(float{}, typename Traits::template Layout<float>{});
+    }
+    if constexpr (!kAllWide) {
+      if (!is_wide) body(uint16_t{}, typename Traits::template Layout<uint16_t>{});
     }
   }
 
-  // `kSlots` is smaller when sources have a ring of their own.
-  template <int kSlots = Traits::kSlots>
-  TORCHLASS_DEVICE char* slot(unsigned iteration) const {
-    return start_ + (first_slot_ + iteration) % kSlots * Traits::kSlotBytes;
+  RingParams() = default;
+  template <class Refs>
+  RingParams(const Refs& given, const Arguments& args, int slot_count)
+      : slots(slot_count), by_tma(Traits::kOnHopper) {
+    for (int i = 0; i < kCount; ++i) {
+      refs[i] = {const_cast<void*>(static_cast<const void*>(given[i].data)), given[i].stride};
+      offsets[i] = refs[i] ? slot_bytes : -1;
+      if (!refs[i]) continue;
+      slot_bytes += Traits::kBufferBytes;
+      const int bytes = kWide >> i & 1 ? 4 : 2;
+      // A tensor map cannot broadcast.
+      by_tma &= refs[i].rows_aligned_to(16 / bytes, bytes) && args.extent.col % (16 / bytes) == 0 &&
+                refs[i].stride.row >= args.extent.col &&
+                (args.batches == 1 || refs[i].stride.batch);
+    }
+    require(slot_bytes == 0 || (slots > 0 && slots <= kMaxSlots), "a ring has 1 to 4 slots");
+    for (int i = 0; by_tma && i < kCount; ++i) {
+      with_element(i, [&]<class Element, class Layout>(Element, Layout) {
+        if (!refs[i]) return;
+        const TensorView<Element> view{refs[i].template as<Element>(), args.extent, args.batches};
+        maps[i] = tile::make_tensor_map<Layout>(view, Layout::kRows);
+        tma_bytes += Layout::kBytes;
+      });
+    }
   }
 
-  template <int kSlots = Traits::kSlots>
-  TORCHLASS_DEVICE void advance(int iterations) {
-    first_slot_ = (first_slot_ + iterations) % kSlots;
+  // Calls `body(view, layout, offset)` for each tensor that is given, from one copy of its code.
+  TORCHLASS_DEVICE void for_each_tensor(Coord extent, auto body) const {
+    TORCHLASS_NO_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      with_element(i, [&]<class Element>(Element, auto layout) {
+        if (offsets[i] >= 0)
+          body(TensorView<Element>{refs[i].template as<Element>(), extent}, layout, offsets[i]);
+      });
+    }
+  }
+};
+
+template <class Traits>
+struct StagingParams : Tensors<typename Traits::Op> {
+  RingParams<Traits, Traits::kStores, Traits::kWideStores> out;
+  RingParams<Traits, Traits::kSources, Traits::kWideSources> in;
+  int sources_offset = 0, warp_bytes = 0;
+
+  StagingParams() = default;
+  StagingParams(const Arguments& args, StagingSlots slots, int warp_budget)
+      : Tensors<typename Traits::Op>(args),
+        out(args.outputs, args, slots.stores),
+        in(args.sources, args, slots.sources),
+        sources_offset(out.slots * out.slot_bytes),
+        warp_bytes(sources_offset + in.slots * in.slot_bytes) {
+    require(warp_bytes <= warp_budget, "the epilogue's slots do not fit in shared memory");
+    const bool realigns =
+        !out.by_tma && out.slot_bytes && Traits::kWideStores + 1 != 1u << Traits::kStores;
+    require(!realigns || out.slots > 1, "16-bit stores without TMA need two slots");
+  }
+};
+
+// Where the rings stand. It outlives a tile, so that stores need not finish before the next begins.
+struct RingPositions {
+  int store_offset = 0;
+  unsigned source_slot = 0, source_phase = 0;
+};
+
+// `kByTma`: the caller knows that both rings use TMA, so the other way is not compiled.
+template <class Traits, bool kByTma = false>
+struct StagingRing {
+  const StagingParams<Traits>& params;
+  char* start;
+  arch::Mbarrier* full;
+  RingPositions& now;
+  int batch;
+  Coord origin;
+
+  // Fills the ring with the tile's first subtiles.
+  TORCHLASS_DEVICE void request_first_sources() const {
+    TORCHLASS_NO_UNROLL
+    for (int i = 0, slot = now.source_slot; i < params.in.slots; ++i) {
+      if (!by_tma(params.in)) {
+        copy_sources(i, slot);
+      } else if (arch::elect_one()) {
+        request_sources(i, slot);
+      }
+      slot = slot + 1 == params.in.slots ? 0 : slot + 1;
+    }
+    __syncwarp();
   }
 
-  TORCHLASS_DEVICE SourceRing<Traits> sources() const {
-    return {params.source_ring, start_ + Traits::kSourceRingOffset, barriers_[warp_],
-            sources_done_};
-  }
-
-  TORCHLASS_DEVICE void advance_sources(int iterations) {
-    sources_done_ = sources().after(iterations);
-  }
-
-  // A launch that takes the looped path never uses the sources' ring. Saying so frees a register.
-  TORCHLASS_DEVICE void forget_sources() { sources_done_ = 0; }
-
-  TORCHLASS_DEVICE bool is_wanted(int output) const {
-    return output == 0 || params.destination[output].ref;
-  }
-
-  TORCHLASS_DEVICE void stage(const Matrices& pairs, char* slot, int output, int block,
-                              typename Traits::LanePlace place) const {
-    if (!is_wanted(output)) return;
-    char* buffer = slot + output * Layout::kBytes;
-    if constexpr (Traits::kUseTma) {
-      arch::stmatrix<Traits::kMatrices, Traits::kTransposed>(buffer + place.matrix_row(block),
-                                                             pairs);
+  TORCHLASS_DEVICE const char* wait_for_sources() const {
+    if (by_tma(params.in)) {
+      full[now.source_slot].wait(now.source_phase);
     } else {
-      TORCHLASS_UNROLL
-      for (int j = 0; j < Traits::kMatrices; ++j) {
-        *reinterpret_cast<uint32_t*>(buffer + Traits::pair_offset(block, j, place.lane)) = pairs[j];
+      arch::cp_async_wait(params.in.slots - 1);
+      __syncwarp();
+    }
+    return sources_at(now.source_slot);
+  }
+
+  TORCHLASS_DEVICE char* wait_for_store_slot() const {
+    if constexpr (Traits::kOnHopper) arch::tma_store_wait(params.out.slots - 1);
+    __syncwarp();
+    return start + now.store_offset;
+  }
+
+  // Sends off the strip's subtile that was staged, and refills the slot whose sources it used.
+  TORCHLASS_DEVICE void exchange(int strip, int index, bool with_sources) const {
+    const Coord at =
+        Traits::subtile_origin(origin + Coord{strip * Traits::Map::kStripDelta, 0}, index);
+    const int subtile = strip * Traits::kSubtilesPerStrip + index;
+    if constexpr (Traits::kOnHopper) {
+      if (by_tma(params.out) || with_sources) arch::fence_async_proxy();
+      __syncwarp();
+      if (arch::elect_one()) {
+        if (by_tma(params.out)) request_stores(at);
+        // Even an empty group, since another segment's slots may leave the other way.
+        arch::tma_store_commit();
+        if (with_sources && by_tma(params.in))
+          request_sources(subtile + params.in.slots, now.source_slot);
       }
     }
-  }
+    if (!kByTma) __syncwarp();
+    if (with_sources && !by_tma(params.in))
+      copy_sources(subtile + params.in.slots, now.source_slot);
+    if (!by_tma(params.out)) copy_stores(index, at);
 
-  // Runs `issue` in one lane, after all that the warp has done to shared memory.
-  template <class Issue>
-  static TORCHLASS_DEVICE void with_fence(Issue issue) {
-    arch::fence_async_proxy();
-    __syncwarp();
-    if (arch::elect_one()) issue();
-  }
-
-  // For the lane that `with_fence` picks.
-  template <int kOutputs = Traits::OutputOp::kOutputs>
-  TORCHLASS_DEVICE void start_store(char* slot, int batch, Coord at) const {
-    TORCHLASS_UNROLL
-    for (int o = 0; o < kOutputs; ++o) {
-      if (is_wanted(o)) arch::tma_store(params.map[o], batch, at, slot + o * Layout::kBytes);
-    }
-    arch::tma_store_commit();
-  }
-
-  template <int kPending>
-  TORCHLASS_DEVICE void wait_for_stores() const {
-    if constexpr (Traits::kUseTma) arch::tma_store_wait<kPending>();
-    __syncwarp();
+    now.store_offset += params.out.slot_bytes;
+    if (now.store_offset == params.sources_offset) now.store_offset = 0;
+    if (with_sources && ++now.source_slot == params.in.slots)
+      now.source_slot = 0, now.source_phase ^= 1;
   }
 
  private:
-  char* shared_;
-  SourceBarriers* barriers_;
-  int warp_;
-  char* start_ = shared_ + warp_ * Traits::kWarpBytes;
-  unsigned first_slot_ = 0, sources_done_ = 0;
+  static TORCHLASS_DEVICE bool by_tma(const auto& ring) {
+    return Traits::kOnHopper && (kByTma || ring.by_tma);
+  }
+
+  TORCHLASS_DEVICE char* sources_at(int slot) const {
+    return start + params.sources_offset + slot * params.in.slot_bytes;
+  }
+
+  // These two are for one lane.
+  TORCHLASS_DEVICE void request_sources(int subtile, int slot) const {
+    if (subtile >= Traits::kSubtiles) return;
+    full[slot].arrive_expecting(params.in.tma_bytes);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Traits::kSources; ++i) {
+      if (Traits::kSources > 1 && params.in.offsets[i] < 0) continue;
+      arch::tma_load(sources_at(slot) + (i ? params.in.offsets[i] : 0), params.in.maps[i], batch,
+                     Traits::subtile_origin(origin, subtile), full[slot], arch::CacheHint::kNormal);
+    }
+  }
+
+  TORCHLASS_DEVICE void request_stores(Coord at) const {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Traits::kStores; ++i) {
+      if (params.out.offsets[i] < 0) continue;
+      arch::tma_store(params.out.maps[i], batch, at,
+                      start + now.store_offset + (i ? params.out.offsets[i] : 0));
+    }
+  }
+
+  // It commits past the last subtile too, so that the count of pending groups stays the same.
+  TORCHLASS_DEVICE void copy_sources(int subtile, int slot) const {
+    if (subtile < Traits::kSubtiles) {
+      params.in.for_each_tensor(params.extent, [&]<class Layout>(auto view, Layout, int offset) {
+        tile::start_loading<Layout>(view, batch, Traits::subtile_origin(origin, subtile),
+                                    sources_at(slot) + offset, arch::lane_index());
+      });
+    }
+    arch::cp_async_commit();
+  }
+
+  TORCHLASS_DEVICE void copy_stores(int index, Coord at) const {
+    // Transposed subtiles lie below each other, so each is a strip of its own.
+    constexpr int kPerStrip = Traits::kTransposed ? 1 : Traits::kSubtilesPerStrip;
+    const int previous =
+        (now.store_offset ? now.store_offset : params.sources_offset) - params.out.slot_bytes;
+    params.out.for_each_tensor(params.extent, [&]<class Layout>(auto view, Layout, int offset) {
+      tile::store_in_strip<Layout, !Traits::kOnHopper>(
+          view, batch, at, Traits::kTransposed ? 0 : index, kPerStrip, start + previous + offset,
+          start + now.store_offset + offset, arch::lane_index());
+    });
+  }
 };
 
 }  // namespace torchlass::epilogue

@@ -3,33 +3,34 @@
 #pragma once
 
 #include "torchlass/epilogue/direct.h"
-#include "torchlass/gemm/scheduler.h"
+#include "torchlass/scheduler/dense.h"
 #include "torchlass/tile/tile_iterator.h"
 
 namespace torchlass::gemm {
 
-// Config gives OutputOp and Tile, and has no stages. A thread has one column of the tile and one
+// Config gives Op and Tile, and has no stages. A thread has one column of the tile and one
 // place in its depth.
 template <class Config>
 struct DotGemm {
-  using OutputOp = typename Config::OutputOp;
-  static constexpr int kTilesB = OutputOp::kAccumulators;
+  using Op = typename Config::Op;
+  static constexpr int kTilesB = Op::kAccumulators;
   using Tile = Shape<Config::Tile::kM, Config::Tile::kN / kTilesB, Config::Tile::kK>;
   static constexpr int kThreads = Tile::kN * Tile::kK, kBlocksPerSm = 2;
   static constexpr int kStepsInFlight = 12 / kTilesB;
-  static_assert(Config::kProducts == 1 && Tile::kK % kWarpSize == 0);
+  static_assert(Config::kSegmentsK == 1 && Tile::kK % kWarpSize == 0 && Op::Reductions::kSize == 0);
+  static constexpr Coord kReductionSpan{};
 
   template <class Traits>
   using Load = tile::TileLoadIterator<Traits, float, tile::Advance::kCol, tile::Space::kGlobal>;
   using LoadA = Load<tile::TileTraits<Tile::kM, Tile::kK, Tile::kK, 1>>;
   using LoadB = Load<tile::TileTraits<Tile::kN, Tile::kK, kThreads, 1>>;
-  using Output = epilogue::DirectOutput<OutputOp, float, epilogue::RoundToNearest<float>>;
+  using Output = epilogue::DirectOutput<Op>;
 
   using Partials = float[kTilesB][Tile::kM][kThreads];
   static constexpr int kSharedBytes = sizeof(Partials);
 
   struct Params {
-    TileScheduler scheduler;
+    scheduler::Dense scheduler;
     typename LoadA::Params a;
     Array<typename LoadB::Params, kTilesB> b;
     Output output;
@@ -44,7 +45,7 @@ struct DotGemm {
   };
 
   static TORCHLASS_DEVICE void run(const Params& params, char* shared) {
-    const WorkTile work = params.scheduler.work(blockIdx.x, {});
+    const scheduler::WorkTile work = params.scheduler.work(blockIdx.x, {});
     const int thread = LoadB::Traits::place_of(threadIdx.x, params.b[0].ref.stride);
     const int first_k = work.first_step * Tile::kK;
     LoadA a(params.a, work.batch, {work.origin.row, first_k}, thread % Tile::kK);
@@ -86,7 +87,7 @@ struct DotGemm {
 
  private:
   // One warp sums each output.
-  static TORCHLASS_DEVICE void store_totals(const Output& output, const WorkTile& work,
+  static TORCHLASS_DEVICE void store_totals(const Output& output, const scheduler::WorkTile& work,
                                             const Partials& partials) {
     const int lane = threadIdx.x % kWarpSize;
     TORCHLASS_NO_UNROLL
@@ -94,17 +95,17 @@ struct DotGemm {
          index += kThreads / kWarpSize) {
       const Coord at{index / Tile::kN, index % Tile::kN};
       if (work.origin.row + at.row >= output.extent.row) return;
-      typename Output::Sums total{};
+      typename Op::template Inputs<1> total{};
       TORCHLASS_UNROLL
       for (int i = 0; i < kTilesB; ++i) {
         TORCHLASS_UNROLL
         for (int k = 0; k < Tile::kK; k += kWarpSize)
-          total[i] += partials[i][at.row][at.col * Tile::kK + k + lane];
+          total[i][0] += partials[i][at.row][at.col * Tile::kK + k + lane];
         TORCHLASS_UNROLL
         for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
-          total[i] += __shfl_xor_sync(~0u, total[i], distance);
+          total[i][0] += __shfl_xor_sync(~0u, total[i][0], distance);
       }
-      if (lane == 0) output.store(work.output_plane, work.origin + at, total);
+      if (lane == 0) output.run(epilogue::Place<1>{work.output_plane, {work.origin + at}}, total);
     }
   }
 };

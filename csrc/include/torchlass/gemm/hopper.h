@@ -14,69 +14,70 @@
 
 #include "torchlass/gemm/hopper_consumer.h"
 #include "torchlass/gemm/hopper_producer.h"
-#include "torchlass/gemm/launch.h"
+#include "torchlass/launch/launch.h"
 
 namespace torchlass::gemm {
 
-template <class Config>
-__global__ void __launch_bounds__(HopperTraits<Config>::kThreads, Config::kBlocksPerSm)
-    hopper(const __grid_constant__ typename HopperTraits<Config>::Params params) {
-  using T = HopperTraits<Config>;
+// `H` is a Hopper<Mainloop, Scheduler, Epilogue>.
+template <class H>
+__global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
+    hopper(const __grid_constant__ typename H::Params params) {
+  using Mainloop = typename H::Mainloop;
   extern __shared__ __align__(1024) char memory[];
-  auto& shared = *reinterpret_cast<typename T::Shared*>(memory);
-  auto& control = shared.control;
-  const TileScheduler& scheduler = params.scheduler;
-  const int warp = arch::warp_index();
+  auto& control = *reinterpret_cast<typename H::Control*>(memory);
+  const int warp = arch::warp_index(), cluster_size = params.scheduler.cluster_size();
 
   if (warp == 0 && arch::elect_one()) {
-    const bool summing = T::kSumsOperand && params.sums.destination;
-    control.pipeline.init((T::kWarpsPerTile + summing * T::kSummingWarps) *
-                          scheduler.blocks_per_split());
+    const bool summing = Mainloop::kSumsOperand && params.sums.destination;
+    control.ring.init((Mainloop::kWarpsPerTile + summing * H::kSummingWarps) *
+                      params.scheduler.blocks_per_split());
     for (arch::Mbarrier& delivered : control.delivered) delivered.init(1);
-    if (T::kTakesTurns) {
+    if (Mainloop::kPingPong || Mainloop::kTakesTurns) {
       control.turns.init(arch::kWarpgroupWarps);
       control.next_cursor[0] = {};
       for (int& taken : control.turns_taken) taken = 0;
     }
-    control.mailbox.init(scheduler.cluster_size());
+    control.mailbox.init(cluster_size);
     arch::Mbarrier::fence_init();
   }
-  if (warp == T::kConsumerWarps && arch::elect_one()) {
-    T::LoaderA::prefetch_maps(params.a);
-    T::LoaderB::prefetch_maps(params.b);
+  if (warp == H::kConsumerWarps && arch::elect_one()) {
+    Mainloop::LoaderA::prefetch_maps(params.operands[0].a);
+    Mainloop::LoaderB::prefetch_maps(params.operands[0].b);
   }
   __syncthreads();
-  if (scheduler.cluster_size() > 1) arch::cluster_sync_relaxed();
+  if (cluster_size > 1) arch::cluster_sync_relaxed();
 
-  if (warp >= T::kConsumerWarps) {
-    if constexpr (T::kMoveRegisters) arch::shrink_registers<T::kProducerRegisters>();
+  // A lone consumer has all the registers it can address without taking the producer's.
+  constexpr bool kMoveRegisters = Mainloop::kConsumers > 1;
+  constexpr int kProducerRegisters = 40, kConsumerRegisters = Mainloop::kConsumers == 2 ? 232 : 152;
+  static_assert(kProducerRegisters + Mainloop::kConsumers * kConsumerRegisters <= 504);
+  if (warp >= H::kConsumerWarps) {
+    if constexpr (kMoveRegisters) arch::shrink_registers<kProducerRegisters>();
     // Otherwise each step would find the block's shared window again, in a slow special register.
-    auto& held = *reinterpret_cast<typename T::Shared*>(arch::uniform_shared(memory));
-    HopperProducer<T>(params, held).run(warp - T::kConsumerWarps);
+    HopperProducer<H>(params, arch::uniform_shared(memory)).run(warp - H::kConsumerWarps);
   } else {
-    if constexpr (T::kMoveRegisters) arch::grow_registers<T::kConsumerRegisters>();
-    HopperConsumer<T>(params, shared).run(warp);
+    if constexpr (kMoveRegisters) arch::grow_registers<kConsumerRegisters>();
+    HopperConsumer<H>(params, memory, warp).run();
   }
 }
 
-template <class Config>
+template <class H>
 constexpr Kernel hopper_kernel(const char* name) {
-  using Traits = HopperTraits<Config>;
-  constexpr int kSharedBytes = sizeof(typename Traits::Shared);
   return {name,
           [](int cluster_size) {
-            return prepare(hopper<Config>, Traits::kThreads, kSharedBytes, cluster_size);
+            return prepare(hopper<H>, H::kThreads, H::kSharedLimit, cluster_size);
           },
           [](const Arguments& args, const Schedule& schedule, int resident_clusters,
              cudaStream_t stream) {
-            const typename Traits::Params params(args, schedule);
+            const typename H::Params params(args, schedule);
             const int units = params.scheduler.units, size = params.scheduler.cluster_size();
             // A split overwrites the ring, so such a cluster does one unit only.
             const int clusters =
                 schedule.cluster_splits > 1 ? units : smaller(units, resident_clusters);
-            launch(hopper<Config>, params,
-                   {clusters * size, Traits::kThreads, kSharedBytes, size, true}, stream);
-          }};
+            launch(hopper<H>, params,
+                   {clusters * size, H::kThreads, params.shared_bytes(), size, true}, stream);
+          },
+          H::Epilogue::kReductionSpan};
 }
 
 }  // namespace torchlass::gemm

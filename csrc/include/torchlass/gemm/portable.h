@@ -1,17 +1,35 @@
 // The portable kernels (sm_80 and later). Each block computes one tile.
 #pragma once
 
+#include "torchlass/epilogue/arity.h"
 #include "torchlass/gemm/dot.h"
-#include "torchlass/gemm/launch.h"
 #include "torchlass/gemm/portable_float.h"
 #include "torchlass/gemm/portable_half.h"
+#include "torchlass/launch/launch.h"
 
 namespace torchlass::gemm {
 
+// A Config may give one Element, an Arity as its OutputOp, and kProducts, in place of these.
 template <class Config>
+struct InFull : Config {};
+
+template <class Config>
+  requires requires { typename Config::OutputOp; }
+struct InFull<Config> : Config {
+  using ElementA = typename Config::Element;
+  using ElementB = ElementA;
+  using In = std::conditional_t<sizeof(ElementA) == 4, float, ElementA>;
+  using Op = typename epilogue::ArityOp<typename Config::OutputOp, In, In>::Type;
+  using FloatOp =
+      std::conditional_t<sizeof(In) == 4, void,
+                         typename epilogue::ArityOp<typename Config::OutputOp, In, float>::Type>;
+  static constexpr int kSegmentsK = Config::kProducts, kSubtileCols = 16;
+};
+
+template <class Given, class Config = InFull<Given>>
 using PortableGemm =
     std::conditional_t<Config::kStages == 0, DotGemm<Config>,
-                       std::conditional_t<sizeof(typename Config::Element) == 4,
+                       std::conditional_t<sizeof(typename Config::ElementA) == 4,
                                           PortableFloatGemm<Config>, PortableHalfGemm<Config>>>;
 
 template <class Config>
@@ -36,7 +54,8 @@ constexpr Kernel portable_kernel(const char* name) {
             portable<Config>, params,
             {params.scheduler.units, Gemm::kThreads, Gemm::kSharedBytes, 1, schedule.start_early},
             stream);
-      }};
+      },
+      Gemm::kReductionSpan};
 }
 
 }  // namespace torchlass::gemm

@@ -2,8 +2,6 @@
 // so one kernel takes any major, stride and alignment.
 #pragma once
 
-#include "torchlass/epilogue/direct.h"
-#include "torchlass/epilogue/float_staged.h"
 #include "torchlass/gemm/warp_grid.h"
 #include "torchlass/warp/float_tensor_op.h"
 
@@ -39,11 +37,11 @@ class FloatLoader {
       : quads_{typename Quads::Load::Params(view)},
         elements_{typename Elements::Load::Params(view)} {}
 
-  TORCHLASS_DEVICE void load(char* tile, int batch, Coord origin) const {
+  TORCHLASS_DEVICE void load(char* tile, int batch, Coord origin, int thread) const {
     if (quads_.params.aligned) {
-      quads_.copy(tile, batch, origin, threadIdx.x);
+      quads_.copy(tile, batch, origin, thread);
     } else {
-      const int place = Elements::Traits::place_of(threadIdx.x, elements_.params.ref.stride);
+      const int place = Elements::Traits::place_of(thread, elements_.params.ref.stride);
       elements_.copy(tile, batch, origin, place);
     }
   }
@@ -53,13 +51,12 @@ class FloatLoader {
   Elements elements_;
 };
 
-// Config gives Element (float32 or tfloat32), OutputOp, Tile, Warps (along M, N and K), kProducts,
-// kStages and kTensorCores.
+// Config gives ElementA and ElementB (float32 or tfloat32), Op, FloatOp, kSubtileCols, Tile, Warps
+// (along M, N and K), kSegmentsK, kStages and kTensorCores.
 template <class Config>
 struct PortableFloatGemm : WarpGrid<Config> {
-  using OutputOp = typename Config::OutputOp;
   using Grid = WarpGrid<Config>;
-  using Grid::kPartitionsK, Grid::kProducts, Grid::kStages, Grid::kThreads, Grid::kTilesB;
+  using Grid::kPartitionsK, Grid::kSegmentsK, Grid::kStages, Grid::kThreads, Grid::kTilesB;
   using Grid::kSharedBytes, Grid::kStageBytes, Grid::kWarpsPerPartition, Grid::offset_of_b;
   using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
   static constexpr int kBlocksPerSm = Config::kTensorCores ? 1 : 2;
@@ -70,33 +67,28 @@ struct PortableFloatGemm : WarpGrid<Config> {
   using LoaderB = FloatLoader<TileB, kThreads>;
 
   using TensorCores =
-      std::conditional_t<std::is_same_v<typename Config::Element, tfloat32>,
+      std::conditional_t<std::is_same_v<typename Config::ElementA, tfloat32>,
                          arch::MmaSync<tfloat32>, warp::InPieces<arch::MmaSync<bfloat16>>>;
   using Policy =
       warp::MmaTensorOpPolicy<std::conditional_t<Config::kTensorCores, TensorCores, arch::Fma>>;
   using Mma = warp::MmaTensorOp<WarpShape, Policy>;
   using Map = typename Mma::Map;
-
-  // A tile that partitions K is too small to gain from staging.
-  using Output = epilogue::DirectOutput<OutputOp, float, epilogue::RoundToNearest<float>>;
-  using Epilogue = std::conditional_t<
-      (kPartitionsK > 1),
-      epilogue::DirectEpilogueTensorOp<Map, Output, false, kWarpsPerPartition, kPartitionsK>,
-      epilogue::FloatStagedEpilogue<Map, OutputOp, false>>;
-  using Accumulators = typename Epilogue::Accumulators;
+  using Accumulators = Array<float, kTilesB * Map::Accumulators::kSize>;
 
   struct Params {
-    TileScheduler scheduler;
-    int depth;
-    Array<LoaderA, kProducts> a;
-    Array<LoaderB, kProducts * kTilesB> b;
-    typename Epilogue::Params epilogue;
+    scheduler::Dense scheduler;
+    Array<int, kSegmentsK> depths;
+    Array<LoaderA, kSegmentsK> a;
+    Array<LoaderB, kSegmentsK * kTilesB> b;
+    SegmentSteps<kSegmentsK> segments;
+    typename Grid::template Epilogue<Map> epilogue;
 
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
-          depth(args.depth()),
-          epilogue(args.epilogue) {
+          segments(args, Tile::kK),
+          epilogue(args, schedule) {
       require(!args.sums.destination, "this kernel cannot sum an operand");
+      for (int i = 0; i < a.kSize; ++i) depths[i] = args.depth(i);
       for (int i = 0; i < a.kSize; ++i)
         a[i] = LoaderA(args.operand(false, i).view.template as<const float>());
       for (int i = 0; i < b.kSize; ++i)
@@ -108,8 +100,9 @@ struct PortableFloatGemm : WarpGrid<Config> {
     Grid::template run_tile<PortableFloatGemm>(params, ring);
   }
 
-  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int product,
-                                         const WorkTile& work, char* ring, WarpPlace warp) {
+  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int segment,
+                                         const scheduler::WorkTile& work, char* ring,
+                                         WarpPlace warp) {
     const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
     const auto stage = [&](unsigned step) { return ring + step % kStages * kStageBytes; };
 
@@ -122,16 +115,20 @@ struct PortableFloatGemm : WarpGrid<Config> {
       }
       if (const int next = step + kStages - 1; next < work.steps) {
         const int k = first_k + next * Tile::kK;
-        params.a[product].load(stage(next), work.batch, {work.origin.row, k});
+        // With segments, what follows from the thread's index has no register to stay in.
+        const int thread =
+            kSegmentsK > 1 ? threadIdx.x / kWarpSize * kWarpSize + arch::lane_index() : threadIdx.x;
+        params.a[segment].load(stage(next), work.batch, {work.origin.row, k}, thread);
         TORCHLASS_NO_UNROLL
         for (int i = 0; i < kTilesB; ++i)
-          params.b[product + i].load(stage(next) + offset_of_b(i), work.batch,
-                                     {work.origin.col, k});
+          params.b[segment + i].load(stage(next) + offset_of_b(i), work.batch, {work.origin.col, k},
+                                     thread);
       }
       arch::cp_async_commit();
       if (step < 0) continue;
       // A short K is a usual reason to be here, so the zeros past its end are skipped.
-      const int depth = smaller(WarpShape::kK, params.depth - first_k - step * Tile::kK - warp.k);
+      const int depth =
+          smaller(WarpShape::kK, params.depths[segment] - first_k - step * Tile::kK - warp.k);
 #pragma unroll(Accumulators::kSize > 16 ? 1 : 4)
       for (int k = 0; k < depth; k += Policy::MmaShape::kK) {
         TORCHLASS_UNROLL

@@ -1,10 +1,8 @@
 // The portable 16-bit kernel: a cp.async ring, ldmatrix and mma.sync.
 #pragma once
 
-#include "torchlass/epilogue/by_output_type.h"
-#include "torchlass/epilogue/staged.h"
-#include "torchlass/gemm/operand_sums.h"
 #include "torchlass/gemm/warp_grid.h"
+#include "torchlass/mainloop/operand_sums.h"
 #include "torchlass/warp/mma_tensor_op.h"
 
 namespace torchlass::gemm {
@@ -51,14 +49,13 @@ class OperandStream {
   Store to_;
 };
 
-// Config gives Element, OutputOp, Tile, Warps (along M, N and K), kProducts, kStages, kMajorA,
-// kMajorB and kAligned.
+// Config gives ElementA, ElementB, Op, FloatOp, kSubtileCols, Tile, Warps (along M, N and K),
+// kSegmentsK, kStages, kMajorA, kMajorB and kAligned.
 template <class Config>
 struct PortableHalfGemm : WarpGrid<Config> {
-  using Element = typename Config::Element;
-  using OutputOp = typename Config::OutputOp;
+  using Element = typename Config::ElementA;
   using Grid = WarpGrid<Config>;
-  using Grid::kPartitionsK, Grid::kProducts, Grid::kStages, Grid::kThreads, Grid::kTilesB;
+  using Grid::kPartitionsK, Grid::kSegmentsK, Grid::kStages, Grid::kThreads, Grid::kTilesB;
   using Grid::kSharedBytes, Grid::kStageBytes, Grid::kWarpsPerPartition, Grid::offset_of_b;
   using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
   static constexpr int kBlocksPerSm = 2;
@@ -76,30 +73,19 @@ struct PortableHalfGemm : WarpGrid<Config> {
   static constexpr int kSubsteps = WarpShape::kK / Mma::kDepth;
   static_assert(kSubsteps % 2 == 0, "two sets of fragments take turns");
 
-  // A tile that partitions K is too small to gain from staging.
-  template <class Out>
-  using Direct = epilogue::DirectEpilogueTensorOp<
-      Map, epilogue::DirectOutput<OutputOp, Element, epilogue::RoundToNearest<Out>>, false,
-      kWarpsPerPartition, kPartitionsK>;
-  using Staged =
-      epilogue::StagedEpilogue<epilogue::StagedEpilogueTraits<Element, Map, OutputOp, false, false,
-                                                              kSharedBytes / kWarpsPerPartition>>;
-  using Epilogue =
-      epilogue::ByOutputType<std::conditional_t<(kPartitionsK > 1), Direct<Element>, Staged>,
-                             Direct<float>>;
-  static_assert(Direct<float>::kSharedBytes <= kSharedBytes);
-
   struct Params {
-    TileScheduler scheduler;
-    SumParams sums;
-    Array<typename StreamA::Params, kProducts> a;
-    Array<typename StreamB::Params, kProducts * kTilesB> b;
-    typename Epilogue::Params epilogue;
+    scheduler::Dense scheduler;
+    mainloop::SumParams sums;
+    Array<typename StreamA::Params, kSegmentsK> a;
+    Array<typename StreamB::Params, kSegmentsK * kTilesB> b;
+    SegmentSteps<kSegmentsK> segments;
+    typename Grid::template Epilogue<Map> epilogue;
 
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
           sums(args, {Tile::kM, Tile::kN}, false),
-          epilogue(args.epilogue) {
+          segments(args, Tile::kK),
+          epilogue(args, schedule) {
       require(!sums.destination || kSumsOperand, "this kernel cannot sum an operand");
       for (int i = 0; i < a.kSize; ++i) a[i] = StreamA::lower(args.operand(false, i));
       for (int i = 0; i < b.kSize; ++i) b[i] = StreamB::lower(args.operand(true, i));
@@ -110,14 +96,15 @@ struct PortableHalfGemm : WarpGrid<Config> {
     Grid::template run_tile<PortableHalfGemm>(params, ring);
   }
 
-  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int product,
-                                         const WorkTile& work, char* ring, WarpPlace warp) {
+  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int segment,
+                                         const scheduler::WorkTile& work, char* ring,
+                                         WarpPlace warp) {
     const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
     const auto stream_b = [&](int i) {
-      return StreamB(params.b[product + i], {ring + offset_of_b(i), kStageBytes, kStages},
+      return StreamB(params.b[segment + i], {ring + offset_of_b(i), kStageBytes, kStages},
                      work.batch, work.origin.col, first_k);
     };
-    StreamA a(params.a[product], {ring, kStageBytes, kStages}, work.batch, work.origin.row,
+    StreamA a(params.a[segment], {ring, kStageBytes, kStages}, work.batch, work.origin.row,
               first_k);
     StreamB b = stream_b(0), second_b = stream_b(kTilesB - 1);
     // Commits even when nothing is left, so that the count of pending groups stays the same.
@@ -146,8 +133,8 @@ struct PortableHalfGemm : WarpGrid<Config> {
                                     warp.origin.col, k, lane);
       }
     };
-    OperandSummer<Element, TileA, kThreads / kWarpSize> summer(params.sums, work.origin,
-                                                               warp.index);
+    mainloop::OperandSummer<Element, TileA, kThreads / kWarpSize> summer(params.sums, work.origin,
+                                                                         warp.index);
     const bool summing = kSumsOperand && params.sums.destination;
 
     TORCHLASS_NO_UNROLL

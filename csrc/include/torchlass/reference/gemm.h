@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 #include <vector>
 
-#include "torchlass/gemm/arguments.h"
+#include "torchlass/epilogue/arity.h"
+#include "torchlass/launch/arguments.h"
 #include "torchlass/reference/tensor_ops.h"
 
 namespace torchlass::reference {
@@ -18,46 +20,82 @@ std::vector<float> packed_floats(const TensorView<const Element>& view) {
   return values;
 }
 
-// What every kernel must compute: products summed in double, then the kernels' own functor.
-template <class OutputOp, class Element, class ElementOut>
-void gemm(const gemm::Arguments& args) {
+// Products summed in double, for each accumulator and element of the output.
+template <class Element>
+std::vector<float> products(const gemm::Arguments& args, int accumulator) {
   const epilogue::Arguments& io = args.epilogue;
-  const auto packed = [](const gemm::Operand& operand) {
-    return packed_floats(operand.view.as<const Element>());
-  };
-  const std::vector<float> a[] = {packed(args.a), packed(args.second_a)},
-                           b[] = {packed(args.b), packed(args.second_b)};
-  const int64_t depth = args.depth();
+  std::vector<double> sums(size_t(io.batches) * io.extent.row * io.extent.col);
+  for (int segment = 0; segment < args.segments; ++segment) {
+    const auto a = packed_floats(args.operand(false, segment).view.as<const Element>());
+    const auto b =
+        packed_floats(args.operand(true, segment + accumulator).view.as<const Element>());
+    const int64_t depth = args.depth(segment);
+    double* sum = sums.data();
+    for_each_coord(io.batches, io.extent, [&](int64_t batch, Coord at) {
+      const float* row = a.data() + (batch * io.extent.row + at.row) * depth;
+      const float* col = b.data() + (batch * io.extent.col + at.col) * depth;
+      *sum++ += std::inner_product(row, row + depth, col, 0.0);
+    });
+  }
+  return {sums.begin(), sums.end()};
+}
 
-  for_each_coord(io.batches, io.extent, [&](int batch, Coord at) {
-    const auto dot = [&](int which_a, int which_b) {
-      const float* row = a[which_a].data() + (int64_t{batch} * io.extent.row + at.row) * depth;
-      const float* col = b[which_b].data() + (int64_t{batch} * io.extent.col + at.col) * depth;
-      return std::inner_product(row, row + depth, col, 0.0);
-    };
-    typename OutputOp::Inputs in;
-    for (int i = 0; i < OutputOp::kAccumulators; ++i) {
-      in.accumulator[i] = dot(0, i) + (args.second_a.view.ref ? dot(1, 1) : 0);
+// Runs the Op over the same fragments as an unswapped kernel.
+template <class Op>
+void run_epilogue(const epilogue::Arguments& args,
+                  const std::vector<float> (&sums)[Op::kAccumulators]) {
+  const epilogue::Tensors<Op> io(args);
+  const auto [rows, cols] = args.extent;
+  Op::Reductions::for_each([&]<class R, int kIndex>() {
+    if (io.reductions[kIndex])
+      std::fill_n(io.reductions[kIndex], R::kOfRows ? rows : cols, float{R::kIdentity});
+  });
+  for_each_coord(args.batches, args.extent, [&](int batch, Coord first) {
+    if (first.row % 16 >= 8 || first.col % 2) return;
+    epilogue::Place<4> place{batch};
+    typename Op::template Inputs<4> in{};
+    for (int i = 0; i < 4; ++i) {
+      const Coord at = place.at[i] = first + Coord{i / 2 * 8, i % 2};
+      if (!io.contains(at)) continue;
+      for (int a = 0; a < Op::kAccumulators; ++a)
+        in[a][i] = sums[a][(int64_t{batch} * rows + at.row) * cols + at.col];
+      Op::Loads::for_each([&]<class Load, int kIndex>() {
+        if (const auto ref = io.loads[kIndex].template as<const typename Load::Element>())
+          in[Op::kAccumulators + kIndex][i] = epilogue::to_word(*ref.pointer(batch, at));
+      });
     }
-    const auto read = [&]<class Stored>(auto& values, const auto& refs, Stored) {
-      for (int i = 0; i < values.kSize; ++i) {
-        if (refs[i]) values[i] = to_float(*refs[i].template as<const Stored>().pointer(batch, at));
-      }
-    };
-    read(in.row_vector, io.row_vectors, Element{});
-    read(in.column_vector, io.column_vectors, Element{});
-    read(in.source, io.sources, ElementOut{});
-
-    const auto out = epilogue::evaluate<OutputOp>(io.scalars, in);
-    for (int i = 0; i < OutputOp::kOutputs; ++i) {
-      if (io.outputs[i])
-        *io.outputs[i].as<ElementOut>().pointer(batch, at) = Numeric<ElementOut>::round(out[i]);
+    const auto results = Op::evaluate(io.scalars, place, in);
+    for (int i = 0; i < 4; ++i) {
+      const Coord at = place.at[i];
+      if (!io.contains(at)) continue;
+      Op::Stores::for_each([&]<class Element, int kIndex>() {
+        if (const auto ref = io.stores[kIndex].template as<Element>())
+          *ref.pointer(batch, at) = Numeric<Element>::round(results[kIndex][i]);
+      });
+      Op::Reductions::for_each([&]<class R, int kIndex>() {
+        if (!io.reductions[kIndex]) return;
+        float& total = io.reductions[kIndex][R::kOfRows ? at.row : at.col];
+        total = R::combine(total, results[Op::Stores::kSize + kIndex][i]);
+      });
     }
   });
+}
+
+// What every kernel must compute. `Element` is the operands' type.
+template <class Op, class Element>
+void gemm(const gemm::Arguments& args) {
+  std::vector<float> products_by_accumulator[Op::kAccumulators];
+  for (int i = 0; i < Op::kAccumulators; ++i)
+    products_by_accumulator[i] = products<Element>(args, i);
+  run_epilogue<Op>(args.epilogue, products_by_accumulator);
+  if (args.beside) gemm<Op, Element>(*args.beside);
 
   const gemm::OperandSums& sums = args.sums;
-  for (int i = 0; sums.destination && i < io.extent.transposed_if(sums.of_b).row; ++i) {
-    const float* row = (sums.of_b ? b : a)[0].data() + i * depth;
+  if (!sums.destination) return;
+  const auto summed = args.operand(sums.of_b, 0).view.as<const Element>();
+  const std::vector<float> rows = packed_floats(summed);
+  for (int64_t i = 0, depth = args.depth(); i < summed.extent.row; ++i) {
+    const float* row = rows.data() + i * depth;
     const float sum = std::accumulate(row, row + depth, 0.0);
     if (sums.is_float) {
       static_cast<float*>(sums.destination)[i] = sum;
@@ -65,6 +103,24 @@ void gemm(const gemm::Arguments& args) {
       static_cast<Element*>(sums.destination)[i] = Numeric<Element>::round(sum);
     }
   }
+}
+
+// The reference in a kernel's place. Config gives Element, Op and FloatOp.
+template <class Config>
+constexpr gemm::Kernel host_kernel(const char* name) {
+  return {name, nullptr, [](const gemm::Arguments& args, const gemm::Schedule&, int, cudaStream_t) {
+            if constexpr (!std::is_void_v<typename Config::FloatOp>) {
+              if (args.epilogue.float_output)
+                return gemm<typename Config::FloatOp, typename Config::Element>(args);
+            }
+            gemm<typename Config::Op, typename Config::Element>(args);
+          }};
+}
+
+// The same as `gemm`, for an Arity.
+template <class OutputOp, class Element, class ElementOut>
+void gemm(const gemm::Arguments& args) {
+  gemm<typename epilogue::ArityOp<OutputOp, Element, ElementOut>::Type, Element>(args);
 }
 
 }  // namespace torchlass::reference

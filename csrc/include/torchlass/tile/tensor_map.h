@@ -12,29 +12,37 @@ inline auto tensor_map_encoder() {
   return encoder;
 }
 
-// A map that moves `box_rows` rows of one box of `Layout` at a time. A broadcast batch has
-// extent 1.
-template <class Layout, class Element>
-CUtensorMap make_tensor_map(const TensorView<Element>& view, int box_rows) {
-  // TMA rounds as it loads TF32.
-  constexpr auto kType = std::is_same_v<const Element, const tfloat32>
-                             ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
-                         : sizeof(Element) == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
-                                                : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  constexpr auto kSwizzle = Layout::Swizzle::kBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                            : Layout::Swizzle::kBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                                            : CU_TENSOR_MAP_SWIZZLE_32B;
+// TMA rounds as it loads TF32, and moves anything else as bits.
+template <class Element>
+constexpr CUtensorMapDataType tensor_map_type() {
+  if constexpr (std::is_same_v<Element, tfloat32>) {
+    return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  } else {
+    static_assert(sizeof(Element) == 2 || sizeof(Element) == 4, "no tensor map has this type");
+    return sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  }
+}
+
+// No template, so that a file of many kernels compiles it once.
+[[gnu::noinline]] inline CUtensorMap encode_tensor_map(const TensorView<const void>& view,
+                                                       CUtensorMapDataType type, int element_bytes,
+                                                       int swizzle_bytes, Coord box) {
+  const auto swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                             : CU_TENSOR_MAP_SWIZZLE_32B;
   const Strides& stride = view.ref.stride;
   const cuuint64_t extents[] = {cuuint64_t(view.extent.col), cuuint64_t(view.extent.row),
                                 cuuint64_t(stride.batch ? view.batches : 1)};
-  const cuuint64_t strides[] = {stride.row * sizeof(Element),
-                                (stride.batch ? stride.batch : stride.row) * sizeof(Element)};
-  const cuuint32_t box[] = {Layout::kBoxCols, cuuint32_t(box_rows), 1}, steps[] = {1, 1, 1};
+  const cuuint64_t strides[] = {
+      cuuint64_t(stride.row * element_bytes),
+      cuuint64_t((stride.batch ? stride.batch : stride.row) * element_bytes)};
+  const cuuint32_t box_extents[] = {cuuint32_t(box.col), cuuint32_t(box.row), 1},
+                   steps[] = {1, 1, 1};
 
   CUtensorMap map;
   const CUresult status =
-      tensor_map_encoder()(&map, kType, 3, const_cast<std::remove_const_t<Element>*>(view.ref.data),
-                           extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, kSwizzle,
+      tensor_map_encoder()(&map, type, 3, const_cast<void*>(view.ref.data), extents, strides,
+                           box_extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("torchlass: driver error " + std::to_string(status) +
@@ -43,6 +51,15 @@ CUtensorMap make_tensor_map(const TensorView<Element>& view, int box_rows) {
                              std::to_string(stride.row));
   }
   return map;
+}
+
+// A map that moves `box_rows` rows of one box of `Layout` at a time. A broadcast batch has
+// extent 1.
+template <class Layout, class Element>
+CUtensorMap make_tensor_map(const TensorView<Element>& view, int box_rows) {
+  return encode_tensor_map(view.template as<const void>(),
+                           tensor_map_type<std::remove_const_t<Element>>(), sizeof(Element),
+                           Layout::Swizzle::kBytes, {box_rows, Layout::kBoxCols});
 }
 
 }  // namespace torchlass::tile

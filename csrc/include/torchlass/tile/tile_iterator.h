@@ -63,7 +63,7 @@ class TileCursor<Traits, Element, kAdvance, Space::kGlobal, void> {
     bool aligned = false;
 
     Params() = default;
-    explicit Params(const TensorView<Element>& view)
+    TORCHLASS_HOST_DEVICE explicit Params(const TensorView<Element>& view)
         : ref(view.ref),
           extent(view.extent),
           access_increment(Traits::kRowsPerAccess * ref.stride.row),
@@ -177,11 +177,12 @@ struct TileStoreIterator : TileCursor<Traits_, Element, kAdvance, kSpace, Layout
 };
 
 // Asks L2 for the start of each row of the global tile at `origin`, one row per lane.
-template <class Traits, class Params>
-TORCHLASS_DEVICE void prefetch_rows(const Params& params, int batch, Coord origin, int lane) {
+template <class Traits, class Element>
+TORCHLASS_DEVICE void prefetch_rows(const TensorView<Element>& view, int batch, Coord origin,
+                                    int lane) {
   const Coord at = origin + Coord{lane, 0};
-  if (lane < Traits::kRows && at.row < params.extent.row && at.col < params.extent.col)
-    arch::prefetch_l2(params.ref.pointer(batch, at));
+  if (lane < Traits::kRows && at.row < view.extent.row && at.col < view.extent.col)
+    arch::prefetch_l2(view.ref.pointer(batch, at));
 }
 
 // Moves one tile through registers.

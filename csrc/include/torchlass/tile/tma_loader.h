@@ -13,19 +13,21 @@ namespace torchlass::tile {
 // slowly than it loads. So along M and N such rows are left out. Whatever the stage held there
 // reaches only outputs that are never stored.
 //
-// The operand may be `kTensors` tensors of one shape. They are loaded one after the other, or, if
-// K-major, `kStacked` into each stage, which wgmma then reads as one tile.
-template <class Element_, int kExtent, int kDepth, int kTensors = 1, int kStacked = 1,
-          bool kEitherMajor = true>
+// The operand may be `kSegments` tensors, each with its own depth, which are loaded one after the
+// other. Or it may be `kStacked` K-major ones in each stage, which wgmma then reads as one tile.
+template <class Element_, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
 class TmaLoader {
+  static constexpr int kTensors = kSegments * kStacked;
+  static_assert(kSegments == 1 || kStacked == 1);
+  // The narrowest swizzle is 16 elements.
+  static_assert(kMajors == Majors::kK || (kExtent % 16 == 0 && kStacked == 1));
+
  public:
   using Element = Element_;
   template <Major kMajor>
   using Tile = OperandTile<Element, kStacked * kExtent, kDepth, kMajor>;
   using Views = Array<TensorView<const Element>, kTensors>;
   static constexpr int kBytes = Tile<Major::kK>::kBytes;
-  // The narrowest swizzle is 16 elements.
-  static constexpr bool kHasMNMajor = kEitherMajor && kExtent % 16 == 0 && kStacked == 1;
 
   struct Params {
     // A K-major operand's last rows, if they are fewer than a share, have a map with a shorter box.
@@ -45,7 +47,8 @@ class TmaLoader {
           share_rows((major == Major::kK ? kExtent : kDepth) / sharers),
           edge_rows(major == Major::kK ? (extent - 1) % share_rows + 1 : share_rows),
           batched(views[0].ref.stride.batch != 0) {
-      require(major == Major::kK || kHasMNMajor, "this tile takes K-major operands only");
+      require(kMajors != (major == Major::kK ? Majors::kMN : Majors::kK),
+              "this kernel is not built for that operand layout");
       require(share_rows % 8 == 0, "a multicast share must be a multiple of 8 rows");
       with_tile(major, [&]<class Layout>(Layout) {
         for (int i = 0; i < kTensors; ++i) {
@@ -68,8 +71,13 @@ class TmaLoader {
 
   // Loads the tiles that start at row `mn`. `share` is this block's place among `blocks`, the
   // cluster ranks that want the same ones.
-  template <class Layout>
   class Stream {
+    // The operand's layout, and whether it is multicast: a constant wherever it is inlined.
+    template <class Layout>
+    struct Form {
+      bool is_multicast;
+    };
+
    public:
     TORCHLASS_DEVICE Stream(const Params& params, int share, uint16_t blocks, int batch, int mn)
         : params_(params),
@@ -78,50 +86,69 @@ class TmaLoader {
           first_row_(share * params.share_rows),
           blocks_(blocks) {
       // Even a share wholly past the edge loads something, which keeps a cluster's blocks in step.
-      if constexpr (Layout::kTransposed) {
-        mn_ = mn < params.extent ? mn : 0;
-        boxes_ = larger(
-            1, smaller(ceil_div(params.extent - mn, int{Layout::kBoxCols}), int{Layout::kBoxes}));
-        bytes_ = boxes_ * Layout::kBoxBytes;
-      } else {
-        const int edge = params.extent - params.edge_rows;
-        mn_ = smaller(mn + first_row_, edge);
-        if (mn_ == edge) maps_ = params.edge_map;
-        TORCHLASS_NO_UNROLL
-        for (int row = mn; row < mn + kExtent; row += params.share_rows) {
-          bytes_ += (row < edge ? params.share_rows : params.edge_rows) * kDepth * sizeof(Element);
+      with_tile(params.major, [&]<class Layout>(Layout) {
+        if constexpr (Layout::kTransposed) {
+          mn_ = mn < params.extent ? mn : 0;
+          boxes_ = larger(
+              1, smaller(ceil_div(params.extent - mn, int{Layout::kBoxCols}), int{Layout::kBoxes}));
+          bytes_ = boxes_ * Layout::kBoxBytes;
+        } else {
+          const int edge = params.extent - params.edge_rows;
+          mn_ = smaller(mn + first_row_, edge);
+          if (mn_ == edge) maps_ = params.edge_map;
+          TORCHLASS_NO_UNROLL
+          for (int row = mn; row < mn + kExtent; row += params.share_rows)
+            bytes_ +=
+                (row < edge ? params.share_rows : params.edge_rows) * kDepth * sizeof(Element);
         }
-      }
+      });
     }
 
     // What one stage receives from all the sharers together.
     TORCHLASS_DEVICE int bytes() const { return kStacked * bytes_; }
 
-    // Calls `body` with the first argument of `load`. A multicast to one block would be slow.
-    TORCHLASS_DEVICE void with_multicast(auto body) const {
-      params_.sharers > 1 ? body(std::true_type{}) : body(std::false_type{});
-    }
-
-    template <bool kMulticast>
-    TORCHLASS_DEVICE void load(std::bool_constant<kMulticast>, char* stage, arch::Mbarrier& full,
-                               int tensor, int step) const {
-      for_each_box(tensor, step * kDepth, [&](const CUtensorMap& map, Coord at, int offset) {
-        if constexpr (kMulticast) {
-          arch::tma_load_multicast(stage + offset, map, batch_, at, full, params_.hint, blocks_);
+    // Calls `body` with the first argument of `load`. A multicast to one block would be slow. Only
+    // a small tile cannot afford to ask at every step.
+    template <bool kIsSmall>
+    TORCHLASS_DEVICE void with_form(auto body) const {
+      with_tile(params_.major, [&]<class Layout>(Layout) {
+        if constexpr (!kIsSmall) {
+          body(Form<Layout>{params_.sharers > 1});
+        } else if (params_.sharers > 1) {
+          body(Form<Layout>{true});
         } else {
-          arch::tma_load(stage + offset, map, batch_, at, full, params_.hint);
+          body(Form<Layout>{false});
         }
       });
     }
 
-    TORCHLASS_DEVICE void prefetch(int step) const {
-      for_each_box(0, step * kDepth, [&](const CUtensorMap& map, Coord at, int) {
-        arch::tma_prefetch(map, batch_, at);
+    template <class Layout>
+    TORCHLASS_DEVICE void load(Form<Layout> form, char* stage, arch::Mbarrier& full, int tensor,
+                               int step) const {
+      if (form.is_multicast) {
+        for_each_box<Layout>(tensor, step * kDepth,
+                             [&](const CUtensorMap& map, Coord at, int offset) {
+                               arch::tma_load_multicast(stage + offset, map, batch_, at, full,
+                                                        params_.hint, blocks_);
+                             });
+      } else {
+        for_each_box<Layout>(tensor, step * kDepth,
+                             [&](const CUtensorMap& map, Coord at, int offset) {
+                               arch::tma_load(stage + offset, map, batch_, at, full, params_.hint);
+                             });
+      }
+    }
+
+    TORCHLASS_DEVICE void prefetch(int tensor, int step) const {
+      with_tile(params_.major, [&]<class Layout>(Layout) {
+        for_each_box<Layout>(tensor, step * kDepth, [&](const CUtensorMap& map, Coord at, int) {
+          arch::tma_prefetch(map, batch_, at);
+        });
       });
     }
 
    private:
-    template <class Body>
+    template <class Layout, class Body>
     TORCHLASS_DEVICE void for_each_box(int tensor, int k, Body body) const {
       // Unrolling many narrow boxes would spill the producer's few registers.
 #pragma unroll(Layout::kBoxes <= 4 ? Layout::kBoxes : 1)
@@ -147,10 +174,10 @@ class TmaLoader {
 #pragma nv_exec_check_disable
   template <class Body>
   static TORCHLASS_HOST_DEVICE void with_tile(Major major, Body body) {
-    if constexpr (kHasMNMajor) {
-      if (major == Major::kMN) return body(Tile<Major::kMN>{});
+    if constexpr (kMajors != Majors::kK) {
+      if (kMajors == Majors::kMN || major == Major::kMN) return body(Tile<Major::kMN>{});
     }
-    body(Tile<Major::kK>{});
+    if constexpr (kMajors != Majors::kMN) body(Tile<Major::kK>{});
   }
 };
 

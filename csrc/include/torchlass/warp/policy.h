@@ -27,8 +27,14 @@ struct FragmentMap {
   static constexpr int kStripRegisters = kStripRows * kCols / kWarpSize;
   using Accumulators = Array<float, kStrips * kStripRegisters>;
 
-  static TORCHLASS_HOST_DEVICE constexpr Coord coord(unsigned lane, unsigned reg) {
+  // The tensor-core lane whose accumulators this one holds, and the other way round.
+  static TORCHLASS_HOST_DEVICE constexpr unsigned place_of(unsigned lane) {
     if constexpr (requires { Policy::Operator::place_of; }) lane = Policy::Operator::place_of(lane);
+    return lane;
+  }
+
+  static TORCHLASS_HOST_DEVICE constexpr Coord coord(unsigned lane, unsigned reg) {
+    lane = place_of(lane);
     const unsigned strip = reg / kStripRegisters, i = reg % kStripRegisters;
     return {static_cast<int>(strip * kStripDelta + lane / 4 + i / 2 % 2 * 8),
             static_cast<int>(i / 4 * 8 + lane % 4 * 2 + i % 2)};
@@ -54,6 +60,17 @@ TORCHLASS_HOST_DEVICE Runs select_runs(const Array<float, kCount>& registers, in
     }
     return runs;
   }
+}
+
+// The same for an index that is a constant once its loop is unrolled.
+template <class Runs, int kCount>
+TORCHLASS_HOST_DEVICE Runs fixed_runs(const Array<float, kCount>& registers, int index) {
+  constexpr int kPart = kCount / Runs::kSize, kRun = sizeof(Runs) / sizeof(float) / Runs::kSize;
+  Runs runs;
+  TORCHLASS_UNROLL
+  for (int i = 0; i < Runs::kSize * kRun; ++i)
+    runs[i / kRun][i % kRun] = registers[i / kRun * kPart + index * kRun + i % kRun];
+  return runs;
 }
 
 // Reorders a tile whose columns are `kParts` products side by side into one product after another.

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "torchlass/core/array.h"
+#include "torchlass/core/tensor_ref.h"
+#include "torchlass/epilogue/activations.h"
+
+namespace torchlass::epilogue {
+
+inline constexpr int kMaxTensors = 3, kMaxColumnVectors = 2, kMaxReductions = 4;
+
+struct Scalars {
+  float alpha = 1, beta = 0;
+  Activation activation = Activation::kRelu;
+  Array<float, 8> user{};
+};
+
+// An epilogue's tensors, whose types its Op knows. Any of them may be left out.
+struct Arguments {
+  Coord extent;
+  int batches = 1;
+  // Outputs have contiguous rows.
+  Array<TensorRef<void>, kMaxTensors> outputs;
+  Array<TensorRef<const void>, kMaxTensors> sources, row_vectors;
+  Array<TensorRef<const void>, kMaxColumnVectors> column_vectors;
+  Array<float*, kMaxReductions> reductions{};
+  Scalars scalars;
+  // Picks the second Op of a kernel that has one for float32 outputs.
+  bool float_output = false;
+};
+
+// How many subtiles each warp has room for in shared memory, on their way out and on their way in.
+struct StagingSlots {
+  int stores = 2, sources = 2;
+};
+
+}  // namespace torchlass::epilogue

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "torchlass/mainloop/tiling.h"
+
+namespace torchlass::mainloop {
+
+// wgmma reads both operands from shared memory. One group of them stays in flight, so each step
+// frees the stage before its own.
+template <class Config>
+struct FromShared : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config::Tile::kN>> {
+  using T = typename FromShared::Tiling;
+  static_assert(std::is_same_v<typename Config::ElementA, typename Config::ElementB>);
+  static_assert(T::kStackedA == 1 || T::kWarpsPerTile == arch::kWarpgroupWarps);
+  static constexpr bool kTakesTurns = false;
+
+  // `consumer` is told when the tile may prepare its epilogue, when a step has been queued, and
+  // when the last one has.
+  static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
+                                        const typename T::Params& params, typename T::Ring ring,
+                                        Cursor& cursor, int steps, int warp, auto& consumer) {
+    // In ping-pong the tensor cores wait for the first step, so that comes first. As a step of its
+    // own it also frees the accumulators without zeroing them.
+    if (!T::kPingPong) consumer.prepare_epilogue();
+    const int release_to = consumer.rank_to_release();
+    const uint32_t first_stage = arch::shared_address(ring.memory);
+    const auto issue = [&]<class TileA, class TileB>(TileA, TileB, bool accumulate) {
+      const uint32_t stage = first_stage + cursor.stage * T::kStageBytes;
+      const uint32_t a = stage + TileA::offset(TileA::stored_at(T::first_row(warp), 0));
+      T::Mma::template multiply_async<TileA, TileB>(d, a, stage + T::LoaderA::kBytes, accumulate);
+    };
+    int previous = cursor.stage, step = 0;
+    if constexpr (T::kPingPong) {
+      T::with_layouts(params, [&](auto tile_a, auto tile_b) { issue(tile_a, tile_b, false); });
+      ring.advance(cursor), ++step;
+      consumer.prepare_epilogue();
+    }
+    if (!T::kPingPong || steps > 1) {
+      T::with_layouts(params, [&](auto tile_a, auto tile_b) {
+        TORCHLASS_NO_UNROLL
+        do {
+          ring.wait_full(cursor);
+          issue(tile_a, tile_b, step > 0);
+          arch::wgmma_wait<1>();
+          if (step > 0) ring.release(previous, release_to);
+          previous = cursor.stage;
+          consumer.after_step(step);
+          ring.advance(cursor);
+        } while (++step < steps);
+      });
+    }
+    consumer.after_last_step();
+    arch::wgmma_wait<0>();
+    arch::pin_registers<T::Accumulators::kSize>(&d[0]);
+    ring.release(previous, release_to);
+  }
+};
+
+}  // namespace torchlass::mainloop

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "torchlass/scheduler/dense.h"
+
+namespace torchlass::scheduler {
+
+// Numbers the work of up to `kMaxSegments` GEMMs that lie side by side along N, such as Q, K and V.
+// Each is padded to whole clusters, so that no cluster spans two. A tile's plane is its segment.
+template <int kMaxSegments>
+class SideBySide : public Dense {
+ public:
+  static constexpr int kSegments = kMaxSegments;
+
+  SideBySide(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord tile,
+             int tile_depth, bool swap)
+      : SideBySide(starts_of(args, tile.transposed_if(swap).col * schedule.cluster.col), args,
+                   schedule, tile, tile_depth, swap) {}
+
+  static TORCHLASS_HOST_DEVICE int segment_of(int plane) { return plane; }
+  static TORCHLASS_HOST_DEVICE int batch_of(int) { return 0; }
+
+  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat) const {
+    WorkTile tile = Dense::work(unit, seat);
+    Coord origin = tile.origin.transposed_if(swap_);
+    int start = 0;
+    TORCHLASS_UNROLL
+    for (int i = 1; i < kSegments; ++i) {
+      if (origin.col >= starts_[i]) tile.output_plane = i, start = starts_[i];
+    }
+    tile.origin = Coord{origin.row, origin.col - start}.transposed_if(swap_);
+    return tile;
+  }
+
+ private:
+  // Each segment's first column, and then the total.
+  using Starts = Array<int, kSegments + 1>;
+
+  static Starts starts_of(const gemm::Arguments& first, int multiple) {
+    Starts starts{};
+    const gemm::Arguments* args = &first;
+    for (int i = 0; i < kSegments; ++i, args = args ? args->beside : nullptr) {
+      const int64_t end =
+          starts[i] + (args ? round_up<int64_t>(args->b.view.extent.row, multiple) : 0);
+      require(end <= INT_MAX - 4096, "segments may have fewer than 2**31 columns in all");
+      require(!args || (args->a.view.extent.row == first.a.view.extent.row &&
+                        args->depth() == first.depth() && args->a.view.batches == 1),
+              "segments along N need the same rows and depth, and no batches");
+      starts[i + 1] = end;
+    }
+    require(!args, "this kernel has fewer segments along N");
+    return starts;
+  }
+
+  SideBySide(Starts starts, const gemm::Arguments& args, const gemm::Schedule& schedule, Coord tile,
+             int tile_depth, bool swap)
+      : Dense({args.a.view.extent.row, starts[kSegments]}, 1, args.steps(tile_depth), schedule,
+              tile, swap),
+        starts_(starts),
+        swap_(swap) {
+    require(schedule.slices == 1, "segments along N cannot split K through a workspace");
+  }
+
+  Starts starts_;
+  bool swap_;
+};
+
+}  // namespace torchlass::scheduler

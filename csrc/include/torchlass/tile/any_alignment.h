@@ -1,0 +1,67 @@
+// One warp moves a small tile between shared memory and a tensor that may lie anywhere.
+#pragma once
+
+#include "torchlass/tile/realigning_store.h"
+#include "torchlass/tile/tile_iterator.h"
+
+namespace torchlass::tile {
+
+// Calls `body` with the traits of the widest access to floats that the view allows.
+template <class Layout>
+TORCHLASS_DEVICE void with_float_traits(const TensorView<float>& view, auto body) {
+  if (view.ref.rows_aligned_to(4, sizeof(float)) && view.extent.col % 4 == 0) {
+    body(TileTraits<Layout::kRows, Layout::kCols, kWarpSize, 4>{});
+  } else {
+    body(TileTraits<Layout::kRows, Layout::kCols, kWarpSize, 1>{});
+  }
+}
+
+// The tile is there once the warp's cp.async group is complete.
+template <class Layout, class Element>
+TORCHLASS_DEVICE void start_loading(const TensorView<Element>& view, int batch, Coord origin,
+                                    char* tile, int lane) {
+  const auto load = [&]<class Traits>(Traits) {
+    using Load = TileLoadIterator<Traits, Element, Advance::kCol, Space::kGlobal>;
+    using Store = TileStoreIterator<Traits, Element, Advance::kStage, Space::kShared, Layout>;
+    if (!Traits::active(lane)) return;
+    const typename Load::Params params(view.template as<const Element>());
+    const Load from(params, batch, origin, lane);
+    const Store to({tile}, lane);
+    if (sizeof(Element) == sizeof(float) || params.aligned) {
+      copy_async(from, to);
+    } else {
+      TORCHLASS_NO_UNROLL
+      for (int i = 0; i < Traits::kAccesses; ++i) to.store(i, from.load(i));
+    }
+  };
+  if constexpr (sizeof(Element) == sizeof(float)) {
+    with_float_traits<Layout>(view, load);
+  } else {
+    load(TileTraits<Layout::kRows, Layout::kCols, kWarpSize>{});
+  }
+}
+
+// Writes tile number `index` of a strip of `count`. See store_realigned. `kOftenAligned` adds a
+// quicker way for 16-bit rows that need none of that.
+template <class Layout, bool kOftenAligned, class Element>
+TORCHLASS_DEVICE void store_in_strip(const TensorView<Element>& view, int batch, Coord origin,
+                                     int index, int count, char* previous_tile, char* tile,
+                                     int lane) {
+  const auto store = [&]<class Traits>(Traits) {
+    using Store = TileStoreIterator<Traits, Element, Advance::kCol, Space::kGlobal>;
+    const typename Store::Params params(view);
+    copy(TileLoadIterator<Traits, Element, Advance::kStage, Space::kShared, Layout>({tile}, lane),
+         Store(params, batch, origin, lane));
+  };
+  if constexpr (sizeof(Element) == sizeof(float)) {
+    with_float_traits<Layout>(view, store);
+  } else {
+    using Traits = TileTraits<Layout::kRows, Layout::kCols, kWarpSize>;
+    if (!Traits::active(lane)) return;
+    if (kOftenAligned && view.ref.rows_aligned_to(Chunk::kElements, sizeof(Element)))
+      return store(Traits{});
+    store_realigned<Traits, Layout>(view, batch, origin, index, count, previous_tile, tile, lane);
+  }
+}
+
+}  // namespace torchlass::tile

@@ -1,0 +1,114 @@
+// The primitive that runs any family of kernels.
+#include <ATen/ops/empty.h>
+
+#include <ranges>
+
+#include "activations.h"
+#include "checks.h"
+#include "gemm_call.h"
+#include "primitives.h"
+
+namespace torchlass::binding {
+namespace {
+
+// Each segment along N takes its turn of the list, which may end early.
+template <class Slots>
+void take(const char* what, Slots& slots, const c10::List<OptionalTensor>& given, size_t each,
+          size_t segment, size_t segments) {
+  for (size_t i = 0; i < given.size(); ++i) {
+    const OptionalTensor tensor = given[i];
+    if (!is_given(tensor)) continue;
+    TORCH_CHECK(i < each * segments, "torchlass: at most ", each * segments, " ", what,
+                " fit, got ", given.size());
+    if (i / each == segment) slots[i % each] = *tensor;
+  }
+}
+
+// A segment of no depth adds nothing, and has no tensor map.
+void add_segments_along_k(GemmCall& call, at::TensorList more) {
+  for (size_t i = 0; i < more.size(); i += 2) {
+    const at::Tensor &b = more[i], &a = more[i + 1];
+    check_like_input("a further operand", a, call.a);
+    check_matrix("a further operand", b);
+    const c10::SymDimVector sizes = product_sizes(a, b);
+    TORCH_CHECK(sizes == call.sizes, "torchlass: each product must have shape ",
+                c10::SymIntArrayRef(call.sizes), ", but one has ", c10::SymIntArrayRef(sizes));
+    if (a.is_meta() || a.size(-1) == 0) continue;
+    if (call.a.size(-1) == 0) {
+      call.a = a, call.b = b;
+    } else {
+      call.more_a[call.segments - 1] = a, call.more_b[call.segments - 1] = b;
+      ++call.segments;
+    }
+  }
+}
+
+// One call for each segment along N, with its operands.
+GemmCalls calls_of(const Family& family, at::TensorList operands) {
+  const int count = operands.size();
+  const bool fits = family.segments_k > 1   ? count % 2 == 0 && count <= 2 * family.segments_k
+                    : family.segments_n > 1 ? count <= 1 + family.segments_n
+                                            : count == 1 + family.stacked;
+  TORCH_CHECK(count >= 2 && fits, "torchlass: ", family.name, " cannot take ", count, " operands");
+  GemmCalls calls(family.segments_n > 1 ? count - 1 : 1);
+  for (size_t i = 0; i < calls.size(); ++i) {
+    check_matrix("b", operands[1 + i]);
+    calls[i] = {.family = &family, .a = operands[0], .b = operands[1 + i]};
+    calls[i].sizes = product_sizes(calls[i].a, calls[i].b);
+  }
+  if (family.stacked > 1) calls[0].stacked_b = operands[2];
+  if (family.segments_k > 1) add_segments_along_k(calls[0], operands.slice(2));
+  return calls;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList operands,
+                                          const c10::List<OptionalTensor>& row_vectors,
+                                          const c10::List<OptionalTensor>& column_vectors,
+                                          const c10::List<OptionalTensor>& sources,
+                                          std::string_view activation, at::ArrayRef<double> scalars,
+                                          int64_t outputs, bool float_output, bool pad_rows,
+                                          std::string_view config, int64_t skipped) {
+  const Family& family = find_family(name);
+  const int stores = family.outputs.size(), most = stores + family.reductions.size();
+  TORCH_CHECK(outputs >= 1 && outputs <= most, "torchlass: ", name, " has 1 to ", most, " outputs");
+  GemmCalls calls = calls_of(family, operands);
+  const at::Tensor& input = operands[0];
+  float_output |= input.scalar_type() == at::kFloat;
+  TORCH_CHECK(!float_output || family.has_float_output || input.scalar_type() == at::kFloat,
+              "torchlass: ", name, " has no float32 output");
+
+  std::vector<at::Tensor> results;
+  for (size_t segment = 0; segment < calls.size(); ++segment) {
+    GemmCall& call = calls[segment];
+    call.config = {config}, call.float_output = float_output, call.activation = activation;
+    take("row vectors", call.row_vectors, row_vectors, family.row_vectors.size(), segment,
+         calls.size());
+    take("column vectors", call.column_vectors, column_vectors, family.column_vectors.size(),
+         segment, calls.size());
+    take("full tensors", call.sources, sources, family.sources.size(), segment, calls.size());
+    TORCH_CHECK(scalars.size() <= call.scalars.user.kSize, "torchlass: too many scalars");
+    std::ranges::copy(scalars, call.scalars.user.items);
+    if (!activation.empty()) call.scalars.activation = parse_activation(activation);
+
+    for (int i = 0; i < outputs; ++i) {
+      if (skipped >> i & 1) continue;
+      if (i < stores) {
+        const auto options =
+            input.options().dtype(family.outputs[i].resolve(input.scalar_type(), float_output));
+        results.push_back(call.outputs[i] = pad_rows ? empty_with_aligned_rows(call.sizes, options)
+                                                     : at::empty_symint(call.sizes, options));
+      } else {
+        const c10::SymInt length =
+            family.reductions[i - stores].of_rows ? call.rows() : call.sizes.back();
+        results.push_back(call.reductions[i - stores] =
+                              at::empty_symint({length}, input.options().dtype(at::kFloat)));
+      }
+    }
+  }
+  execute(calls);
+  return results;
+}
+
+}  // namespace torchlass::binding

@@ -1,0 +1,292 @@
+"""Converted models from transformers and timm, with PEFT and accelerate."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import torchlass
+from support.converting import (
+    Gemms,
+    check_against_stock,
+    forward_gemms,
+    output_and_gradients,
+)
+
+# The libraries are imported where they are used, so that only workers that need them wait for them.
+LAYERS, VOCABULARY = 2, 67
+TEXT = dict(
+    vocab_size=VOCABULARY,
+    hidden_size=32,
+    num_hidden_layers=LAYERS,
+    num_attention_heads=2,
+    max_position_embeddings=64,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=2,
+)
+LLAMA = dict(intermediate_size=72, num_key_value_heads=1, head_dim=16)
+GATED = "down_proj(silu(gate_proj) * up_proj)"
+
+# The task, the sizes, and what the MLP is fused as.
+TRANSFORMERS = {
+    "gpt2": ("CausalLM", {}, "c_proj(gelu_tanh(c_fc))"),
+    "llama": ("CausalLM", LLAMA, GATED),
+    "qwen3": ("CausalLM", LLAMA, GATED),
+    "gemma": ("CausalLM", LLAMA, "down_proj(gelu_tanh(gate_proj) * up_proj)"),
+    "phi3": ("CausalLM", LLAMA, "down_proj(silu(gate_up_proj) * gate_up_proj)"),
+    "nemotron": ("CausalLM", LLAMA, "down_proj(relu2(up_proj))"),
+    "starcoder2": ("CausalLM", LLAMA, "c_proj(gelu_tanh(c_fc))"),
+    "gpt_neox": ("CausalLM", dict(intermediate_size=72), "dense_4h_to_h(gelu(dense_h_to_4h))"),
+    "opt": ("CausalLM", dict(ffn_dim=72, word_embed_proj_dim=32), None),
+    "bloom": ("CausalLM", {}, None),
+    "bert": ("MaskedLM", dict(intermediate_size=72), "gelu(dense)"),
+    "distilbert": ("MaskedLM", dict(hidden_dim=72), "lin2(gelu(lin1))"),
+    "t5": (
+        "Seq2SeqLM",
+        dict(d_ff=72, d_kv=16, num_decoder_layers=1, feed_forward_proj="gated-gelu"),
+        "wo(gelu_tanh(wi_0) * wi_1)",
+    ),
+}
+# The MLP's class and activation in a vision transformer, and what it is fused as.
+TIMM = {
+    "vit": ("Mlp", "gelu", "fc2(gelu(fc1))"),
+    "vit_clip": ("Mlp", "quick_gelu", "fc2(quick_gelu(fc1))"),
+    "vit_swiglu": ("SwiGLU", "silu", "fc2(silu(fc1_g) * fc1_x)"),
+    "vit_gate_last": ("GluMlp", "silu", "fc2(silu(fc1) * fc1)"),
+    "vit_gate_first": ("SwiGLUPacked", "silu", "fc2(silu(fc1) * fc1)"),
+}
+
+
+def build(name, device="cpu", dtype=torch.bfloat16):
+    if name in TIMM:
+        import timm
+
+        mlp, activation, _ = TIMM[name]
+        model = timm.models.VisionTransformer(
+            img_size=16,
+            patch_size=4,
+            num_classes=VOCABULARY,
+            embed_dim=32,
+            depth=LAYERS,
+            num_heads=2,
+            mlp_layer=getattr(timm.layers, mlp),
+            act_layer=activation,
+        )
+        for block in model.blocks:
+            block.attn.fused_attn = False
+    else:
+        import transformers
+
+        task, sizes, _ = TRANSFORMERS[name]
+        config = transformers.AutoConfig.for_model(name, **TEXT, **sizes)
+        factory = getattr(transformers, f"AutoModelFor{task}")
+        model = factory.from_config(config, attn_implementation="eager")
+    # The usual initialisation has no biases, and keeps activations nearly linear.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model.to(device, dtype).eval()
+
+
+def logits_of(name, device="cpu"):
+    if name in TIMM:
+        images = torch.randn(4, 3, 16, 16, device=device).bfloat16()
+        return lambda model: model(images.to(model.head.weight.dtype))
+    ids = torch.randint(3, VOCABULARY, (3, 12), device=device)
+    extra = {"decoder_input_ids": ids, "use_cache": False} if name == "t5" else {}
+    return lambda model: model(input_ids=ids, **extra).logits
+
+
+def fused_count(gemms):
+    return gemms["activation"] + gemms["gated"]
+
+
+@pytest.mark.parametrize("name", [*TRANSFORMERS, *TIMM])
+def test_logits_and_gradients(name, device, log):
+    stock = build(name, device)
+    ours = torchlass.convert(copy.deepcopy(stock))
+    formula = (TRANSFORMERS | TIMM)[name][2]
+    fused = {m.split(":")[0] for m in log.messages if m.startswith("fused")}
+    assert fused == ({f"fused as {formula}"} if formula else set())
+
+    gemms = check_against_stock(ours, stock, logits_of(name, device))
+    # BERT's head has an activated layer too, and T5 has a decoder.
+    assert fused_count(gemms) == (LAYERS + (name in ("bert", "t5")) if formula else 0)
+    assert gemms["plain"] and not gemms["torch"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
+def test_float32_models(name):
+    stock, run = build(name, "cuda", torch.float32), logits_of(name, "cuda")
+    with Gemms() as gemms:
+        ours = output_and_gradients(torchlass.convert(copy.deepcopy(stock)), run)
+    assert fused_count(gemms.counts) >= LAYERS and not gemms.counts["torch"]
+    for key, exact in output_and_gradients(stock.double(), run).items():
+        assert (ours[key] - exact).norm() <= 1e-4 * exact.norm() + 1e-4, key
+
+
+@pytest.mark.parametrize(
+    ("multipliers", "fused"), [((1.0, 1.0), 1), ((0.5, 1.0), 0), ((1.0, 2.0), 0)]
+)
+def test_falcon_h1_has_llamas_names_but_not_its_formula(multipliers, fused, reference_kernels):
+    from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1Config, FalconH1MLP
+
+    config = FalconH1Config(mlp_multipliers=list(multipliers))
+    config.hidden_size, config.intermediate_size = 32, 72
+    stock, x = FalconH1MLP(config).bfloat16(), torch.randn(9, 32).bfloat16()
+    ours = torchlass.convert(copy.deepcopy(stock))
+    gemms = check_against_stock(ours, stock, lambda m: m(x.to(m.up_proj.weight.dtype)))
+    assert fused_count(gemms) == fused
+
+
+def test_t5_with_a_float32_output_projection(reference_kernels):
+    mlp = torchlass.convert(build("t5")).encoder.block[0].layer[1].DenseReluDense
+    mlp.wo.float()
+    assert mlp(torch.randn(5, 32).bfloat16()).dtype == torch.float32
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma", "phi3", "distilbert", "t5", "vit"])
+def test_compile_captures_the_fused_operator_in_one_graph(name, reference_kernels):
+    model, run, graphs = torchlass.convert(build(name)), logits_of(name), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    torch.compiler.reset()
+    expected = run(model)
+    model.compile(fullgraph=True, dynamic=True, backend=backend)
+    assert torch.equal(run(model), expected)
+    assert [code.count("torchlass.mlp(") for code in graphs] == [LAYERS + (name == "t5")]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma"])
+def test_copies_pickles_and_save_pretrained(name, reference_kernels, tmp_path):
+    model, run = build(name), logits_of(name)
+    stock_classes = [type(module) for module in model.modules()]
+    expected = run(torchlass.convert(model))
+    stored = pickle.dumps(model)
+    assert b"torchlass._" not in stored
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, attn_implementation="eager")
+    assert [type(module) for module in loaded.modules()] == stock_classes
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+    for twin in (copy.deepcopy(model), pickle.loads(stored)):
+        assert twin.lm_head.weight is twin.get_input_embeddings().weight
+        with Gemms() as gemms:
+            assert torch.equal(run(twin), expected)
+        assert fused_count(gemms.counts) == LAYERS and not gemms.counts["torch"]
+        assert [type(module) for module in torchlass.revert(twin).modules()] == stock_classes
+
+
+def test_gradient_checkpointing_and_generate(device):
+    model, run = torchlass.convert(build("llama", device)).train(), logits_of("llama", device)
+    expected = output_and_gradients(model, run)
+    model.gradient_checkpointing_enable()
+    with Gemms() as gemms:
+        actual = output_and_gradients(model, run)
+    assert gemms.counts["gated"] == 2 * LAYERS
+    torch.testing.assert_close(actual, expected)
+
+    prompt = torch.tensor([[5, 6, 7]], device=device)
+    with Gemms() as gemms:
+        model.eval().generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)
+    assert gemms.counts["gated"] == 3 * LAYERS and not gemms.counts["torch"]
+
+
+def with_lora(model, targets):
+    import peft
+
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        r=4,
+        target_modules=targets,
+        init_lora_weights=False,
+        fan_in_fan_out=model.config.model_type == "gpt2",
+    )
+    return peft.get_peft_model(model, config).eval()
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("name", "targets", "fused"),
+    [
+        ("llama", ["q_proj", "v_proj"], LAYERS),
+        ("llama", ["down_proj"], LAYERS),
+        ("llama", "all-linear", 0),
+        ("gpt2", ["c_fc"], 0),
+        ("gpt2", ["c_proj"], LAYERS),
+    ],
+)
+def test_lora(name, targets, fused, when, device):
+    base, run = build(name, device), logits_of(name, device)
+    stock = with_lora(copy.deepcopy(base), targets)
+    if when == "before":
+        ours = torchlass.convert(with_lora(base, targets))
+    else:
+        ours = with_lora(torchlass.convert(base), targets)
+    assert {p.dtype for p in ours.parameters() if p.requires_grad} == {torch.float32}
+    assert fused_count(check_against_stock(ours, stock, run)) == fused
+
+    merged = ours.merge_and_unload()
+    if when == "before":
+        torchlass.convert(merged)
+    assert fused_count(forward_gemms(run, merged)) == LAYERS
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_accelerate_offloading(when, reference_kernels):
+    import accelerate
+
+    model, run = build("gpt2"), logits_of("gpt2")
+    with torch.no_grad():
+        expected = run(torchlass.convert(copy.deepcopy(model), fuse=False))
+        steps = [lambda m: accelerate.cpu_offload(m, torch.device("cpu")), torchlass.convert]
+        for step in steps if when == "before" else reversed(steps):
+            step(model)
+        assert model.transformer.h[0].mlp.c_fc.weight.is_meta
+        with Gemms() as gemms:
+            assert torch.equal(run(model), expected)
+        assert gemms.counts == {"plain": 4 * LAYERS + 1}
+        assert forward_gemms(run, torchlass.revert(model)) == {"torch": 4 * LAYERS + 1}
+
+
+PASSAGE = (
+    "The old lighthouse stood at the end of the harbour, and every evening the keeper climbed the "
+    "stairs to light the lamp."
+)
+
+
+def test_perplexity_of_distilgpt2(device):
+    import huggingface_hub
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    try:
+        # Unlike a download, this does not retry when there is no network.
+        huggingface_hub.get_hf_file_metadata(
+            huggingface_hub.hf_hub_url(name, "config.json"), timeout=5
+        )
+    except Exception as error:
+        pytest.skip(f"{name} is out of reach ({type(error).__name__})")
+    ids = transformers.AutoTokenizer.from_pretrained(name)(PASSAGE, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    ids = ids.to(device)
+
+    @torch.no_grad()
+    def perplexity():
+        logits = model(ids).logits[0, :-1].float()
+        return math.exp(nn.functional.cross_entropy(logits, ids[0, 1:]))
+
+    stock = perplexity()
+    torchlass.convert(model).half()
+    with Gemms() as gemms:
+        ours = perplexity()
+    assert gemms.counts == {"activation": 6, "plain": 19}
+    assert stock < 200 and ours == pytest.approx(stock, rel=0.01)

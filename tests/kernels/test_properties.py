@@ -1,0 +1,235 @@
+"""Random shapes, layouts, dtypes, epilogues, flags and configs, checked bit for bit.
+
+`--cases` and `--seed` give the long mode. Without a GPU the operators run their host reference.
+"""
+
+import contextlib
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import HealthCheck, assume, given, seed, settings
+from hypothesis import strategies as st
+
+import torchlass
+from support.checking import assert_exact, choosing, precision
+from torchlass._ops.activations import ACTIVATIONS
+from torchlass._plan.candidates import all_configs, refusal
+from torchlass._plan.invariance import is_invariant
+from torchlass._spec.dtypes import DTYPES, torch_dtype_name
+
+# Up to these, every integer is exact in bfloat16, and in TF32.
+LARGEST_STORED, LARGEST_OPERAND = 256, 2048
+
+
+def random_configs(rng):
+    """Gives each GEMM, backward's too, any config that can run it."""
+
+    def choose(problem, device, invariant):
+        while True:
+            config = rng.choice(all_configs(problem.family))
+            if refusal(config, problem, device) is None and (
+                not invariant or is_invariant(config, problem, device)
+            ):
+                return config
+
+    return choosing(choose)
+
+
+class Case:
+    """Draws one call's arguments. Tensors hold so few small integers that every sum is exact."""
+
+    def __init__(self, draw, device, aligned):
+        self.draw, self.device, self.aligned = draw, device, aligned
+        self.intermediates = []
+        self.precision = draw(st.sampled_from(DTYPES))
+        self.dtype = getattr(torch, torch_dtype_name(self.precision))
+        self.rng = random.Random(draw(st.integers(0, 2**32)))
+        self.generator = torch.Generator().manual_seed(self.rng.getrandbits(32))
+
+    def choose(self, *options):
+        return self.draw(st.sampled_from(options))
+
+    def size(self):
+        limit = 300 if self.device == "cuda" else 20
+        near_a_tile = st.builds(
+            lambda tiles, step: 16 * tiles + step,
+            st.integers(1, limit // 16),
+            st.sampled_from([0, 8, -8] if self.aligned else [0, 1, -1, 8]),
+        )
+        any_size = st.integers(0, limit).map(lambda n: n + -n % 8 if self.aligned else n)
+        return self.draw(st.one_of(near_a_tile, any_size))
+
+    def rows(self):
+        return self.choose((), (), (1,), (2,), (3, 1)) + self.choose(*[(self.size(),)] * 7, ())
+
+    def broadcast_of(self, shape):
+        kept = shape[self.choose(0, 0, *range(len(shape) + 1)) :]
+        return tuple(self.choose(size, size, size, 1) for size in kept)
+
+    def tensor(self, *shape, dtype=None):
+        """In the middle of NaNs, with its dimensions in any order, padded, strided or expanded."""
+        unit = 8 if self.aligned else 1
+        kind = self.choose("dense", "padded", *([] if self.aligned else ["strided", "expanded"]))
+        order = list(reversed(range(len(shape))))
+        if self.choose(False, False, True):
+            order = self.draw(st.permutations(order))
+        strides, span = [0] * len(shape), 2 if kind == "strided" else 1
+        for dim in order[1:] if kind == "expanded" else order:
+            strides[dim] = span
+            span = span * max(shape[dim], 1) + (kind == "padded") * unit * self.rng.randrange(4)
+        offset = unit * self.choose(0, 1, 3, 8)
+        storage = torch.full((offset + span + 64,), torch.nan, dtype=dtype or self.dtype)
+
+        distinct = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+        values = torch.randint(-2, 3, distinct, generator=self.generator)
+        values *= torch.rand(distinct, generator=self.generator) < 0.2
+        storage.as_strided(distinct, strides, offset).copy_(values)
+        return storage.to(self.device).as_strided(shape, strides, offset)
+
+    def maybe(self, *shape):
+        return self.tensor(*shape) if self.choose(True, False) else None
+
+    def rounded(self, x):
+        self.intermediates.append((x, LARGEST_OPERAND))
+        return x + (x.to(self.dtype).double() - x).detach()
+
+    def pre_activation(self, x):
+        """Backward reads it from a stored copy, and rounds its gradient."""
+
+        def rounded_gradient(grad):
+            self.intermediates.append((grad, LARGEST_OPERAND))
+            return grad.to(self.dtype).double()
+
+        self.intermediates.append((x, LARGEST_STORED))
+        if x.requires_grad:
+            x.register_hook(rounded_gradient)
+        return x
+
+    def check(self, ours, exact, *tensors):
+        for tensor in tensors:
+            if tensor is not None:
+                tensor.requires_grad_(self.choose(True, True, False))
+        wide = [
+            None if t is None else t.detach().cpu().double().requires_grad_(t.requires_grad)
+            for t in tensors
+        ]
+        with (
+            precision(self.precision),
+            torchlass.flags(batch_invariant=self.choose(False, False, True)),
+            random_configs(self.rng)
+            if self.choose(True, True, False)
+            else contextlib.nullcontext(),
+        ):
+            actual, expected = ours(*tensors), exact(*wide)
+            if expected.requires_grad:
+                grad = self.tensor(*actual.shape, dtype=actual.dtype)
+                actual.backward(grad)
+                expected.backward(grad.cpu().double())
+        # An expanded tensor repeats its values, whose sums can then outgrow what is exact.
+        assume(all((x.abs() <= limit).all() for x, limit in self.intermediates))
+        assert_exact(actual.detach().cpu(), expected.detach())
+        for tensor, truth in zip(tensors, wide, strict=True):
+            if tensor is not None and tensor.requires_grad:
+                assert_exact(tensor.grad.cpu(), truth.grad)
+
+
+def linear_case(case, ops):
+    rows, n, k = case.rows(), case.size(), case.size()
+    activation = case.choose(None, "relu", "relu2")
+    out_dtype = case.choose(None, None, torch.float32) if activation is None else None
+
+    def ours(x, weight, bias, residual):
+        if case.device == "cpu":
+            extras = activation or "", [], [], [], []
+            return ops.activated_linear(x, weight, bias, residual, out_dtype, "", *extras)
+        options = {"activation": activation, "residual": residual, "out_dtype": out_dtype}
+        return ops.linear(x, weight, bias, **options)
+
+    def exact(x, weight, bias, residual):
+        y = x @ weight.T + (0 if bias is None else bias)
+        y = ACTIVATIONS[activation](case.pre_activation(y)) if activation else y
+        return y + (0 if residual is None else residual)
+
+    bias, residual = case.maybe(n), case.maybe(*case.broadcast_of((*rows, n)))
+    case.check(ours, exact, case.tensor(*rows, k), case.tensor(n, k), bias, residual)
+
+
+def matmul_case(case, ops):
+    batch, k = case.choose((), (3,), (2, 2), (5,)), case.size()
+    vector = case.choose(None, None, None, None, "a", "b")
+    a = case.tensor(*([k] if vector == "a" else [*case.broadcast_of(batch), case.size(), k]))
+    b = case.tensor(*([k] if vector == "b" else [*case.broadcast_of(batch), k, case.size()]))
+    out_dtype = case.choose(None, None, torch.float32)
+    case.check(lambda a, b: ops.matmul(a, b, out_dtype=out_dtype), torch.matmul, a, b)
+
+
+def addmm_case(case, ops):
+    m, n, k = case.size(), case.size(), case.size()
+    scalars = {"beta": case.choose(1, 0, -2), "alpha": case.choose(1, 0, 0.5)}
+    case.check(
+        lambda *tensors: ops.addmm(*tensors, **scalars),
+        lambda c, a, b: scalars["beta"] * c + scalars["alpha"] * (a @ b),
+        case.tensor(*case.broadcast_of((m, n))),
+        case.tensor(m, k),
+        case.tensor(k, n),
+    )
+
+
+def mlp_case(case, ops, gated=False):
+    rows, n, k, out = case.rows(), case.size(), case.size(), case.size()
+    activation, recompute = case.choose("relu", "relu" if gated else "relu2"), case.choose(0, 1)
+
+    def ours(x, up, gate, down, up_bias, gate_bias, down_bias, residual):
+        if case.device == "cpu":
+            tensors = x, up, gate, down, up_bias, gate_bias, down_bias, residual
+            return ops.mlp(*tensors, activation, bool(recompute))
+        options = {"activation": activation, "residual": residual, "recompute": bool(recompute)}
+        if gated:
+            return ops.gated_mlp(x, gate, up, down, gate_bias, up_bias, down_bias, **options)
+        return ops.mlp(x, up, down, up_bias, down_bias, **options)
+
+    def exact(x, up, gate, down, up_bias, gate_bias, down_bias, residual):
+        hidden = case.pre_activation(F.linear(x, up, up_bias))
+        if gated:
+            hidden = hidden * case.pre_activation(F.linear(x, gate, gate_bias)).relu()
+        else:
+            hidden = ACTIVATIONS[activation](hidden)
+        return F.linear(case.rounded(hidden), down, down_bias) + (
+            0 if residual is None else residual
+        )
+
+    case.check(
+        ours,
+        exact,
+        case.tensor(*rows, k),
+        case.tensor(n, k),
+        case.tensor(n, k) if gated else None,
+        case.tensor(out, n),
+        case.maybe(n),
+        case.maybe(n) if gated else None,
+        case.maybe(out),
+        case.maybe(*case.broadcast_of((*rows, out))),
+    )
+
+
+def gated_mlp_case(case, ops):
+    mlp_case(case, ops, gated=True)
+
+
+@pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "any layout"])
+@pytest.mark.parametrize("op", [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case])
+def test_results_and_gradients_are_exact(backend, op, aligned, pytestconfig):
+    @seed(pytestconfig.getoption("seed"))
+    @settings(
+        max_examples=pytestconfig.getoption("cases"),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.data())
+    def holds(data):
+        op(Case(data.draw, backend.device, aligned), backend.ops)
+
+    holds()

@@ -1,0 +1,49 @@
+"""Runs the Python examples of each page in order, as a reader would."""
+
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchlass
+
+ROOT = Path(__file__).parents[2]
+EXAMPLES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
+}
+
+
+@pytest.fixture(autouse=True)
+def no_download_and_no_trace(monkeypatch, tmp_path):
+    import transformers
+
+    def small_gpt2(name, dtype):
+        config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=2)
+        return transformers.GPT2LMHeadModel(config).to(getattr(torch, dtype))
+
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", small_gpt2)
+    monkeypatch.chdir(tmp_path)
+    yield
+    logging.getLogger("torchlass").setLevel(logging.NOTSET)
+    torchlass._plan.tuning._winners.clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", EXAMPLES)
+def test_on_the_gpu(page):
+    with torchlass.record() as calls:
+        exec("\n".join(EXAMPLES[page]), {})
+    assert calls and all(call.config for call in calls)
+
+
+@pytest.mark.filterwarnings("ignore:torchlass is running on torch's own ops")
+@pytest.mark.parametrize("page", ["README.md", "convert.md"])
+def test_on_the_cpu(page):
+    source = "\n".join(EXAMPLES[page]).replace('"cuda"', '"cpu"').replace("8192", "2")
+    with torchlass.record() as calls:
+        exec(source, {})
+    assert calls and all(call.fallback for call in calls)

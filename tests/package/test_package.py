@@ -1,0 +1,128 @@
+"""The package as a new user meets it: import, command line, headers and another torch."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchlass
+from torchlass._build import toolkit
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    command, variables = [sys.executable, *arguments], os.environ | environment
+    return subprocess.run(command, cwd=cwd, env=variables, capture_output=True, text=True)
+
+
+def test_import_is_quick_and_leaves_cuda_alone():
+    script = (
+        "import time, torch; start = time.process_time(); import torchlass\n"
+        "print(time.process_time() - start, torch.cuda.is_initialized())"
+    )
+    python("-c", script)  # Writes the bytecode.
+    seconds, started_cuda = python("-c", script, OMP_NUM_THREADS="1").stdout.split()
+    assert float(seconds) < 0.3 and started_cuda == "False"
+
+
+def test_info_gives_versions_and_kernels(built):
+    lines = python("-m", "torchlass", "info").stdout
+    assert torch.__version__ in lines
+    assert re.search(r"^kernels +\d+ Hopper and [1-9]\d* portable, for ", lines, re.MULTILINE)
+    assert re.search(r"^GPU.*(runs the \w+ kernels|finds none)", lines, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        (["8", "0", "8"], "'0' is not a positive integer"),
+        (["8", "8", "4k"], "'4k' is not a positive integer"),
+        (["8", "8", "8"], "bench needs a GPU"),
+    ],
+)
+def test_bench_says_what_is_wrong(sizes, message):
+    run = python("-m", "torchlass", "bench", *sizes, CUDA_VISIBLE_DEVICES="")
+    assert run.returncode != 0 and message in run.stderr and "Traceback" not in run.stderr
+
+
+@pytest.mark.gpu
+def test_bench_times_all_three_gemms():
+    lines = python("-m", "torchlass", "bench", "2048", "1024", "1024").stdout
+    rows = re.findall(
+        r"^(\w[a-z ]+?) +[\d.]+ +[\d.]+ +[\d.]+  (?:hopper|portable) ", lines, re.MULTILINE
+    )
+    assert rows == ["forward", "input gradient", "weight gradient"]
+
+
+@pytest.fixture
+def installed_for_another_torch(built, tmp_path):
+    package = tmp_path / "site packages" / "torchlass"
+    shutil.copytree(ROOT / "torchlass", package, ignore=shutil.ignore_patterns("_C_*"))
+    shutil.copytree(toolkit.source_root(), package / "csrc")
+    script = (
+        "import torch, torchlass; x = torch.ones(1, 8, dtype=torch.half)\n"
+        "print(torchlass.linear(x, x).item(), torchlass._runtime.native.unavailable_reason)\n"
+        "print(torch.ops.torchlass.linear(x, x).item())"
+    )
+    cache = str(tmp_path / "cache")
+    return lambda **environment: python(
+        "-c", script, cwd=package.parent, TORCH_EXTENSIONS_DIR=cache, **environment
+    )
+
+
+def test_the_binding_is_rebuilt_once_for_another_torch(installed_for_another_torch):
+    first, second = installed_for_another_torch(), installed_for_another_torch()
+    assert first.stdout.split() == second.stdout.split() == ["8.0", "None", "8.0"], first.stderr
+    assert "building its binding" in first.stderr and "building" not in second.stderr
+
+
+def test_without_a_toolkit_the_warning_gives_the_command(installed_for_another_torch, tmp_path):
+    run = installed_for_another_torch(CUDA_HOME=str(tmp_path))
+    assert run.stdout.startswith("8.0")
+    assert "no nvcc was found" in run.stderr and "pip install --no-build-isolation" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arch_list", "architectures", "runs_on"),
+    [
+        ("", ("80", "90", "PTX"), [(8, 0), (8, 9), (9, 0), (12, 0)]),
+        ("9.0a", ("90",), [(9, 0)]),
+        ("7.5 8.6", ("86",), [(8, 9)]),
+        ("8.0;8.6+PTX", ("80", "86", "PTX"), [(8, 0), (8, 9), (9, 0), (12, 0)]),
+    ],
+)
+def test_the_arch_list_decides_which_gpus_run(arch_list, architectures, runs_on, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
+    assert toolkit.requested_architectures() == architectures
+    gpus = [(7, 5), (8, 0), (8, 9), (9, 0), (12, 0)]
+    assert [gpu for gpu in gpus if toolkit.can_run(architectures, gpu)] == runs_on
+
+
+def test_gpus_that_start_kernels_early_get_code_that_waits():
+    flags = toolkit.target_flags("portable", ("86", "90", "120", "PTX"))
+    assert [flag.removeprefix("-gencode=arch=") for flag in flags] == [
+        "compute_80,code=sm_86",
+        "compute_90,code=sm_90",
+        "compute_90,code=sm_120",
+        "compute_80,code=compute_80",
+        "compute_90,code=compute_90",
+    ]
+
+
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_standalone_program_builds_against_the_headers(runs, tmp_path):
+    root = toolkit.find_toolkit()
+    if root is None:
+        pytest.skip("needs a CUDA toolkit")
+    program, source = tmp_path / "standalone", ROOT / "examples" / "standalone.cu"
+    flags = ["-std=c++20", "-arch=sm_80", "-I", torchlass.get_include()]
+    subprocess.run([root / "bin" / "nvcc", *flags, source, "-o", program], check=True)
+    assert program.exists()
+    if runs:
+        assert subprocess.check_output([program], text=True) == "The GPU and the host agree.\n"

@@ -1,0 +1,138 @@
+"""The choice of a config, for devices that are only described."""
+
+import itertools
+import re
+
+import pytest
+
+import torchlass
+from support.checking import H100
+from torchlass._build.codegen import kernels
+from torchlass._plan import cost_model
+from torchlass._plan.candidates import all_configs, refusal
+from torchlass._plan.planner import lower
+from torchlass._runtime import native
+from torchlass._spec.config import parse_config
+from torchlass._spec.dtypes import DTYPES, HALVES
+from torchlass._spec.families import BUILT_IN, CUSTOM_PREFIX, FAMILIES
+from torchlass._spec.problem import Device, Problem
+from torchlass._spec.staging import staging, subtile_cols
+from torchlass._spec.tilings import ALL_MAJORS, FMA_SCHEDULES
+
+A100 = Device("A100", False, 108, ((108,), (216,)))
+RTX_4090 = Device("RTX 4090", False, 128, ((128,), (256,)), fast_tensor_cores=False)
+BUILT = {
+    kernel.name
+    for choice in itertools.product(BUILT_IN, ["hopper", "portable", "reference"], DTYPES)
+    for kernel in kernels(*choice)
+}
+
+
+def blocks(config, m, n):
+    return -(-m // config.tile[0]) * -(-n // config.tile[1]) * config.split_k
+
+
+def test_the_build_holds_exactly_the_menu(built):
+    found = {
+        name
+        for name in native.binding.kernel_names()
+        if not re.search(f"{CUSTOM_PREFIX}|probe", name)
+    }
+    assert found == {name for name in BUILT if "90" in native.architectures or "hopper" not in name}
+
+
+@pytest.mark.parametrize("name", [*BUILT_IN, "fullest", "fullest_gradient"])
+def test_every_launch_has_room_for_its_stages_and_slots(name):
+    fullest = torchlass.Epilogue(
+        "return x;", derivative=dict.fromkeys("xab", "return 1;"), tensors=["a", "b"]
+    )
+    family = FAMILIES[name.replace("fullest", fullest._family)]
+    counts = range(1, len(family.outputs) + 1), range(len(family.sources) + 1)
+    for tiling, *launch in itertools.product(family.tilings, *counts, [True, False]):
+        for dtype in tiling.dtypes if subtile_cols(family, tiling, tiling.dtypes[0]) else ():
+            stages, stores, sources = staging(family, tiling, dtype, *launch)
+            assert 2 <= stages <= staging(family, tiling, dtype, 0, 0, True).stages
+            assert sources >= 1 and stores >= 1 + (dtype in HALVES and not launch[2])
+
+
+def test_configs_survive_as_text():
+    assert all(parse_config(str(config)) == config for config in all_configs())
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+def test_every_problem_gets_a_kernel_that_can_run_it(device):
+    sizes = [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (64, 64, 2**20), (2**22, 50257, 768)]
+    for dtype, size, majors, aligned in itertools.product(
+        [1, 2, 3], sizes, ALL_MAJORS, [True, False]
+    ):
+        problem = Problem(dtype, 1, *size, *majors, aligned, aligned, aligned)
+        config = cost_model.choose(problem, device)
+        assert config == cost_model.ranked(problem, device)[0]
+        assert refusal(config, problem, device) is None
+        assert lower(config, problem, device).kernel in BUILT
+        assert device.is_hopper or config.kernel == "portable"
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+@pytest.mark.parametrize(
+    ("family", "b_k_major"),
+    [
+        ("pair", False),
+        ("activation", True),
+        ("activation", False),
+        ("activation_gradient", True),
+        ("activation_gradient", False),
+        ("gated", True),
+        ("gated_gradient", False),
+    ],
+)
+def test_every_fused_problem_gets_a_kernel_that_is_built(device, family, b_k_major):
+    sizes = [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (8192, 14336, 4096)]
+    for dtype, size in itertools.product([1, 2, 3], sizes):
+        problem = Problem(dtype, 1, *size, b_k_major=b_k_major, family=family)
+        assert all(
+            lower(config, problem, device).kernel in BUILT
+            for config in cost_model.ranked(problem, device)
+        )
+        assert cost_model.ranked(problem, device)
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+def test_large_problems_get_large_tiles_and_no_split(device):
+    config = cost_model.choose(Problem(1, 1, 8192, 8192, 8192), device)
+    assert config.kernel == ("hopper" if device.is_hopper else "portable")
+    assert config.tile[0] * config.tile[1] >= 128 * 128
+    assert config.split_k == 1
+
+
+@pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
+@pytest.mark.parametrize("size", [(8, 1024, 8192), (256, 256, 65536)], ids=str)
+def test_small_outputs_with_long_k_still_fill_the_gpu(device, size):
+    config = cost_model.choose(Problem(1, 1, *size), device)
+    assert blocks(config, *size[:2]) >= device.sms // 3
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "schedule"),
+    [
+        (H100, "float32", "cooperative"),
+        (A100, "float32", "gather"),
+        (RTX_4090, "float32", "fma"),
+        (A100, "tfloat32", "gather"),
+    ],
+)
+def test_float32_takes_tensor_cores_only_where_they_win(device, dtype, schedule):
+    problem = Problem(DTYPES.index(dtype), 1, 4096, 4096, 4096)
+    assert cost_model.choose(problem, device).schedule == schedule
+
+
+@pytest.mark.parametrize("device", [H100, A100, RTX_4090], ids=lambda device: device.name)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):
+    for n, k in [(1024, 4096), (512, 64), (7, 95), (7, 96)]:
+        chosen = [
+            cost_model.choose(Problem(DTYPES.index(dtype), 1, m, n, k), device, invariant=True)
+            for m in (1, 17, 300, 8192)
+        ]
+        assert {config.split_k for config in chosen} == {1}
+        assert len({(config.kernel, config.schedule in FMA_SCHEDULES) for config in chosen}) == 1

@@ -1,0 +1,46 @@
+"""Fitting the cost model, on sweeps with made-up times."""
+
+import pytest
+import torch
+
+from benchmarks import fit
+from support.checking import H100
+from torchlass._plan.cost_model import ranked
+from torchlass._spec.problem import Problem
+
+
+@pytest.fixture
+def sweep(monkeypatch):
+    """Unaligned problems, in which the model's first choice is the slowest config."""
+    monkeypatch.setattr(fit, "ITERATIONS", 100)
+    shapes = []
+    for m in (1000, 2000, 4000):
+        problem = Problem(0, 1, m, 3001, 1001, a_aligned=False, out_aligned=False)
+        times = {str(c): 50 - 2 * place for place, c in enumerate(ranked(problem, H100)[:8])}
+        shapes.append({"device": H100, "problem": problem, "us": times})
+    return fit.Sweep(shapes)
+
+
+def stored(sweep):
+    weights = fit.stored_weights()
+    return torch.tensor([weights[name] for name in sweep.names])
+
+
+def fitted(sweep, only):
+    return fit.fit(sweep, torch.ones(sweep.shapes, dtype=torch.bool), only)
+
+
+def test_a_fit_improves_the_choice(sweep):
+    assert sweep.regret(fitted(sweep, "")).mean() < sweep.regret(stored(sweep)).mean() / 2
+
+
+def test_only_the_corrections_asked_for_change(sweep, monkeypatch):
+    none_zero = {name: [w + 0.01 for w in row] for name, row in fit.stored_weights().items()}
+    monkeypatch.setattr(fit, "stored_weights", lambda: none_zero)
+    changed = (fitted(sweep, "ragged") != stored(sweep)).any(1).tolist()
+    assert changed == [name.startswith("ragged") for name in sweep.names]
+
+
+def test_aligning_an_operand_costs_the_same_under_every_config(sweep):
+    corrections = (sweep.features @ fitted(sweep, ""))[:, sweep.terms.index("align")]
+    assert len(corrections.unique()) == 1

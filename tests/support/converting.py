@@ -1,0 +1,125 @@
+"""Small models, and ways to see what a converted model really runs."""
+
+import contextlib
+import copy
+import unittest.mock
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchlass._runtime import routing
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+WIDTH, HIDDEN = 16, 40
+
+
+def _missing_kernel_but_for_the_device(input, real=routing._missing_kernel):
+    is_cast = input.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+    is_sixteen_bits = is_cast or input.dtype in (torch.float16, torch.bfloat16)
+    return None if input.is_cpu and is_sixteen_bits else real(input)
+
+
+@contextlib.contextmanager
+def kernels_on(device):
+    """On the CPU, sends 16-bit tensors to the operators' reference kernel instead of to torch."""
+    seam = _missing_kernel_but_for_the_device if device == "cpu" else routing._missing_kernel
+    with unittest.mock.patch.object(routing, "_missing_kernel", seam):
+        yield device
+
+
+class Gemms(TorchDispatchMode):
+    """Counts GEMMs: "torch", "plain" for torchlass's, and each fused family by its name."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented
+        name = func.name()
+        if name == "torchlass::gemm_fused":
+            self.counts[args[0]] += 1
+        elif name.startswith("torchlass::gemm"):
+            self.counts["plain"] += 1
+        elif name in ("aten::mm", "aten::addmm", "aten::linear"):
+            self.counts["torch"] += 1
+        return func(*args, **(kwargs or {}))
+
+
+class Mlp(nn.Module):
+    def __init__(self, act=None, dropout=0.0, norm=None):
+        super().__init__()
+        self.fc1 = nn.Linear(WIDTH, HIDDEN)
+        self.act = act or nn.GELU()
+        self.drop = nn.Dropout(dropout)
+        self.norm = norm or nn.Identity()
+        self.fc2 = nn.Linear(HIDDEN, WIDTH)
+
+    def forward(self, x):
+        return self.fc2(self.norm(self.drop(self.act(self.fc1(x)))))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(WIDTH, HIDDEN)
+        self.up = nn.Linear(WIDTH, HIDDEN)
+        self.down = nn.Linear(HIDDEN, WIDTH)
+        self.act = nn.SiLU()
+        self.scale = 1.0
+
+    def forward(self, x):
+        return self.down(self.act(self.gate(x) * self.scale) * self.up(x))
+
+
+SMALL_MODEL_GEMMS = {"activation": 1, "gated": 1, "plain": 3}
+
+
+def small_model(device="cpu", dtype=torch.bfloat16):
+    return nn.Sequential(Mlp(), Gated(), nn.Linear(WIDTH, 13)).to(device, dtype)
+
+
+def tokens(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(*(shape or (4, 6)), WIDTH, device=device, dtype=dtype)
+
+
+def output_and_gradients(model, run):
+    """`run(model)`, and the gradients of a fixed random weighting of it, by name."""
+    model.zero_grad()
+    output = run(model)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+    output.backward(weights.bfloat16().to(output))
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"output": output.detach(), **grads}
+
+
+def assert_as_accurate(ours, stock, truth):
+    """Each tensor is about as near the truth as the stock model's is."""
+    assert ours.keys() == stock.keys() == truth.keys()
+    for name, exact in truth.items():
+        assert ours[name].dtype == stock[name].dtype, name
+        error, stock_error = ((side[name] - exact).norm() for side in (ours, stock))
+        assert error <= 3 * stock_error + 2**-8 * exact.norm(), name
+
+
+def check_against_stock(converted, stock, run):
+    """For bfloat16 models. `run` casts its input. Returns the converted model's GEMMs."""
+    with Gemms() as gemms:
+        ours = output_and_gradients(converted, run)
+    truth = output_and_gradients(copy.deepcopy(stock).float(), run)
+    assert_as_accurate(ours, output_and_gradients(stock, run), truth)
+    return gemms.counts
+
+
+def on(x):
+    return lambda model: model(x.to(next(model.parameters()).dtype))
+
+
+def forward_gemms(model, x):
+    with Gemms() as gemms:
+        model(x)
+    return gemms.counts

@@ -1,0 +1,1 @@
+"""Code generation and compilation, at install time and on first use."""

@@ -1,0 +1,213 @@
+"""Turns the spec into CUDA sources."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from .._spec.dtypes import DTYPES, FLOAT32, HALVES, torch_dtype_name
+from .._spec.families import BUILT_IN, FAMILIES
+from .._spec.family import Family, Paths, resolve
+from .._spec.staging import staging, subtile_cols
+from .._spec.tilings import (
+    FORWARD,
+    HopperTiling,
+    Majors,
+    PortableTiling,
+    is_built_per_major,
+    kernel_dtype,
+    kernel_name,
+)
+
+_HEADERS = {
+    "hopper": [
+        "gemm/hopper",
+        "mainloop/from_shared",
+        "mainloop/through_registers",
+        "scheduler/side_by_side",
+    ],
+    "portable": ["gemm/portable"],
+    "reference": ["reference/gemm"],
+}
+# Each file costs seconds of headers, but a long one leaves other cores idle. Past this many
+# kernels, the swapped ones get a file of their own.
+MAX_KERNELS_PER_FILE = 24
+
+
+class Kernel(NamedTuple):
+    name: str
+    # Defines a struct of that name.
+    code: str
+
+
+def _template(name: str, arguments: Iterable[object]) -> str:
+    return f"{name}<{', '.join(map(str, arguments))}>"
+
+
+def _op(family: Family, dtype: str, float_output: bool) -> str:
+    kinds = {
+        "RowVector": family.row_vectors,
+        "ColumnVector": family.column_vectors,
+        "Source": family.sources,
+    }
+    loads = [
+        f"{kind}<{resolve(element, dtype, float_output)}>"
+        for kind, elements in kinds.items()
+        for element in elements
+    ]
+    stores = [resolve(element, dtype, float_output) for element in family.outputs]
+    reductions = [
+        f"{'Row' if of_rows else 'Column'}Reduction<{combine}>"
+        for of_rows, combine in family.reductions
+    ]
+    lists = [_template("List", items) for items in (loads, stores, reductions)]
+    return _template("epilogue::Op", [family.functor, *lists, family.stacked])
+
+
+def _ops(family: Family, dtype: str) -> dict[str, object]:
+    has_float_op = family.has_float_output and dtype in HALVES
+    return {
+        "Op": _op(family, dtype, False),
+        "FloatOp": _op(family, dtype, True) if has_float_op else "void",
+    }
+
+
+def _struct(name: str, members: dict[str, object]) -> str:
+    """A member whose name starts with k is a constant, and any other a type."""
+    lines = [f"struct {name} {{"]
+    for member, value in members.items():
+        literal = str(value).lower() if isinstance(value, bool) else value
+        declaration = "static constexpr auto" if member.startswith("k") else "using"
+        lines.append(f"  {declaration} {member} = {literal};")
+    return "\n".join([*lines, "};"])
+
+
+def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b: bool) -> str:
+    k_majors = family.k_majors(is_b=is_wgmmas_b != tiling.swap)
+    if dtype not in HALVES:
+        # Whatever wgmma cannot read is copied to K-major rows.
+        takes_any = not is_wgmmas_b and tiling.is_through_registers(dtype)
+        k_majors = k_majors | {True} if takes_any else {True}
+    if is_wgmmas_b and tiling.cols % 16:
+        k_majors = {True}
+    return "Majors::" + ("kEither" if len(k_majors) == 2 else "kK" if True in k_majors else "kMN")
+
+
+def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
+    is_half, is_pingpong = dtype in HALVES, tiling.schedule == "pingpong"
+    majors = [_hopper_majors(family, tiling, dtype, is_b) for is_b in (False, True)]
+    # float32's main loop dwarfs its epilogue, so only the commonest one is unrolled.
+    paths = family.paths if is_half else Paths.VECTORS * family.sums_operand
+    if family.is_linear and (tiling.swap or tiling.schedule == "streaming"):
+        # With few rows a residual is small, and the loop will do for it.
+        paths &= ~Paths.SOURCES
+    members = {
+        "ElementA": dtype,
+        "ElementB": "bfloat16" if dtype == FLOAT32 else dtype,
+        "kMajorsA": majors[0],
+        "kMajorsB": majors[1],
+        "Tile": _template("Shape", (tiling.rows, tiling.cols, tiling.depth)),
+        "kSwap": tiling.swap,
+        "kConsumers": tiling.consumers,
+        "kPingPong": is_pingpong,
+        "kBlocksPerSm": tiling.blocks_per_sm,
+        "kMaxStages": staging(family, tiling, dtype, 0, 0, True).stages,
+        "kSegmentsK": family.segments_k,
+        "kStacked": family.stacked,
+        "kSumsOperand": family.sums_operand and is_half and "Majors::kK" not in majors,
+        **_ops(family, dtype),
+        "kSubtileCols": subtile_cols(family, tiling, dtype),
+        "kPaths": f"{int(paths)}u",
+        # Ping-pong hides its stores already, and a larger tile has no registers to spare.
+        "kDefersStores": family.is_linear and is_half and not is_pingpong and tiling.consumers == 2,
+    }
+    loop = "ThroughRegisters" if tiling.is_through_registers(dtype) else "FromShared"
+    mainloop = f"mainloop::{loop}<{name}_config>"
+    scheduler = f"SideBySide<{family.segments_n}>" if family.segments_n > 1 else "Dense"
+    policies = (
+        mainloop,
+        f"scheduler::{scheduler}",
+        f"Persistent<{name}_config, {mainloop}::OutputMap>",
+    )
+    kernel = f"struct {name} : {_template('gemm::Hopper', policies)} {{}};"
+    return "\n".join([_struct(f"{name}_config", members), kernel])
+
+
+def _portable(name: str, family: Family, tiling: PortableTiling, dtype: str, majors: Majors) -> str:
+    members = {
+        "ElementA": kernel_dtype(tiling, dtype),
+        "ElementB": kernel_dtype(tiling, dtype),
+        "Tile": _template("Shape", tiling.tile),
+        "Warps": _template("Shape", tiling.warps),
+        "kStages": tiling.stages,
+        "kSegmentsK": family.segments_k,
+        **_ops(family, dtype),
+        "kSubtileCols": subtile_cols(family, tiling, dtype),
+    }
+    if dtype in HALVES:
+        major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
+        members |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}
+    else:
+        members["kTensorCores"] = tiling.schedule == "gather"
+    return _struct(name, members)
+
+
+def kernels(label: str, target: str, dtype: str) -> list[Kernel]:
+    """A family's "hopper", "portable" or "reference" kernels."""
+    family, found = FAMILIES[label], []
+    if target == "reference":
+        name = f"reference_{label}_{torch_dtype_name(dtype)}"
+        members = {"Element": torch_dtype_name(dtype), **_ops(family, dtype)}
+        return [Kernel(name, _struct(name, members))]
+    for tiling in family.tilings:
+        if tiling.kernel != target or dtype not in tiling.dtypes:
+            continue
+        for majors in tiling.majors if is_built_per_major(tiling) else [FORWARD]:
+            name = kernel_name(label, tiling, dtype, majors)
+            if isinstance(tiling, HopperTiling):
+                found.append(Kernel(name, _hopper(name, family, tiling, dtype)))
+            else:
+                found.append(Kernel(name, _portable(name, family, tiling, dtype, majors)))
+    return found
+
+
+def source_file(target: str, chosen: Iterable[Kernel], functor: str = "") -> str:
+    """A source file that compiles and registers these kernels. `functor` defines a user's."""
+    by_name = {kernel.name: kernel.code for kernel in chosen}
+    factory = "reference::host" if target == "reference" else f"gemm::{target}"
+    headers = ["epilogue/functors", "launch/registry", *_HEADERS[target]]
+    lines = [
+        "// Generated from torchlass/_spec/families.py.",
+        *(f'#include "torchlass/{header}.h"' for header in headers),
+        "namespace torchlass::menu {",
+        "using namespace epilogue;",
+        functor,
+        *by_name.values(),
+        "static const gemm::Kernel kernels[] = {",
+        *(f'    {factory}_kernel<{name}>("{name}"),' for name in by_name),
+        "};",
+        "static const gemm::Registration registration(kernels);",
+        "}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def source_files(target: str) -> Iterator[tuple[str, str]]:
+    """The name and text of each. An edit to the spec changes only the files of what it touches."""
+    groups: defaultdict[str, dict[str, Kernel]] = defaultdict(dict)
+    for label in BUILT_IN:
+        for dtype in DTYPES:
+            # A family has too few portable kernels, or references, to repay a file for each dtype.
+            names = {"hopper": [label, torch_dtype_name(dtype)], "portable": [label]}.get(
+                target, []
+            )
+            stem = "_".join([target, *names])
+            for kernel in kernels(label, target, dtype):
+                groups[stem][kernel.name] = kernel
+    for stem, group in groups.items():
+        parts: defaultdict[str, list[Kernel]] = defaultdict(list)
+        for kernel in group.values():
+            parts[
+                "_swap" * (kernel.name.endswith("_swap") and len(group) > MAX_KERNELS_PER_FILE)
+            ].append(kernel)
+        for suffix, chosen in parts.items():
+            yield stem + suffix, source_file(target, chosen)

@@ -1,0 +1,83 @@
+"""Where the compiler and the sources are, and how to compile them. setup.py uses this too."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+
+CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"]
+NVCC_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-Xptxas=-v",
+    "-Xfatbin=-compress-all",
+    "-Xcompiler=-fvisibility=hidden",
+]
+# A binding works only with the torch that it was built for, so no other will try to load it.
+BINDING_NAME = "_C_" + re.sub(r"\W", "_", torch.__version__)
+
+# Compute capabilities with machine code, such as "86". "PTX" serves all others from 8.0 on.
+DEFAULT_ARCHITECTURES = ("80", "90", "PTX")
+
+
+def find_toolkit() -> Path | None:
+    """The CUDA toolkit's root. nvcc is asked, since the one on PATH may be a wrapper script."""
+    if home := os.environ.get("CUDA_HOME"):
+        return Path(home) if Path(home, "bin", "nvcc").exists() else None
+    nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if nvcc is None:
+        return None
+    dry_run = subprocess.run(
+        [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True, check=True
+    )
+    return Path(re.findall(r"^#\$ TOP=(.*)$", dry_run.stderr, re.MULTILINE)[0]).resolve()
+
+
+def source_root() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "csrc"
+    return installed if installed.is_dir() else package.parent / "csrc"
+
+
+def get_include() -> str:
+    """The folder of torchlass's C++ templates, for use in other extensions."""
+    return str(source_root() / "include")
+
+
+def binding_source() -> str:
+    """All of the binding as one file, since torch's headers take longer to compile than it does."""
+    names = sorted(path.name for path in source_root().glob("torch/*.cpp"))
+    return "".join(f'#include "../torch/{name}"\n' for name in names)
+
+
+def requested_architectures() -> tuple[str, ...]:
+    """Those of TORCH_CUDA_ARCH_LIST that have the tensor-core instructions that torchlass needs."""
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        return DEFAULT_ARCHITECTURES
+    from torch.utils.cpp_extension import _get_cuda_arch_flags
+
+    targets = re.findall(r"code=(sm|compute)_(\d+)", " ".join(_get_cuda_arch_flags()))
+    wanted = (number if kind == "sm" else "PTX" for kind, number in targets)
+    return tuple(sorted({name for name in wanted if name == "PTX" or int(name) >= 80}))
+
+
+def can_run(architectures: tuple[str, ...], capability: tuple[int, int]) -> bool:
+    major, minor = capability
+    compatible = {"PTX", *(f"{major}{earlier}" for earlier in range(minor + 1))}
+    return major >= 8 and not compatible.isdisjoint(architectures)
+
+
+def target_flags(target: str, architectures: tuple[str, ...] = DEFAULT_ARCHITECTURES) -> list[str]:
+    if target == "hopper":
+        return ["-gencode=arch=compute_90a,code=sm_90a"]
+    # From 9.0 on the other kernels start early, and must hold the instruction that makes them wait.
+    flags = []
+    for name in architectures:
+        if name == "PTX":
+            flags += [f"-gencode=arch=compute_{level},code=compute_{level}" for level in (80, 90)]
+        else:
+            flags.append(f"-gencode=arch=compute_{80 if int(name) < 90 else 90},code=sm_{name}")
+    return flags

@@ -1,0 +1,50 @@
+"""What `python -m torchlass bench` prints."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._ops.linear import matmul
+from .._plan.timing import ROTATION_BYTES, time_calls
+from .._runtime.flags import flags
+from .._runtime.record import record
+from .._spec.dtypes import element_bytes, torch_dtype_name, torch_precision
+
+MAX_SETS = 512
+
+
+def _row(label: str, sets: list[tuple[Tensor, Tensor]]) -> str:
+    with record() as calls:
+        matmul(*sets[0])
+    theirs, ours = time_calls(
+        [lambda i: torch.matmul(*sets[i % len(sets)]), lambda i: matmul(*sets[i % len(sets)])],
+        len(sets),
+    )
+    return f"{label:16}{theirs:10.1f}{ours:14.1f}{theirs / ours:9.2f}  {calls[0].config}"
+
+
+def benchmark_layer(m: int, n: int, k: int, dtype: str) -> str:
+    """The three GEMMs of a linear layer's training step."""
+    torch.set_float32_matmul_precision(torch_precision(dtype))
+
+    def normal(rows: int, cols: int, scale: float = 1) -> Tensor:
+        tensor = torch.empty(
+            rows, cols, device="cuda", dtype=getattr(torch, torch_dtype_name(dtype))
+        )
+        return tensor.normal_(std=scale)
+
+    gemms = {
+        "forward": (m * k + n * k, lambda: (normal(m, k), normal(n, k, k**-0.5).T)),
+        "input gradient": (m * n + n * k, lambda: (normal(m, n), normal(n, k, k**-0.5))),
+        "weight gradient": (m * n + m * k, lambda: (normal(m, n).T, normal(m, k))),
+    }
+    lines = [
+        f"{m} tokens, {n} outputs, {k} inputs, {dtype}, on {torch.cuda.get_device_name()}",
+        f"{'':16}{'torch us':>10}{'torchlass us':>14}{'speed-up':>9}  config",
+    ]
+    with flags(strict=True):
+        for label, (elements, operands) in gemms.items():
+            count = min(MAX_SETS, math.ceil(ROTATION_BYTES / (elements * element_bytes(dtype))))
+            lines.append(_row(label, [operands() for _ in range(count)]))
+    return "\n".join(lines)

@@ -1,0 +1,5 @@
+"""Moves a model to the kernels, and back."""
+
+from .model import convert, revert
+
+__all__ = ["convert", "revert"]

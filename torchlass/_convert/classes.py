@@ -1,0 +1,147 @@
+"""The classes that conversion gives to modules, and how a module changes class."""
+
+import copy
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .._nn.linear import Linear
+from .._ops.linear import linear
+from .fusion import Fusion, fused_forward
+
+
+class _CallOnLoad:
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call
+
+
+class Converted(nn.Module):
+    """The first base of each class that is derived from a model's own."""
+
+    _stock_class: ClassVar[type[nn.Module]]
+    # `convert` itself, which puts itself here since it is built on this module.
+    _convert: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        """Hides the class from the stock one's hook, which may register it or wrap its forward."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle holds the stock module and a call of `convert`, so it names nothing private."""
+        # As a filter, `is_` refuses every layer. Those that were converted see to themselves.
+        layer_filter = operator.is_ if self._modules else None
+        steps = (
+            _CallOnLoad(operator.methodcaller("__setstate__", self.__getstate__()), self),
+            _CallOnLoad(functools.partial(Converted._convert, module_filter_fn=layer_filter), self),
+        )
+        # The steps come as state, after the object exists, so that it can be part of a cycle.
+        # Loading them does the work, which leaves nothing for the state setter, `is_`.
+        return object.__new__, (self._stock_class,), steps, None, None, operator.is_
+
+    def __copy__(self) -> "Converted":
+        twin = object.__new__(type(self))
+        twin.__setstate__(self.__getstate__())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Converted":
+        twin = memo[id(self)] = object.__new__(type(self))
+        # Not self.__getstate__, which a parametrised module refuses.
+        twin.__setstate__(copy.deepcopy(self._stock_class.__getstate__(self), memo))
+        return twin
+
+
+def _derive(stock: type[nn.Module], forward: Callable[..., Any]) -> type[nn.Module]:
+    # The name stays, because wrapping and placement policies match on it.
+    return type(stock.__name__, (Converted, stock), {"forward": forward, "_stock_class": stock})
+
+
+def conv1d_class() -> type[nn.Module] | None:
+    """GPT-2's layer. No model can hold one unless transformers is already imported."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    return linear(x, self.weight.t(), self.bias)
+
+
+@functools.cache
+def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
+    return Linear if stock is nn.Linear else _derive(stock, _conv1d_forward)
+
+
+_fused_classes: list[tuple[type[nn.Module], Any, tuple[Fusion, ...], type[nn.Module]]] = []
+
+
+def fused_class(
+    stock: type[nn.Module], fusions: tuple[Fusion, ...], input_name: str
+) -> type[nn.Module]:
+    """Equal blocks share a class, and so share their compiled code."""
+    key = stock, stock.forward, fusions
+    for entry in _fused_classes:
+        if entry[:3] == key:
+            return entry[3]
+    fused = _derive(stock, fused_forward(stock, fusions, input_name))
+    _fused_classes.append((*key, fused))
+    return fused
+
+
+def stock_class(kind: type) -> Any:
+    return nn.Linear if kind is Linear else vars(kind).get("_stock_class", kind)
+
+
+def is_converted_layer(module: nn.Module) -> bool:
+    kind = type(module)
+    return kind is not stock_class(kind) and stock_class(kind) in (nn.Linear, conv1d_class())
+
+
+def class_owner(module: nn.Module) -> str | None:
+    """The part of torch that has put a class of its own on this module, if one has."""
+    if parametrize.is_parametrized(module):
+        return "a parametrisation"
+    if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
+        return "FSDP2"
+    return None
+
+
+def reverted_class(module: nn.Module) -> type[nn.Module]:
+    """Keeps the class of a parametrisation or of FSDP2 on top, but over the stock class."""
+
+    def rebuild(kind: type) -> Any:
+        if stock_class(kind) is not kind:
+            return stock_class(kind)
+        if not kind.__name__.startswith(("Parametrized", "FSDP")):
+            return kind
+        bases = tuple(map(rebuild, kind.__bases__))
+        return kind if bases == kind.__bases__ else type(kind.__name__, bases, dict(vars(kind)))
+
+    reverted: type[nn.Module] = (rebuild if class_owner(module) else stock_class)(type(module))
+    return reverted
+
+
+def _saved_forwards(module: nn.Module) -> list[str]:
+    """The attributes in which a wrapper, such as accelerate's, keeps the class's forward."""
+    return [
+        name
+        for name, value in vars(module).items()
+        if isinstance(value, MethodType)
+        and value.__self__ is module
+        and value.__func__ is type(module).forward
+    ]
+
+
+def forward_is_out_of_reach(module: nn.Module) -> bool:
+    return "forward" in vars(module) and not _saved_forwards(module)
+
+
+def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
+    saved = _saved_forwards(module)
+    module.__class__ = kind
+    vars(module).update(dict.fromkeys(saved, MethodType(kind.forward, module)))

@@ -1,0 +1,1 @@
+"""The choice of a config for each launch."""

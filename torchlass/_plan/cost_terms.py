@@ -1,0 +1,110 @@
+"""The cost model's per-config constants: a physical estimate, times a fitted correction."""
+
+import math
+
+from .._spec.config import Config
+from .._spec.copies import Copy, copies
+from .._spec.dtypes import FLOAT32, FLOATS, TFLOAT32, element_bytes
+from .._spec.family import Family
+from .._spec.problem import Device, Problem
+from .._spec.tilings import FMA_SCHEDULES, HopperTiling
+from .candidates import cluster_size, tiling_of, workspace_slices
+
+# An H100's rates, per microsecond.
+SM_CLOCKS = 1800
+DRAM_BYTES = 3e6
+SM_FLOPS = {"multistage": 2.8e6, "gather": 0.4e6, "fma": 0.26e6, "dot": 0.1e6}
+FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.63e6}
+SM_LOAD_BYTES = 60e3
+SHORTEST_STEP = 0.12
+# What a float32 consumer does between its products, for each strip of 64 rows, in clocks.
+FLOAT_STRIP_CLOCKS = {FLOAT32: 500, TFLOAT32: 250}
+# Against their FMA units, a consumer card's tensor cores are this much slower.
+CONSUMER_HANDICAP = {FLOAT32: 4, TFLOAT32: 2}
+
+
+def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, float]:
+    """Microseconds to multiply one tile of K, and to feed it."""
+    tiling, (tile_m, tile_n, depth) = tiling_of(config), config.tile
+    if isinstance(tiling, HopperTiling):
+        multiply = tile_m * tile_n / 32 * (3 if dtype == FLOAT32 else 1)
+        # Shared memory moves a 128-byte row per clock, whether wgmma reads it or TMA writes it.
+        feed: float = tiling.rows // 64 * (64 + tiling.cols) + tiling.rows + tiling.cols
+        if dtype in FLOATS and config.schedule != "pingpong":
+            serial = multiply + tiling.rows // 64 * FLOAT_STRIP_CLOCKS[dtype]
+            feed = max(feed, serial / tiling.consumers)
+        microseconds = tiling.row_bytes / 128 / SM_CLOCKS
+        return multiply * microseconds, feed * microseconds
+    rate = SM_FLOPS[config.schedule]
+    if dtype in FLOATS and config.schedule == "gather":
+        rate = FLOAT_GATHER_FLOPS[dtype]
+        rate /= 1 if device.fast_tensor_cores else CONSUMER_HANDICAP[dtype]
+    loaded = element_bytes(dtype) * (tile_m + tile_n) * depth
+    return 2 * tile_m * tile_n * depth / rate, loaded / SM_LOAD_BYTES
+
+
+def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str, float]:
+    """Microseconds per unit of each kind of work. `_cost_model.estimate` counts the units."""
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    multiply, feed = _step_limits(config, problem.dtype, device)
+    size, needed = element_bytes(problem.dtype), copies(config, problem)
+    share_of_chip = cluster_size(config) / device.sms
+    slices = workspace_slices(config)
+    gathers = config.schedule in ("gather", *FMA_SCHEDULES)
+    return {
+        "launch": 2
+        + (max(needed) >= Copy.FLOAT_ROWS) * 1.5
+        + (problem.dtype in FLOATS and slices > 1) * 2,
+        "step": max(multiply, feed, SHORTEST_STEP * (config.schedule != "dot")),
+        "epilogue": size * tile_m * tile_n / 100e3,
+        "power": share_of_chip * multiply,
+        "l2": share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * size * depth / 600e3,
+        "read": size / DRAM_BYTES,
+        "reread": 0.3 * size / DRAM_BYTES,
+        "write": size / DRAM_BYTES,
+        "workspace": (slices > 1) * slices * 4 / DRAM_BYTES,
+        "align": (not gathers) * 2 * size / DRAM_BYTES,
+    }
+
+
+def functor_terms(config: Config, family: Family) -> tuple[float, float]:
+    """What a fused functor adds to a launch and to each tile. Ping-pong hides most but the last."""
+    time = family.cost * config.tile[0] * config.tile[1] / 128**2
+    hidden = 0.85 if config.schedule == "pingpong" else 0
+    return time * hidden, time * (1 - hidden)
+
+
+def features(config: Config, problem: Problem) -> dict[str, float]:
+    """What a correction may depend on. Its logarithm is linear in these."""
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    area = tile_m * tile_n / 128**2
+    found = {
+        "all": 1,
+        f"kernel {tile_m}x{tile_n}x{depth} {config.schedule}{' swap' * config.swap}": 1,
+        config.schedule: 1,
+        "swap": config.swap,
+        "log area": math.log(area),
+        f"multicast {cluster_m * cluster_n}": 1,
+        f"multicast {cluster_m}x{cluster_n}": 1,
+        "log loads": math.log((tile_m / cluster_n + tile_n / cluster_m) / (tile_m + tile_n)),
+    }
+    if config.split_k > 1:
+        found[config.reduction] = 1
+        found[f"{config.reduction} log parts"] = math.log(config.split_k)
+        found[f"{config.reduction} area"] = area
+    for extent, k_major in zip((tile_m, tile_n), problem.majors, strict=True):
+        if not k_major:
+            name = f"boxes of {min(extent & -extent, 64)}"
+            found[name] = found.get(name, 0) + extent / (tile_m + tile_n)
+    if not problem.out_aligned:
+        found["ragged swap" if config.swap else "ragged"] = 1
+        found[f"ragged {config.schedule}"] = 1
+        found["ragged log area"] = found["log area"]
+    if problem.dtype in FLOATS:
+        group = (
+            config.schedule
+            if config.schedule in FMA_SCHEDULES
+            else f"{config.kernel} {problem.dtype}"
+        )
+        return {f"{name} of {group}": value for name, value in found.items()}
+    return found

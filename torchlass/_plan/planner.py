@@ -1,0 +1,169 @@
+"""Answers the binding when it meets a problem that is not in its plan cache."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from .._build import custom
+from .._runtime.flags import INVARIANT
+from .._runtime.native import architectures, binding
+from .._runtime.record import note_kernel
+from .._spec.config import Config, parse_config
+from .._spec.copies import Copy, copies
+from .._spec.dtypes import DTYPES, FLOATS, HALVES, element_bytes
+from .._spec.families import CUSTOM_PREFIX, FAMILIES
+from .._spec.problem import Device, Problem
+from .._spec.staging import Staging
+from .._spec.tilings import FORWARD, kernel_name
+from . import cost_model
+from .candidates import (
+    MAX_CLUSTER_SIZE,
+    cluster_splits,
+    is_on_menu,
+    refusal,
+    staging_of,
+    tiling_of,
+    workspace_slices,
+)
+from .invariance import is_invariant
+from .tuning import tuned_config
+
+DATA_CENTRE_CAPABILITIES = {(8, 0), (9, 0), (10, 0), (10, 3)}
+# A band's least width, which keeps a wave about square, and the bytes of it that L2 will hold.
+BAND = 2048, 12 * 2**20
+BAND_BESIDE_SOURCES = 1280, 4 * 2**20
+# A prefetch holds up the block's TMA like a load, so only the first few stages pay.
+PREFETCH_BYTES = 64 * 2**10
+# Drawing tiles from a counter adds about a microsecond. This many K tiles per SM hide it.
+DYNAMIC_STEPS = 100
+
+
+class Caching(NamedTuple):
+    prefetch_steps: int = 0
+    evict_first: bool = False
+
+
+class Plan(NamedTuple):
+    """A config with the choices that follow from the problem. See gemm::Schedule."""
+
+    config: str
+    kernel: str
+    copies: tuple[Copy, Copy]
+    cluster: tuple[int, int]
+    cluster_splits: int
+    slices: int
+    band: int
+    column_bands: bool
+    a: Caching
+    b: Caching
+    admit_next_steps: int
+    staging: Staging
+    dynamic_tiles: bool
+
+
+@functools.cache
+def describe_device(index: int) -> Device:
+    properties = torch.cuda.get_device_properties(index)
+    sms = properties.multi_processor_count
+    capability = properties.major, properties.minor
+    is_hopper = capability == (9, 0) and "90" in architectures
+
+    def resident(blocks_per_sm: int) -> tuple[int, ...]:
+        if not is_hopper:
+            return (blocks_per_sm * sms,)
+        tiling = next(t for t in FAMILIES["linear"].tilings if t.blocks_per_sm == blocks_per_sm)
+        name = kernel_name("linear", tiling, DTYPES[0], FORWARD)
+        sizes = range(1, MAX_CLUSTER_SIZE + 1)
+        return tuple(binding.resident_clusters(name, index, size) for size in sizes)
+
+    with torch.cuda.device(index):
+        return Device(
+            properties.name,
+            is_hopper,
+            sms,
+            (resident(1), resident(2)),
+            capability in DATA_CENTRE_CAPABILITIES,
+        )
+
+
+def _bands(
+    clusters: tuple[int, int], sides: tuple[int, int], row_bytes: int, has_sources: bool
+) -> tuple[int, bool]:
+    """Cuts the output's shorter side into equal bands, whose operand rows stay in L2."""
+    column_bands = clusters[1] * sides[1] < clusters[0] * sides[0]
+    across, side = clusters[column_bands], sides[column_bands]
+    least, room = BAND_BESIDE_SOURCES if has_sources else BAND
+    width = max(least, room // max(row_bytes, 1))
+    return -(-across // max(1, round(across * side / width))), column_bands
+
+
+def lower(config: Config, problem: Problem, device: Device) -> Plan:
+    family, tiling, splits = FAMILIES[problem.family], tiling_of(config), cluster_splits(config)
+    n, k = problem.n * family.stacked, problem.k * family.segments_k
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    size = element_bytes(problem.dtype)
+    sides = tile_m * cluster_m, tile_n * cluster_n
+    clusters = -(-problem.m // sides[0]), -(-n // sides[1])
+    band, column_bands = _bands(clusters, sides, size * k, family.usually_has_sources)
+    steps = k // (depth * config.split_k)
+    waves = problem.batch * clusters[0] * clusters[1] * cluster_m * cluster_n / device.sms
+
+    # An operand that only one cluster reads comes from DRAM, and is not needed again.
+    streamed = Caching(min(PREFETCH_BYTES // (size * depth * (tile_m + tile_n)), steps // 4), True)
+    return Plan(
+        config=str(config),
+        kernel=kernel_name(problem.family, tiling, problem.dtype, problem.majors),
+        copies=copies(config, problem),
+        cluster=config.cluster,
+        cluster_splits=splits,
+        slices=workspace_slices(config),
+        band=band,
+        column_bands=column_bands,
+        a=streamed if clusters[1] == 1 and problem.m > n else Caching(),
+        b=streamed if clusters[0] == 1 and n >= problem.m else Caching(),
+        # Admitted late, the next kernel's prefetch is still in L2 when it is needed. But its blocks
+        # may then land unevenly, which costs a long kernel more than the prefetch gains.
+        admit_next_steps=8 if config.schedule == "streaming" and steps <= 48 else 0,
+        staging=staging_of(config, problem),
+        dynamic_tiles=(
+            config.kernel == "hopper"
+            and splits == 1
+            and waves > 2
+            and waves * steps > DYNAMIC_STEPS
+        ),
+    )
+
+
+def _choose(index: int, problem: Problem, device: Device, requested: str, required: bool) -> Config:
+    invariant, requested = requested.startswith(INVARIANT), requested.removeprefix(INVARIANT)
+    if requested:
+        config = parse_config(requested)
+        rule = refusal(config, problem, device)
+        if rule is None and invariant and not is_invariant(config, problem, device):
+            rule = "batch_invariant=True rules out the order in which it sums k"
+        if rule is None:
+            return config
+        # Programs that give a 16-bit config may also be run in float32.
+        is_for_halves = is_on_menu(config) and tiling_of(config).dtypes == HALVES
+        if required and not (is_for_halves and problem.dtype in FLOATS):
+            raise ValueError(
+                f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
+                f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."
+            )
+    tuned = tuned_config(index, problem, device)
+    if tuned and (not invariant or is_invariant(tuned, problem, device)):
+        return tuned
+    return cost_model.choose(problem, device, invariant)
+
+
+def plan(index: int, fields: tuple[Any, ...], requested: str, required: bool) -> Plan:
+    problem, device = Problem(*fields), describe_device(index)
+    config = _choose(index, problem, device, requested, required)
+    if problem.family.startswith(CUSTOM_PREFIX):
+        custom.load(problem.family, config.kernel, problem.dtype)
+    return lower(config, problem, device)
+
+
+if binding is not None:
+    binding.set_planner(plan, note_kernel)

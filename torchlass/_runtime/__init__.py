@@ -1,0 +1,1 @@
+"""The compiled libraries, and the state that every call consults."""

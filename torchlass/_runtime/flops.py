@@ -1,0 +1,45 @@
+"""Flop formulas for the primitive operators, counted as torch counts `aten.mm`."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._spec.families import FAMILIES
+from .import_hook import when_imported
+from .native import binding
+
+Shape = Sequence[int]
+
+
+def _gemm(a: Shape, *_: Any, out_shape: Shape, **__: Any) -> int:
+    return 2 * math.prod(out_shape) * a[-1]
+
+
+def _gemm_into(out: Shape, a: Shape, *_: Any, **__: Any) -> int:
+    return _gemm(a, out_shape=out)
+
+
+def _gemm_with_sums(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(left) * right[1]
+
+
+def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> int:
+    spec, (a, *others) = FAMILIES[family], operands
+    # Further segments along K come as b and then a.
+    weights = [others[0], *others[1::2]] if spec.segments_k > 1 else others
+    return 2 * math.prod(a[:-1]) * sum(map(math.prod, weights))
+
+
+def _register(flop_counter: ModuleType) -> None:
+    flop_counter.register_flop_formula(torch.ops.torchlass.gemm)(_gemm)
+    flop_counter.register_flop_formula(torch.ops.torchlass.gemm_into)(_gemm_into)
+    flop_counter.register_flop_formula(torch.ops.torchlass.gemm_with_sums)(_gemm_with_sums)
+    flop_counter.register_flop_formula(torch.ops.torchlass.gemm_fused)(_gemm_fused)
+
+
+# The counter imports Triton, which takes longer than all of torchlass.
+if binding is not None:
+    when_imported("torch.utils.flop_counter", _register)

@@ -1,0 +1,112 @@
+"""Decides whether a call runs on torchlass's kernels or goes to torch."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, strided
+from torch._C import _are_functorch_transforms_active
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from .._build.toolkit import can_run
+from . import flags, record
+from .native import architectures, unavailable_reason
+from .recomputation import as_in_forward
+
+_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
+_KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
+_TUNED_CAPABILITY = (9, 0)
+_has_kernels: dict[int, bool] = {}
+_warns_of_untuned_gpus = False
+
+
+@functools.cache
+def _warn_untuned(capability: tuple[int, int]) -> None:
+    major, minor = capability
+    warnings.warn(
+        f"torchlass is tuned for compute capability 9.0 (H100), but this GPU has {major}.{minor}. "
+        "The converted model may be no faster, or slower; torchlass.revert(model) restores it.",
+        stacklevel=2,
+    )
+
+
+def _device_is_supported(index: int) -> bool:
+    supported = _has_kernels.get(index)
+    if supported is None:
+        capability = torch.cuda.get_device_capability(index)
+        supported = _has_kernels[index] = can_run(architectures, capability)
+        if _warns_of_untuned_gpus and capability != _TUNED_CAPABILITY:
+            _warn_untuned(capability)
+    return supported
+
+
+def warn_of_untuned_gpus(in_use: Iterable[int]) -> None:
+    """Warns now for the GPUs in use. Others warn at their first call, so as not to start CUDA."""
+    global _warns_of_untuned_gpus
+    _warns_of_untuned_gpus = True
+    _has_kernels.clear()
+    for index in in_use:
+        _device_is_supported(index)
+
+
+# This is torch.compiler.assume_constant_result, whose import of dynamo would take a second.
+_device_is_supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _missing_kernel(input: Tensor) -> str | None:
+    """Tests replace this, to send CPU tensors to the host reference."""
+    if not input.is_cuda:
+        return f"the input is on the {input.device.type} device"
+    if input.dtype not in _KERNEL_DTYPES:
+        return f"{input.dtype} has no kernel"
+    if not _device_is_supported(input.get_device()):
+        return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"
+    return None
+
+
+def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
+    """Why torch must run this call, if it must. The binding checks that the tensors agree."""
+    if unavailable_reason:
+        return unavailable_reason
+    for tensor in (input, *others):
+        if tensor is None:
+            continue
+        # A collective's result waits, and becomes a plain tensor, inside any operator.
+        if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != "AsyncCollectiveTensor":
+            return f"{type(tensor).__name__} is not a plain tensor"
+        if tensor.layout is not strided or tensor.is_nested:
+            return "sparse and nested tensors have no kernel"
+    if reason := _missing_kernel(input):
+        return reason
+    is_transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    if as_in_forward(None, is_transformed):
+        return "torch.func or forward-mode AD is active"
+    return None
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"torchlass is running on torch's own ops: {reason}", stacklevel=4)
+
+
+def announce_fallback(
+    reason: str, input: Tensor, other: Tensor, *, is_weight: bool = False
+) -> None:
+    """Raises, warns or records, as the user asked. `other` is `[n, k]` if it is a weight."""
+    if flags.current.strict:
+        raise RuntimeError(f"torchlass: strict=True forbids going to torch's op, but {reason}")
+    if torch.compiler.is_compiling():
+        return
+    if unavailable_reason:
+        _warn_once(unavailable_reason)
+    if record.active and isinstance(input, Tensor) and input.dim() > 0:
+        k = input.size(-1)
+        n = other.size(0 if is_weight else -1) if other.dim() > 1 else 1
+        batch = math.prod(other.shape[:-2])
+        m = input.size(-2) if other.dim() > 2 and input.dim() > 1 else input.numel() // max(k, 1)
+        dtype = str(input.dtype).removeprefix("torch.")
+        record.note(record.Call(batch=batch, m=m, n=n, k=k, dtype=dtype, fallback=reason))

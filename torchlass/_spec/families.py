@@ -1,0 +1,187 @@
+"""The kernels that are built. The C++ tables, the binding and the planner all read this."""
+
+from .dtypes import FLOATS, TFLOAT32
+from .family import OPERAND, OUTPUT, Family, Paths
+from .tilings import ALL_MAJORS, DGRAD, FORWARD, HopperTiling, Majors, PortableTiling, Tiling
+
+
+def _hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
+    return [HopperTiling(schedule, rows, cols, swap) for cols in widths]
+
+
+def _deep(*widths: int) -> list[Tiling]:
+    """For few rows when K may not be split. A step's barriers then set the pace, not its bytes."""
+    return [HopperTiling("cooperative", 64, cols, swap=True, row_bytes=512) for cols in widths]
+
+
+def _floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
+    """Pieces need two sets of accumulators, so only TF32 has the widest tile."""
+    return [
+        HopperTiling("cooperative", rows, cols, swap, FLOATS if cols <= 192 else (TFLOAT32,))
+        for cols in widths
+    ]
+
+
+def _fma(tile: tuple[int, int, int], warps: tuple[int, int, int], stages: int) -> PortableTiling:
+    return PortableTiling("fma", tile, warps, stages, dtypes=FLOATS)
+
+
+def _portable_large(*majors: Majors) -> PortableTiling:
+    return PortableTiling("multistage", (128, 128, 32), (2, 2, 1), 4, majors)
+
+
+def _portable_small(*majors: Majors) -> PortableTiling:
+    return PortableTiling("multistage", (32, 32, 128), (1, 1, 4), 4, majors)
+
+
+_PORTABLE_FLOAT = (
+    PortableTiling("gather", (128, 128, 32), (2, 4, 1), 3, dtypes=FLOATS),
+    _fma((128, 128, 32), (2, 4, 1), 3),
+    _fma((32, 32, 128), (2, 1, 4), 3),
+)
+_FUSED_FLOAT = (*_floats(128, 128, 256), *_floats(128, 16, 128, swap=True), *_PORTABLE_FLOAT)
+# TF32's short tiles need their stores hidden, and this takes only K-major operands to do it.
+_TF32_PINGPONG = HopperTiling("pingpong", 128, 192, dtypes=(TFLOAT32,))
+_DOT = PortableTiling("dot", (4, 8, 64), (1, 1, 16), 0, dtypes=FLOATS)
+_PLAIN = (
+    *_hopper("cooperative", 192, 128, 192),
+    *_hopper("cooperative", 128, 96, 112, 128, 192, 224, 256),
+    *_hopper("cooperative", 64, 128, 192),
+    *_hopper("pingpong", 128, 128, 160, 192),
+    *_hopper("pingpong", 64, 128),
+    *_hopper("streaming", 64, 16, 32, 64, 96),
+    *_hopper("cooperative", 128, 96, 112, 144, 160, 176, 208, 224, swap=True),
+    *_hopper("cooperative", 64, 16, 96, 112, 128, 160, swap=True),
+    *_hopper("streaming", 64, 8, 16, 32, 64, 80, swap=True),
+    *_hopper("streaming", 128, 8, swap=True),
+    *_deep(16, 32),
+    _portable_large(*ALL_MAJORS),
+    _portable_small(FORWARD, DGRAD),
+    PortableTiling("gather", (64, 64, 32), (2, 2, 1), 3),
+    *_FUSED_FLOAT,
+    *_floats(128, 96, 192),
+    *_floats(128, 32, 64, 192, swap=True),
+    *_floats(64, 64),
+    _TF32_PINGPONG,
+    _DOT,
+    _fma((64, 64, 32), (4, 2, 1), 3),
+    _fma((128, 64, 32), (4, 2, 1), 3),
+    _fma((128, 32, 32), (4, 1, 1), 3),
+    _fma((32, 64, 32), (2, 2, 1), 3),
+    _fma((16, 16, 128), (1, 1, 8), 4),
+)
+# Only ping-pong can hide an epilogue that waits for its sources.
+_GRADIENT = (*_hopper("pingpong", 128, 128, 192), *_hopper("cooperative", 64, 128))
+_FUSED = (*_hopper("cooperative", 128, 256), *_GRADIENT)
+
+FAMILIES = {
+    "linear": Family(
+        "LinearCombination",
+        _PLAIN,
+        majors=ALL_MAJORS,
+        row_vectors=(OPERAND,),
+        sources=(OUTPUT,),
+        outputs=(OUTPUT,),
+        has_float_output=True,
+        sums_operand=True,
+        paths=Paths.BARE | Paths.VECTORS | Paths.SOURCES,
+    ),
+    # The input gradient of two layers that share their input.
+    "pair": Family(
+        "LinearCombination",
+        (*_FUSED, _portable_large(DGRAD), *_FUSED_FLOAT),
+        majors=(DGRAD,),
+        row_vectors=(OPERAND,),
+        sources=(OUTPUT,),
+        outputs=(OUTPUT,),
+        segments_k=2,
+        has_float_output=True,
+        paths=Paths.BARE,
+    ),
+    # Up to three layers that share their input, in one launch.
+    "linears": Family(
+        "LinearCombination",
+        (
+            *_hopper("cooperative", 128, 256),
+            *_hopper("pingpong", 128, 192),
+            *_hopper("streaming", 64, 16, swap=True),
+        ),
+        row_vectors=(OPERAND,),
+        sources=(OUTPUT,),
+        outputs=(OUTPUT,),
+        segments_n=3,
+        paths=Paths.VECTORS,
+    ),
+    "activation": Family(
+        "BiasActivation",
+        (
+            *_FUSED,
+            *_hopper("cooperative", 128, 96, 160, swap=True),
+            *_hopper("streaming", 64, 16, 64, swap=True),
+            *_deep(16),
+            _portable_large(FORWARD, DGRAD),
+            _portable_small(FORWARD),
+            *_FUSED_FLOAT,
+            _TF32_PINGPONG,
+            _DOT,
+        ),
+        majors=(FORWARD, DGRAD),
+        row_vectors=(OPERAND,),
+        sources=(OUTPUT,),
+        outputs=(OUTPUT, OUTPUT),
+        has_float_output=True,
+        paths=Paths.VECTORS,
+        cost=1.2,
+    ),
+    "activation_gradient": Family(
+        "ActivationGradient",
+        (*_GRADIENT, _portable_large(FORWARD, DGRAD), *_FUSED_FLOAT),
+        majors=(FORWARD, DGRAD),
+        sources=(OUTPUT,),
+        outputs=(OUTPUT, OUTPUT),
+        paths=Paths.ALL_SOURCES,
+        cost=2.5,
+    ),
+    "gated": Family(
+        "Gated",
+        (
+            *_FUSED,
+            *_hopper("streaming", 128, 16, 32, 64, swap=True),
+            _portable_large(FORWARD),
+            _portable_small(FORWARD),
+            *_floats(128, 128, 256),
+            *_floats(256, 16, 64, swap=True),
+            *_PORTABLE_FLOAT,
+            _DOT,
+        ),
+        row_vectors=(OPERAND, OPERAND),
+        outputs=(OUTPUT, OUTPUT, OUTPUT),
+        stacked=2,
+        paths=Paths.VECTORS,
+        cost=1.2,
+    ),
+    "gated_gradient": Family(
+        "GatedGradient",
+        (*_GRADIENT, _portable_large(DGRAD), *_FUSED_FLOAT),
+        majors=(DGRAD,),
+        sources=(OUTPUT, OUTPUT),
+        outputs=(OUTPUT, OUTPUT, OUTPUT),
+        paths=Paths.ALL_SOURCES,
+        cost=4,
+    ),
+}
+BUILT_IN = tuple(FAMILIES)
+
+# A user's Epilogue joins FAMILIES under this plus a digest of its code.
+CUSTOM_PREFIX = "custom_"
+# Its named inputs' gradients take many registers, so they get no large tile.
+CUSTOM_GRADIENT_TILINGS = (
+    *_hopper("pingpong", 128, 128),
+    *_hopper("cooperative", 64, 128),
+    *_hopper("streaming", 64, 16, swap=True),
+    _portable_large(FORWARD, DGRAD),
+    _portable_small(FORWARD),
+    *_floats(128, 128),
+    *_floats(128, 16, swap=True),
+    *_PORTABLE_FLOAT,
+)

@@ -1,0 +1,81 @@
+"""A family of kernels: a functor, the tensors around it, and the tilings that it is built with."""
+
+import enum
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+from .dtypes import FLOAT32, torch_dtype_name
+from .tilings import FORWARD, Majors, Tiling
+
+# A tensor's type is one of these two, or "float32", "int32_t" or "int64_t". The second is the
+# operands' too, unless the call asks for float32 outputs.
+OPERAND, OUTPUT = "operand", "output"
+
+
+def resolve(kind: str, dtype: str, float_output: bool = False) -> str:
+    if kind == OUTPUT and float_output:
+        return FLOAT32
+    return torch_dtype_name(dtype) if kind in (OPERAND, OUTPUT) else kind
+
+
+class Reduction(NamedTuple):
+    """One float32 result for each row of the output, or for each column."""
+
+    of_rows: bool
+    combine: str = "Sum"  # or "Max"
+
+
+class Paths(enum.IntFlag):
+    """The loads for which the staged epilogue is unrolled. Others take its loop."""
+
+    BARE = 1
+    VECTORS = 2
+    SOURCES = 4
+    ALL_SOURCES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    functor: str
+    tilings: tuple[Tiling, ...]
+    _: KW_ONLY
+    # An operand that lies in another way is copied.
+    majors: tuple[Majors, ...] = (FORWARD,)
+
+    # The functor takes its sums and then these, in this order.
+    row_vectors: tuple[str, ...] = ()
+    column_vectors: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    # It returns these.
+    outputs: tuple[str, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
+    # Whether 16-bit kernels can also write float32.
+    has_float_output: bool = False
+
+    # Products that lie side by side in one tile, for a functor with that many sums.
+    stacked: int = 1
+    # At most this many products are added up, and this many outputs share a launch.
+    segments_k: int = 1
+    segments_n: int = 1
+    # Whether it can sum an operand along K on the way.
+    sums_operand: bool = False
+
+    paths: Paths = Paths(0)  # noqa: RUF009
+    # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.
+    cost: float = 0
+
+    @property
+    def is_linear(self) -> bool:
+        return self.functor == "LinearCombination"
+
+    @property
+    def can_slice(self) -> bool:
+        """Whether its kernels can write raw sums, as split-K through a workspace needs."""
+        return self.is_linear and self.has_float_output
+
+    @property
+    def usually_has_sources(self) -> bool:
+        return self.paths in (Paths.SOURCES, Paths.ALL_SOURCES)
+
+    def k_majors(self, is_b: bool) -> set[bool]:
+        return {majors[is_b] for majors in self.majors}

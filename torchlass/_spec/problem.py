@@ -1,0 +1,53 @@
+"""What the choice of a config depends on: the problem and the device."""
+
+from typing import NamedTuple
+
+from .dtypes import DTYPES
+from .tilings import Majors
+
+
+class Problem(NamedTuple):
+    """`[batch, m, k]` times `[batch, k, n]`. The binding fills these fields, in this order."""
+
+    dtype_index: int
+    batch: int
+    m: int
+    n: int
+    k: int
+    a_k_major: bool = True
+    b_k_major: bool = True
+    a_aligned: bool = True
+    b_aligned: bool = True
+    out_aligned: bool = True
+    float_output: bool = False
+    family: str = "linear"
+    # Whether all batches share the operand.
+    a_broadcast: bool = False
+    b_broadcast: bool = False
+    activation: str = ""
+    # Full tensors that are read, and written.
+    sources: int = 0
+    outputs: int = 0
+
+    def outline(self) -> "Problem":
+        """With only the fields that a version 1 tuning file has. No launch has zero outputs."""
+        return Problem(*self[: self._fields.index("family") + 1])  # type: ignore[arg-type]
+
+    @property
+    def dtype(self) -> str:
+        return DTYPES[self.dtype_index]
+
+    @property
+    def majors(self) -> Majors:
+        return self.a_k_major, self.b_k_major
+
+
+class Device(NamedTuple):
+    name: str
+    is_hopper: bool
+    sms: int
+    # Clusters of each size from 1 up that fit at once, with one and with two blocks per SM. It
+    # depends on how the chip's SMs are grouped.
+    resident_clusters: tuple[tuple[int, ...], tuple[int, ...]]
+    # Whether six bfloat16 products are quicker than one FMA, as they are not on consumer cards.
+    fast_tensor_cores: bool = True

@@ -1,0 +1,102 @@
+"""How a kernel divides a GEMM among blocks and warps."""
+
+from dataclasses import dataclass
+from typing import TypeGuard
+
+from .dtypes import FLOAT32, HALVES, element_bytes
+
+# The float32 schedules that leave the tensor cores alone.
+FMA_SCHEDULES = ("fma", "dot")
+
+# Whether A and B are K-major.
+Majors = tuple[bool, bool]
+FORWARD, DGRAD = (True, True), (True, False)
+ALL_MAJORS: tuple[Majors, ...] = (FORWARD, DGRAD, (False, True), (False, False))
+
+
+@dataclass(frozen=True)
+class HopperTiling:
+    """One Hopper kernel per dtype, which takes all of its family's layouts."""
+
+    schedule: str
+    rows: int  # wgmma's side of 64s
+    cols: int  # wgmma's side of 8s
+    swap: bool = False
+    dtypes: tuple[str, ...] = HALVES
+    row_bytes: int = 128  # along K, in one stage
+
+    kernel = "hopper"
+
+    @property
+    def depth(self) -> int:
+        return self.row_bytes // element_bytes(self.dtypes[0])
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        m, n = (self.cols, self.rows) if self.swap else (self.rows, self.cols)
+        return m, n, self.depth
+
+    @property
+    def consumers(self) -> int:
+        if self.schedule == "cooperative":
+            return 2 if self.rows % 128 == 0 else self.rows // 64
+        return 2 if self.schedule == "pingpong" else 1
+
+    @property
+    def blocks_per_sm(self) -> int:
+        # Half an SM leaves room for the next kernel to start prefetching.
+        return 2 if self.schedule == "streaming" else 1
+
+    def stage_bytes(self, dtype: str) -> int:
+        # Three bfloat16 pieces take half as much room again as a float.
+        cols = 3 * self.cols // 2 if dtype == FLOAT32 else self.cols
+        return self.row_bytes * (self.rows + cols)
+
+    @property
+    def accumulators(self) -> int:
+        """In each thread of a consumer."""
+        return (
+            self.rows * self.cols // (128 * (1 if self.schedule == "pingpong" else self.consumers))
+        )
+
+    def is_through_registers(self, dtype: str) -> bool:
+        """Whether wgmma's A is. TF32's ping-pong takes only K-major operands, to do without."""
+        return dtype not in HALVES and self.schedule != "pingpong"
+
+
+@dataclass(frozen=True)
+class PortableTiling:
+    """One portable kernel per dtype and, if that has 16 bits, per pair of majors."""
+
+    schedule: str
+    tile: tuple[int, int, int]
+    warps: tuple[int, int, int]
+    stages: int
+    majors: tuple[Majors, ...] = ALL_MAJORS
+    dtypes: tuple[str, ...] = HALVES
+
+    kernel = "portable"
+    swap = False
+    blocks_per_sm = 2
+
+
+Tiling = HopperTiling | PortableTiling
+
+
+def is_built_per_major(tiling: Tiling) -> TypeGuard[PortableTiling]:
+    return isinstance(tiling, PortableTiling) and tiling.dtypes == HALVES
+
+
+def kernel_dtype(tiling: Tiling, dtype: str) -> str:
+    """FMA units have no TF32, so one kernel serves both precisions."""
+    return FLOAT32 if tiling.schedule in FMA_SCHEDULES else dtype
+
+
+def kernel_name(family: str, tiling: Tiling, dtype: str, majors: Majors) -> str:
+    dtype = kernel_dtype(tiling, dtype)
+    parts = [tiling.kernel, family, dtype, "x".join(map(str, tiling.tile)), tiling.schedule]
+    if tiling.swap:
+        parts.append("swap")
+    if is_built_per_major(tiling):
+        parts += ["k" if k_major else "mn" for k_major in majors]
+    return "_".join(parts)
