@@ -135,7 +135,9 @@ struct StagingRing {
   }
 
   TORCHLASS_DEVICE char* wait_for_store_slot() const {
-    if constexpr (Traits::kOnHopper) arch::tma_store_wait(params.out.slots - 1);
+    // Another segment's slots may have left by TMA, even if this one's do not.
+    if constexpr (Traits::kOnHopper)
+      arch::tma_store_wait(by_tma(params.out) ? params.out.slots - 1 : 0);
     __syncwarp();
     return start + now.store_offset;
   }
@@ -146,14 +148,14 @@ struct StagingRing {
         Traits::subtile_origin(origin + Coord{strip * Traits::Map::kStripDelta, 0}, index);
     const int subtile = strip * Traits::kSubtilesPerStrip + index;
     if constexpr (Traits::kOnHopper) {
-      if (by_tma(params.out) || with_sources) arch::fence_async_proxy();
-      __syncwarp();
-      if (arch::elect_one()) {
-        if (by_tma(params.out)) request_stores(at);
-        // Even an empty group, since another segment's slots may leave the other way.
-        arch::tma_store_commit();
-        if (with_sources && by_tma(params.in))
-          request_sources(subtile + params.in.slots, now.source_slot);
+      if (by_tma(params.out) || with_sources) {
+        arch::fence_async_proxy();
+        __syncwarp();
+        if (arch::elect_one()) {
+          if (by_tma(params.out)) request_stores(at), arch::tma_store_commit();
+          if (with_sources && by_tma(params.in))
+            request_sources(subtile + params.in.slots, now.source_slot);
+        }
       }
     }
     if (!kByTma) __syncwarp();
