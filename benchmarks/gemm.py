@@ -16,6 +16,7 @@ from torchlass._plan.timing import time_calls
 
 from .checking import check_product
 from .fused import time_fused
+from .loss import time_loss
 from .workloads import DTYPES, Workload, load_workloads, random_workloads
 
 
@@ -39,7 +40,7 @@ def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float
 
 
 def measure_fused(workload: Workload) -> tuple[float, float, str]:
-    peers, torchlass_us = time_fused(workload)
+    peers, torchlass_us = (time_loss if workload.suite == "loss" else time_fused)(workload)
     return (
         min(peers.values()),
         torchlass_us,
@@ -49,7 +50,7 @@ def measure_fused(workload: Workload) -> tuple[float, float, str]:
 
 def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
     workload.set_precision()
-    fused = workload.suite == "fused"
+    fused = workload.suite in ("fused", "loss")
     torch_us, torchlass_us, detail = (
         measure_fused(workload) if fused else measure_matmul(workload, kernel)
     )

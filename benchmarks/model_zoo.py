@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MODELS = ("gpt2", "llama", "bert", "vit", "vit_float32", "generate")
+MODELS = ("gpt2", "llama", "llama_no_logits", "bert", "vit", "vit_float32", "generate")
 
 LLAMA_1B = {
     "vocab_size": 128256,
@@ -26,6 +26,7 @@ LANGUAGE_MODELS = {
     "bert": ("bert", "MaskedLM", {}, (64, 512)),
     "generate": ("llama", "CausalLM", LLAMA_1B, (1, 32)),
 }
+LANGUAGE_MODELS["llama_no_logits"] = LANGUAGE_MODELS["llama"]
 VISION_MODELS = {"vit": (torch.bfloat16, 128), "vit_float32": (torch.float32, 64)}
 TINY = {"vocab_size": 99, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
 NEW_TOKENS = 16

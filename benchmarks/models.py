@@ -46,7 +46,7 @@ class Side:
         self.model, self.inputs = build(name, tiny)
         self.generates, self.compiled, self.may_run = name == "generate", compiled, False
         if side == "converted":
-            torchlass.convert(self.model)
+            torchlass.convert(self.model, keep_logits=not name.endswith("_no_logits"))
         self.forward: Callable[..., Any] = self.model
         if compiled:
             self.compile()
@@ -171,7 +171,7 @@ def race(
 
 def describe(row: dict[str, Any]) -> str:
     return (
-        "{model:12} {stock_ms:8.1f} {converted_ms:12.1f} {speedup:8.3f} {stock_gb:9.3f} "
+        "{model:15} {stock_ms:8.1f} {converted_ms:12.1f} {speedup:8.3f} {stock_gb:9.3f} "
         "{converted_gb:13.3f} {difference:11.1e}"
     ).format(**row)
 
@@ -213,7 +213,7 @@ def main() -> None:
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     report = {"device": device, "torch": torch.__version__, "compile": options.compile, "rows": []}
     print(f"{device}, torch {torch.__version__}, {'compiled' if options.compile else 'eager'}")
-    print("model        stock ms converted ms  speedup  stock GB  converted GB  difference")
+    print("model           stock ms converted ms  speedup  stock GB  converted GB  difference")
 
     failed = []
     for name in options.names:

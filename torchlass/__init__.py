@@ -6,6 +6,7 @@ from ._convert import convert, revert
 from ._nn.linear import Linear
 from ._ops.epilogue import Epilogue
 from ._ops.linear import addmm, configs, linear, matmul
+from ._ops.loss.function import linear_cross_entropy
 from ._ops.mlp import gated_mlp, mlp
 from ._plan.tuning import tune
 from ._runtime import flops as _flops  # noqa: F401
@@ -24,6 +25,7 @@ __all__ = [
     "gated_mlp",
     "get_include",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "mlp",
     "record",

@@ -1,4 +1,5 @@
 #include "context.h"
+#include "elements.h"
 #include "runtime.h"
 #include "tile_counters.h"
 #include "torchlass/epilogue/functors.h"
@@ -16,21 +17,6 @@ bool has_dependent_launch(Stream stream) {
   check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, stream.device),
              "inspecting the device");
   return major >= 9;
-}
-
-// Calls `body` with a value of the tensors' element type.
-template <class Body>
-void with_element(DType dtype, Body body) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return body(float16{});
-    case DType::kBFloat16:
-      return body(bfloat16{});
-    case DType::kFloat32:
-    case DType::kTFloat32:
-      return body(float32{});
-  }
-  require(false, "no kernel has this dtype");
 }
 
 // fp32 results that the parts of a split K leave in the workspace, in rows padded to whole quads.

@@ -1,12 +1,14 @@
 // The kernel library's interface. Nothing behind it depends on torch.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "torchlass/launch/arguments.h"
+#include "torchlass/launch/logits.h"
 
 #pragma GCC visibility push(default)
 namespace torchlass::runtime {
@@ -66,6 +68,12 @@ void activation_gradient(DType dtype, const void* gradient, const void* pre, voi
 
 // Copies 16-bit elements. The rows of `to` are aligned, and have room for whole 16-byte chunks.
 void align(const TensorView<const void>& from, const TensorRef<void>& to, Stream stream);
+
+// The passes of cross-entropy over stored logits. With no stream, the host runs the same code.
+void logit_statistics(DType dtype, const pass::Logits& logits, float* statistics,
+                      std::optional<Stream> stream);
+void logit_gradient(DType dtype, const pass::Logits& logits, const pass::LogitGradient& gradient,
+                    std::optional<Stream> stream);
 
 }  // namespace torchlass::runtime
 #pragma GCC visibility pop

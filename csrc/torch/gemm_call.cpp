@@ -67,6 +67,7 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   if (call.stacked_b.defined())
     args.stacked_b = classify(matrix_view(call.stacked_b), args.b.major, bytes);
   args.segments = call.segments;
+  args.is_needed = call.is_needed;
   for (int i = 0; i < call.segments - 1; ++i) {
     args.more_a[i] = classify(view(call.more_a[i]), args.a.major, bytes);
     args.more_b[i] = classify(matrix_view(call.more_b[i]), args.b.major, bytes);
@@ -79,7 +80,7 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   io.extent = {args.a.view.extent.row, args.b.view.extent.row};
   io.batches = args.a.view.batches;
   io.scalars = call.scalars;
-  io.float_output = call.float_output;
+  io.float_output = call.float_output, io.padded_outputs = call.padded_outputs;
   for (int i = 0; i < call.outputs.kSize; ++i) {
     if (!call.outputs[i].defined()) continue;
     const auto ref = as_major(view(call.outputs[i]), Major::kK).view.ref;

@@ -27,7 +27,7 @@ struct GemmCall {
   int segments = 1;
   Array<at::Tensor, gemm::kMaxSegments - 1> more_a, more_b;
   c10::SymDimVector sizes;
-  bool float_output = false;
+  bool float_output = false, padded_outputs = false;
   Array<at::Tensor, epilogue::kMaxTensors> outputs, sources, row_vectors;
   Array<at::Tensor, epilogue::kMaxColumnVectors> column_vectors;
   Array<at::Tensor, epilogue::kMaxReductions> reductions;
@@ -35,6 +35,7 @@ struct GemmCall {
   epilogue::Scalars scalars;
   at::Tensor sums;
   bool sums_of_b = false;
+  const bool* is_needed = nullptr;
   ConfigRequest config;
 
   c10::SymInt rows() const {
@@ -64,6 +65,8 @@ bool is_aligned(const gemm::Operand& operand, int element_bytes);
 
 // The row stride of an aligned copy. Long rows start on whole cache lines.
 inline int64_t aligned_stride(int64_t cols) { return round_up<int64_t>(cols, cols > 64 ? 64 : 8); }
+
+runtime::Stream current_stream(const at::Tensor& tensor);
 
 void run_on_cpu(const GemmCalls& calls);
 void run_on_cuda(const GemmCalls& calls);

@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "logits.h"
 #include "operators.h"
 #include "plan_cache.h"
 
@@ -125,6 +126,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("matmul_into", torch::wrap_pybind_function_no_gil(matmul_into));
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));
+  module.def("head_gemm", torch::wrap_pybind_function_no_gil(head_gemm));
+  module.def("logit_statistics", torch::wrap_pybind_function_no_gil(logit_statistics));
+  module.def("logit_gradient_into", torch::wrap_pybind_function_no_gil(logit_gradient_into));
 
   module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);

@@ -68,7 +68,7 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
     }
     for (const auto& output : args->epilogue.outputs.items) {
       if (output && bytes == 2)
-        out_aligned &= args->epilogue.extent.col % 8 == 0 && output.rows_aligned_to(8, 2);
+        out_aligned &= args->epilogue.writable_cols() % 8 == 0 && output.rows_aligned_to(8, 2);
     }
   }
   return {static_cast<int>(kernel_dtype(call.a)),

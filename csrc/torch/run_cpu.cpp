@@ -8,6 +8,7 @@ namespace torchlass::binding {
 void run_on_cpu(const GemmCalls& calls) {
   const std::string& family = calls[0].family->name;
   TORCH_CHECK(!family.starts_with(kCustomPrefix), "torchlass: an Epilogue runs only on a GPU");
+  if (calls[0].is_needed && !*calls[0].is_needed) return;
   runtime::run_reference(family, kernel_dtype(calls[0].a), LoweredCalls(calls).segments[0]);
 }
 

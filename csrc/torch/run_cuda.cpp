@@ -7,11 +7,6 @@
 namespace torchlass::binding {
 namespace {
 
-runtime::Stream current_stream(const at::Tensor& tensor) {
-  const c10::DeviceIndex device = tensor.get_device();
-  return {device, c10::cuda::getCurrentCUDAStream(device).stream()};
-}
-
 // Freed as soon as the launch is queued: the allocator hands it out again only in stream order.
 c10::DataPtr scratch(size_t bytes) {
   return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
@@ -46,6 +41,11 @@ c10::DataPtr replace_with_repacked_copy(gemm::Operand& operand, bool in_pieces,
 }
 
 }  // namespace
+
+runtime::Stream current_stream(const at::Tensor& tensor) {
+  const c10::DeviceIndex device = tensor.get_device();
+  return {device, c10::cuda::getCurrentCUDAStream(device).stream()};
+}
 
 void run_on_cuda(const GemmCalls& calls) {
   const GemmCall& call = calls[0];

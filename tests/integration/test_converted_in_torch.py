@@ -222,7 +222,8 @@ def test_flop_counts_equal_torchs(model, device):
 def test_flop_formulas_register_whichever_is_imported_first(built):
     root = Path(torchlass.__file__).parent.parent
     for imports in ("torchlass, torch.utils.flop_counter", "torch.utils.flop_counter, torchlass"):
-        check = "assert torch.ops.torchlass.gemm in torch.utils.flop_counter.flop_registry"
+        ops = "{torch.ops.torchlass.gemm, torch.ops.torchlass.head_losses}"
+        check = f"assert {ops} <= torch.utils.flop_counter.flop_registry.keys()"
         subprocess.run([sys.executable, "-c", f"import {imports}; {check}"], cwd=root, check=True)
 
 

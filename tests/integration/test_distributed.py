@@ -22,6 +22,7 @@ from support.converting import (
     small_model,
     tokens,
 )
+from support.language_models import labelled, language_model
 
 RANKS = 2
 
@@ -97,6 +98,34 @@ def fsdp2(mesh, device):
     # FSDP2's own classes are now in place, and stay. The plain layers are converted.
     assert forward_gemms(torchlass.convert(model), x) == {"activation": 1, "plain": 4, "torch": 1}
     assert isinstance(model[1].down, FSDPModule)
+
+
+def fused_loss(mesh, device):
+    from torch.distributed.fsdp import fully_shard
+
+    def shard(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    torch.manual_seed(0)
+    base = language_model("llama", device, tie_word_embeddings=True)
+    torch.manual_seed(mesh.get_local_rank())
+    batch = labelled(device)
+
+    def results(model):
+        found = output_and_gradients(model, lambda model: model(**batch).loss)
+        return {name: local(tensor) for name, tensor in found.items()}
+
+    for parallelise in (shard, nn.parallel.DistributedDataParallel):
+        stock = results(parallelise(copy.deepcopy(base)))
+        truth = results(parallelise(copy.deepcopy(base).float()))
+        for keep_logits, route in [(True, "stored loss"), (False, "fused loss")]:
+            model = parallelise(torchlass.convert(copy.deepcopy(base), keep_logits=keep_logits))
+            for _ in range(2):
+                with Gemms() as gemms:
+                    assert_as_accurate(results(model), stock, truth)
+                assert gemms.counts[route] == 1
 
 
 def tensor_parallel(mesh, device):
@@ -211,6 +240,6 @@ def run_rank(rank, scenario, device, store):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("scenario", [ddp, fsdp2, tensor_parallel])
+@pytest.mark.parametrize("scenario", [ddp, fsdp2, fused_loss, tensor_parallel])
 def test_two_ranks(scenario, device, built, tmp_path):
     torch.multiprocessing.spawn(run_rank, (scenario, device, tmp_path / "store"), nprocs=RANKS)

@@ -15,9 +15,10 @@ from support.converting import (
     forward_gemms,
     output_and_gradients,
 )
+from support.language_models import VOCABULARY, pretrained_distilgpt2
 
 # The libraries are imported where they are used, so that only workers that need them wait for them.
-LAYERS, VOCABULARY = 2, 67
+LAYERS = 2
 TEXT = dict(
     vocab_size=VOCABULARY,
     hidden_size=32,
@@ -111,6 +112,7 @@ def test_logits_and_gradients(name, device, log):
     ours = torchlass.convert(copy.deepcopy(stock))
     formula = (TRANSFORMERS | TIMM)[name][2]
     fused = {m.split(":")[0] for m in log.messages if m.startswith("fused")}
+    fused = {outcome for outcome in fused if "cross_entropy" not in outcome}
     assert fused == ({f"fused as {formula}"} if formula else set())
 
     gemms = check_against_stock(ours, stock, logits_of(name, device))
@@ -173,7 +175,7 @@ def test_copies_pickles_and_save_pretrained(name, reference_kernels, tmp_path):
     stored = pickle.dumps(model)
     assert b"torchlass._" not in stored
     model.save_pretrained(tmp_path)
-    loaded = type(model).from_pretrained(tmp_path, attn_implementation="eager")
+    loaded = stock_classes[0].from_pretrained(tmp_path, attn_implementation="eager")
     assert [type(module) for module in loaded.modules()] == stock_classes
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
@@ -257,27 +259,8 @@ def test_accelerate_offloading(when, reference_kernels):
         assert forward_gemms(run, torchlass.revert(model)) == {"torch": 4 * LAYERS + 1}
 
 
-PASSAGE = (
-    "The old lighthouse stood at the end of the harbour, and every evening the keeper climbed the "
-    "stairs to light the lamp."
-)
-
-
 def test_perplexity_of_distilgpt2(device):
-    import huggingface_hub
-    import transformers
-
-    name = "distilbert/distilgpt2"
-    try:
-        # Unlike a download, this does not retry when there is no network.
-        huggingface_hub.get_hf_file_metadata(
-            huggingface_hub.hf_hub_url(name, "config.json"), timeout=5
-        )
-    except Exception as error:
-        pytest.skip(f"{name} is out of reach ({type(error).__name__})")
-    ids = transformers.AutoTokenizer.from_pretrained(name)(PASSAGE, return_tensors="pt").input_ids
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    ids = ids.to(device)
+    model, ids = (part.to(device) for part in pretrained_distilgpt2())
 
     @torch.no_grad()
     def perplexity():

@@ -25,8 +25,8 @@ def imports_of(path):
 
 
 IMPORTS = {
-    f"torchlass.{path.parent.name}.{path.stem}": set(imports_of(path))
-    for path in PACKAGE.glob("*/*.py")
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): set(imports_of(path))
+    for path in PACKAGE.glob("*/**/*.py")
 }
 
 

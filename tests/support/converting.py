@@ -31,7 +31,10 @@ def kernels_on(device):
 
 
 class Gemms(TorchDispatchMode):
-    """Counts GEMMs: "torch", "plain" for torchlass's, and each fused family by its name."""
+    """Counts GEMMs: "torch", "plain" for torchlass's, and each fused family by its name.
+
+    The loss's operators count as "fused loss", or as "stored loss" if they are given the logits.
+    """
 
     def __init__(self):
         super().__init__()
@@ -45,6 +48,8 @@ class Gemms(TorchDispatchMode):
             self.counts[args[0]] += 1
         elif name.startswith("torchlass::gemm"):
             self.counts["plain"] += 1
+        elif "loss" in name and name.startswith("torchlass"):
+            self.counts["stored loss" if name.endswith("token_losses") else "fused loss"] += 1
         elif name in ("aten::mm", "aten::addmm", "aten::linear"):
             self.counts["torch"] += 1
         return func(*args, **(kwargs or {}))

@@ -2,6 +2,9 @@
 
 import torch
 
+import torchlass
+from torchlass._ops.loss.objective import Settings
+from torchlass._ops.loss.stored import cross_entropy
 from torchlass._plan.planner import describe_device
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
 from torchlass._spec.families import FAMILIES
@@ -32,7 +35,14 @@ def launches(problem, config, with_inputs, make=torch.empty):
 
     a, b = new(m, k, transposed=not problem.a_k_major), new(n, k, transposed=not problem.b_k_major)
     ops, text = torch.ops.torchlass, str(config)
-    biases = [new(n)] * len(family.row_vectors)
+
+    def vector(length, kind):
+        if kind == "int64_t":
+            return torch.randint(n, (length,), device="cuda")
+        return new(length).float() if kind == "float32" else new(length)
+
+    biases = [vector(n, kind) for kind in family.row_vectors]
+    columns = [vector(m, kind) for kind in family.column_vectors]
     has_sources = family.usually_has_sources or (with_inputs and family.segments_n == 1)
     sources = [new(m, n)] * len(family.sources) if family.sources and has_sources else []
     if problem.family != "linear":
@@ -42,8 +52,10 @@ def launches(problem, config, with_inputs, make=torch.empty):
             + [b, a] * (family.segments_k - 1)
         )
         biases *= family.segments_n * (with_inputs or not family.is_linear)
-        options = "gelu", [], len(family.outputs), False, False, text
-        return [lambda: ops.gemm_fused(problem.family, operands, biases, [], sources, *options)]
+        # The loss's scale keeps its exponentials finite, and its cap picks the functor.
+        scalars, results = [0.05, 3.0 * with_inputs], len(family.outputs + family.reductions)
+        arguments = operands, biases, columns, sources, "gelu", scalars, results, False, False, text
+        return [lambda: ops.gemm_fused(problem.family, *arguments)]
     found = [
         lambda: [ops.gemm(a, b, *biases, *sources, config=text)],
         lambda: [ops.gemm(a, b, float_output=True, config=text)],
@@ -51,3 +63,28 @@ def launches(problem, config, with_inputs, make=torch.empty):
     if problem.majors == (False, False) and dtype != torch.float32:
         found.append(lambda: ops.gemm_with_sums(a.T, b.T, with_inputs, 1, False, False, text))
     return found
+
+
+def loss_launches():
+    """The loss's passes, and its GEMM that is skipped or not, each with a name."""
+
+    def launch(dtype, spread):
+        x = torch.randn(700, 72, device="cuda", dtype=dtype).mul_(spread).requires_grad_()
+        weight = torch.randn(5003, 72, device="cuda", dtype=dtype, requires_grad=True)
+        target = torch.randint(5003, (700,), device="cuda")
+
+        def run():
+            losses = torchlass.linear_cross_entropy(x, weight, target, reduction="none")
+            stored = cross_entropy(
+                torchlass.linear(x, weight), Settings(target, None, -100, 0.0), "none"
+            )
+            gradients = torch.autograd.grad((losses + stored).sum(), (x, weight))
+            return [losses.detach(), stored.detach(), *gradients]
+
+        return run
+
+    return {
+        f"the loss in {dtype}, with a spread of {spread}": launch(dtype, spread)
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        for spread in (0.1, 5)
+    }

@@ -22,7 +22,7 @@ from torchlass._spec.dtypes import DTYPES, HALVES
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem
 
-from .launching import kernels, launches
+from .launching import kernels, launches, loss_launches
 
 WALKERS, STORMERS = 4, 3
 HANG_SECONDS = 120
@@ -111,12 +111,18 @@ def work(index, options):
         unread.clear()
         return sum(flags)
 
+    def repeat(launch, case):
+        nonlocal count
+        sums = torch.stack([checksum_and_poison(launch()) for _ in range(repeats)])
+        unread[count, case] = (sums != sums[0]).any()
+        count += repeats
+
+    for case, launch in loss_launches().items() if is_walker else ():
+        repeat(launch, case)
     for problem, config, with_inputs in cases:
         paths = launches(problem, config, with_inputs, torch.randn)
         for launch in paths if is_walker else paths[:1]:
-            sums = torch.stack([checksum_and_poison(launch()) for _ in range(repeats)])
-            unread[count, f"{config}: {problem}"] = (sums != sums[0]).any()
-            count += repeats
+            repeat(launch, f"{config}: {problem}")
         wrong += 0 if is_walker else read_back()
     wrong += read_back()
     print(f"process {index}: {count} launches in {time.monotonic() - start:.0f} s", flush=True)

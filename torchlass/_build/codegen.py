@@ -1,7 +1,7 @@
 """Turns the spec into CUDA sources."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from .._spec.dtypes import DTYPES, FLOAT32, HALVES, torch_dtype_name
@@ -24,6 +24,7 @@ _HEADERS = {
         "mainloop/from_shared",
         "mainloop/through_registers",
         "scheduler/side_by_side",
+        "scheduler/skippable",
     ],
     "portable": ["gemm/portable"],
     "reference": ["reference/gemm"],
@@ -37,6 +38,8 @@ class Kernel(NamedTuple):
     name: str
     # Defines a struct of that name.
     code: str
+    # The functor's.
+    header: str
 
 
 def _template(name: str, arguments: Iterable[object]) -> str:
@@ -92,6 +95,12 @@ def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b
     return "Majors::" + ("kEither" if len(k_majors) == 2 else "kK" if True in k_majors else "kMN")
 
 
+def _scheduler(family: Family) -> str:
+    if family.segments_n > 1:
+        return f"SideBySide<{family.segments_n}>"
+    return "Skippable" if family.can_skip else "Dense"
+
+
 def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     is_half, is_pingpong = dtype in HALVES, tiling.schedule == "pingpong"
     majors = [_hopper_majors(family, tiling, dtype, is_b) for is_b in (False, True)]
@@ -122,10 +131,9 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     }
     loop = "ThroughRegisters" if tiling.is_through_registers(dtype) else "FromShared"
     mainloop = f"mainloop::{loop}<{name}_config>"
-    scheduler = f"SideBySide<{family.segments_n}>" if family.segments_n > 1 else "Dense"
     policies = (
         mainloop,
-        f"scheduler::{scheduler}",
+        f"scheduler::{_scheduler(family)}",
         f"Persistent<{name}_config, {mainloop}::OutputMap>",
     )
     kernel = f"struct {name} : {_template('gemm::Hopper', policies)} {{}};"
@@ -157,24 +165,26 @@ def kernels(label: str, target: str, dtype: str) -> list[Kernel]:
     if target == "reference":
         name = f"reference_{label}_{torch_dtype_name(dtype)}"
         members = {"Element": torch_dtype_name(dtype), **_ops(family, dtype)}
-        return [Kernel(name, _struct(name, members))]
+        return [Kernel(name, _struct(name, members), family.header)]
     for tiling in family.tilings:
         if tiling.kernel != target or dtype not in tiling.dtypes:
             continue
         for majors in tiling.majors if is_built_per_major(tiling) else [FORWARD]:
             name = kernel_name(label, tiling, dtype, majors)
             if isinstance(tiling, HopperTiling):
-                found.append(Kernel(name, _hopper(name, family, tiling, dtype)))
+                code = _hopper(name, family, tiling, dtype)
             else:
-                found.append(Kernel(name, _portable(name, family, tiling, dtype, majors)))
+                code = _portable(name, family, tiling, dtype, majors)
+            found.append(Kernel(name, code, family.header))
     return found
 
 
-def source_file(target: str, chosen: Iterable[Kernel], functor: str = "") -> str:
+def source_file(target: str, chosen: Sequence[Kernel], functor: str = "") -> str:
     """A source file that compiles and registers these kernels. `functor` defines a user's."""
     by_name = {kernel.name: kernel.code for kernel in chosen}
     factory = "reference::host" if target == "reference" else f"gemm::{target}"
-    headers = ["epilogue/functors", "launch/registry", *_HEADERS[target]]
+    functors = dict.fromkeys(f"epilogue/{kernel.header}" for kernel in chosen)
+    headers = [*functors, "launch/registry", *_HEADERS[target]]
     lines = [
         "// Generated from torchlass/_spec/families.py.",
         *(f'#include "torchlass/{header}.h"' for header in headers),

@@ -13,7 +13,6 @@ from torch.nn.utils import parametrize
 
 from .._nn.linear import Linear
 from .._ops.linear import linear
-from .fusion import Fusion, fused_forward
 
 
 class _CallOnLoad:
@@ -30,6 +29,8 @@ class Converted(nn.Module):
     _stock_class: ClassVar[type[nn.Module]]
     # `convert` itself, which puts itself here since it is built on this module.
     _convert: ClassVar[Callable[..., Any]]
+    # What it needs to be told to give this class again.
+    _convert_options: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         """Hides the class from the stock one's hook, which may register it or wrap its forward."""
@@ -38,9 +39,10 @@ class Converted(nn.Module):
         """A pickle holds the stock module and a call of `convert`, so it names nothing private."""
         # As a filter, `is_` refuses every layer. Those that were converted see to themselves.
         layer_filter = operator.is_ if self._modules else None
+        options = self._convert_options | {"module_filter_fn": layer_filter}
         steps = (
             _CallOnLoad(operator.methodcaller("__setstate__", self.__getstate__()), self),
-            _CallOnLoad(functools.partial(Converted._convert, module_filter_fn=layer_filter), self),
+            _CallOnLoad(functools.partial(Converted._convert, **options), self),
         )
         # The steps come as state, after the object exists, so that it can be part of a cycle.
         # Loading them does the work, which leaves nothing for the state setter, `is_`.
@@ -58,9 +60,10 @@ class Converted(nn.Module):
         return twin
 
 
-def _derive(stock: type[nn.Module], forward: Callable[..., Any]) -> type[nn.Module]:
+def _derive(stock: type[nn.Module], forward: Callable[..., Any], **more: Any) -> type[nn.Module]:
     # The name stays, because wrapping and placement policies match on it.
-    return type(stock.__name__, (Converted, stock), {"forward": forward, "_stock_class": stock})
+    members = {"forward": forward, "_stock_class": stock, **more}
+    return type(stock.__name__, (Converted, stock), members)
 
 
 def conv1d_class() -> type[nn.Module] | None:
@@ -77,19 +80,19 @@ def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
     return Linear if stock is nn.Linear else _derive(stock, _conv1d_forward)
 
 
-_fused_classes: list[tuple[type[nn.Module], Any, tuple[Fusion, ...], type[nn.Module]]] = []
+_fused_classes: list[tuple[tuple[Any, ...], type[nn.Module]]] = []
 
 
 def fused_class(
-    stock: type[nn.Module], fusions: tuple[Fusion, ...], input_name: str
+    stock: type[nn.Module], make_forward: Callable[..., Any], *arguments: Any, **members: Any
 ) -> type[nn.Module]:
     """Equal blocks share a class, and so share their compiled code."""
-    key = stock, stock.forward, fusions
-    for entry in _fused_classes:
-        if entry[:3] == key:
-            return entry[3]
-    fused = _derive(stock, fused_forward(stock, fusions, input_name))
-    _fused_classes.append((*key, fused))
+    key = stock, stock.forward, arguments
+    for known, fused in _fused_classes:
+        if known == key:
+            return fused
+    fused = _derive(stock, make_forward(stock, *arguments), **members)
+    _fused_classes.append((key, fused))
     return fused
 
 

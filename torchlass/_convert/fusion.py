@@ -205,7 +205,7 @@ class Fusion:
         return self.down is not None and self.down.can_skip(children)
 
 
-def _every_module_is_hooked() -> bool:
+def every_module_is_hooked() -> bool:
     return bool(
         _hooks._global_forward_hooks
         or _hooks._global_forward_pre_hooks
@@ -224,7 +224,7 @@ def fused_forward(
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) == 1:
             x = args[0] if args else kwargs.get(input_name)
-            may_fuse = stock.forward is traced and not _every_module_is_hooked()
+            may_fuse = stock.forward is traced and not every_module_is_hooked()
             if isinstance(x, Tensor) and as_in_forward(self, may_fuse):
                 for fusion in fusions:
                     result = fusion.run(self, x)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,6 +11,8 @@ from torch import nn
 
 from .._runtime.routing import warn_of_untuned_gpus
 from . import classes
+from .fusion import fused_forward
+from .loss.forward import forward_with_loss, head_of, recognise_loss
 from .purity import Unprovable
 from .recognition import input_name, recognise
 
@@ -22,7 +25,11 @@ _COPYING_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 
 
 def convert(
-    model: Model, *, module_filter_fn: ModuleFilter | None = None, fuse: bool = True
+    model: Model,
+    *,
+    module_filter_fn: ModuleFilter | None = None,
+    fuse: bool = True,
+    keep_logits: bool = True,
 ) -> Model:
     """Moves a model's linear layers to torchlass's kernels, in place, and returns the model.
 
@@ -31,7 +38,10 @@ def convert(
 
     Args:
         module_filter_fn: Given each `nn.Linear` or `Conv1D` and its name, says whether to convert.
-        fuse: Also fuse each module whose forward is shown to be an MLP of converted layers.
+        fuse: Also fuse each module whose forward is shown to be an MLP of converted layers, and
+            the loss of a transformers language model.
+        keep_logits: If false, a training call with labels never stores its logits, and returns
+            None for them.
     """
     _check_model("convert", model)
     if module_filter_fn is not None and not callable(module_filter_fn):
@@ -39,6 +49,8 @@ def convert(
             "torchlass: module_filter_fn must be a function of (module, name), got "
             f"{module_filter_fn!r}"
         )
+    if not fuse and not keep_logits:
+        raise ValueError("torchlass: keep_logits=False fuses the loss, so it needs fuse=True")
     modules = dict(model.named_modules())
     # All are judged first, so that a filter that raises leaves the model as it was.
     obstacles = {
@@ -52,9 +64,13 @@ def convert(
             layer = modules[name]
             classes.change_class(layer, classes.layer_class(classes.stock_class(type(layer))))
         outcomes[f"skipped, as {obstacle}" if obstacle else "converted"].append(name)
-    for name, module in modules.items():
-        if fuse and _has_own_layers(module):
-            outcomes[_fuse(module)].append(name)
+    if fuse:
+        language_models = {name: m for name, m in modules.items() if head_of(m) is not None}
+        for name, module in modules.items():
+            if name not in language_models and _has_own_layers(module):
+                outcomes[_fuse(module, _as_mlp)].append(name)
+        # These come last, since they rely on the classes of the modules around the head.
+        _fuse_losses(language_models, keep_logits, outcomes)
 
     _log(outcomes)
     warn_of_untuned_gpus({p.device.index for p in model.parameters() if p.is_cuda})
@@ -115,7 +131,38 @@ def _layer_obstacle(layer: nn.Module, name: str, is_wanted: ModuleFilter | None)
     return None
 
 
-def _fuse(module: nn.Module) -> str:
+# From a module and its stock class, to its fused class and a description for the log.
+Recogniser = Callable[[nn.Module, type[nn.Module]], tuple[type[nn.Module], object]]
+
+
+def _as_mlp(module: nn.Module, stock: type[nn.Module]) -> tuple[type[nn.Module], object]:
+    name = input_name(stock.forward)
+    fusions = recognise(module, stock.forward)
+    return classes.fused_class(stock, fused_forward, fusions, name), fusions[0]
+
+
+def _fuse_losses(
+    models: dict[str, nn.Module], keep_logits: bool, outcomes: dict[str, list[str]]
+) -> None:
+    def with_loss(model: nn.Module, stock: type[nn.Module]) -> tuple[type[nn.Module], object]:
+        loss = recognise_loss(model, keep_logits)
+        members = {
+            "_convert_options": {"keep_logits": keep_logits},
+            # transformers looks a model's source up by these.
+            "__module__": stock.__module__,
+            "__qualname__": stock.__qualname__,
+        }
+        return classes.fused_class(stock, forward_with_loss, loss, **members), loss
+
+    results = [_fuse(model, with_loss) for model in models.values()]
+    for name, outcome in zip(models, results, strict=True):
+        outcomes[outcome].append(name)
+    if not keep_logits and not any(outcome.startswith("fused") for outcome in results):
+        why = f"the loss is {results[0]}" if results else "there is no transformers language model"
+        warnings.warn(f"torchlass: keep_logits=False has no effect: {why}", stacklevel=3)
+
+
+def _fuse(module: nn.Module, recogniser: Recogniser) -> str:
     """Returns the outcome, for the log."""
     stock = classes.stock_class(type(module))
     try:
@@ -124,12 +171,11 @@ def _fuse(module: nn.Module) -> str:
         for method in _COPYING_METHODS:
             if getattr(stock, method, None) is not getattr(nn.Module, method, None):
                 raise Unprovable(f"it has its own {method}")
-        name = input_name(stock.forward)
-        fusions = recognise(module, stock.forward)
+        fused, description = recogniser(module, stock)
     except Unprovable as reason:
         return f"not fused, as {reason}"
-    classes.change_class(module, classes.fused_class(stock, fusions, name))
-    return f"fused as {fusions[0]}"
+    classes.change_class(module, fused)
+    return f"fused as {description}"
 
 
 def _log(outcomes: dict[str, list[str]]) -> None:

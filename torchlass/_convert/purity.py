@@ -84,6 +84,12 @@ class Binding:
         return value is self.value
 
 
+def binding_of(function: FunctionType, name: str, attributes: tuple[str, ...]) -> Binding:
+    read = _reader(function, name)
+    value = functools.reduce(lambda owner, name: getattr(owner, name, None), attributes, read())
+    return Binding(function, name, attributes, value, read)
+
+
 # Each function or value that a forward can reach, with the names in it to check on each call.
 Reached = dict[Any, tuple[Binding, ...]]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._spec.config import Config
-from .._spec.dtypes import torch_dtype_name
+from .._spec.dtypes import HALVES, torch_dtype_name
 from .._spec.families import FAMILIES
 from .._spec.problem import Problem
 from .candidates import kernel_key
@@ -80,7 +80,11 @@ def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
         return torch.ops.torchlass.gemm.default(
             *operands, None, source, 1, 1, problem.float_output, config
         )
-    options = problem.outputs, problem.float_output, problem.out_aligned, config
+    family = FAMILIES[problem.family]
+    stores = len(family.outputs)
+    unused_stores = 2**stores - 2**problem.outputs
+    results = stores + len(family.reductions)
+    options = results, problem.float_output, problem.out_aligned, config, unused_stores
     return torch.ops.torchlass.gemm_fused.default(
         problem.family, operands, [], [], sources, problem.activation, [], *options
     )
@@ -94,6 +98,9 @@ def run_contest(
     final_rounds: int = 8,
 ) -> list[float]:
     """Microseconds for each config on the current device, and then for `rival(a, b)` if given."""
+    # An aligned output of a ragged width has padded rows, which a stand-in gets by being wider.
+    if problem.out_aligned and problem.dtype in HALVES:
+        problem = problem._replace(n=problem.n + -problem.n % 8)
     sets = stand_ins(problem)
 
     def call_with(config: Config) -> Call:

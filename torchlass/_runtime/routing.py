@@ -68,6 +68,10 @@ def _missing_kernel(input: Tensor) -> str | None:
     return None
 
 
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES
+
+
 def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
     """Why torch must run this call, if it must. The binding checks that the tensors agree."""
     if unavailable_reason:

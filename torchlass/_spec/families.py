@@ -1,7 +1,7 @@
 """The kernels that are built. The C++ tables, the binding and the planner all read this."""
 
 from .dtypes import FLOATS, TFLOAT32
-from .family import OPERAND, OUTPUT, Family, Paths
+from .family import OPERAND, OUTPUT, Family, Paths, Reduction
 from .tilings import ALL_MAJORS, DGRAD, FORWARD, HopperTiling, Majors, PortableTiling, Tiling
 
 
@@ -168,6 +168,30 @@ FAMILIES = {
         outputs=(OUTPUT, OUTPUT, OUTPUT),
         paths=Paths.ALL_SOURCES,
         cost=4,
+    ),
+    # The logits' exponentials, their sum, and the largest logit.
+    "exponentials": Family(
+        "Exponentials",
+        (*_hopper("pingpong", 128, 192),),
+        header="exponentials",
+        row_vectors=(OPERAND,),
+        column_vectors=("float32", "int64_t"),
+        outputs=(OUTPUT,),
+        reductions=(Reduction(of_rows=True), Reduction(of_rows=True, combine="Max")),
+        can_skip=True,
+        paths=Paths.VECTORS,
+        cost=1.2,
+    ),
+    # Those two, and the sum of the logits that label smoothing needs.
+    "smoothed_exponentials": Family(
+        "SmoothedExponentials",
+        (*_hopper("pingpong", 128, 128),),
+        header="exponentials",
+        row_vectors=(OPERAND, "float32"),
+        column_vectors=("float32", "int64_t"),
+        reductions=tuple(Reduction(True, combine) for combine in ("Sum", "Max", "Sum")),
+        can_skip=True,
+        cost=2.5,
     ),
 }
 BUILT_IN = tuple(FAMILIES)

@@ -39,6 +39,8 @@ class Family:
     functor: str
     tilings: tuple[Tiling, ...]
     _: KW_ONLY
+    # The file in the epilogue folder that defines the functor.
+    header: str = "functors"
     # An operand that lies in another way is copied.
     majors: tuple[Majors, ...] = (FORWARD,)
 
@@ -59,6 +61,8 @@ class Family:
     segments_n: int = 1
     # Whether it can sum an operand along K on the way.
     sums_operand: bool = False
+    # Whether a flag in device memory can call a launch off.
+    can_skip: bool = False
 
     paths: Paths = Paths(0)  # noqa: RUF009
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.

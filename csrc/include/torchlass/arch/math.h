@@ -1,4 +1,4 @@
-// One special-function instruction each, good to about one part in 2**22.
+// One instruction each. The special functions are good to about one part in 2**22.
 #pragma once
 
 #include <cmath>
@@ -22,6 +22,16 @@ TORCHLASS_HOST_DEVICE float reciprocal(float x) {
   return x;
 #else
   return 1 / x;
+#endif
+}
+
+// Unlike fmaxf, it passes a NaN on.
+TORCHLASS_HOST_DEVICE float maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
 #endif
 }
 

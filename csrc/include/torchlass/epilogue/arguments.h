@@ -26,6 +26,11 @@ struct Arguments {
   Scalars scalars;
   // Picks the second Op of a kernel that has one for float32 outputs.
   bool float_output = false;
+  // Whether the outputs' rows may be overwritten up to the next multiple of eight columns.
+  bool padded_outputs = false;
+
+  // TMA stores whole 16 bytes, so it needs this to be a multiple of them.
+  int writable_cols() const { return padded_outputs ? round_up(extent.col, 8) : extent.col; }
 };
 
 // How many subtiles each warp has room for in shared memory, on their way out and on their way in.

@@ -7,6 +7,7 @@
 
 #include <climits>
 
+#include "torchlass/arch/math.h"
 #include "torchlass/core/list.h"
 #include "torchlass/core/numeric.h"
 #include "torchlass/epilogue/arguments.h"
@@ -47,7 +48,7 @@ struct Sum {
 
 struct Max {
   static constexpr float kIdentity = -INFINITY;
-  static TORCHLASS_HOST_DEVICE float combine(float a, float b) { return a > b || a != a ? a : b; }
+  static TORCHLASS_HOST_DEVICE float combine(float a, float b) { return arch::maximum(a, b); }
 };
 
 // A reduction has one float32 result for each row of the output, or for each column.

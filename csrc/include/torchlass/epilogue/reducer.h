@@ -24,10 +24,11 @@ class Reducer {
   TORCHLASS_HOST_DEVICE void add(const Place<4>& place,
                                  const typename Op::template Results<4>& results) {
     Reductions::for_each([&]<class R, int kIndex>() {
-      // A select, since what lies past an edge may be NaN.
+      // A select, since what lies past an edge may be NaN. `write` sees to the other edge.
       const auto value = [&](int i) {
-        return tensors_.contains(place.at[i]) ? results[Op::Stores::kSize + kIndex][i]
-                                              : R::kIdentity;
+        const bool is_inside = R::kOfRows ? place.at[i].col < tensors_.extent.col
+                                          : place.at[i].row < tensors_.extent.row;
+        return is_inside ? results[Op::Stores::kSize + kIndex][i] : R::kIdentity;
       };
       TORCHLASS_UNROLL
       for (int half = 0; half < 2; ++half) {

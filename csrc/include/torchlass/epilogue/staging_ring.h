@@ -38,7 +38,7 @@ struct RingParams {
 
   RingParams() = default;
   template <class Refs>
-  RingParams(const Refs& given, const Arguments& args, int slot_count)
+  RingParams(const Refs& given, Coord extent, int batches, int slot_count)
       : slots(slot_count), by_tma(Traits::kOnHopper) {
     for (int i = 0; i < kCount; ++i) {
       refs[i] = {const_cast<void*>(static_cast<const void*>(given[i].data)), given[i].stride};
@@ -47,15 +47,14 @@ struct RingParams {
       slot_bytes += Traits::kBufferBytes;
       const int bytes = kWide >> i & 1 ? 4 : 2;
       // A tensor map cannot broadcast.
-      by_tma &= refs[i].rows_aligned_to(16 / bytes, bytes) && args.extent.col % (16 / bytes) == 0 &&
-                refs[i].stride.row >= args.extent.col &&
-                (args.batches == 1 || refs[i].stride.batch);
+      by_tma &= refs[i].rows_aligned_to(16 / bytes, bytes) && extent.col % (16 / bytes) == 0 &&
+                refs[i].stride.row >= extent.col && (batches == 1 || refs[i].stride.batch);
     }
     require(slot_bytes == 0 || (slots > 0 && slots <= kMaxSlots), "a ring has 1 to 4 slots");
     for (int i = 0; by_tma && i < kCount; ++i) {
       with_element(i, [&]<class Element, class Layout>(Element, Layout) {
         if (!refs[i]) return;
-        const TensorView<Element> view{refs[i].template as<Element>(), args.extent, args.batches};
+        const TensorView<Element> view{refs[i].template as<Element>(), extent, batches};
         maps[i] = tile::make_tensor_map<Layout>(view, Layout::kRows);
         tma_bytes += Layout::kBytes;
       });
@@ -83,8 +82,8 @@ struct StagingParams : Tensors<typename Traits::Op> {
   StagingParams() = default;
   StagingParams(const Arguments& args, StagingSlots slots, int warp_budget)
       : Tensors<typename Traits::Op>(args),
-        out(args.outputs, args, slots.stores),
-        in(args.sources, args, slots.sources),
+        out(args.outputs, {args.extent.row, args.writable_cols()}, args.batches, slots.stores),
+        in(args.sources, args.extent, args.batches, slots.sources),
         sources_offset(out.slots * out.slot_bytes),
         warp_bytes(sources_offset + in.slots * in.slot_bytes) {
     require(warp_bytes <= warp_budget, "the epilogue's slots do not fit in shared memory");

@@ -24,6 +24,7 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
     hopper(const __grid_constant__ typename H::Params params) {
   using Mainloop = typename H::Mainloop;
   extern __shared__ __align__(1024) char memory[];
+  if (params.scheduler.is_skipped()) return;
   auto& control = *reinterpret_cast<typename H::Control*>(memory);
   const int warp = arch::warp_index(), cluster_size = params.scheduler.cluster_size();
 

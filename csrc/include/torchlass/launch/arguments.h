@@ -40,6 +40,8 @@ struct Arguments {
   // The next segment along N: a GEMM with its own B and outputs, in the same launch.
   const Arguments* beside = nullptr;
   OperandSums sums;
+  // A flag in device memory. If it is false, a kernel whose scheduler can skip does nothing.
+  const bool* is_needed = nullptr;
 
   // `index` is a segment along K, or else 1 for the stacked B. A missing segment is the first.
   const Operand& operand(bool is_b, int index) const {

@@ -83,6 +83,9 @@ class Dense {
   TORCHLASS_HOST_DEVICE int blocks_per_split() const { return cluster.row * cluster.col; }
   TORCHLASS_HOST_DEVICE int cluster_size() const { return blocks_per_split() * cluster_splits; }
 
+  // Whether the launch has nothing to do. Every thread gets the same answer.
+  static TORCHLASS_HOST_DEVICE bool is_skipped() { return false; }
+
   // What a tile's output plane stands for.
   static TORCHLASS_HOST_DEVICE int segment_of(int) { return 0; }
   static TORCHLASS_HOST_DEVICE int batch_of(int plane) { return plane; }

@@ -1,0 +1,43 @@
+#include "context.h"
+#include "elements.h"
+#include "torchlass/pass/logits.h"
+
+namespace torchlass::runtime {
+namespace {
+
+template <class Params>
+void launch_on_rows(void (*kernel)(Params), const Params& params, Stream stream) {
+  bind_context(stream.device);
+  gemm::launch(kernel, params,
+               {.blocks = params.logits.stored.extent.row, .threads = pass::kLogitThreads},
+               stream.handle);
+}
+
+}  // namespace
+
+void logit_statistics(DType dtype, const pass::Logits& logits, float* statistics,
+                      std::optional<Stream> stream) {
+  with_element(dtype, [&]<class Element>(Element) {
+    if (stream) return launch_on_rows(pass::sum_logits<Element>, {logits, statistics}, *stream);
+    for (int row = 0; row < logits.stored.extent.row; ++row) {
+      pass::LogitSums sums;
+      for (int thread = 0; thread < pass::kLogitThreads; ++thread)
+        sums.add(pass::LogitRow<Element>(logits, row, thread).sums());
+      sums.store(statistics, row);
+    }
+  });
+}
+
+void logit_gradient(DType dtype, const pass::Logits& logits, const pass::LogitGradient& gradient,
+                    std::optional<Stream> stream) {
+  with_element(dtype, [&]<class Element>(Element) {
+    if (stream)
+      return launch_on_rows(pass::write_logit_gradient<Element>, {logits, gradient}, *stream);
+    for (int row = 0; row < logits.stored.extent.row; ++row) {
+      for (int thread = 0; thread < pass::kLogitThreads; ++thread)
+        pass::LogitRow<Element>(logits, row, thread).write(gradient);
+    }
+  });
+}
+
+}  // namespace torchlass::runtime

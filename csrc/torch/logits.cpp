@@ -1,0 +1,84 @@
+#include "logits.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "plan_cache.h"
+
+namespace torchlass::binding {
+namespace {
+
+template <class Element>
+const Element* dense_data(const char* name, const at::Tensor& tensor, const at::Tensor& logits,
+                          at::IntArrayRef sizes) {
+  check_same_device(name, tensor, logits);
+  TORCH_CHECK(tensor.is_contiguous() && tensor.sizes() == sizes, "torchlass: ", name,
+              " must be contiguous with shape ", sizes, ", but has ", tensor.sizes());
+  return tensor.const_data_ptr<Element>();
+}
+
+pass::Logits describe_logits(const at::Tensor& logits, const at::Tensor& targets,
+                             const OptionalTensor& class_weights, float scale, float cap) {
+  check_matrix("the logits", logits);
+  TORCH_CHECK(logits.size(1) == 1 || logits.stride(1) == 1,
+              "torchlass: each token's logits must be contiguous");
+  return {
+      matrix_view(logits), dense_data<int64_t>("the target", targets, logits, logits.size(0)),
+      class_weights ? dense_data<float>("weight", *class_weights, logits, logits.size(1)) : nullptr,
+      scale, cap};
+}
+
+std::optional<runtime::Stream> stream_if_on_cuda(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? std::optional(current_stream(tensor)) : std::nullopt;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& input,
+                                  const at::Tensor& weight,
+                                  const std::vector<OptionalTensor>& row_vectors,
+                                  const std::vector<at::Tensor>& column_vectors,
+                                  const std::vector<double>& scalars,
+                                  const OptionalTensor& padded_out,
+                                  const OptionalTensor& is_needed) {
+  GemmCalls calls{plain_call(input, weight, false)};
+  GemmCall& call = calls[0];
+  call.family = &find_family(family);
+  call.outputs[0] = or_undefined(padded_out), call.padded_outputs = true;
+  if (is_needed) call.is_needed = is_needed->const_data_ptr<bool>();
+  std::ranges::transform(row_vectors, call.row_vectors.items, or_undefined);
+  std::ranges::copy(column_vectors, call.column_vectors.items);
+  std::ranges::copy(scalars, call.scalars.user.items);
+
+  std::vector<at::Tensor> reductions;
+  for (size_t i = 0; i < call.family->reductions.size(); ++i) {
+    call.reductions[i] = at::empty({input.size(0)}, input.options().dtype(at::kFloat));
+    reductions.push_back(call.reductions[i]);
+  }
+  execute(calls);
+  return reductions;
+}
+
+at::Tensor logit_statistics(const at::Tensor& logits, const at::Tensor& targets,
+                            const OptionalTensor& class_weights, double scale, double cap) {
+  const c10::DeviceGuard guard(logits.device());
+  const pass::Logits described = describe_logits(logits, targets, class_weights, scale, cap);
+  at::Tensor statistics = at::empty({logits.size(0), 3}, logits.options().dtype(at::kFloat));
+  runtime::logit_statistics(kernel_dtype(logits), described, statistics.mutable_data_ptr<float>(),
+                            stream_if_on_cuda(logits));
+  return statistics;
+}
+
+void logit_gradient_into(const at::Tensor& padded_out, const at::Tensor& tokens,
+                         const at::Tensor& logits, const at::Tensor& targets,
+                         const OptionalTensor& class_weights, double scale, double cap) {
+  const c10::DeviceGuard guard(logits.device());
+  const pass::Logits described = describe_logits(logits, targets, class_weights, scale, cap);
+  const float* fields = dense_data<float>("the gradient", tokens, logits, {logits.size(0), 4});
+  runtime::logit_gradient(kernel_dtype(logits), described,
+                          {reinterpret_cast<const pass::TokenGradient*>(fields),
+                           {padded_out.mutable_data_ptr(), {0, padded_out.stride(0), 1}}},
+                          stream_if_on_cuda(logits));
+}
+
+}  // namespace torchlass::binding

@@ -1,0 +1,29 @@
+// The launches of cross-entropy. They are no operators: Python's loss operators call them, on real
+// tensors of at least one token and one class. A padded matrix has aligned rows, each with room
+// for a multiple of eight columns.
+#pragma once
+
+#include "primitives.h"
+
+namespace torchlass::binding {
+
+// Runs a family on `input @ weight.T`, and returns its reductions. If the flag `is_needed` is
+// false, `padded_out` stays as it is and the reductions hold anything.
+std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& input,
+                                  const at::Tensor& weight,
+                                  const std::vector<OptionalTensor>& row_vectors,
+                                  const std::vector<at::Tensor>& column_vectors,
+                                  const std::vector<double>& scalars,
+                                  const OptionalTensor& padded_out,
+                                  const OptionalTensor& is_needed);
+
+// See pass::Logits. The result is [tokens, 3], with the fields of pass::LogitSums.
+at::Tensor logit_statistics(const at::Tensor& logits, const at::Tensor& targets,
+                            const OptionalTensor& class_weights, double scale, double cap);
+
+// `tokens` is [tokens, 4], with the fields of pass::TokenGradient.
+void logit_gradient_into(const at::Tensor& padded_out, const at::Tensor& tokens,
+                         const at::Tensor& logits, const at::Tensor& targets,
+                         const OptionalTensor& class_weights, double scale, double cap);
+
+}  // namespace torchlass::binding

@@ -1,0 +1,55 @@
+"""Tiny transformers language models, and a real one."""
+
+import pytest
+import torch
+
+VOCABULARY = 67
+PASSAGE = (
+    "The old lighthouse stood at the end of the harbour, and every evening the keeper climbed the "
+    "stairs to light the lamp."
+)
+
+
+def language_model(name, device="cpu", dtype=torch.bfloat16, **settings):
+    """In training mode, with no dropout."""
+    import transformers
+
+    sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=72)
+    tokens = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    config = transformers.AutoConfig.for_model(
+        name, num_key_value_heads=1, head_dim=16, use_cache=False, **sizes, **tokens, **settings
+    )
+    task = "MaskedLM" if name.endswith("bert") or name == "roberta" else "CausalLM"
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model.to(device, dtype).train()
+
+
+def labelled(device="cpu"):
+    ids = torch.randint(3, VOCABULARY, (3, 12), device=device)
+    return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
+
+
+def pretrained_distilgpt2(**settings):
+    """The model in float32, and a passage's tokens."""
+    import huggingface_hub
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    try:
+        # Unlike a download, this does not retry when there is no network.
+        huggingface_hub.get_hf_file_metadata(
+            huggingface_hub.hf_hub_url(name, "config.json"), timeout=5
+        )
+    except Exception as error:
+        pytest.skip(f"{name} is out of reach ({type(error).__name__})")
+    ids = transformers.AutoTokenizer.from_pretrained(name)(PASSAGE, return_tensors="pt").input_ids
+    factory = transformers.AutoModelForCausalLM
+    return factory.from_pretrained(name, dtype=torch.float32, **settings), ids

@@ -1,0 +1,1 @@
+"""Gives a transformers model the fused loss."""

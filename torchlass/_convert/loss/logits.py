@@ -1,0 +1,189 @@
+"""Stand-ins for a model's logits. Its own code works on them, up to `F.cross_entropy`.
+
+They are no tensors, so they go only where flow.py has found nothing but what they implement.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..._ops.linear import linear
+from ..._ops.loss.function import linear_cross_entropy
+from ..._ops.loss.objective import Settings
+from ..._ops.loss.stored import cross_entropy
+from ..._runtime.routing import fallback_reason, is_plain
+
+
+class Logits:
+    """Where it cannot follow, it hands the model a real tensor."""
+
+    dtype: torch.dtype
+    device: Any
+    shape: Any
+
+    def tensor(self) -> Tensor:
+        raise NotImplementedError
+
+    def loss(self, settings: Settings, reduction: str) -> Tensor:
+        raise NotImplementedError
+
+    def tanh(self) -> Any:
+        raise NotImplementedError
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def contiguous(self) -> "Logits":
+        return self
+
+    def __rmul__(self, factor: Any) -> Any:
+        return self * factor
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.tanh:
+            return args[0].tanh()
+        if function is F.cross_entropy:
+            return _cross_entropy(*args, **(kwargs or {}))
+        # A tensor's operator, with the logits on its right.
+        return function(*[_real(argument) for argument in args], **(kwargs or {}))
+
+
+def _real(value: Any) -> Any:
+    return value.tensor() if isinstance(value, Logits) else value
+
+
+def _cross_entropy(
+    input: Logits,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    is_usual = (
+        is_plain(target)
+        and (len(input.shape), target.dim(), target.dtype, target.device)
+        == (2, 1, torch.int64, input.device)
+        and target.size(0) == input.size(0)
+        and (weight is None and size_average is None and reduce is None)
+        and reduction in ("mean", "sum", "none")
+        and 0 <= label_smoothing <= 1
+    )
+    if not is_usual:
+        options = size_average, ignore_index, reduce, reduction, label_smoothing
+        return F.cross_entropy(input.tensor(), target, weight, *options)
+    loss = input.loss(Settings(target, None, ignore_index, float(label_smoothing)), reduction)
+    return loss if torch.is_autocast_enabled(target.device.type) else loss.to(input.dtype)
+
+
+@dataclass(frozen=True)
+class Stored(Logits):
+    """Real logits, whose float32 copy is put off."""
+
+    values: Tensor
+    dtype: torch.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def tensor(self) -> Tensor:
+        return self.values.to(self.dtype)
+
+    def loss(self, settings: Settings, reduction: str) -> Tensor:
+        return cross_entropy(self.values, settings, reduction)
+
+    def float(self) -> Any:
+        return Stored(self.values, torch.float32)
+
+    def view(self, *sizes: Any) -> Any:
+        return Stored(self.values.view(*sizes), self.dtype)
+
+    def tanh(self) -> Any:
+        return stored(self.tensor().tanh())
+
+    def __mul__(self, factor: Any) -> Any:
+        return stored(self.tensor() * _real(factor))
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return stored(self.tensor() / _real(divisor))
+
+
+def stored(values: Tensor) -> Stored | Tensor:
+    return values if fallback_reason(values) else Stored(values, values.dtype)
+
+
+@dataclass(frozen=True)
+class Deferred(Logits):
+    """`inner * linear(input)` that has not been computed, or `outer * tanh` of that."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+    inner: Any = 1.0
+    outer: Any = None
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.input.shape[:-1], self.weight.size(0)))
+
+    @property
+    def device(self) -> torch.device:
+        return self.input.device
+
+    def tensor(self) -> Tensor:
+        logits: Tensor = linear(self.input, self.weight, self.bias) * self.inner
+        return (logits if self.outer is None else logits.tanh() * self.outer).to(self.dtype)
+
+    def loss(self, settings: Settings, reduction: str) -> Tensor:
+        return linear_cross_entropy(
+            self.input,
+            self.weight,
+            settings.target,
+            linear_bias=self.bias,
+            reduction=reduction,
+            ignore_index=settings.ignore_index,
+            label_smoothing=settings.smoothing,
+            logit_scale=self.inner * (self.outer or 1),
+            softcap=self.outer,
+        )
+
+    def float(self) -> Any:
+        return replace(self, dtype=torch.float32)
+
+    def view(self, *sizes: Any) -> Any:
+        if sizes != (-1, self.weight.size(0)):
+            return self.tensor().view(*sizes)
+        return replace(self, input=self.input.reshape(-1, self.input.size(-1)))
+
+    def tanh(self) -> Any:
+        return replace(self, outer=1.0) if self.outer is None else self.tensor().tanh()
+
+    def __mul__(self, factor: Any) -> Any:
+        if not _is_positive_number(factor):
+            return self.tensor() * _real(factor)
+        if self.outer is None:
+            return replace(self, inner=self.inner * factor)
+        return replace(self, outer=self.outer * factor)
+
+    def __truediv__(self, divisor: Any) -> Any:
+        return (
+            self * (1 / divisor) if _is_positive_number(divisor) else self.tensor() / _real(divisor)
+        )
+
+
+def _is_positive_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) and 0 < value < torch.inf

@@ -1,0 +1,173 @@
+"""The output layer's three GEMMs, on as many tokens at a time as scratch memory allows."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._plan.planner import describe_device
+from ..._runtime.native import binding
+from .gradients import Factored, Plain
+from .objective import Objective, Statistics
+from .stored import padded_matrix, statistics_of
+
+# This leaves room under 2.5 GB for a GEMM's own workspace.
+SCRATCH_BYTES = 2_400_000_000
+# An exponential may reach 2**64. Its row's factor then still has room in bfloat16.
+_LARGEST_EXPONENT = 44.0
+
+
+def _is_hopper(index: int) -> bool:
+    return describe_device(index).is_hopper
+
+
+_is_hopper._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+class Head(NamedTuple):
+    """`[tokens, features]`, `[classes, features]` and `[classes]`."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+    def has_epilogue(self) -> bool:
+        """Whether the GEMM can sum its own exponentials. The host reference always can."""
+        if self.input.dtype == torch.float32:
+            return False
+        return not self.input.is_cuda or _is_hopper(self.input.get_device())
+
+    def stores_exponentials(self, smooths: bool) -> bool:
+        """float16 lacks the range, and smoothing's gradient is no multiple of them."""
+        return self.input.dtype == torch.bfloat16 and not smooths and self.has_epilogue()
+
+    def tokens_that_fit(self, held_bytes: int = 0) -> int:
+        classes, features = self.weight.shape
+        # A float32 GEMM may copy an operand to pieces. The rest is the warps' partial sums, and
+        # copies of the token and of its gradient.
+        logits = (classes + 64) * (10 if self.input.dtype == torch.float32 else 2)
+        return max(
+            1, (SCRATCH_BYTES - held_bytes) // (logits + classes // 10 + 10 * features + 256)
+        )
+
+    def can_hold_float_gradient(self) -> bool:
+        """Whether the input's may wait for backward in float32, as part of the scratch."""
+        return 4 * self.input.numel() <= SCRATCH_BYTES // 2
+
+    def chunks(self, held_bytes: int = 0) -> list[slice]:
+        """Of equal size, and of whole tiles where they can be."""
+        tokens, most = self.input.size(0), self.tokens_that_fit(held_bytes)
+        size = -(-tokens // -(-tokens // most))
+        size = min(size + -size % 256, most)
+        return [slice(first, first + size) for first in range(0, tokens, size)]
+
+    def part(self, rows: slice) -> "Head":
+        return self._replace(input=self.input[rows])
+
+    def empty_logits(self) -> Tensor:
+        return padded_matrix(self.input, self.input.size(0), self.weight.size(0))
+
+    def _products(self) -> Tensor:
+        products = self.empty_logits()
+        binding.head_gemm("linear", self.input, self.weight, [self.bias], [], [], products, None)
+        return products
+
+    def _exponentiate(self, objective: Objective, out: Tensor | None) -> Statistics:
+        """Writes exp(logit - shift), where no shift is under its target's logit."""
+        at_target = self.weight[objective.target].float().mul_(self.input).sum(1)
+        if self.bias is not None:
+            at_target += self.bias[objective.target]
+        at_target = objective.logits(at_target)
+        family, vectors = "exponentials", [self.bias]
+        if objective.smoothing_weights is not None:
+            family, vectors = "smoothed_exponentials", [self.bias, objective.smoothing_weights]
+
+        def launch(shifts: Tensor, is_needed: Tensor | None) -> list[Tensor]:
+            columns, scalars = [shifts, objective.target], [objective.scale, objective.cap]
+            reductions: list[Tensor] = binding.head_gemm(
+                family, self.input, self.weight, vectors, columns, scalars, out, is_needed
+            )
+            return reductions
+
+        # The target's logit is nearly always a good enough shift. Where it is not, the first launch
+        # finds the largest, and only then does the second one run.
+        shifts = torch.where(objective.is_counted, at_target, torch.inf)
+        sums, largest, *weighted = launch(shifts, None)
+        overflows = largest - shifts > _LARGEST_EXPONENT
+        shifts = torch.where(overflows, largest, shifts)
+        sums = torch.where(overflows, launch(shifts, overflows.any())[0], sums)
+        return Statistics(at_target, shifts, sums, *weighted)
+
+    def losses(self, objective: Objective) -> Tensor:
+        if self.has_epilogue():
+            return objective.losses(self._exponentiate(objective, None))
+        return objective.losses(statistics_of(self._products(), objective))
+
+    def losses_and_exponentials(self, objective: Objective) -> tuple[Tensor, Factored]:
+        """The gradient is that of the losses' sum."""
+        stored, target = self.empty_logits(), objective.target
+        statistics = self._exponentiate(objective, stored)
+        exact = -statistics.others
+        if objective.cap:
+            exact *= 1 - (statistics.at_target / objective.cap).square()
+        counts = target.new_zeros(stored.size(1)).index_add_(0, target, objective.is_counted.long())
+        is_lone = counts[target] == 1
+        rounded = exact.masked_fill(is_lone, 0).to(stored.dtype)
+        stored.scatter_(1, target[:, None], rounded[:, None])
+
+        factors = objective.target_weights * objective.scale / statistics.softmax_terms()[1]
+        # The target has the row's largest entry, so the factor makes up for that one's rounding.
+        factors *= torch.where(rounded < -1e-30, exact / rounded, 1)
+        factors = torch.where(objective.is_counted, factors, 0)
+        return objective.losses(statistics), Factored(stored, exact * is_lone, factors, target)
+
+    def _losses_and_gradient(
+        self, objective: Objective, grad: Tensor, unit: Tensor | None
+    ) -> tuple[Tensor, Plain | Factored]:
+        if self.stores_exponentials(objective.smoothing_weights is not None):
+            losses, gradient = self.losses_and_exponentials(objective)
+            return losses, gradient._replace(factors=gradient.factors * grad)
+        stored = self._products()
+        statistics = statistics_of(stored, objective)
+        tokens = objective.token_gradients(statistics, grad if unit is None else grad / unit)
+        binding.logit_gradient_into(stored, tokens, stored, *objective.for_passes())
+        return objective.losses(statistics), Plain(stored, unit)
+
+    def empty_results(self, wanted: Sequence[bool], input_dtype: torch.dtype) -> list[Tensor]:
+        """The losses, and each gradient. One that is not wanted has no elements."""
+        shapes = self.input.shape, self.weight.shape, self.weight.shape[:1]
+        dtypes = input_dtype, torch.float32, torch.float32
+        return [self.input.new_empty(self.input.size(0), dtype=torch.float32)] + [
+            self.input.new_empty(shape if is_wanted else 0, dtype=dtype)
+            for shape, dtype, is_wanted in zip(shapes, dtypes, wanted, strict=True)
+        ]
+
+    def sweep(
+        self, objective: Objective, grad: Tensor, wanted: Sequence[bool], input_dtype: torch.dtype
+    ) -> list[Tensor]:
+        """Fills in `empty_results`, given the gradient of each token's loss."""
+        losses, of_input, of_weight, of_bias = results = self.empty_results(wanted, input_dtype)
+        grad = torch.where(objective.is_counted, grad, 0)
+        unit = objective.float16_unit(grad) if self.input.dtype == torch.float16 else None
+        of_bias.zero_()
+
+        # A function, so that one chunk's logits are freed before the next one's are made.
+        def run(rows: slice) -> None:
+            part = self.part(rows)
+            losses[rows], gradient = part._losses_and_gradient(
+                objective.part(rows), grad[rows], unit
+            )
+            if wanted[1]:
+                gradient.add_for_weight(part.input, of_weight, rows.start == 0)
+            if wanted[2]:
+                of_bias.add_(gradient.of_bias())
+            if wanted[0]:
+                of_input[rows] = gradient.of_input(self.weight, input_dtype)
+
+        for rows in self.chunks(of_input.nbytes * (input_dtype != self.input.dtype)):
+            run(rows)
+        if unit is not None:
+            of_weight.mul_(unit)
+            of_bias.mul_(unit)
+        return results
