@@ -1,66 +1,114 @@
 """The models that benchmarks.models times, with random weights, and their inputs."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MODELS = ("gpt2", "llama", "llama_no_logits", "bert", "vit", "vit_float32", "generate")
+NEW_TOKENS, CACHE_LENGTH = 16, 512
 
-LLAMA_1B = {
-    "vocab_size": 128256,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "tie_word_embeddings": True,
+
+class Entry(NamedTuple):
+    architecture: str
+    settings: dict[str, Any]
+    batch: tuple[int, ...] = (4, 2048)
+    # "train", "generate", or "token" for one step of decoding in a CUDA graph.
+    work: str = "train"
+    dtype: torch.dtype = torch.bfloat16
+    autocast: bool = False
+    lora: dict[str, Any] | None = None
+
+
+def _sizes(
+    layers: int, width: int, hidden: int, heads: tuple[int, int], vocabulary: int, **more: Any
+) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": hidden,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "vocab_size": vocabulary,
+        "tie_word_embeddings": True,
+        **more,
+    }
+
+
+_LLAMA_1B = Entry("llama", _sizes(16, 2048, 8192, (32, 8), 128256))
+_LLAMA_8B = Entry("llama", _sizes(8, 4096, 14336, (32, 8), 128256, tie_word_embeddings=False))
+_QWEN3 = Entry("qwen3", _sizes(28, 1024, 3072, (16, 8), 151936, head_dim=128))
+_LORA = {"r": 16, "target_modules": "all-linear"}
+MODELS = {
+    "llama_1b": _LLAMA_1B,
+    "llama_8b": _LLAMA_8B,
+    "llama_8b_lora": _LLAMA_8B._replace(lora=_LORA),
+    "llama_8b_lora_dropout": _LLAMA_8B._replace(lora=_LORA | {"lora_dropout": 0.05}),
+    "qwen3": _QWEN3,
+    "qwen3_autocast": _QWEN3._replace(dtype=torch.float32, autocast=True),
+    "gemma3_1b": Entry(
+        "gemma3_text",
+        _sizes(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512),
+    ),
+    "gpt2": Entry(
+        "gpt2", dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0), (16, 1024)
+    ),
+    "bert": Entry("bert", {}, (64, 512)),
+    "vit": Entry("vit", {}, (128,)),
+    "vit_float32": Entry("vit", {}, (64,), dtype=torch.float32),
+    "generate_1b": _LLAMA_1B._replace(batch=(1, 32), work="generate"),
+    "token_1b": _LLAMA_1B._replace(batch=(1, 32), work="token"),
+    "token_8b": _LLAMA_8B._replace(batch=(1, 32), work="token"),
 }
-NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-# The architecture, its task, its settings, and the batch.
-LANGUAGE_MODELS = {
-    "gpt2": ("gpt2", "CausalLM", NO_DROPOUT | {"use_cache": False}, (16, 1024)),
-    "llama": ("llama", "CausalLM", LLAMA_1B | {"use_cache": False}, (4, 2048)),
-    "bert": ("bert", "MaskedLM", {}, (64, 512)),
-    "generate": ("llama", "CausalLM", LLAMA_1B, (1, 32)),
-}
-LANGUAGE_MODELS["llama_no_logits"] = LANGUAGE_MODELS["llama"]
-VISION_MODELS = {"vit": (torch.bfloat16, 128), "vit_float32": (torch.float32, 64)}
-TINY = {"vocab_size": 99, "hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
-NEW_TOKENS = 16
 
 
-def build(name: str, tiny: bool) -> tuple[nn.Module, dict[str, Any]]:
+def shrunk(entry: Entry, *, tiny: bool = False) -> Entry:
+    """With one layer, which compiles as the others would. A tiny one needs no GPU."""
+    if entry.architecture == "vit":
+        settings = {"depth": 1} | ({"embed_dim": 96, "img_size": 32} if tiny else {})
+    else:
+        settings = _sizes(1, 128, 64, (8, 8), 99, head_dim=16) if tiny else {"num_hidden_layers": 1}
+    batch = tuple(min(size, most) for size, most in zip(entry.batch, (2, 8), strict=False))
+    return entry._replace(settings=entry.settings | settings, batch=batch if tiny else entry.batch)
+
+
+def build(entry: Entry) -> tuple[Any, dict[str, Any]]:
+    torch.manual_seed(0)
     with torch.device(DEVICE):
-        return (_vision_model if name in VISION_MODELS else _language_model)(name, tiny)
+        model, inputs = (_vision_model if entry.architecture == "vit" else _language_model)(entry)
+    return model.train(entry.work == "train"), inputs
 
 
-def _vision_model(name: str, tiny: bool) -> tuple[nn.Module, dict[str, Any]]:
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    stacks = (m for m in model.modules() if isinstance(m, (nn.ModuleList, nn.Sequential)))
+    return list(next(stacks))
+
+
+def _vision_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     import timm
 
-    dtype, batch = VISION_MODELS[name]
-    batch, size = (2, 32) if tiny else (batch, 224)
-    sizes = {"depth": 1, "embed_dim": 96} if tiny else {}
-    model = timm.create_model("vit_base_patch16_224", img_size=size, **sizes).to(dtype)
-    images = torch.randn(batch, 3, size, size, dtype=dtype)
-    return model.train(), {"images": images, "labels": torch.randint(1000, (batch,))}
+    model = timm.create_model("vit_base_patch16_224", **entry.settings).to(entry.dtype)
+    size = entry.settings.get("img_size", 224)
+    images = torch.randn(*entry.batch, 3, size, size, dtype=entry.dtype)
+    return model, {"images": images, "labels": torch.randint(1000, entry.batch)}
 
 
-def _language_model(name: str, tiny: bool) -> tuple[nn.Module, dict[str, Any]]:
+def _language_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     import transformers
 
-    architecture, task, settings, batch = LANGUAGE_MODELS[name]
-    if tiny:
-        settings, batch = settings | TINY | {"num_attention_heads": 8}, (min(batch[0], 2), 8)
-    config = transformers.AutoConfig.for_model(architecture, **settings)
-    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=torch.bfloat16)
-    ids = torch.randint(3, config.vocab_size, batch)
-    if name != "generate":
-        # GPT-2 otherwise logs a warning about its loss, which breaks a compiled graph.
-        model.loss_type = f"For{task}"
-        return model.train(), {"input_ids": ids, "labels": ids}
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    prompt = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return model.eval(), prompt | lengths | {"do_sample": False, "pad_token_id": 0}
+    task = "MaskedLM" if entry.architecture == "bert" else "CausalLM"
+    config = transformers.AutoConfig.for_model(
+        entry.architecture, use_cache=entry.work != "train", **entry.settings
+    )
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=entry.dtype)
+    # GPT-2 otherwise logs a warning about its loss.
+    model.loss_type = f"For{task}"
+    if entry.lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(**entry.lora))
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                nn.init.normal_(parameter, std=0.01)
+    ids = torch.randint(3, config.vocab_size, entry.batch)
+    return model, {"input_ids": ids} | ({"labels": ids} if entry.work == "train" else {})

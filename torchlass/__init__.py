@@ -2,8 +2,11 @@
 
 from . import _moved  # noqa: F401
 from ._build.toolkit import get_include
-from ._convert import convert, revert
+from ._convert import convert, explain, revert
 from ._nn.linear import Linear
+from ._ops.block.linears import linears
+from ._ops.block.norm import norm
+from ._ops.block.rope import rope
 from ._ops.epilogue import Epilogue
 from ._ops.linear import addmm, configs, linear, matmul
 from ._ops.loss.function import linear_cross_entropy
@@ -21,15 +24,19 @@ __all__ = [
     "addmm",
     "configs",
     "convert",
+    "explain",
     "flags",
     "gated_mlp",
     "get_include",
     "linear",
     "linear_cross_entropy",
+    "linears",
     "matmul",
     "mlp",
+    "norm",
     "record",
     "revert",
+    "rope",
     "set_flags",
     "tune",
 ]

@@ -1,6 +1,7 @@
 // A caller's context, such as a green one, must stay current, and cudaSetDevice would evict it.
 #pragma once
 
+#include "runtime.h"
 #include "torchlass/core/driver.h"
 
 namespace torchlass::runtime {
@@ -15,6 +16,16 @@ inline CUcontext current_context() {
 // A thread that has not used CUDA yet, such as autograd's, has no context for driver calls.
 inline void bind_context(int device) {
   if (!current_context()) check_cuda(cudaSetDevice(device), "selecting the device");
+}
+
+inline int device_attribute(cudaDeviceAttr attribute, int device) {
+  int value = 0;
+  check_cuda(cudaDeviceGetAttribute(&value, attribute, device), "inspecting the device");
+  return value;
+}
+
+inline bool has_dependent_launch(Stream stream) {
+  return device_attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
 }
 
 // For questions whose answers are kept, and so must describe all of the device.

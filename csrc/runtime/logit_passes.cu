@@ -1,6 +1,7 @@
 #include "context.h"
 #include "elements.h"
 #include "torchlass/pass/logits.h"
+#include "torchlass/pass/target_products.h"
 
 namespace torchlass::runtime {
 namespace {
@@ -37,6 +38,20 @@ void logit_gradient(DType dtype, const pass::Logits& logits, const pass::LogitGr
       for (int thread = 0; thread < pass::kLogitThreads; ++thread)
         pass::LogitRow<Element>(logits, row, thread).write(gradient);
     }
+  });
+}
+
+void target_products(DType dtype, const pass::TargetProducts& products,
+                     std::optional<Stream> stream) {
+  const int rows = products.input.extent.row;
+  with_element(dtype, [&]<class Element>(Element) {
+    if (stream) {
+      bind_context(stream->device);
+      return gemm::launch(pass::multiply_targets<Element>, products,
+                          {.blocks = rows, .threads = pass::kTargetThreads}, stream->handle);
+    }
+    for (int row = 0; row < rows; ++row)
+      products.result[row] = pass::target_product<Element>(products, row, 0, 1);
   });
 }
 

@@ -42,6 +42,11 @@ std::vector<std::string> kernel_names() {
 #define TORCHLASS_QUOTE_VALUE(macro) TORCHLASS_QUOTE(macro)
 std::string architectures() { return TORCHLASS_QUOTE_VALUE(TORCHLASS_ARCHITECTURES); }
 
+bool has_hopper_kernels(int device) {
+  return device_attribute(cudaDevAttrComputeCapabilityMajor, device) == 9 &&
+         architectures().find("90") != std::string::npos;
+}
+
 int resident_clusters(std::string_view kernel, int device, int cluster_size) {
   static std::mutex mutex;
   static std::map<std::tuple<const gemm::Kernel*, int, int>, int> prepared;

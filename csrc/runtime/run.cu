@@ -12,13 +12,6 @@
 namespace torchlass::runtime {
 namespace {
 
-bool has_dependent_launch(Stream stream) {
-  int major = 0;
-  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, stream.device),
-             "inspecting the device");
-  return major >= 9;
-}
-
 // fp32 results that the parts of a split K leave in the workspace, in rows padded to whole quads.
 struct Partials {
   int parts, batches;

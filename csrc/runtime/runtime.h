@@ -1,6 +1,7 @@
 // The kernel library's interface. Nothing behind it depends on torch.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "torchlass/launch/arguments.h"
 #include "torchlass/launch/logits.h"
+#include "torchlass/launch/rows.h"
 
 #pragma GCC visibility push(default)
 namespace torchlass::runtime {
@@ -33,6 +35,7 @@ std::vector<std::string> kernel_names();
 
 // The GPUs that they were built for, such as "80,90,PTX".
 std::string architectures();
+bool has_hopper_kernels(int device);
 
 // How many clusters of this kernel and size the device holds at once.
 int resident_clusters(std::string_view kernel, int device, int cluster_size);
@@ -74,6 +77,23 @@ void logit_statistics(DType dtype, const pass::Logits& logits, float* statistics
                       std::optional<Stream> stream);
 void logit_gradient(DType dtype, const pass::Logits& logits, const pass::LogitGradient& gradient,
                     std::optional<Stream> stream);
+// Each token's input times its target's row of the weight.
+void target_products(DType dtype, const pass::TargetProducts& products,
+                     std::optional<Stream> stream);
+
+// Gives device memory that lasts for the launches of one call.
+using Scratch = std::function<void*(size_t bytes)>;
+
+// Norms and rotations, of tensors that are not empty. With no stream, the host reference runs.
+void normalize(const pass::Norm& norm, std::optional<Stream> stream);
+void normalize_backward(const pass::NormGradient& gradient, const Scratch& scratch,
+                        std::optional<Stream> stream);
+void rotate(const pass::Rotation& rotation, std::optional<Stream> stream);
+void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
+                     std::optional<Stream> stream);
+
+// With no stream, the host runs the same code.
+void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);
 
 }  // namespace torchlass::runtime
 #pragma GCC visibility pop

@@ -43,6 +43,16 @@ void register_autocast(torch::Library& library) {
 
 }  // namespace
 
+at::Tensor weight_copy(const at::Tensor& weight, at::ScalarType dtype) {
+  const c10::DeviceType device = weight.device().type();
+  if (!at::autocast::is_autocast_enabled(device) ||
+      at::autocast::get_autocast_dtype(device) != dtype)
+    return weight.detach().to(dtype);
+  // torch's own ops may get the cached copy later, and they need its place in the graph.
+  const at::AutoGradMode recorded(!c10::InferenceMode::is_enabled());
+  return at::autocast::cached_cast(dtype, weight, device).detach().to(dtype);
+}
+
 TORCH_LIBRARY_IMPL(torchlass, AutocastCUDA, library) { register_autocast<c10::kCUDA>(library); }
 TORCH_LIBRARY_IMPL(torchlass, AutocastCPU, library) { register_autocast<c10::kCPU>(library); }
 

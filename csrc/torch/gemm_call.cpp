@@ -71,6 +71,8 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   for (int i = 0; i < call.segments - 1; ++i) {
     args.more_a[i] = classify(view(call.more_a[i]), args.a.major, bytes);
     args.more_b[i] = classify(matrix_view(call.more_b[i]), args.b.major, bytes);
+    if (call.stacked_b.defined())
+      args.more_stacked_b[i] = classify(matrix_view(call.more_stacked_b[i]), args.b.major, bytes);
   }
   if (sums)
     args.sums = {call.sums.mutable_data_ptr(), call.sums.scalar_type() == at::kFloat,

@@ -25,7 +25,7 @@ struct GemmCall {
   const Family* family;
   at::Tensor a, b, stacked_b;
   int segments = 1;
-  Array<at::Tensor, gemm::kMaxSegments - 1> more_a, more_b;
+  Array<at::Tensor, gemm::kMaxSegments - 1> more_a, more_b, more_stacked_b;
   c10::SymDimVector sizes;
   bool float_output = false, padded_outputs = false;
   Array<at::Tensor, epilogue::kMaxTensors> outputs, sources, row_vectors;
@@ -67,6 +67,10 @@ bool is_aligned(const gemm::Operand& operand, int element_bytes);
 inline int64_t aligned_stride(int64_t cols) { return round_up<int64_t>(cols, cols > 64 ? 64 : 8); }
 
 runtime::Stream current_stream(const at::Tensor& tensor);
+
+inline std::optional<runtime::Stream> stream_if_on_cuda(const at::Tensor& tensor) {
+  return tensor.is_cuda() ? std::optional(current_stream(tensor)) : std::nullopt;
+}
 
 void run_on_cpu(const GemmCalls& calls);
 void run_on_cuda(const GemmCalls& calls);

@@ -24,40 +24,49 @@ void take(const char* what, Slots& slots, const c10::List<OptionalTensor>& given
   }
 }
 
-// A segment of no depth adds nothing, and has no tensor map.
-void add_segments_along_k(GemmCall& call, at::TensorList more) {
-  for (size_t i = 0; i < more.size(); i += 2) {
-    const at::Tensor &b = more[i], &a = more[i + 1];
-    check_like_input("a further operand", a, call.a);
-    check_matrix("a further operand", b);
-    const c10::SymDimVector sizes = product_sizes(a, b);
+// `stacked_b` is undefined unless the family has one. A segment of no depth adds nothing, and has
+// no tensor map.
+void add_segment_along_k(GemmCall& call, const at::Tensor& a, const at::Tensor& b,
+                         const at::Tensor& stacked_b) {
+  check_like_input("a further operand", a, call.a);
+  for (const at::Tensor& weight : {b, stacked_b}) {
+    if (!weight.defined()) continue;
+    check_matrix("a further operand", weight);
+    const c10::SymDimVector sizes = product_sizes(a, weight);
     TORCH_CHECK(sizes == call.sizes, "torchlass: each product must have shape ",
                 c10::SymIntArrayRef(call.sizes), ", but one has ", c10::SymIntArrayRef(sizes));
-    if (a.is_meta() || a.size(-1) == 0) continue;
-    if (call.a.size(-1) == 0) {
-      call.a = a, call.b = b;
-    } else {
-      call.more_a[call.segments - 1] = a, call.more_b[call.segments - 1] = b;
-      ++call.segments;
-    }
+  }
+  if (a.is_meta() || a.size(-1) == 0) return;
+  if (call.a.size(-1) == 0) {
+    call.a = a, call.b = b, call.stacked_b = stacked_b;
+  } else {
+    const int index = call.segments++ - 1;
+    call.more_a[index] = a, call.more_b[index] = b, call.more_stacked_b[index] = stacked_b;
   }
 }
 
 // One call for each segment along N, with its operands.
 GemmCalls calls_of(const Family& family, at::TensorList operands) {
   const int count = operands.size();
-  const bool fits = family.segments_k > 1   ? count % 2 == 0 && count <= 2 * family.segments_k
-                    : family.segments_n > 1 ? count <= 1 + family.segments_n
-                                            : count == 1 + family.stacked;
-  TORCH_CHECK(count >= 2 && fits, "torchlass: ", family.name, " cannot take ", count, " operands");
-  GemmCalls calls(family.segments_n > 1 ? count - 1 : 1);
+  // The count tells how many segments there are in one direction only.
+  const int each = family.segments_n > 1 ? count / family.segments_k : 1 + family.stacked;
+  const int weights = each - 1;
+  TORCH_CHECK(weights > 0 && weights <= family.stacked * family.segments_n && count % each == 0 &&
+                  count > 0 && count <= each * family.segments_k,
+              "torchlass: ", family.name, " cannot take ", count, " operands");
+  GemmCalls calls(weights / family.stacked);
   for (size_t i = 0; i < calls.size(); ++i) {
+    const auto stacked_after = [&](int index) {
+      return family.stacked > 1 ? operands[index + 1] : at::Tensor();
+    };
     check_matrix("b", operands[1 + i]);
-    calls[i] = {.family = &family, .a = operands[0], .b = operands[1 + i]};
+    calls[i] = {
+        .family = &family, .a = operands[0], .b = operands[1 + i], .stacked_b = stacked_after(1)};
     calls[i].sizes = product_sizes(calls[i].a, calls[i].b);
+    for (int first = each; first < count; first += each)
+      add_segment_along_k(calls[i], operands[first + weights], operands[first + i],
+                          stacked_after(first));
   }
-  if (family.stacked > 1) calls[0].stacked_b = operands[2];
-  if (family.segments_k > 1) add_segments_along_k(calls[0], operands.slice(2));
   return calls;
 }
 
@@ -88,6 +97,7 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList 
     take("column vectors", call.column_vectors, column_vectors, family.column_vectors.size(),
          segment, calls.size());
     take("full tensors", call.sources, sources, family.sources.size(), segment, calls.size());
+    call.scalars.beta = 1;
     TORCH_CHECK(scalars.size() <= call.scalars.user.kSize, "torchlass: too many scalars");
     std::ranges::copy(scalars, call.scalars.user.items);
     if (!activation.empty()) call.scalars.activation = parse_activation(activation);

@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "plan_cache.h"
+#include "rows.h"
 
 namespace torchlass::binding {
 namespace {
@@ -26,10 +27,6 @@ pass::Logits describe_logits(const at::Tensor& logits, const at::Tensor& targets
       matrix_view(logits), dense_data<int64_t>("the target", targets, logits, logits.size(0)),
       class_weights ? dense_data<float>("weight", *class_weights, logits, logits.size(1)) : nullptr,
       scale, cap};
-}
-
-std::optional<runtime::Stream> stream_if_on_cuda(const at::Tensor& tensor) {
-  return tensor.is_cuda() ? std::optional(current_stream(tensor)) : std::nullopt;
 }
 
 }  // namespace
@@ -57,6 +54,51 @@ std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& inp
   }
   execute(calls);
   return reductions;
+}
+
+at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,
+                           const at::Tensor& targets) {
+  check_operands(input, "the weight", weight, -1);
+  const c10::DeviceGuard guard(input.device());
+  at::Tensor result = at::empty({input.size(0)}, input.options().dtype(at::kFloat));
+  runtime::target_products(kernel_dtype(input),
+                           {matrix_view(input), matrix_view(weight).ref,
+                            dense_data<int64_t>("the target", targets, input, input.size(0)),
+                            result.mutable_data_ptr<float>()},
+                           stream_if_on_cuda(input));
+  return result;
+}
+
+void add_rows_into(const at::Tensor& out, const at::Tensor& first,
+                   const OptionalTensor& first_index, const OptionalTensor& first_factors,
+                   const OptionalTensor& second, const OptionalTensor& second_index,
+                   const OptionalTensor& second_factors) {
+  const c10::DeviceGuard guard(out.device());
+  const int64_t rows = first_index ? first_index->size(0) : out.size(0), width = out.size(1);
+  bool is_aligned = width % 8 == 0;
+  const auto matrix = [&](const at::Tensor& tensor) {
+    check_kernel_dtype(tensor);
+    TORCH_CHECK(
+        tensor.dim() == 2 && tensor.size(1) == width && (width == 1 || tensor.stride(1) == 1),
+        "torchlass: the rows must be contiguous, and equally long");
+    is_aligned &=
+        matrix_view(tensor).ref.rows_aligned_to(16 / tensor.element_size(), tensor.element_size());
+    return pass::Rows{tensor.data_ptr(), type_of(tensor), {tensor.stride(0)}};
+  };
+  const auto term = [&](const OptionalTensor& tensor, const OptionalTensor& index,
+                        const OptionalTensor& factors) -> pass::RowTerm {
+    if (!tensor) return {};
+    return {matrix(*tensor), index ? dense_data<int64_t>("the target", *index, out, rows) : nullptr,
+            factors ? factors->const_data_ptr<float>() : nullptr,
+            factors ? int(factors->expand({rows}).stride(0)) : 0};
+  };
+  runtime::add_rows(
+      {checked_extent(rows),
+       checked_extent(width),
+       {term(first, first_index, first_factors), term(second, second_index, second_factors)},
+       matrix(out),
+       is_aligned},
+      stream_if_on_cuda(out));
 }
 
 at::Tensor logit_statistics(const at::Tensor& logits, const at::Tensor& targets,

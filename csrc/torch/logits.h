@@ -17,6 +17,17 @@ std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& inp
                                   const OptionalTensor& padded_out,
                                   const OptionalTensor& is_needed);
 
+// In float32. The targets are within range.
+at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,
+                           const at::Tensor& targets);
+
+// out = first * first_factors + second * second_factors, by rows. See pass::RowSum. The indices are
+// within range, and factors that are left out are one.
+void add_rows_into(const at::Tensor& out, const at::Tensor& first,
+                   const OptionalTensor& first_index, const OptionalTensor& first_factors,
+                   const OptionalTensor& second, const OptionalTensor& second_index,
+                   const OptionalTensor& second_factors);
+
 // See pass::Logits. The result is [tokens, 3], with the fields of pass::LogitSums.
 at::Tensor logit_statistics(const at::Tensor& logits, const at::Tensor& targets,
                             const OptionalTensor& class_weights, double scale, double cap);

@@ -3,9 +3,11 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "gradients.h"
 #include "logits.h"
 #include "operators.h"
 #include "plan_cache.h"
+#include "rows.h"
 
 namespace torchlass::binding {
 namespace {
@@ -101,6 +103,36 @@ at::Tensor activated_linear_of_vectors(const at::Tensor& input, const at::Tensor
                                scalars, row_vectors, column_vectors, tensors);
 }
 
+std::vector<at::Tensor> gemm_fused(std::string_view family, const std::vector<at::Tensor>& operands,
+                                   const std::vector<OptionalTensor>& row_vectors,
+                                   const std::vector<OptionalTensor>& sources,
+                                   std::string_view activation, int64_t outputs, bool pad_rows,
+                                   std::string_view config) {
+  return FusedGemm{.family = family,
+                   .operands = operands,
+                   .row_vectors = row_vectors,
+                   .sources = sources,
+                   .activation = activation,
+                   .outputs = outputs,
+                   .pad_rows = pad_rows,
+                   .config = config}
+      .run();
+}
+
+// The gradients of a layer's weight and bias. Each is wanted if it has a dtype.
+std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const at::Tensor& input,
+                                                  OptionalDType of_weight, OptionalDType of_bias,
+                                                  bool weight_is_transposed) {
+  const auto found = LinearBackward{.grad = grad,
+                                    .x = input,
+                                    .dtype = input.scalar_type(),
+                                    .for_weight = {of_weight.has_value(), of_weight == at::kFloat},
+                                    .for_bias = {of_bias.has_value(), of_bias == at::kFloat},
+                                    .weight_is_transposed = weight_is_transposed}
+                         .run();
+  return {found.weight, found.bias};
+}
+
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
 template <const auto& kOperator>
 struct Released;
@@ -127,8 +159,19 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));
   module.def("head_gemm", torch::wrap_pybind_function_no_gil(head_gemm));
+  module.def("target_products", torch::wrap_pybind_function_no_gil(target_products));
+  module.def("add_rows_into", torch::wrap_pybind_function_no_gil(add_rows_into));
   module.def("logit_statistics", torch::wrap_pybind_function_no_gil(logit_statistics));
   module.def("logit_gradient_into", torch::wrap_pybind_function_no_gil(logit_gradient_into));
+
+  module.def("weight_copy", torch::wrap_pybind_function_no_gil(weight_copy));
+  module.def("gemm", Released<ops::gemm>::function());
+  module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused));
+  module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
+  module.def("normalize", Released<ops::normalize>::function());
+  module.def("normalize_backward", Released<ops::normalize_backward>::function());
+  module.def("rotate", Released<ops::rotate>::function());
+  module.def("rotate_backward", Released<ops::rotate_backward>::function());
 
   module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);

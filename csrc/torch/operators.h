@@ -61,6 +61,9 @@ struct MatmulOperands {
 };
 MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other);
 
+// A copy outside autograd. It is the one in autocast's cache, if autocast would make it.
+at::Tensor weight_copy(const at::Tensor& weight, at::ScalarType dtype);
+
 namespace ops {
 inline constexpr Operator<binding::linear> linear{"torchlass::linear"};
 inline constexpr Operator<binding::matmul> matmul{"torchlass::matmul"};

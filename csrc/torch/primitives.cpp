@@ -18,6 +18,16 @@ void check_sixteen_bits(const at::Tensor& tensor) {
               "torchlass: this operator takes float16 and bfloat16, got ", tensor.scalar_type());
 }
 
+// That family has few tiles, so it gets only outputs that fill the GPU with them twice.
+bool suits_float_linear(const GemmCall& call) {
+  constexpr int64_t kFewestElements = 1 << 22;
+  const at::Tensor& a = call.a;
+  return a.is_cuda() && is_sixteen_bits(a.scalar_type()) && call.config.text.empty() &&
+         call.scalars.alpha != 0 && a.size(-1) > 0 && call.sizes.back() >= 128 &&
+         call.rows() >= 128 && call.rows() * call.sizes.back() >= kFewestElements &&
+         runtime::has_hopper_kernels(a.get_device());
+}
+
 // alpha * a @ b.mT + bias + beta * source, still without its output.
 GemmCalls linear_combination(const at::Tensor& a, const at::Tensor& b, const OptionalTensor& bias,
                              const OptionalTensor& source, double alpha, double beta,
@@ -29,6 +39,10 @@ GemmCalls linear_combination(const at::Tensor& a, const at::Tensor& b, const Opt
   call.config = config;
   // With beta = 0 the source is not read, so its NaNs do not spread.
   if (is_given(source) && beta != 0) call.sources[0] = *source, call.scalars.beta = beta;
+  if (float_output && call.sources[0].defined() && suits_float_linear(call)) {
+    static const Family& family = find_family("float_linear");
+    call.family = &family;
+  }
   return calls;
 }
 

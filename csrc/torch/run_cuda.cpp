@@ -69,8 +69,10 @@ void run_on_cuda(const GemmCalls& calls) {
   for (gemm::Arguments& args : lowered.segments) {
     args.a = first.a;
     prepare(args.b, chosen->copy_b), prepare(args.stacked_b, chosen->copy_b);
-    for (int i = 0; i < args.segments - 1; ++i)
+    for (int i = 0; i < args.segments - 1; ++i) {
       prepare(args.more_a[i], chosen->copy_a), prepare(args.more_b[i], chosen->copy_b);
+      prepare(args.more_stacked_b[i], chosen->copy_b);
+    }
   }
   const runtime::Launch launch{chosen->plan, runtime::DType{std::get<0>(problem)}, first,
                                call.family->reductions};

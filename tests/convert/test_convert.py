@@ -93,10 +93,9 @@ def test_the_filter_sees_each_layer_and_the_log_tells_all(reference_kernels, log
     assert forward_gemms(model, tokens()) == {"activation": 1, "plain": 4, "torch": 1}
     assert log.messages == [
         "converted: 0.fc1, 0.fc2, 1.gate, 1.down, 2",
-        "skipped, as module_filter_fn refused it: 1.up",
-        "not fused, as its forward is no MLP of converted layers and a known activation: "
-        "the model, 1",
         "fused as fc2(gelu(fc1)): 0",
+        "not fused, as its forward is no MLP of converted layers and a known activation: 1",
+        "skipped, as module_filter_fn refused it: 1.up",
     ]
 
 

@@ -336,6 +336,18 @@ def test_the_trainer_with_lora_accumulation_and_evaluation(keep_logits, device, 
     torch.testing.assert_close(ours, stock, rtol=0.02, atol=0)
 
 
+def test_a_long_full_fine_tune_with_checkpointing_follows_the_stock_curve(device, tmp_path):
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(3, 30, (24, 12))]
+    stock = language_model("qwen3", device, torch.float32, "sdpa", num_hidden_layers=2)
+    settings = dict(max_steps=60, learning_rate=0.002, gradient_checkpointing=True, bf16=True)
+    ours = torchlass.convert(copy.deepcopy(stock))
+    expected, _ = loss_curve(stock, rows, tmp_path, **settings)
+    with Gemms() as gemms:
+        actual, _ = loss_curve(ours, rows, tmp_path, **settings)
+    assert gemms.counts["linears"] == 60 * 2 * 2 and expected[-5:].sum() < 0.8 * expected[:5].sum()
+    torch.testing.assert_close(actual, expected, rtol=0.02, atol=0)
+
+
 def test_a_fine_tune_of_distilgpt2_follows_the_stock_curve(reference_kernels, tmp_path):
     stock, ids = pretrained_distilgpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     rows = [{"input_ids": part, "labels": part} for part in ids[0, :24].view(2, 12)]

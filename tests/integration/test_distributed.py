@@ -100,6 +100,26 @@ def fsdp2(mesh, device):
     assert isinstance(model[1].down, FSDPModule)
 
 
+def checkpointed_blocks(mesh, device):
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(0)
+    base = language_model("qwen3", device, torch.float32, num_hidden_layers=2)
+    base.gradient_checkpointing_enable()
+    ids = labelled(device)["input_ids"].roll(mesh.get_local_rank())
+
+    def results(model, dtype):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+        found = output_and_gradients(model, lambda model: model(ids).logits.float())
+        return {name: local(tensor) for name, tensor in found.items()}
+
+    with Gemms() as gemms:
+        ours = results(torchlass.convert(copy.deepcopy(base)), torch.bfloat16)
+    assert_as_accurate(ours, results(copy.deepcopy(base), torch.bfloat16), results(base, None))
+    assert gemms.counts["linears"] == gemms.passes["rotate"] == 4 and not gemms.counts["torch"]
+
+
 def fused_loss(mesh, device):
     from torch.distributed.fsdp import fully_shard
 
@@ -240,6 +260,6 @@ def run_rank(rank, scenario, device, store):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("scenario", [ddp, fsdp2, fused_loss, tensor_parallel])
+@pytest.mark.parametrize("scenario", [ddp, fsdp2, checkpointed_blocks, fused_loss, tensor_parallel])
 def test_two_ranks(scenario, device, built, tmp_path):
     torch.multiprocessing.spawn(run_rank, (scenario, device, tmp_path / "store"), nprocs=RANKS)

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 
 import pytest
 import torch
@@ -103,7 +104,9 @@ def logits_of(name, device="cpu"):
 
 
 def fused_count(gemms):
-    return gemms["activation"] + gemms["gated"]
+    return sum(
+        gemms[prefix + name] for prefix in ("", "adapted_") for name in ("activation", "gated")
+    )
 
 
 @pytest.mark.parametrize("name", [*TRANSFORMERS, *TIMM])
@@ -112,7 +115,7 @@ def test_logits_and_gradients(name, device, log):
     ours = torchlass.convert(copy.deepcopy(stock))
     formula = (TRANSFORMERS | TIMM)[name][2]
     fused = {m.split(":")[0] for m in log.messages if m.startswith("fused")}
-    fused = {outcome for outcome in fused if "cross_entropy" not in outcome}
+    fused = {outcome for outcome in fused if "(" in outcome and "cross_entropy" not in outcome}
     assert fused == ({f"fused as {formula}"} if formula else set())
 
     gemms = check_against_stock(ours, stock, logits_of(name, device))
@@ -164,7 +167,9 @@ def test_compile_captures_the_fused_operator_in_one_graph(name, reference_kernel
     expected = run(model)
     model.compile(fullgraph=True, dynamic=True, backend=backend)
     assert torch.equal(run(model), expected)
-    assert [code.count("torchlass.mlp(") for code in graphs] == [LAYERS + (name == "t5")]
+    assert [len(re.findall(r"torchlass\.(mlp|feed_forward)\b", code)) for code in graphs] == [
+        LAYERS + (name == "t5")
+    ]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma"])
@@ -217,16 +222,15 @@ def with_lora(model, targets):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize(
-    ("name", "targets", "fused"),
+    ("name", "targets"),
     [
-        ("llama", ["q_proj", "v_proj"], LAYERS),
-        ("llama", ["down_proj"], LAYERS),
-        ("llama", "all-linear", 0),
-        ("gpt2", ["c_fc"], 0),
-        ("gpt2", ["c_proj"], LAYERS),
+        ("llama", ["q_proj", "v_proj"]),
+        ("llama", "all-linear"),
+        ("gpt2", ["c_fc"]),
+        ("gpt2", ["c_proj"]),
     ],
 )
-def test_lora(name, targets, fused, when, device):
+def test_lora_and_merging_it(name, targets, when, device):
     base, run = build(name, device), logits_of(name, device)
     stock = with_lora(copy.deepcopy(base), targets)
     if when == "before":
@@ -234,11 +238,9 @@ def test_lora(name, targets, fused, when, device):
     else:
         ours = with_lora(torchlass.convert(base), targets)
     assert {p.dtype for p in ours.parameters() if p.requires_grad} == {torch.float32}
-    assert fused_count(check_against_stock(ours, stock, run)) == fused
+    assert fused_count(check_against_stock(ours, stock, run)) == LAYERS
 
     merged = ours.merge_and_unload()
-    if when == "before":
-        torchlass.convert(merged)
     assert fused_count(forward_gemms(run, merged)) == LAYERS
 
 
@@ -271,5 +273,5 @@ def test_perplexity_of_distilgpt2(device):
     torchlass.convert(model).half()
     with Gemms() as gemms:
         ours = perplexity()
-    assert gemms.counts == {"activation": 6, "plain": 19}
+    assert gemms.counts == {"activation": 6, "plain": 19} and gemms.passes == {"normalize": 13}
     assert stock < 200 and ours == pytest.approx(stock, rel=0.01)

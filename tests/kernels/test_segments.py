@@ -37,10 +37,70 @@ def variants_of(config, request):
     return "cuda", list(map(str, variants))
 
 
-def run(family, operands, biases, config):
+def run(family, operands, biases, config, sources=(), activation="", outputs=1):
     return torch.ops.torchlass.gemm_fused(
-        family, operands, biases, [], [], "", [], 1, False, False, config
+        family, operands, biases, [], sources, activation, [], outputs, False, False, config
     )
+
+
+def exact_results(family, products, biases, sources):
+    """With ReLU, where the family has an activation."""
+    sums = [p + (0 if b is None else b) for p, b in itertools.zip_longest(products, biases)]
+    name, sources = family.removeprefix("adapted_"), [source.double() for source in sources]
+    if name == "gated":
+        return [sums[0].relu() * sums[1], *sums]
+    if name == "gated_gradient":
+        (grad,), (gate, up) = sums, sources
+        return [grad * up * (gate > 0), grad * gate.relu(), gate.relu() * up]
+    if name == "activation_gradient":
+        return [sums[0] * (sources[0] > 0), sources[0].relu()]
+    if name == "activation":
+        return [sums[0].relu() + sources[0], sums[0]]
+    return [total + sum(sources) for total in sums]
+
+
+SEGMENTED = [name for name in FAMILIES if name.startswith(("adapted", "products", "float"))]
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [(name, None) for name in SEGMENTED]
+    + [
+        pytest.param(
+            name, base_config(tiling), marks=pytest.mark.gpu, id=f"{name} {base_config(tiling)}"
+        )
+        for name in SEGMENTED
+        for tiling in FAMILIES[name].tilings
+    ],
+)
+def test_segments_along_k_beside_every_other_kind_of_operand(family, config, built, request):
+    spec, (device, variants) = FAMILIES[family], variants_of(config, request)
+    cases = itertools.product(variants, spec.majors, [torch.float16, torch.bfloat16], [264, 203])
+    for text, majors, dtype, n in cases:
+        m = 37 if device == "cpu" else 2500
+
+        def new(*shape, k_major=True, dtype=dtype):
+            values = integers(*shape, dtype=dtype, device=device)
+            return values if len(shape) == 1 else embed(values, transposed=not k_major)
+
+        widths = [n, 72, 520][: spec.segments_n] * spec.stacked
+        depths = [584, 12, 200, 48][: spec.segments_k]
+        a = [new(m, k, k_major=majors[0]) for k in depths]
+        b = [[new(width, k, k_major=majors[1]) for width in widths] for k in depths]
+        operands = [a[0], *b[0], *(t for i in range(1, len(a)) for t in (*b[i], a[i]))]
+        biases = [new(width) for width in widths if spec.row_vectors and n % 2]
+        kinds = [torch.float32 if kind == "float32" else dtype for kind in spec.sources]
+        sources = [new(m, n, dtype=kind) for kind in kinds if spec.segments_n == 1]
+
+        products = [
+            torch.cat(a, 1).double() @ torch.cat(parts, 1).double().T
+            for parts in zip(*b, strict=True)
+        ]
+        outputs = run(family, operands, biases, text, sources, "relu", len(spec.outputs))
+        for output, exact in zip(
+            outputs, exact_results(family, products, biases, sources), strict=True
+        ):
+            assert_exact(output, exact)
 
 
 @kernels_of("pair")

@@ -13,7 +13,7 @@ import torchlass
 from support.checking import assert_repeatable, base_config, embed, preferring
 from torchlass import linear_cross_entropy
 from torchlass._ops.loss import head, operators, stored
-from torchlass._ops.loss.gradients import rounded_product
+from torchlass._ops.loss.gradients import scaled_rows
 from torchlass._ops.loss.objective import Settings
 from torchlass._plan import tuning
 from torchlass._runtime import routing
@@ -299,7 +299,7 @@ def test_opcheck(built):
         (operators._head_gradients, (ones, [True, True, False], *frozen, *settings)),
         (stored._token_losses, (logits.detach().requires_grad_(), *settings)),
         (stored._logit_gradient, (ones, torch.rand(5, 4), logits.detach(), *settings)),
-        (rounded_product, (frozen[0].T, ones, FP16)),
+        (scaled_rows, (frozen[0], ones, FP16)),
     ]:
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

@@ -2,12 +2,14 @@
 
 import logging
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 import torch
 
 import torchlass
+from support.converting import Gemms
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = {
@@ -38,6 +40,14 @@ def test_on_the_gpu(page):
     with torchlass.record() as calls:
         exec("\n".join(EXAMPLES[page]), {})
     assert calls and all(call.config for call in calls)
+
+
+def test_the_small_gpt_learns(device):
+    example = runpy.run_path(ROOT / "examples" / "small_gpt.py")
+    with Gemms() as gemms:
+        losses = example["train"](12 if device == "cpu" else 200, device)
+    assert losses[-1] < (4.5 if device == "cpu" else 2.5) < losses[0]
+    assert gemms.counts["linears"] and gemms.passes["rotate"] and not gemms.counts["torch"]
 
 
 @pytest.mark.filterwarnings("ignore:torchlass is running on torch's own ops")

@@ -26,7 +26,7 @@ def test_import_is_quick_and_leaves_cuda_alone():
         "import time, torch; start = time.process_time(); import torchlass\n"
         "print(time.process_time() - start, torch.cuda.is_initialized())"
     )
-    python("-c", script)  # Writes the bytecode.
+    python("-c", script, PYTHONDONTWRITEBYTECODE="")  # Writes the bytecode, as an install does.
     seconds, started_cuda = python("-c", script, OMP_NUM_THREADS="1").stdout.split()
     assert float(seconds) < 0.3 and started_cuda == "False"
 

@@ -10,18 +10,17 @@ PASSAGE = (
 )
 
 
-def language_model(name, device="cpu", dtype=torch.bfloat16, **settings):
+def language_model(name, device="cpu", dtype=torch.bfloat16, attention="eager", **settings):
     """In training mode, with no dropout."""
     import transformers
 
     sizes = dict(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=72)
+    sizes |= dict(num_key_value_heads=1, head_dim=16, use_cache=False)
     tokens = dict(vocab_size=VOCABULARY, pad_token_id=0, bos_token_id=1, eos_token_id=2)
-    config = transformers.AutoConfig.for_model(
-        name, num_key_value_heads=1, head_dim=16, use_cache=False, **sizes, **tokens, **settings
-    )
+    config = transformers.AutoConfig.for_model(name, **sizes | tokens | settings)
     task = "MaskedLM" if name.endswith("bert") or name == "roberta" else "CausalLM"
     model = getattr(transformers, f"AutoModelFor{task}").from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
+        config, attn_implementation=attention, experts_implementation="eager"
     )
     with torch.no_grad():
         for parameter in model.parameters():

@@ -44,13 +44,14 @@ def launches(problem, config, with_inputs, make=torch.empty):
     biases = [vector(n, kind) for kind in family.row_vectors]
     columns = [vector(m, kind) for kind in family.column_vectors]
     has_sources = family.usually_has_sources or (with_inputs and family.segments_n == 1)
-    sources = [new(m, n)] * len(family.sources) if family.sources and has_sources else []
+    sources = [
+        new(m, n).float() if kind == "float32" else new(m, n)
+        for kind in family.sources
+        if has_sources
+    ]
     if problem.family != "linear":
-        operands = (
-            [a, b]
-            + [b] * (family.stacked + family.segments_n - 2)
-            + [b, a] * (family.segments_k - 1)
-        )
+        weights = [b] * (family.stacked * family.segments_n)
+        operands = [a, *weights] + [*weights, a] * (family.segments_k - 1)
         biases *= family.segments_n * (with_inputs or not family.is_linear)
         # The loss's scale keeps its exponentials finite, and its cap picks the functor.
         scalars, results = [0.05, 3.0 * with_inputs], len(family.outputs + family.reductions)
@@ -87,4 +88,32 @@ def loss_launches():
         f"the loss in {dtype}, with a spread of {spread}": launch(dtype, spread)
         for dtype in (torch.bfloat16, torch.float16, torch.float32)
         for spread in (0.1, 5)
+    }
+
+
+def row_launches():
+    """The norms and rotations, forward and backward, each with a name."""
+
+    def launch(dtype, width):
+        shapes = [(3, 700, 5 * width), (5 * width,), (5 * width,), (width,), (700, width - 16)]
+        x, weight, bias, head_weight, angles = (
+            torch.randn(s, device="cuda", dtype=dtype) for s in shapes
+        )
+        leaves = [tensor.requires_grad_() for tensor in (x, weight, bias, head_weight)]
+
+        def run():
+            y = torchlass.norm(x, weight, bias, kind="layer", residual=x)
+            heads = y.view(3, 700, 5, width).transpose(1, 2)
+            q, k = torchlass.rope(
+                heads, heads[:, :2], angles.cos(), angles.sin(), query_weight=head_weight
+            )
+            gradients = torch.autograd.grad((q, k), leaves, (q.detach(), k.detach()))
+            return [q.detach().contiguous(), k.detach().contiguous(), *gradients]
+
+        return run
+
+    return {
+        f"a norm and RoPE in {dtype}, with heads of {width}": launch(dtype, width)
+        for dtype in (torch.bfloat16, torch.float32)
+        for width in (48, 256)
     }

@@ -124,6 +124,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kStacked": family.stacked,
         "kSumsOperand": family.sums_operand and is_half and "Majors::kK" not in majors,
         **_ops(family, dtype),
+        "Window": "WholeOutput",
         "kSubtileCols": subtile_cols(family, tiling, dtype),
         "kPaths": f"{int(paths)}u",
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.

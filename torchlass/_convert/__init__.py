@@ -1,5 +1,6 @@
 """Moves a model to the kernels, and back."""
 
+from .explanation import explain
 from .model import convert, revert
 
-__all__ = ["convert", "revert"]
+__all__ = ["convert", "explain", "revert"]

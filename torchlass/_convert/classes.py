@@ -27,6 +27,11 @@ class Converted(nn.Module):
     """The first base of each class that is derived from a model's own."""
 
     _stock_class: ClassVar[type[nn.Module]]
+    # What the stock forward was found to compute, that forward, and the one that replaces it.
+    _fusion: ClassVar[Any]
+    _stock_forward: ClassVar[Any]
+    _fused_forward: ClassVar[Any]
+    _has_own_call: ClassVar[bool]
     # `convert` itself, which puts itself here since it is built on this module.
     _convert: ClassVar[Callable[..., Any]]
     # What it needs to be told to give this class again.
@@ -60,9 +65,13 @@ class Converted(nn.Module):
         return twin
 
 
-def _derive(stock: type[nn.Module], forward: Callable[..., Any], **more: Any) -> type[nn.Module]:
+def _derive(
+    stock: type[nn.Module], fusion: Any, forward: Callable[..., Any], **more: Any
+) -> type[nn.Module]:
+    members = {"forward": forward, "_fused_forward": forward, "_fusion": fusion}
+    members |= {"_stock_class": stock, "_stock_forward": stock.forward, **more}
+    members["_has_own_call"] = stock.__call__ is not nn.Module.__call__
     # The name stays, because wrapping and placement policies match on it.
-    members = {"forward": forward, "_stock_class": stock, **more}
     return type(stock.__name__, (Converted, stock), members)
 
 
@@ -71,27 +80,30 @@ def conv1d_class() -> type[nn.Module] | None:
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
+CONV1D = "a transposed linear layer"
+
+
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
     return linear(x, self.weight.t(), self.bias)
 
 
 @functools.cache
 def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
-    return Linear if stock is nn.Linear else _derive(stock, _conv1d_forward)
+    return Linear if stock is nn.Linear else _derive(stock, CONV1D, _conv1d_forward)
 
 
 _fused_classes: list[tuple[tuple[Any, ...], type[nn.Module]]] = []
 
 
 def fused_class(
-    stock: type[nn.Module], make_forward: Callable[..., Any], *arguments: Any, **members: Any
+    stock: type[nn.Module], make_forward: Callable[..., Any], fusion: Any, **members: Any
 ) -> type[nn.Module]:
     """Equal blocks share a class, and so share their compiled code."""
-    key = stock, stock.forward, arguments
+    key = stock, stock.forward, fusion
     for known, fused in _fused_classes:
         if known == key:
             return fused
-    fused = _derive(stock, make_forward(stock, *arguments), **members)
+    fused = _derive(stock, fusion, make_forward(stock, fusion), **members)
     _fused_classes.append((key, fused))
     return fused
 

@@ -5,78 +5,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _hooks
 
 from .._ops.activations import torch_activation
-from .._ops.mlp import Weights, hidden_layer
-from .._runtime.flags import config_prefix
-from .._runtime.native import operators
+from .._ops.block.feed_forward import hidden_of
+from .._ops.block.nodes import autocast_dtype
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
+from .guards import Child, Children, Report, every_module_is_hooked, is_idle
+from .layers import drops_input, layers_of, obstacle_among
 from .purity import Binding
-
-Children = dict[str, Any]
-_ABSENT: Weights = (None, None)
-
-
-@dataclass(frozen=True)
-class Child:
-    """A child that the fused forward does not call, as it was when the MLP was recognised."""
-
-    name: str
-    kind: type[nn.Module]
-    forward: Any
-
-    def is_unchanged(self, children: Children) -> bool:
-        child: Any = children.get(self.name)
-        return (
-            type(child) is self.kind
-            and self.kind.forward is self.forward
-            and not (
-                child._forward_hooks
-                or child._forward_pre_hooks
-                or child._backward_hooks
-                or child._backward_pre_hooks
-                or "forward" in child.__dict__
-            )
-        )
-
-    def does_nothing(self, children: Children) -> bool:
-        """For an `nn.Identity` or an `nn.Dropout`."""
-        child: Any = children.get(self.name)
-        return self.is_unchanged(children) and (
-            self.kind is nn.Identity or not child.training or child.p == 0
-        )
+from .stream import STREAM, Hidden, Stream, run_last_layer
 
 
 @dataclass(frozen=True)
 class Projection:
-    """A converted layer, or one half of the outputs of a packed one."""
+    """A layer, or one half of the outputs of a packed one."""
 
-    child: Child
-    is_transposed: bool
+    name: str
     half: int | None = None
-
-    def can_skip(self, children: Children) -> bool:
-        """Whether its weights can stand in for a call of the layer."""
-        if not self.child.is_unchanged(children):
-            return False
-        parameters = children[self.child.name]._parameters
-        return "weight" in parameters and "bias" in parameters
-
-    def weights(self, children: Children) -> Weights:
-        parameters = children[self.child.name]._parameters
-        weight = parameters["weight"]
-        return weight.t() if self.is_transposed else weight, parameters["bias"]
-
-
-def _halves(weights: Weights) -> tuple[Weights, Weights]:
-    weight, bias = weights
-    first, second = weight.chunk(2)
-    first_bias, second_bias = (None, None) if bias is None else bias.chunk(2)
-    return (first, first_bias), (second, second_bias)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +39,8 @@ class Fusion:
     up: Projection
     activation: str
     after: tuple[str, ...]
-    between: tuple[Child, ...]
-    down: Projection | None
+    between: tuple[str, ...]
+    down: str | None
 
     # What the trace relied on.
     constants: tuple[tuple[tuple[str, ...], Any], ...]
@@ -104,12 +51,22 @@ class Fusion:
     same_dtype: tuple[str, ...]
 
     def __str__(self) -> str:
-        hidden = f"{self.activation}({(self.gate or self.up).child.name})"
-        if self.gate is not None:
-            hidden += f" * {self.up.child.name}"
-        return hidden if self.down is None else f"{self.down.child.name}({hidden})"
+        hidden = self.hidden_formula()
+        return hidden if self.down is None else f"{self.down}({hidden})"
 
-    def holds(self, module: nn.Module, x: Tensor) -> bool:
+    def hidden_formula(self) -> str:
+        hidden = f"{self.activation}({(self.gate or self.up).name})"
+        return hidden if self.gate is None else f"{hidden} * {self.up.name}"
+
+    def first_names(self) -> list[str]:
+        is_one = self.gate is None or self.up.half is not None
+        return [self.up.name] if is_one else [(self.gate or self.up).name, self.up.name]
+
+    def last_names(self) -> tuple[str, ...]:
+        """The children that follow `down`."""
+        return self.after[len(self.between) + 1 :]
+
+    def holds(self, module: nn.Module, x: Tensor | None) -> bool:
         children: Children = module._modules
         for child in self.unchanged:
             if not child.is_unchanged(children):
@@ -134,100 +91,145 @@ class Fusion:
             if not binding.holds():
                 return False
         for name in self.same_dtype:
-            if children[name].weight.dtype != x.dtype or torch.is_autocast_enabled(x.device.type):
+            if x is not None and (children[name].weight.dtype != x.dtype or autocast_dtype(x)):
                 return False
         return self.order is None or tuple(children) == self.order
 
-    def run(self, module: nn.Module, x: Tensor) -> Tensor | None:
+    def hidden(self, children: Children, x: Tensor) -> Hidden | None:
+        """None, with nothing run, if gate and up have to be called."""
+        layers = layers_of([children.get(name) for name in self.first_names()], x)
+        if layers is None:
+            return None
+        if self.up.half is not None:
+            halves = layers[0].rows([layers[0].weight.size(0) // 2] * 2)
+            layers = [halves[1 - self.up.half], halves[self.up.half]]
+        return Hidden(x, layers, self.activation)
+
+    def run(self, module: nn.Module, x: Tensor, stream: Stream | None) -> Tensor | None:
         """None, with nothing run, if this call needs the module's own forward."""
         children: Children = module._modules
-        weights = self._kernel_weights(module, x)
-        if weights is None or not as_in_forward(module, self.holds(module, x)):
+        if not as_in_forward(module, self.holds(module, x)):
             return None
-        if self.before:
-            for name in self.before:
-                x = children[name](x)
-            # A child may have changed a layer, or returned a tensor that has no kernel.
-            weights = self._kernel_weights(module, x)
+        if self.before and (
+            fallback_reason(x)
+            or not as_in_forward(module, obstacle_among(module, self.first_names()) is None)
+        ):
+            return None
+        for name in self.before:
+            x = children[name](x)
+        hidden = self.hidden(children, x)
+        if hidden is None and not self.before:
+            return None
 
-        if weights is None:
-            x, rest = self._call_projections(children, x), self.after
+        rest = self.after
+        is_adjacent = not self.between or all(is_idle(children[name]) for name in self.between)
+        if hidden is None:
+            # A child has changed a layer, or returned a tensor that has no kernel.
+            x = self._call_projections(children, x)
+        elif self.down is not None and as_in_forward(module, is_adjacent):
+            rest = self.last_names()
+            x = run_last_layer(
+                children[self.down], hidden, stream, [children[name] for name in rest]
+            )
         else:
-            x, rest = self._run_kernels(x, *weights)
-        for name in rest:
+            x = hidden_of(*hidden)
+        for name in () if stream is not None and stream.is_added else rest:
             x = children[name](x)
         return x
 
-    def _kernel_weights(
-        self, module: nn.Module, x: Tensor
-    ) -> tuple[Weights, Weights, Weights] | None:
-        """Those of gate, up and down. None if the first two have to be called."""
-        children: Children = module._modules
-        skips_first = self.up.can_skip(children) and (
-            self.gate is None or self.gate.can_skip(children)
-        )
-        skips_first, skips_down = as_in_forward(module, (skips_first, self._skips_down(children)))
-        if not skips_first:
-            return None
-        up = self.up.weights(children)
-        gate = _ABSENT if self.gate is None else self.gate.weights(children)
-        down = self.down.weights(children) if self.down is not None and skips_down else _ABSENT
-        return None if fallback_reason(x, *up, *gate, *down) else (gate, up, down)
-
-    def _run_kernels(
-        self, x: Tensor, gate: Weights, up: Weights, down: Weights
-    ) -> tuple[Tensor, tuple[str, ...]]:
-        """The result so far, and the children that are still to be called."""
-        if self.up.half is not None:
-            halves = _halves(up)
-            gate, up = halves[1 - self.up.half], halves[self.up.half]
-        if down[0] is None:
-            return hidden_layer(x, gate, up, self.activation), self.after
-        weights, biases = (up[0], gate[0], down[0]), (up[1], gate[1], down[1])
-        x = operators().mlp(x, *weights, *biases, None, self.activation, False, config_prefix())
-        return x, self.after[len(self.between) + 1 :]
-
     def _call_projections(self, children: Children, x: Tensor) -> Tensor:
         activate = torch_activation(self.activation)
-        first: Tensor = children[(self.gate or self.up).child.name](x)
+        first: Tensor = children[(self.gate or self.up).name](x)
         if self.gate is None:
             return activate(first)
         if self.up.half is None:
-            second: Tensor = children[self.up.child.name](x)
+            second: Tensor = children[self.up.name](x)
             return activate(first) * second
         halves = first.chunk(2, -1)
         return activate(halves[1 - self.up.half]) * halves[self.up.half]
 
-    def _skips_down(self, children: Children) -> bool:
-        for child in self.between:
-            if not child.does_nothing(children):
-                return False
-        return self.down is not None and self.down.can_skip(children)
+    def down_obstacle(self, module: nn.Module) -> str | None:
+        """Why the last layer cannot join the first."""
+        children: Children = module._modules
+        if busy := [name for name in self.between if not is_idle(children[name])]:
+            return f"{busy[0]} comes between"
+        return (
+            obstacle_among(module, [self.down]) if self.down else "no layer follows the activation"
+        )
 
 
-def every_module_is_hooked() -> bool:
-    return bool(
-        _hooks._global_forward_hooks
-        or _hooks._global_forward_pre_hooks
-        or _hooks._global_backward_hooks
-        or _hooks._global_backward_pre_hooks
-    )
+@dataclass(frozen=True)
+class Mlp:
+    """Training and evaluation may each have their own fusion. The first that holds is run."""
+
+    fusions: tuple[Fusion, ...]
+    input_name: str
+    returns_tuple = False
+
+    def _current(self, module: nn.Module, x: Tensor | None = None) -> Fusion | None:
+        for fusion in self.fusions:
+            if fusion.holds(module, x):
+                return fusion
+        return None
+
+    def only_projects(self, module: nn.Module) -> bool:
+        fusion = self._current(module)
+        is_direct = fusion is not None and not fusion.before and not fusion.same_dtype
+        return (
+            is_direct
+            and fusion is not None
+            and obstacle_among(module, fusion.first_names()) is None
+        )
+
+    def pending(self, module: nn.Module, x: Any) -> Hidden | None:
+        """For one that is nothing but a hidden layer."""
+        if fallback_reason(x):
+            return None
+        for fusion in self.fusions:
+            if (
+                not fusion.before
+                and not fusion.after
+                and as_in_forward(module, fusion.holds(module, x))
+            ):
+                return fusion.hidden(module._modules, x)
+        return None
+
+    def _obstacle(self, module: nn.Module, fusion: Fusion | None) -> str | None:
+        if fusion is None:
+            return "its activation is hooked, or its code or settings changed"
+        return obstacle_among(module, fusion.first_names())
+
+    def sum_obstacle(self, module: nn.Module) -> str | None:
+        fusion = self._current(module)
+        if (obstacle := self._obstacle(module, fusion)) or fusion is None:
+            return obstacle
+        busy = [name for name in fusion.last_names() if not is_idle(module._modules[name])]
+        return fusion.down_obstacle(module) or (f"{busy[0]} comes between" if busy else None)
+
+    def report(self, module: nn.Module) -> Report:
+        fusion = self._current(module)
+        if (obstacle := self._obstacle(module, fusion)) or fusion is None or fusion.down is None:
+            yield str(fusion or self.fusions[0]), obstacle
+        elif drops_input(module._modules[fusion.down]):
+            yield str(fusion), f"the adapter of {fusion.down} has dropout"
+        elif obstacle := fusion.down_obstacle(module):
+            yield from ((fusion.hidden_formula(), None), (fusion.down, obstacle))
+        else:
+            yield str(fusion), None
 
 
-def fused_forward(
-    stock: type[nn.Module], fusions: tuple[Fusion, ...], input_name: str
-) -> Callable[..., Any]:
-    """Runs the first fusion that holds. Training and evaluation may each have their own."""
+def mlp_forward(stock: type[nn.Module], mlp: Mlp) -> Callable[..., Any]:
     traced = stock.forward
 
     @functools.wraps(traced)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        stream = kwargs.pop(STREAM, None)
         if len(args) + len(kwargs) == 1:
-            x = args[0] if args else kwargs.get(input_name)
+            x = args[0] if args else kwargs.get(mlp.input_name)
             may_fuse = stock.forward is traced and not every_module_is_hooked()
             if isinstance(x, Tensor) and as_in_forward(self, may_fuse):
-                for fusion in fusions:
-                    result = fusion.run(self, x)
+                for fusion in mlp.fusions:
+                    result = fusion.run(self, x, stream)
                     if result is not None:
                         return result
         return stock.forward(self, *args, **kwargs)

@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from .algebra import Formula, activation_in
-from .classes import is_converted_layer
-from .fusion import Child, Fusion, Projection
+from .fusion import Fusion, Mlp, Projection
+from .guards import Child
+from .layers import base_of, is_fusable_layer
 from .purity import Unprovable
 from .symbolic import INPUT, ChildCall, Tracer, half
 
@@ -27,7 +28,7 @@ class _Hidden:
     calls: tuple[ChildCall, ...]
 
 
-def input_name(forward: Any) -> str:
+def _input_name(forward: Any) -> str:
     """Raises `Unprovable` unless `forward` can be called with one tensor."""
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -38,8 +39,9 @@ def input_name(forward: Any) -> str:
     return parameters[0].name
 
 
-def recognise(module: nn.Module, forward: Any) -> tuple[Fusion, ...]:
+def recognise_mlp(module: nn.Module, forward: Any) -> Mlp:
     """The fusions that equal `forward`, in training or evaluation. Raises if there is none."""
+    input_name = _input_name(forward)
     fusions: list[Fusion] = []
     failure = ""
     for training in (True, False):
@@ -54,7 +56,7 @@ def recognise(module: nn.Module, forward: Any) -> tuple[Fusion, ...]:
                 fusions.append(fusion)
     if not fusions:
         raise Unprovable(failure)
-    return tuple(fusions)
+    return Mlp(tuple(fusions), input_name)
 
 
 def _child(module: nn.Module, name: str) -> Child:
@@ -62,24 +64,19 @@ def _child(module: nn.Module, name: str) -> Child:
     return Child(name, kind, kind.forward)
 
 
-def _projection(module: nn.Module, name: str, half_index: int | None = None) -> Projection:
-    child = _child(module, name)
-    return Projection(child, not issubclass(child.kind, nn.Linear), half_index)
-
-
 def _width(module: nn.Module, name: str) -> int:
-    layer: Any = module.get_submodule(name)
+    layer = base_of(module.get_submodule(name))
     return int(layer.weight.size(0 if isinstance(layer, nn.Linear) else 1))
 
 
 def _hidden_layers(module: nn.Module, tracer: Tracer, value: Formula) -> Iterator[_Hidden]:
-    layers = [call for call in tracer.calls if is_converted_layer(module.get_submodule(call.name))]
+    layers = [call for call in tracer.calls if is_fusable_layer(module.get_submodule(call.name))]
     for call in layers:
         if activation := activation_in(value, call.result, 1):
-            yield _Hidden(None, _projection(module, call.name), activation, (call,))
+            yield _Hidden(None, Projection(call.name), activation, (call,))
         for gate, up in [(0, 1), (1, 0)] if _width(module, call.name) % 2 == 0 else []:
             if activation := activation_in(value, half(call.result, gate), half(call.result, up)):
-                halves = _projection(module, call.name, gate), _projection(module, call.name, up)
+                halves = Projection(call.name, gate), Projection(call.name, up)
                 yield _Hidden(*halves, activation, (call,))
     for first, second in itertools.permutations(layers, 2):
         if (
@@ -87,7 +84,7 @@ def _hidden_layers(module: nn.Module, tracer: Tracer, value: Formula) -> Iterato
             and _width(module, first.name) == _width(module, second.name)
             and (activation := activation_in(value, first.result, second.result))
         ):
-            pair = _projection(module, first.name), _projection(module, second.name)
+            pair = Projection(first.name), Projection(second.name)
             yield _Hidden(*pair, activation, (first, second))
 
 
@@ -126,8 +123,8 @@ def _fusion(
     later = [_child(module, call.name) for call in after]
     between = list(itertools.takewhile(lambda child: child.kind in _SOMETIMES_IDLE, later))
     rest = later[len(between) :]
-    has_down = rest and is_converted_layer(module.get_submodule(rest[0].name))
-    down = _projection(module, rest[0].name) if has_down else None
+    has_down = rest and is_fusable_layer(module.get_submodule(rest[0].name))
+    down = rest[0].name if has_down else None
 
     unchanged = {call.name for call in tracer.calls if call.is_inlined}
     same_dtype = []
@@ -136,7 +133,7 @@ def _fusion(
             ({call.name for call in tracer.calls} | tracer.children_read) - unchanged
         ):
             child = module.get_submodule(name)
-            if is_converted_layer(child):
+            if is_fusable_layer(child):
                 same_dtype.append(name)
             elif type(child) not in _SOMETIMES_IDLE:
                 raise Unprovable(f"it may depend on the type of what {name} returns")
@@ -150,7 +147,7 @@ def _fusion(
         up=hidden.up,
         activation=hidden.activation,
         after=tuple(call.name for call in after),
-        between=tuple(between) if down else (),
+        between=tuple(child.name for child in between) if down else (),
         down=down,
         constants=tuple(tracer.constants.items()),
         bindings=tracer.bindings,

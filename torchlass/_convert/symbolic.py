@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .algebra import ACTIVATION_FORMULAS, Formula, variable
-from .classes import is_converted_layer
+from .layers import is_fusable_layer
 from .purity import Binding, Reached, Unprovable, is_literal, require_pure
 
 INPUT = variable("input")
@@ -252,7 +252,7 @@ class Tracer(TorchFunctionMode):
         """Any child but a layer may change its argument in place, or return it."""
         result = self._symbol(variable((name, len(self.calls))))
         self._share(x)
-        if not is_converted_layer(child):
+        if not is_fusable_layer(child):
             # A fusion drops idle arithmetic such as `x * 1`, and would pass the original.
             if self._shared[x.formula] is not x:
                 raise Unprovable(f"it passes {name} a copy")

@@ -68,7 +68,9 @@ def staging_of(config: Config, problem: Problem) -> Staging:
     family, tiling = FAMILIES[problem.family], _tilings_of(problem.family)[kernel_key(config)]
     launch = problem.outputs, problem.sources, problem.out_aligned
     is_sliced = workspace_slices(config) > 1
-    if problem.dtype in HALVES and (problem.float_output or is_sliced):
+    if problem.dtype in HALVES and (
+        (problem.float_output and family.has_float_output) or is_sliced
+    ):
         launch = 0, 0, True  # The float32 outputs of 16-bit operands are not staged.
     elif is_sliced:
         launch = 1, 0, True

@@ -1,6 +1,7 @@
 """Times configs against each other on one problem. `tune` and the cost model's sweep share it."""
 
 import collections
+import itertools
 import math
 import statistics
 from collections.abc import Callable, Sequence
@@ -58,9 +59,10 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
             operand(p.n, p.b_k_major, p.b_aligned, p.b_broadcast)
             for _ in range(family.segments_k * family.stacked)
         ]
-        output_dtype = torch.float32 if p.float_output else dtype
+        output_dtype = torch.float32 if p.float_output or "float32" in family.sources else dtype
         sources = [normal(p.m, p.n, dtype=output_dtype) for _ in range(p.sources)]
-        tensors = [a[0], *b, *a[1:], *sources]
+        further = [[*b[i * family.stacked :][: family.stacked], a[i]] for i in range(1, len(a))]
+        tensors = [a[0], *b[: family.stacked], *itertools.chain(*further), *sources]
         return tensors if p.family == "linear" else [tensor[0] for tensor in tensors]
 
     first = one_set()
@@ -84,7 +86,8 @@ def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
     stores = len(family.outputs)
     unused_stores = 2**stores - 2**problem.outputs
     results = stores + len(family.reductions)
-    options = results, problem.float_output, problem.out_aligned, config, unused_stores
+    float_output = problem.float_output and family.has_float_output
+    options = results, float_output, problem.out_aligned, config, unused_stores
     return torch.ops.torchlass.gemm_fused.default(
         problem.family, operands, [], [], sources, problem.activation, [], *options
     )

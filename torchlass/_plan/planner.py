@@ -87,6 +87,14 @@ def describe_device(index: int) -> Device:
         )
 
 
+def has_every_family(index: int) -> bool:
+    """Some are built for 16 bits on Hopper only. The host reference, at index -1, has them all."""
+    return index < 0 or describe_device(index).is_hopper
+
+
+has_every_family._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _bands(
     clusters: tuple[int, int], sides: tuple[int, int], row_bytes: int, has_sources: bool
 ) -> tuple[int, bool]:

@@ -28,8 +28,11 @@ def _gemm_with_sums(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
 
 def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> int:
     spec, (a, *others) = FAMILIES[family], operands
-    # Further segments along K come as b and then a.
-    weights = [others[0], *others[1::2]] if spec.segments_k > 1 else others
+    # Further segments along K come as their weights and then their a.
+    each = len(operands) // spec.segments_k if spec.segments_n > 1 else 1 + spec.stacked
+    weights = [
+        other for index, other in enumerate(others) if index < each - 1 or (index + 2) % each
+    ]
     return 2 * math.prod(a[:-1]) * sum(map(math.prod, weights))
 
 

@@ -68,7 +68,7 @@ def _missing_kernel(input: Tensor) -> str | None:
     return None
 
 
-def is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: object) -> bool:
     return type(tensor) in _PLAIN_TYPES
 
 

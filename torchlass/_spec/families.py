@@ -1,5 +1,7 @@
 """The kernels that are built. The C++ tables, the binding and the planner all read this."""
 
+from dataclasses import replace
+
 from .dtypes import FLOATS, TFLOAT32
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
 from .tilings import ALL_MAJORS, DGRAD, FORWARD, HopperTiling, Majors, PortableTiling, Tiling
@@ -102,15 +104,37 @@ FAMILIES = {
     "linears": Family(
         "LinearCombination",
         (
-            *_hopper("cooperative", 128, 256),
-            *_hopper("pingpong", 128, 192),
-            *_hopper("streaming", 64, 16, swap=True),
+            *_FUSED,
+            *_hopper("cooperative", 128, 160, swap=True),
+            *_hopper("streaming", 64, 16, 64, swap=True),
         ),
+        majors=(FORWARD, DGRAD),
         row_vectors=(OPERAND,),
         sources=(OUTPUT,),
         outputs=(OUTPUT,),
         segments_n=3,
-        paths=Paths.VECTORS,
+        paths=Paths.BARE | Paths.VECTORS,
+    ),
+    # Their input's gradient, with that of their adapters. Also one adapted layer, either way.
+    "products": Family(
+        "LinearCombination",
+        (*_FUSED, *_hopper("streaming", 64, 16, swap=True)),
+        majors=(FORWARD, DGRAD),
+        row_vectors=(OPERAND,),
+        sources=(OUTPUT,),
+        outputs=(OUTPUT,),
+        segments_k=4,
+        paths=Paths.BARE | Paths.SOURCES,
+    ),
+    # Unlike the float32 outputs of "linear", its own go by TMA, as do its sources.
+    "float_linear": Family(
+        "LinearCombination",
+        (*_hopper("pingpong", 128, 128, 192),),
+        majors=ALL_MAJORS,
+        row_vectors=(OPERAND,),
+        sources=("float32",),
+        outputs=("float32",),
+        paths=Paths.BARE | Paths.SOURCES,
     ),
     "activation": Family(
         "BiasActivation",
@@ -193,6 +217,25 @@ FAMILIES = {
         can_skip=True,
         cost=2.5,
     ),
+}
+_LARGE, _SMALL = _hopper("pingpong", 128, 192), _hopper("cooperative", 64, 128)
+# These have a low-rank adapter as a second segment along K.
+FAMILIES |= {
+    f"adapted_{name}": replace(
+        FAMILIES[name],
+        tilings=tuple(tilings),
+        majors=(majors,),
+        segments_k=2,
+        has_float_output=False,
+    )
+    for name, majors, tilings in [
+        ("linears", FORWARD, [*_FUSED[:1], *_LARGE, *_hopper("streaming", 64, 16, swap=True)]),
+        ("float_linear", FORWARD, [*_LARGE, *_SMALL]),
+        ("activation", FORWARD, [*_LARGE, *_SMALL]),
+        ("gated", FORWARD, [*_FUSED[:1], *_LARGE, *_hopper("streaming", 128, 16, swap=True)]),
+        ("activation_gradient", DGRAD, _LARGE),
+        ("gated_gradient", DGRAD, _LARGE),
+    ]
 }
 BUILT_IN = tuple(FAMILIES)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..fusion import Child
+from ..guards import Child
 from ..purity import Binding, Unprovable, binding_of
 
 _QUERIES = ("shape", "size", "dtype", "device")

@@ -14,7 +14,7 @@ from ..._nn.linear import Linear
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from ..classes import stock_class
-from ..fusion import Child, every_module_is_hooked
+from ..guards import Child, Report, every_module_is_hooked
 from ..purity import Binding, Unprovable
 from .flow import follow_logits
 from .logits import Deferred, Logits, Stored, stored
@@ -34,6 +34,12 @@ class FusedLoss:
     def __str__(self) -> str:
         head = ".".join(child.name for child in self.path)
         return f"cross_entropy({head})" + ", without its logits" * (not self.keeps_logits)
+
+    def report(self, model: Any) -> Report:
+        yield (
+            str(self),
+            None if self.holds(model) else "its head is hooked or wrapped, or its loss has changed",
+        )
 
     def holds(self, model: Any) -> bool:
         module = model

@@ -5,16 +5,39 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-
-@torch.library.custom_op("torchlass::rounded_product", mutates_args=())
-def rounded_product(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With one rounding, and no float32 copy on the way."""
-    return torch.mul(tensor, factor, out=tensor.new_empty(tensor.shape, dtype=dtype))
+from ..._runtime.native import binding
+from .stored import with_dense_rows
 
 
-@rounded_product.register_fake
-def _(tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.new_empty(tensor.shape, dtype=dtype)
+@torch.library.custom_op("torchlass::scaled_rows", mutates_args=())
+def scaled_rows(
+    matrix: Tensor,
+    factors: Tensor,
+    dtype: torch.dtype,
+    table: Tensor | None = None,
+    index: Tensor | None = None,
+    table_factors: Tensor | None = None,
+) -> Tensor:
+    """`matrix * factors + table[index] * table_factors`. One factor may serve all rows."""
+    result = matrix.new_empty(matrix.shape, dtype=dtype)
+    if result.numel():
+        table = None if table is None else with_dense_rows(table)
+        binding.add_rows_into(
+            result, with_dense_rows(matrix), None, factors, table, index, table_factors
+        )
+    return result
+
+
+@scaled_rows.register_fake
+def _(matrix: Tensor, factors: Tensor, dtype: torch.dtype, *_: Tensor | None) -> Tensor:
+    return matrix.new_empty(matrix.shape, dtype=dtype)
+
+
+@torch.library.custom_op("torchlass::add_to_rows", mutates_args=["total"])
+def _add_to_rows(total: Tensor, index: Tensor, rows: Tensor, factors: Tensor) -> None:
+    """Rows whose factor is not zero have different places."""
+    if rows.numel():
+        binding.add_rows_into(total, total, index, None, with_dense_rows(rows), None, factors)
 
 
 def _gemm(a: Tensor, b: Tensor, float_output: bool = True) -> Tensor:
@@ -35,7 +58,7 @@ class Plain(NamedTuple):
     def of_input(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         if self.unit is None:
             return _gemm(self.stored, weight.t(), dtype == torch.float32)
-        result: Tensor = rounded_product(_gemm(self.stored, weight.t()), self.unit, dtype)
+        result: Tensor = scaled_rows(_gemm(self.stored, weight.t()), self.unit, dtype)
         return result
 
     def add_for_weight(self, input: Tensor, total: Tensor, is_first: bool) -> None:
@@ -59,17 +82,17 @@ class Factored(NamedTuple):
     target: Tensor
 
     def of_input(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        sums = _gemm(self.stored, weight.t()).addcmul_(weight[self.target], self.lone[:, None])
-        result: Tensor = rounded_product(sums, self.factors[:, None], dtype)
+        sums, lone = _gemm(self.stored, weight.t()), self.lone * self.factors
+        result: Tensor = scaled_rows(sums, self.factors, dtype, weight, self.target, lone)
         return result
 
     def _scaled(self, input: Tensor) -> Tensor:
-        result: Tensor = rounded_product(input, self.factors[:, None], input.dtype)
+        result: Tensor = scaled_rows(input, self.factors, input.dtype)
         return result
 
     def _add_lone(self, input: Tensor, total: Tensor) -> Tensor:
-        rows = rounded_product(input, (self.lone * self.factors)[:, None], total.dtype)
-        return total.index_add_(0, self.target, rows)
+        _add_to_rows(total, self.target, input, self.lone * self.factors)
+        return total
 
     def of_weight(self, input: Tensor) -> Tensor:
         product = _gemm(self.stored.t(), self._scaled(input).t(), float_output=False)

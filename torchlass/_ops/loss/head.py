@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._plan.planner import describe_device
+from ..._plan.planner import has_every_family
 from ..._runtime.native import binding
 from .gradients import Factored, Plain
 from .objective import Objective, Statistics
@@ -18,13 +18,6 @@ SCRATCH_BYTES = 2_400_000_000
 _LARGEST_EXPONENT = 44.0
 
 
-def _is_hopper(index: int) -> bool:
-    return describe_device(index).is_hopper
-
-
-_is_hopper._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 class Head(NamedTuple):
     """`[tokens, features]`, `[classes, features]` and `[classes]`."""
 
@@ -33,10 +26,8 @@ class Head(NamedTuple):
     bias: Tensor | None
 
     def has_epilogue(self) -> bool:
-        """Whether the GEMM can sum its own exponentials. The host reference always can."""
-        if self.input.dtype == torch.float32:
-            return False
-        return not self.input.is_cuda or _is_hopper(self.input.get_device())
+        """Whether the GEMM can sum its own exponentials."""
+        return self.input.dtype != torch.float32 and has_every_family(self.input.get_device())
 
     def stores_exponentials(self, smooths: bool) -> bool:
         """float16 lacks the range, and smoothing's gradient is no multiple of them."""
@@ -45,10 +36,10 @@ class Head(NamedTuple):
     def tokens_that_fit(self, held_bytes: int = 0) -> int:
         classes, features = self.weight.shape
         # A float32 GEMM may copy an operand to pieces. The rest is the warps' partial sums, and
-        # copies of the token and of its gradient.
+        # later the copies of the token and of its gradient.
         logits = (classes + 64) * (10 if self.input.dtype == torch.float32 else 2)
         return max(
-            1, (SCRATCH_BYTES - held_bytes) // (logits + classes // 10 + 10 * features + 256)
+            1, (SCRATCH_BYTES - held_bytes) // (logits + max(classes // 10, 8 * features) + 256)
         )
 
     def can_hold_float_gradient(self) -> bool:
@@ -58,6 +49,8 @@ class Head(NamedTuple):
     def chunks(self, held_bytes: int = 0) -> list[slice]:
         """Of equal size, and of whole tiles where they can be."""
         tokens, most = self.input.size(0), self.tokens_that_fit(held_bytes)
+        # The weight's fp32 sum then takes the room that smaller chunks leave.
+        most = most if tokens <= most else -(-most // 2)
         size = -(-tokens // -(-tokens // most))
         size = min(size + -size % 256, most)
         return [slice(first, first + size) for first in range(0, tokens, size)]
@@ -75,7 +68,7 @@ class Head(NamedTuple):
 
     def _exponentiate(self, objective: Objective, out: Tensor | None) -> Statistics:
         """Writes exp(logit - shift), where no shift is under its target's logit."""
-        at_target = self.weight[objective.target].float().mul_(self.input).sum(1)
+        at_target = binding.target_products(self.input, self.weight, objective.target)
         if self.bias is not None:
             at_target += self.bias[objective.target]
         at_target = objective.logits(at_target)

@@ -10,7 +10,7 @@ from torch._library.custom_ops import CustomOpDef
 from ..._runtime.import_hook import when_imported
 from ..linear import linear
 from .flops import register_formulas
-from .gradients import Factored, rounded_product
+from .gradients import Factored, scaled_rows
 from .head import Head
 from .objective import SETTINGS_SCHEMA, Objective, Settings
 from .stored import NO_SETTINGS_GRADIENT, save_for_backward
@@ -110,7 +110,9 @@ def _scale(
     if any(is_wanted and not part.numel() for is_wanted, part in zip(wanted, kept, strict=True)):
         return _recompute(head, settings, grad.expand(head.input.size(0)), wanted)
     return [
-        rounded_product(part, grad, head.input.dtype) if is_wanted else None
+        scaled_rows(torch.atleast_2d(part), grad, head.input.dtype).view(part.shape)
+        if is_wanted
+        else None
         for is_wanted, part in zip(wanted, kept, strict=True)
     ]
 

@@ -20,7 +20,7 @@ def statistics_of(products: Tensor, objective: Objective) -> Statistics:
     return Statistics(at_target, *sums.unbind(1))
 
 
-def _with_dense_rows(logits: Tensor) -> Tensor:
+def with_dense_rows(logits: Tensor) -> Tensor:
     return logits if logits.stride(1) == 1 else logits.contiguous()
 
 
@@ -31,7 +31,7 @@ def _with_dense_rows(logits: Tensor) -> Tensor:
 )
 def _token_losses(logits: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     objective = Objective.of(Settings(*settings), logits.size(1))
-    statistics = statistics_of(_with_dense_rows(logits), objective)
+    statistics = statistics_of(with_dense_rows(logits), objective)
     losses = objective.losses(statistics)
     return losses, objective.token_gradients(statistics, torch.ones_like(losses))
 
@@ -52,7 +52,7 @@ def _logit_gradient(grad: Tensor, per_unit: Tensor, logits: Tensor, *settings: A
     tokens = per_unit.clone(memory_format=torch.contiguous_format)
     tokens[:, 1:] *= torch.where(objective.is_counted, grad, 0)[:, None]
     result = padded_matrix(logits, *logits.shape)
-    binding.logit_gradient_into(result, tokens, _with_dense_rows(logits), *objective.for_passes())
+    binding.logit_gradient_into(result, tokens, with_dense_rows(logits), *objective.for_passes())
     return result
 
 

@@ -33,6 +33,12 @@ TORCHLASS_HOST_DEVICE float opaque_copy(float value) {
   return value;
 }
 
+// One that it cannot move out of a loop.
+TORCHLASS_DEVICE int opaque_copy(int value) {
+  asm volatile("mov.b32 %0, %1;" : "=r"(value) : "r"(int{value}));
+  return value;
+}
+
 // True in one lane of a converged warp, always the same one. sm_90 and later.
 TORCHLASS_DEVICE bool elect_one() {
   uint32_t elected;

@@ -105,7 +105,7 @@ class DirectEpilogueTensorOp {
     constexpr int kRuns = Map::kStripRegisters / kRun;
     TORCHLASS_NO_UNROLL
     for (int strip = 0; strip < Map::kStrips; ++strip, origin.row += Map::kStripDelta) {
-      Reducer<Op, Map, kTransposed> reducer(params_, origin, lane);
+      Reducer<Op, Map, kTransposed> reducer(params_, batch, origin, lane);
       TORCHLASS_NO_UNROLL
       for (int index = 0; index < kRuns; ++index) {
         const auto runs = warp::select_runs<Array<Array<float, kRun>, Op::kAccumulators>>(

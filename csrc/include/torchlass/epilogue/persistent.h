@@ -12,12 +12,13 @@ struct Target {
   Coord origin;
 };
 
-// Config gives Op, FloatOp (for `float_output`, or void), kSwap, kSubtileCols, kPaths and
+// Config gives Op, FloatOp (for `float_output`, or void), Window, kSwap, kSubtileCols, kPaths and
 // kDefersStores.
 template <class Config, class Map>
 class Persistent {
   using Op = typename Config::Op;
-  using Traits = StagedEpilogueTraits<Op, Map, Config::kSubtileCols, Config::kSwap, true>;
+  using Traits = StagedEpilogueTraits<Op, Map, Config::kSubtileCols, Config::kSwap, true,
+                                      typename Config::Window>;
   using Staged = StagedEpilogue<Traits, Config::kPaths>;
   static constexpr bool kHasFloatOp = !std::is_void_v<typename Config::FloatOp>;
   using Direct =
@@ -74,7 +75,7 @@ class Persistent {
 
   TORCHLASS_DEVICE void prefetch(Target to, bool sources_too) const {
     const Staged driver = staged(to);
-    driver.prefetch_vectors(to.origin);
+    driver.prefetch_vectors(to.batch, to.origin);
     if (sources_too) driver.prefetch_sources(to.batch, to.origin);
   }
 

@@ -1,12 +1,13 @@
 #pragma once
 
 #include "torchlass/epilogue/op.h"
+#include "torchlass/epilogue/window.h"
 
 namespace torchlass::epilogue {
 
 // Reduces one strip of a warp's results, and writes that part's own row of a workspace. A later
 // pass combines the parts in a fixed order, so there are no atomics.
-template <class Op, class Map, bool kTransposed>
+template <class Op, class Map, bool kTransposed, class Window = WholeOutput>
 class Reducer {
   using Reductions = typename Op::Reductions;
 
@@ -15,20 +16,32 @@ class Reducer {
   static constexpr Coord kSpan = Coord{Map::kStripRows, Map::kCols}.transposed_if(kTransposed);
 
   // `origin` is the strip's, in the accumulators' orientation.
-  TORCHLASS_HOST_DEVICE Reducer(const Tensors<Op>& tensors, Coord origin, int lane)
-      : tensors_(tensors), origin_(origin), own_(Map::coord(lane, 0)) {
+  TORCHLASS_HOST_DEVICE Reducer(const Tensors<Op>& tensors, int batch, Coord origin, int lane)
+      : tensors_(tensors), batch_(batch), origin_(origin), own_(Map::coord(lane, 0)) {
     Reductions::for_each(
         [&]<class R, int kIndex>() { rows_[kIndex] = {R::kIdentity, R::kIdentity}; });
   }
 
+  // Whether a warp's tile has nothing past the edge along which it is reduced.
+  static TORCHLASS_HOST_DEVICE bool is_inside(const Tensors<Op>& tensors, Coord origin) {
+    constexpr Coord kSize{(Map::kStrips - 1) * Map::kStripDelta + Map::kStripRows, Map::kCols};
+    const Coord end = (origin + kSize).transposed_if(kTransposed);
+    bool found = true;
+    Reductions::for_each([&]<class R, int>() {
+      found &= R::kOfRows ? end.col <= tensors.extent.col : end.row <= tensors.extent.row;
+    });
+    return found;
+  }
+
+  template <bool kIsInside = false>
   TORCHLASS_HOST_DEVICE void add(const Place<4>& place,
                                  const typename Op::template Results<4>& results) {
     Reductions::for_each([&]<class R, int kIndex>() {
       // A select, since what lies past an edge may be NaN. `write` sees to the other edge.
       const auto value = [&](int i) {
-        const bool is_inside = R::kOfRows ? place.at[i].col < tensors_.extent.col
-                                          : place.at[i].row < tensors_.extent.row;
-        return is_inside ? results[Op::Stores::kSize + kIndex][i] : R::kIdentity;
+        const bool counts = R::kOfRows ? place.at[i].col < tensors_.extent.col
+                                       : place.at[i].row < tensors_.extent.row;
+        return kIsInside || counts ? results[Op::Stores::kSize + kIndex][i] : R::kIdentity;
       };
       TORCHLASS_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -72,12 +85,13 @@ class Reducer {
   TORCHLASS_HOST_DEVICE void write(int index, Coord at, int64_t part, float value) const {
     at = at.transposed_if(kTransposed);
     float* const parts = tensors_.reductions[index];
-    if (!parts || !tensors_.contains(at)) return;
+    if (!parts || !tensors_.contains(at) || !Window::holds(batch_, at.row)) return;
     parts[R::kOfRows ? part * tensors_.extent.row + at.row : part * tensors_.extent.col + at.col] =
         value;
   }
 
   const Tensors<Op>& tensors_;
+  int batch_;
   Coord origin_, own_;
   Array<Array<float, 2>, Reductions::kSize> rows_;
 };

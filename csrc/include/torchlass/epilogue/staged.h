@@ -27,7 +27,8 @@ class StagedEpilogue {
   using Op = typename Traits::Op;
   using Map = typename Traits::Map;
   using Vectors = StripVectors<Op, Map, Traits::kTransposed>;
-  using Reducer = epilogue::Reducer<Op, Map, Traits::kTransposed>;
+  using Window = typename Traits::Window;
+  using Reducer = epilogue::Reducer<Op, Map, Traits::kTransposed, Window>;
   static constexpr int kRegisters = Traits::kRegisters;
   static constexpr bool kIsLargest = Traits::Accumulators::kSize > 128;
   template <int kCount>
@@ -76,22 +77,26 @@ class StagedEpilogue {
     if (has_sources<kLooped>()) ring<kLooped>(batch, origin).request_first_sources();
   }
 
-  TORCHLASS_DEVICE void prefetch_vectors(Coord origin) const {
-    if (params_.has_vectors) Vectors::prefetch(params_, origin, arch::lane_index());
+  TORCHLASS_DEVICE void prefetch_vectors(int batch, Coord origin) const {
+    if (params_.has_vectors)
+      Vectors::prefetch(params_, Window::vector_plane(batch), origin, arch::lane_index());
   }
 
   TORCHLASS_DEVICE void prefetch_sources(int batch, Coord origin) const {
     if (!has_sources<kLooped>()) return;
+    const TilePlace at = Window::place(batch, origin);
     params_.in.for_each_tensor(params_.extent, [&]<class Layout>(auto view, Layout, int) {
       TORCHLASS_NO_UNROLL
       for (int i = 0; i < Traits::kSubtiles; ++i)
-        tile::prefetch_rows<Layout>(view, batch, Traits::subtile_origin(origin, i),
+        tile::prefetch_rows<Layout>(view, at.batch, Traits::subtile_origin(at.origin, i),
                                     arch::lane_index());
     });
   }
 
   TORCHLASS_DEVICE void run(Accumulators& d, int batch, Coord origin) {
+    // Only the loop masks what a reduction must not see.
     const bool is_unrolled =
+        Reducer::is_inside(params_, origin) &&
         with_path<kPaths>([&]<Path kPath>() { run_strips<kPath>(d, batch, origin); });
     if (!is_unrolled) run_strips<kLooped>(d, batch, origin);
   }
@@ -101,7 +106,7 @@ class StagedEpilogue {
                                     const Accumulators& d, int batch, Coord origin) const {
     static_assert(Map::kStrips == 1 && Op::Reductions::kSize == 0);
     return with_path<kPaths&(kBare | kWithVectors)>([&]<Path kPath>() {
-      Vectors vectors = begin_tile<kPath>(origin);
+      Vectors vectors = begin_tile<kPath>(batch, origin);
       Strip strip = begin_strip<kPath>(0, batch, origin, vectors);
       Op::Functor::choose(params_.scalars, [&](const auto& choice) {
         TORCHLASS_UNROLL
@@ -155,28 +160,31 @@ class StagedEpilogue {
 
   template <Path kPath>
   TORCHLASS_DEVICE StagingRing<Traits, kPath != kLooped> ring(int batch, Coord origin) {
-    return {params_, start_, full_, now_, batch, origin};
+    const TilePlace at = Window::place(batch, origin);
+    return {params_, start_, full_, now_, at.batch, at.origin};
   }
 
   template <Path kPath>
   TORCHLASS_DEVICE Strip begin_strip(int index, int batch, Coord origin, Vectors& vectors) const {
     const int lane = arch::lane_index();
     origin.row += index * Map::kStripDelta;
-    if (has_vectors<kPath>()) vectors.template load<false>(params_, origin, lane);
-    return {batch, origin, lane, Reducer(params_, origin, lane), vectors};
+    if (has_vectors<kPath>())
+      vectors.template load<false>(params_, Window::vector_plane(batch), origin, lane);
+    return {batch, origin, lane, Reducer(params_, batch, origin, lane), vectors};
   }
 
   template <Path kPath>
-  TORCHLASS_DEVICE Vectors begin_tile(Coord origin) const {
+  TORCHLASS_DEVICE Vectors begin_tile(int batch, Coord origin) const {
     Vectors vectors;
-    if (has_vectors<kPath>()) vectors.template load<true>(params_, origin, arch::lane_index());
+    if (has_vectors<kPath>())
+      vectors.template load<true>(params_, Window::vector_plane(batch), origin, arch::lane_index());
     return vectors;
   }
 
   // Strips share one copy of the code, since a whole tile's would overflow the instruction cache.
   template <Path kPath>
   TORCHLASS_DEVICE void run_strips(Accumulators& d, int batch, Coord origin) {
-    Vectors vectors = begin_tile<kPath>(origin);
+    Vectors vectors = begin_tile<kPath>(batch, origin);
     TORCHLASS_NO_UNROLL
     for (int index = 0;; ++index) {
       Strip strip = begin_strip<kPath>(index, batch, origin, vectors);
@@ -228,6 +236,7 @@ class StagedEpilogue {
   TORCHLASS_DEVICE void run_looped(Strip& strip, int index, const Accumulators& d,
                                    const StagingRing<Traits>& rings) const {
     constexpr int kCount = smaller(kRegisters, !Op::Functor::kCheap ? 8 : kIsLargest ? 16 : 32);
+    constexpr bool kMayBeBare = Op::Functor::kCheap && Op::Reductions::kSize == 0;
     const bool with_sources = has_sources<kLooped>();
     TORCHLASS_NO_UNROLL
     for (int i = 0; i < Traits::kSubtilesPerStrip; ++i) {
@@ -241,7 +250,7 @@ class StagedEpilogue {
         // Otherwise every address is worked out before the loop, and spills.
         strip.lane = arch::lane_index();
         Results<kCount> results;
-        if (Op::Functor::kCheap && !with_sources && !params_.has_vectors) {
+        if (kMayBeBare && !with_sources && !params_.has_vectors) {
           Op::Functor::choose(params_.scalars, [&](const auto& choice) {
             results = compute<kBare>(choice, strip, reg, run, {});
           });
@@ -314,7 +323,7 @@ class StagedEpilogue {
       Op::Stores::for_each([&]<class Element, int kIndex>() {
         Traits::template Packed<Element, kCount>::put(packed[kIndex], reg, results[kIndex]);
       });
-      strip.reducer.add(place, results);
+      strip.reducer.template add<kPath != kLooped>(place, results);
     }
     return packed;
   }

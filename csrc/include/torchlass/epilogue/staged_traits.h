@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torchlass/epilogue/op.h"
+#include "torchlass/epilogue/window.h"
 #include "torchlass/tile/shared_tile.h"
 #include "torchlass/tile/tile_iterator.h"
 
@@ -8,10 +9,12 @@ namespace torchlass::epilogue {
 
 // What the staged driver derives from a warp's tile and its Op. It moves one subtile at a time:
 // `kCols` columns of one 16-row strip of accumulators. `kOnHopper` allows TMA and stmatrix.
-template <class Op_, class Map_, int kCols, bool kTransposed_, bool kOnHopper_>
+template <class Op_, class Map_, int kCols, bool kTransposed_, bool kOnHopper_,
+          class Window_ = WholeOutput>
 struct StagedEpilogueTraits {
   using Op = Op_;
   using Map = Map_;
+  using Window = Window_;
   static constexpr bool kTransposed = kTransposed_, kOnHopper = kOnHopper_;
   static_assert(Map::kCols % kCols == 0 && 64 % kCols == 0 && (kOnHopper || !kTransposed));
 

@@ -16,6 +16,9 @@ using SourceBarriers = arch::Mbarrier[kMaxSlots];
 // `kWide` is a bit mask of the 32-bit tensors.
 template <class Traits, int kCount, unsigned kWide>
 struct RingParams {
+  // With a window, batch `b` of a tensor is the rows that come just before its row `b`.
+  static constexpr int kWindowRows = Traits::Window::kRows;
+
   Array<CUtensorMap, Traits::kOnHopper ? kCount : 0> maps;
   Array<TensorRef<void>, kCount> refs;
   // Within a slot. Negative for a tensor that is left out.
@@ -40,12 +43,17 @@ struct RingParams {
   template <class Refs>
   RingParams(const Refs& given, Coord extent, int batches, int slot_count)
       : slots(slot_count), by_tma(Traits::kOnHopper) {
+    if (kWindowRows) batches = extent.row + 1, extent.row = kWindowRows;
     for (int i = 0; i < kCount; ++i) {
       refs[i] = {const_cast<void*>(static_cast<const void*>(given[i].data)), given[i].stride};
       offsets[i] = refs[i] ? slot_bytes : -1;
       if (!refs[i]) continue;
       slot_bytes += Traits::kBufferBytes;
       const int bytes = kWide >> i & 1 ? 4 : 2;
+      if (kWindowRows) {
+        refs[i].stride.batch = refs[i].stride.row;
+        refs[i].data = static_cast<char*>(refs[i].data) - kWindowRows * refs[i].stride.row * bytes;
+      }
       // A tensor map cannot broadcast.
       by_tma &= refs[i].rows_aligned_to(16 / bytes, bytes) && extent.col % (16 / bytes) == 0 &&
                 refs[i].stride.row >= extent.col && (batches == 1 || refs[i].stride.batch);
@@ -63,6 +71,7 @@ struct RingParams {
 
   // Calls `body(view, layout, offset)` for each tensor that is given, from one copy of its code.
   TORCHLASS_DEVICE void for_each_tensor(Coord extent, auto body) const {
+    if (kWindowRows) extent.row = kWindowRows;
     TORCHLASS_NO_UNROLL
     for (int i = 0; i < kCount; ++i) {
       with_element(i, [&]<class Element>(Element, auto layout) {

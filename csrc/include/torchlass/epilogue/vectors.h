@@ -21,8 +21,9 @@ class StripVectors {
     int64_t stride;
     int first, size;
 
-    TORCHLASS_DEVICE Vector(const Tensors<Op>& tensors, int index, Coord origin)
-        : data(static_cast<const Element*>(tensors.loads[index].data)),
+    TORCHLASS_DEVICE Vector(const Tensors<Op>& tensors, int index, int plane, Coord origin)
+        : data(static_cast<const Element*>(tensors.loads[index].data) +
+               plane * tensors.loads[index].stride.batch),
           stride(Load::kKind == Kind::kRowVector ? tensors.loads[index].stride.col
                                                  : tensors.loads[index].stride.row),
           first(kAlongColumns ? origin.col : origin.row),
@@ -50,9 +51,10 @@ class StripVectors {
 
  public:
   // Warms L1 for all of a warp's strips, so that the epilogue does not wait.
-  static TORCHLASS_DEVICE void prefetch(const Tensors<Op>& tensors, Coord origin, int lane) {
+  static TORCHLASS_DEVICE void prefetch(const Tensors<Op>& tensors, int plane, Coord origin,
+                                        int lane) {
     for_each_vector([&]<class V, int kIndex>() {
-      const V vector(tensors, kIndex, origin);
+      const V vector(tensors, kIndex, plane, origin);
       const int count = V::kAlongColumns ? Map::kCols : Map::kStrips * Map::kStripDelta;
       const int offset = lane * 16 / V::kWords;
       if (offset < count && vector.has(offset)) arch::prefetch_l1(vector.at(offset));
@@ -61,9 +63,9 @@ class StripVectors {
 
   // Those along the columns serve all of a warp's strips, and the others one.
   template <bool kAlongColumns>
-  TORCHLASS_DEVICE void load(const Tensors<Op>& tensors, Coord origin, int lane) {
+  TORCHLASS_DEVICE void load(const Tensors<Op>& tensors, int plane, Coord origin, int lane) {
     for_each_vector([&]<class V, int kIndex>() {
-      const V vector(tensors, kIndex, origin);
+      const V vector(tensors, kIndex, plane, origin);
       TORCHLASS_UNROLL
       for (int group = 0;
            V::kAlongColumns == kAlongColumns && group < (kAlongColumns ? kGroups : 1); ++group) {

@@ -73,7 +73,7 @@ struct Hopper {
       require(!sums.destination || Mainloop::kSumsOperand, "this kernel cannot sum an operand");
       int i = 0;
       for (const Arguments* segment = &args; segment; segment = segment->beside, ++i) {
-        operands[i] = {*segment, schedule, scheduler.cluster};
+        operands[i] = {Scheduler::for_loaders(*segment), schedule, scheduler.cluster};
         epilogue[i] = typename Epilogue::Params(segment->epilogue, schedule.slots,
                                                 (kSharedLimit - staging_offset) / kConsumerWarps);
         require(segment->a.major == args.a.major && segment->b.major == args.b.major &&

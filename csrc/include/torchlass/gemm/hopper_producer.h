@@ -40,22 +40,24 @@ class HopperProducer : H::Block {
 
  private:
   TORCHLASS_DEVICE void produce() const {
-    const Seat seat = scheduler.seats[arch::cluster_rank()];
     WorkQueue queue(control.mailbox, params.tile_counter, scheduler.units,
                     scheduler.cluster_size());
 
     // A fixed first tile can be worked out, and prefetched, while the previous kernel ends.
-    if (params.tile_counter) arch::wait_for_previous_kernel();
+    if (params.tile_counter || H::Scheduler::kReadsMemory) arch::wait_for_previous_kernel();
     bool first = true;
     Cursor cursor;
-    for (int unit; (unit = queue.next()) < scheduler.units; first = false) {
-      const WorkTile work = scheduler.work(unit, seat);
+    typename H::Scheduler::Progress progress{};
+    for (int unit; scheduler.reach(unit = queue.next(), progress); first = false) {
+      // Read for each tile, since this thread has few registers to keep it in.
+      const Seat seat = scheduler.seats[arch::opaque_copy(arch::cluster_rank())];
+      const WorkTile work = scheduler.work(unit, seat, progress);
       const auto& operands = params.operands[scheduler.segment_of(work.output_plane)];
       const typename LoaderA::Stream a(operands.a, seat.col, seat.sharing_a, work.batch,
                                        work.origin.row);
       const typename LoaderB::Stream b(operands.b, seat.row, seat.sharing_b, work.batch,
                                        work.origin.col);
-      if (first) {
+      if (first && !H::Scheduler::kReadsMemory) {
         const int steps = smaller(work.steps, larger(params.prefetch_a, params.prefetch_b));
         TORCHLASS_NO_UNROLL
         for (int step = 0; step < steps; ++step) {
@@ -98,8 +100,8 @@ class HopperProducer : H::Block {
       arch::Mbarrier& full = control.ring.full[cursor.stage];
       const auto [segment, k_tile] = segments.locate(work.first_step + step);
       full.arrive_expecting(a.bytes() + b.bytes());
-      a.load(form_a, ring.stage(cursor), full, segment, k_tile);
-      b.load(form_b, ring.stage(cursor) + LoaderA::kBytes, full, segment, k_tile);
+      a.load(form_a, ring.stage(cursor), full, segment, k_tile, work.shift);
+      b.load(form_b, ring.stage(cursor) + LoaderA::kBytes, full, segment, k_tile, work.shift);
       if (step == admit_at) arch::admit_next_kernel();
     }
   }

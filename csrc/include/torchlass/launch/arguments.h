@@ -16,6 +16,8 @@ struct Operand {
   // M by K for A, and N by K for B, whichever is contiguous.
   TensorView<const void> view;
   Major major = Major::kK;
+  // Whether a tile may start on any row, and not only on a multiple of its height.
+  bool has_any_origin = false;
 };
 
 // Asks for one operand's sums along K too. If K is split, they are float, and each part fills its
@@ -25,7 +27,7 @@ struct OperandSums {
   bool is_float = false, of_b = false;
 };
 
-inline constexpr int kMaxSegments = 3;
+inline constexpr int kMaxSegments = 4;
 
 // epilogue(A * transpose(B))
 struct Arguments {
@@ -36,17 +38,22 @@ struct Arguments {
   // Segments along K, whose products are added to the first. Each has its own depth, and the
   // first's majors.
   int segments = 1;
-  Array<Operand, kMaxSegments - 1> more_a, more_b;
+  Array<Operand, kMaxSegments - 1> more_a, more_b, more_stacked_b;
   // The next segment along N: a GEMM with its own B and outputs, in the same launch.
   const Arguments* beside = nullptr;
   OperandSums sums;
   // A flag in device memory. If it is false, a kernel whose scheduler can skip does nothing.
   const bool* is_needed = nullptr;
+  // For a grouped scheduler, in device memory: where each group of A's rows ends, or of K.
+  const int* group_ends = nullptr;
+  int groups = 0;
 
-  // `index` is a segment along K, or else 1 for the stacked B. A missing segment is the first.
+  // Counts through the segments along K, in each of which a stacked B follows B. A missing segment
+  // is the first.
   const Operand& operand(bool is_b, int index) const {
-    if (index > 0 && index < segments) return (is_b ? more_b : more_a)[index - 1];
-    return !is_b ? a : index > 0 && stacked_b.view.extent.row > 0 ? stacked_b : b;
+    const int each = is_b && stacked_b.view.extent.row > 0 ? 2 : 1, segment = index / each;
+    if (segment == 0 || segment >= segments) return !is_b ? a : index % each ? stacked_b : b;
+    return (!is_b ? more_a : index % each ? more_stacked_b : more_b)[segment - 1];
   }
 
   int depth(int segment = 0) const { return operand(false, segment).view.extent.col; }

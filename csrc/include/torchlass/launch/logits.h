@@ -27,4 +27,11 @@ struct LogitGradient {
   TensorRef<void> result;
 };
 
+struct TargetProducts {
+  TensorView<const void> input;
+  TensorRef<const void> weight;
+  const int64_t* targets;
+  float* result;
+};
+
 }  // namespace torchlass::pass

@@ -79,7 +79,8 @@ struct Tiling : Config {
     }
     const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
     return {views, args.operand(callers_b, 0).major, sharers,
-            evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal};
+            evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal,
+            args.operand(callers_b, 0).has_any_origin};
   }
 };
 

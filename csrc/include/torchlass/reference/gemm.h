@@ -22,13 +22,13 @@ std::vector<float> packed_floats(const TensorView<const Element>& view) {
 
 // Products summed in double, for each accumulator and element of the output.
 template <class Element>
-std::vector<float> products(const gemm::Arguments& args, int accumulator) {
+std::vector<float> products(const gemm::Arguments& args, int accumulator, int accumulators) {
   const epilogue::Arguments& io = args.epilogue;
   std::vector<double> sums(size_t(io.batches) * io.extent.row * io.extent.col);
   for (int segment = 0; segment < args.segments; ++segment) {
     const auto a = packed_floats(args.operand(false, segment).view.as<const Element>());
-    const auto b =
-        packed_floats(args.operand(true, segment + accumulator).view.as<const Element>());
+    const auto b = packed_floats(
+        args.operand(true, segment * accumulators + accumulator).view.as<const Element>());
     const int64_t depth = args.depth(segment);
     double* sum = sums.data();
     for_each_coord(io.batches, io.extent, [&](int64_t batch, Coord at) {
@@ -86,7 +86,7 @@ template <class Op, class Element>
 void gemm(const gemm::Arguments& args) {
   std::vector<float> products_by_accumulator[Op::kAccumulators];
   for (int i = 0; i < Op::kAccumulators; ++i)
-    products_by_accumulator[i] = products<Element>(args, i);
+    products_by_accumulator[i] = products<Element>(args, i, Op::kAccumulators);
   run_epilogue<Op>(args.epilogue, products_by_accumulator);
   if (args.beside) gemm<Op, Element>(*args.beside);
 

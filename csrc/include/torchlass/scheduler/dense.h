@@ -20,6 +20,8 @@ struct WorkTile {
   Coord origin;
   int batch, output_plane;
   int first_step, steps;
+  // Added to every step's place along K.
+  int shift = 0;
 };
 
 // Numbers the work of a GEMM. A unit is what one cluster does at a time. Consecutive units walk a
@@ -27,6 +29,10 @@ struct WorkTile {
 class Dense {
  public:
   static constexpr int kMaxClusterSize = 8, kSegments = 1;
+  // Whether it reads what the previous kernel may have written.
+  static constexpr bool kReadsMemory = false;
+  // What a producer keeps from one unit to the next, which come in rising order.
+  struct Progress {};
 
   int units, cluster_splits;
   Coord cluster;
@@ -86,12 +92,18 @@ class Dense {
   // Whether the launch has nothing to do. Every thread gets the same answer.
   static TORCHLASS_HOST_DEVICE bool is_skipped() { return false; }
 
+  // The operands as the loaders are to see them.
+  static const gemm::Arguments& for_loaders(const gemm::Arguments& args) { return args; }
+
+  // Whether the unit exists.
+  TORCHLASS_HOST_DEVICE bool reach(int unit, Progress&) const { return unit < units; }
+
   // What a tile's output plane stands for.
   static TORCHLASS_HOST_DEVICE int segment_of(int) { return 0; }
   static TORCHLASS_HOST_DEVICE int batch_of(int plane) { return plane; }
 
   // A cluster that hangs over an edge still gives all its blocks the same K loop.
-  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat) const {
+  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat, Progress = {}) const {
     const auto [plane, in_plane] = per_plane_.divide(unit);
     const auto [band, in_band] = per_band_.divide(in_plane);
     const auto [along, across] =

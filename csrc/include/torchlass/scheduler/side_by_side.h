@@ -19,7 +19,7 @@ class SideBySide : public Dense {
   static TORCHLASS_HOST_DEVICE int segment_of(int plane) { return plane; }
   static TORCHLASS_HOST_DEVICE int batch_of(int) { return 0; }
 
-  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat) const {
+  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat, Progress = {}) const {
     WorkTile tile = Dense::work(unit, seat);
     Coord origin = tile.origin.transposed_if(swap_);
     int start = 0;
@@ -43,7 +43,8 @@ class SideBySide : public Dense {
           starts[i] + (args ? round_up<int64_t>(args->b.view.extent.row, multiple) : 0);
       require(end <= INT_MAX - 4096, "segments may have fewer than 2**31 columns in all");
       require(!args || (args->a.view.extent.row == first.a.view.extent.row &&
-                        args->depth() == first.depth() && args->a.view.batches == 1),
+                        args->steps(1) == first.steps(1) && args->depth() == first.depth() &&
+                        args->a.view.batches == 1),
               "segments along N need the same rows and depth, and no batches");
       starts[i + 1] = end;
     }

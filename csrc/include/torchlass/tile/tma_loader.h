@@ -1,5 +1,7 @@
 #pragma once
 
+#include <climits>
+
 #include "torchlass/arch/tma.h"
 #include "torchlass/tile/shared_tile.h"
 #include "torchlass/tile/tensor_map.h"
@@ -14,11 +16,10 @@ namespace torchlass::tile {
 // reaches only outputs that are never stored.
 //
 // The operand may be `kSegments` tensors, each with its own depth, which are loaded one after the
-// other. Or it may be `kStacked` K-major ones in each stage, which wgmma then reads as one tile.
+// other. Each may be `kStacked` K-major ones in a stage, which wgmma then reads as one tile.
 template <class Element_, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
 class TmaLoader {
   static constexpr int kTensors = kSegments * kStacked;
-  static_assert(kSegments == 1 || kStacked == 1);
   // The narrowest swizzle is 16 elements.
   static_assert(kMajors == Majors::kK || (kExtent % 16 == 0 && kStacked == 1));
 
@@ -39,13 +40,15 @@ class TmaLoader {
 
     Params() = default;
     // A view is MN by K, whatever its major.
-    Params(const Views& views, Major major, int sharers, arch::CacheHint hint)
+    Params(const Views& views, Major major, int sharers, arch::CacheHint hint,
+           bool has_any_origin = false)
         : hint(hint),
           major(major),
-          extent(views[0].extent.row),
+          extent(has_any_origin ? INT_MAX - 2 * kExtent : views[0].extent.row),
           sharers(sharers),
           share_rows((major == Major::kK ? kExtent : kDepth) / sharers),
-          edge_rows(major == Major::kK ? (extent - 1) % share_rows + 1 : share_rows),
+          edge_rows(major == Major::kK && !has_any_origin ? (extent - 1) % share_rows + 1
+                                                          : share_rows),
           batched(views[0].ref.stride.batch != 0) {
       require(kMajors != (major == Major::kK ? Majors::kMN : Majors::kK),
               "this kernel is not built for that operand layout");
@@ -123,25 +126,25 @@ class TmaLoader {
     }
 
     template <class Layout>
-    TORCHLASS_DEVICE void load(Form<Layout> form, char* stage, arch::Mbarrier& full, int tensor,
-                               int step) const {
+    TORCHLASS_DEVICE void load(Form<Layout> form, char* stage, arch::Mbarrier& full, int segment,
+                               int step, int shift) const {
       if (form.is_multicast) {
-        for_each_box<Layout>(tensor, step * kDepth,
+        for_each_box<Layout>(segment, step * kDepth + shift,
                              [&](const CUtensorMap& map, Coord at, int offset) {
                                arch::tma_load_multicast(stage + offset, map, batch_, at, full,
                                                         params_.hint, blocks_);
                              });
       } else {
-        for_each_box<Layout>(tensor, step * kDepth,
+        for_each_box<Layout>(segment, step * kDepth + shift,
                              [&](const CUtensorMap& map, Coord at, int offset) {
                                arch::tma_load(stage + offset, map, batch_, at, full, params_.hint);
                              });
       }
     }
 
-    TORCHLASS_DEVICE void prefetch(int tensor, int step) const {
+    TORCHLASS_DEVICE void prefetch(int segment, int step) const {
       with_tile(params_.major, [&]<class Layout>(Layout) {
-        for_each_box<Layout>(tensor, step * kDepth, [&](const CUtensorMap& map, Coord at, int) {
+        for_each_box<Layout>(segment, step * kDepth, [&](const CUtensorMap& map, Coord at, int) {
           arch::tma_prefetch(map, batch_, at);
         });
       });
@@ -149,7 +152,7 @@ class TmaLoader {
 
    private:
     template <class Layout, class Body>
-    TORCHLASS_DEVICE void for_each_box(int tensor, int k, Body body) const {
+    TORCHLASS_DEVICE void for_each_box(int segment, int k, Body body) const {
       // Unrolling many narrow boxes would spill the producer's few registers.
 #pragma unroll(Layout::kBoxes <= 4 ? Layout::kBoxes : 1)
       for (int box = 0; box < Layout::kBoxes; ++box) {
@@ -158,7 +161,7 @@ class TmaLoader {
                                              : Coord{mn_, k + box * Layout::kBoxCols};
         TORCHLASS_UNROLL
         for (int i = 0; i < kStacked; ++i) {
-          body(maps_[tensor + i], at,
+          body(maps_[segment * kStacked + i], at,
                box * Layout::kBoxBytes + (i * kExtent + first_row_) * Layout::Swizzle::kBytes);
         }
       }

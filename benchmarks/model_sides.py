@@ -1,0 +1,140 @@
+"""One model, and the ways of running it that benchmarks.models compares."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import torchlass
+
+from .model_zoo import CACHE_LENGTH, DEVICE, NEW_TOKENS, Entry, blocks_of, build
+
+SIDES = ("stock", "compiled", "liger", "torchlass", "no_logits", "torchlass_compiled")
+
+
+def applies(side: str, entry: Entry) -> bool:
+    if side in ("stock", "torchlass"):
+        return True
+    if side == "liger":
+        return entry.work == "train" and entry.architecture in ("llama", "qwen3", "gemma3_text")
+    return entry.work == "train" and (side != "no_logits" or entry.architecture != "vit")
+
+
+def _synchronise() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+class Contest:
+    """All sides but Liger's take turns on the same weights. Liger's patches cannot be undone."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.model, self.inputs = build(entry)
+        self.inner = self.model.get_base_model() if entry.lora else self.model
+
+    def apply_liger(self) -> None:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(self.inner)
+
+    @contextlib.contextmanager
+    def side(self, side: str) -> Iterator[Callable[[], Any]]:
+        """Gives a step. A compiled side has each block compiled, and the stock model's loss."""
+        with contextlib.ExitStack() as undo:
+            if side.startswith("torchlass") or side == "no_logits":
+                torchlass.convert(self.model, keep_logits=side != "no_logits")
+                undo.callback(torchlass.revert, self.model)
+                undo.enter_context(torchlass.flags(strict=DEVICE == "cuda"))
+            for block in blocks_of(self.model) if side.endswith("compiled") else ():
+                block.compile(dynamic=False)
+                undo.callback(delattr, block, "_compiled_call_impl")
+            if side == "compiled" and hasattr(self.inner, "loss_function"):
+                self.inner.loss_function = torch.compile(self.inner.loss_function, dynamic=False)
+                undo.callback(delattr, self.inner, "_loss_function")
+            undo.callback(self.model.zero_grad)
+            work = self.entry.work
+            yield (
+                self._train
+                if work == "train"
+                else self._generate
+                if work == "generate"
+                else self._token()
+            )
+
+    def _train(self) -> None:
+        self.model.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.entry.autocast):
+            if "images" in self.inputs:
+                logits = self.model(self.inputs["images"])
+                loss = torch.nn.functional.cross_entropy(logits, self.inputs["labels"])
+            else:
+                loss = self.model(**self.inputs).loss
+        loss.backward()
+
+    def _generate(self) -> None:
+        ids, lengths = (
+            self.inputs["input_ids"],
+            dict.fromkeys(["min_new_tokens", "max_new_tokens"], NEW_TOKENS),
+        )
+        self.model.generate(
+            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
+        )
+
+    @torch.no_grad()
+    def _token(self) -> Callable[[], Any]:
+        from transformers import StaticCache
+
+        ids, cache = (
+            self.inputs["input_ids"],
+            StaticCache(self.model.config, max_cache_len=CACHE_LENGTH),
+        )
+        self.model(ids, past_key_values=cache)
+        token, position = ids[:, -1:].clone(), torch.full_like(ids[:, -1:], ids.size(1))
+
+        @torch.no_grad()
+        def step() -> Any:
+            return self.model(token, position_ids=position, past_key_values=cache)
+
+        if DEVICE != "cuda":
+            return step
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            step()
+        # The graph's tensors must outlive it.
+        return lambda keep=step: graph.replay()  # type: ignore[misc]
+
+    def evidence(self, step: Callable[[], Any]) -> np.ndarray:
+        """Values that all sides must agree on: logits, or a part of every gradient."""
+        torch.manual_seed(1)
+        step()
+        values: Tensor
+        if self.entry.work == "train":
+            grads = [p.grad for p in self.model.parameters() if p.grad is not None]
+            values = torch.cat([grad.flatten()[-4096:] for grad in grads])
+        else:
+            with torch.no_grad():
+                values = self.model(self.inputs["input_ids"]).logits[0, -1]
+        return values.float().cpu().numpy()
+
+    def lap(self, step: Callable[[], Any], steps: int) -> tuple[float, float]:
+        """Milliseconds per step, and the peak GiB of the weights and a step's tensors."""
+        steps *= 20 if self.entry.work == "token" else 1
+        step()
+        self.model.zero_grad()
+        _synchronise()
+        if DEVICE == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        resident = torch.cuda.memory_allocated()
+        start = time.perf_counter()
+        for _ in range(min(steps, CACHE_LENGTH // 2)):
+            step()
+        _synchronise()
+        milliseconds = (time.perf_counter() - start) * 1000 / min(steps, CACHE_LENGTH // 2)
+        weights = sum(parameter.nbytes for parameter in self.model.parameters())
+        return milliseconds, (torch.cuda.max_memory_allocated() - resident + weights) / 2**30

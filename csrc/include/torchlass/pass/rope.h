@@ -1,0 +1,217 @@
+// Rotary embeddings of queries and keys, with their heads' RMSNorm, in one pass each way.
+//
+// A team of neighbouring lanes has a few heads of one token, which share their angles. Each lane
+// has one pack of each head, and gets the values that it is paired with by shuffles.
+#pragma once
+
+#include "torchlass/core/divisor.h"
+#include "torchlass/pass/block_sum.h"
+
+namespace torchlass::pass {
+
+struct RopeParams {
+  static constexpr int kThreads = 256;
+
+  // In backward, each `of_weight` gets a row from each of its blocks, as its Shares.
+  Rotation rotation;
+  int lanes;
+  // For queries, and then for keys. A task is one team's heads.
+  Array<int, 2> blocks, tasks;
+  Array<Divisor, 2> tasks_per_token;
+  Divisor positions;
+};
+
+// `Element` is the type of the heads and their gradients.
+template <class Element>
+class RopeLane {
+ public:
+  static constexpr int kHeads = std::is_same_v<Element, AnyType> ? 2 : 4;
+
+  TORCHLASS_DEVICE explicit RopeLane(const RopeParams& params)
+      : params_(params),
+        rotation_(params.rotation),
+        side_(blockIdx.x >= params.blocks[0]),
+        block_(blockIdx.x - side_ * params.blocks[0]),
+        heads_(rotation_.heads[side_]),
+        col_((threadIdx.x & params.lanes - 1) * kPackWidth),
+        partner_lane_((threadIdx.x + (rotation_.partner_of(col_) - col_) / kPackWidth) %
+                      kWarpSize) {}
+
+  TORCHLASS_DEVICE void forward() const {
+    for_each_task([&](const Task& task) {
+      const Packs inputs = load(heads_.input, task);
+      const auto [cos, sin, factors] = coefficients(task);
+      TORCHLASS_UNROLL
+      for (int head = 0; head < kHeads; ++head) {
+        Floats x = inputs[head].widen(heads_.input);
+        if (heads_.weight) {
+          const float scale = rsqrtf(means<1>({dot(x, x)})[0] + rotation_.epsilon);
+          TORCHLASS_UNROLL
+          for (int i = 0; i < kPackWidth; ++i) x[i] *= scale * factors[i];
+        }
+        const Floats partners = paired(x);
+        TORCHLASS_UNROLL
+        for (int i = 0; i < kPackWidth && rotates(); ++i)
+          x[i] = fmaf(x[i], cos[i], partners[i] * sin[i]);
+        store(task, head, x);
+      }
+    });
+  }
+
+  TORCHLASS_DEVICE void backward() const {
+    Floats of_weight{};
+    for_each_task([&](const Task& task) {
+      const Packs gradients = load(heads_.gradient, task), inputs = load(heads_.input, task);
+      const auto [cos, sin, factors] = coefficients(task);
+      TORCHLASS_UNROLL
+      for (int head = 0; head < kHeads; ++head) {
+        Floats dx = gradients[head].widen(heads_.gradient), turned;
+        TORCHLASS_UNROLL
+        for (int i = 0; i < kPackWidth; ++i) turned[i] = dx[i] * sin[i];
+        turned = paired(turned);
+        TORCHLASS_UNROLL
+        for (int i = 0; i < kPackWidth && rotates(); ++i) dx[i] = fmaf(dx[i], cos[i], turned[i]);
+        if (heads_.weight) {
+          const Floats x = inputs[head].widen(heads_.input);
+          Floats weighted;
+          TORCHLASS_UNROLL
+          for (int i = 0; i < kPackWidth; ++i) weighted[i] = dx[i] * factors[i];
+          const auto found = means<2>({dot(x, x), dot(x, weighted)});
+          // A head past the last is zeros, whose scale is infinite if there is no epsilon.
+          const float scale = head < task.heads ? rsqrtf(found[0] + rotation_.epsilon) : 0;
+          const float tilt = found[1] * scale * scale;
+          TORCHLASS_UNROLL
+          for (int i = 0; i < kPackWidth; ++i) {
+            of_weight[i] = fmaf(dx[i], x[i] * scale, of_weight[i]);
+            dx[i] = scale * fmaf(-tilt, x[i], weighted[i]);
+          }
+        }
+        store(task, head, dx);
+      }
+    });
+    if (heads_.of_weight) share(of_weight);
+  }
+
+ private:
+  using Packs = Array<Pack<Element>, kHeads>;
+
+  struct Task {
+    int batch, position, first_head, heads;
+  };
+
+  // The sine is negative for the first of each pair.
+  struct Coefficients {
+    Floats cos, sin, factors;
+  };
+
+  TORCHLASS_DEVICE bool rotates() const { return col_ < rotation_.rotated; }
+
+  // All lanes shuffle, so one that is past the last task or the head's end gets a task of no heads.
+  TORCHLASS_DEVICE void for_each_task(auto body) const {
+    const int shift = __ffs(params_.lanes) - 1, tasks = params_.tasks[side_],
+              teams = RopeParams::kThreads >> shift;
+    TORCHLASS_NO_UNROLL
+    for (int first = block_ * teams; first < tasks; first += params_.blocks[side_] * teams) {
+      const int index = first + (threadIdx.x >> shift);
+      const auto [token, group] = params_.tasks_per_token[side_].divide(index);
+      const auto [batch, position] = params_.positions.divide(token);
+      const bool is_inside = index < tasks && col_ < rotation_.width;
+      body(Task{batch, position, group * kHeads, is_inside ? heads_.count - group * kHeads : 0});
+    }
+  }
+
+  TORCHLASS_DEVICE Packs load(const Rows& rows, const Task& task) const {
+    const int64_t first = rows.offset(task.batch, task.first_head, task.position) + col_;
+    Packs packs;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kHeads; ++i) packs[i].load(rows, first + rows.offset(0, i), i < task.heads);
+    return packs;
+  }
+
+  TORCHLASS_DEVICE void store(const Task& task, int head, const Floats& values) const {
+    const Rows& out = heads_.output;
+    const int64_t first = out.offset(task.batch, task.first_head, task.position) + col_;
+    if (head < task.heads) Pack<Element>::write(out, first + out.offset(0, head), values);
+  }
+
+  TORCHLASS_DEVICE Coefficients coefficients(const Task& task) const {
+    const Rows &cos = rotation_.cos, &sin = rotation_.sin, &weight = heads_.weight;
+    const bool is_inside = task.heads > 0;
+    AnyPack packs[3];
+    packs[0].load(cos, cos.offset(task.batch, task.position) + col_, is_inside && rotates());
+    packs[1].load(sin, sin.offset(task.batch, task.position) + col_, is_inside && rotates());
+    packs[2].load(weight, col_, is_inside);
+    Coefficients found{packs[0].widen(cos), packs[1].widen(sin),
+                       factors_of(packs[2].widen(weight), weight, rotation_.weight_offset)};
+    const float of_halves = 2 * col_ < rotation_.rotated ? -1 : 1;
+    const float signs[] = {rotation_.interleaved ? -1 : of_halves,
+                           rotation_.interleaved ? 1 : of_halves};
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kPackWidth; ++i) found.sin[i] *= signs[i % 2];
+    return found;
+  }
+
+  // The value that each of these is paired with.
+  TORCHLASS_DEVICE Floats paired(const Floats& values) const {
+    Floats found;
+    if (rotation_.interleaved) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kPackWidth; ++i) found[i] = values[i ^ 1];
+    } else {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kPackWidth; ++i) found[i] = __shfl_sync(~0u, values[i], partner_lane_);
+    }
+    return found;
+  }
+
+  static TORCHLASS_DEVICE float dot(const Floats& a, const Floats& b) {
+    float sum = 0;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kPackWidth; ++i) sum = fmaf(a[i], b[i], sum);
+    return sum;
+  }
+
+  // Over the head, given each lane's sums.
+  template <int kCount>
+  TORCHLASS_DEVICE Array<float, kCount> means(Array<float, kCount> sums) const {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      TORCHLASS_UNROLL
+      for (int bit = 1; bit < kWarpSize; bit *= 2) {
+        const float other = __shfl_xor_sync(~0u, sums[i], bit);
+        if (bit < params_.lanes) sums[i] += other;
+      }
+      sums[i] = __fdividef(sums[i], rotation_.width);
+    }
+    return sums;
+  }
+
+  TORCHLASS_DEVICE void share(const Floats& own) const {
+    __shared__ Floats of_threads[RopeParams::kThreads];
+    of_threads[threadIdx.x] = own;
+    __syncthreads();
+    if (threadIdx.x >= rotation_.width) return;
+    float sum = 0;
+    for (int thread = threadIdx.x / kPackWidth; thread < blockDim.x; thread += params_.lanes)
+      sum += of_threads[thread][threadIdx.x % kPackWidth];
+    const Rows& partials = heads_.of_weight;
+    *reinterpret_cast<float*>(partials.at(partials.offset(block_) + threadIdx.x)) = sum;
+  }
+
+  const RopeParams& params_;
+  const Rotation& rotation_;
+  int side_, block_;
+  const Heads& heads_;
+  int col_, partner_lane_;
+};
+
+template <class Element, bool kBackward>
+__global__ void __launch_bounds__(RopeParams::kThreads, kBackward ? 2 : 3)
+    rotate(const __grid_constant__ RopeParams params) {
+  arch::admit_next_kernel();
+  arch::wait_for_previous_kernel();
+  const RopeLane<Element> lane(params);
+  kBackward ? lane.backward() : lane.forward();
+}
+
+}  // namespace torchlass::pass

@@ -1,0 +1,295 @@
+#include "rows.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include "gemm_call.h"
+
+namespace torchlass::binding {
+namespace {
+
+// Lowers one pass's tensors, and keeps the copies and the workspaces that it needs.
+class RowPass {
+ public:
+  explicit RowPass(const at::Tensor& input) : input_(input), guard_(input.device()) {}
+
+  // Leading dimensions stay apart. An output is always fit to be used in place.
+  pass::Rows strided(const OptionalTensor& given) {
+    if (!is_given(given) || given->numel() == 0) return {};
+    const at::Tensor& tensor = *given;
+    pass::Rows rows{const_cast<void*>(tensor.const_data_ptr()), type_of(tensor)};
+    uintptr_t addresses = reinterpret_cast<uintptr_t>(rows.data);
+    for (int dim = 0; dim + 1 < tensor.dim(); ++dim) {
+      rows.strides[dim] = tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
+      addresses |= rows.strides[dim] * tensor.element_size();
+    }
+    if (tensor.stride(-1) == 1 && addresses % 16 == 0) return rows;
+    return strided(kept_.emplace_back(tensor.clone(at::MemoryFormat::Contiguous)));
+  }
+
+  // All leading dimensions count as one.
+  pass::Rows folded(const OptionalTensor& tensor) {
+    if (!is_given(tensor) || tensor->numel() == 0) return {};
+    const int64_t width = tensor->size(-1);
+    if (!tensor->is_contiguous() || reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16)
+      return strided(kept_.emplace_back(tensor->reshape({-1, width})));
+    return {const_cast<void*>(tensor->const_data_ptr()), type_of(*tensor), {width}};
+  }
+
+  runtime::Scratch scratch() {
+    return [this](size_t bytes) {
+      return kept_.emplace_back(at::empty({int64_t(bytes)}, input_.options().dtype(at::kByte)))
+          .mutable_data_ptr();
+    };
+  }
+
+ private:
+  const at::Tensor& input_;
+  c10::DeviceGuard guard_;
+  c10::SmallVector<at::Tensor, 2> kept_;
+};
+
+void check_beside(const at::Tensor& input, const char* name, const OptionalTensor& tensor,
+                  c10::SymIntArrayRef sizes) {
+  if (!is_given(tensor)) return;
+  check_same_device(name, *tensor, input);
+  check_kernel_dtype(*tensor);
+  TORCH_CHECK(tensor->sym_sizes() == sizes, "torchlass: ", name, " must have shape ", sizes,
+              ", but has ", tensor->sym_sizes());
+}
+
+void check_width(const char* what, const c10::SymInt& width, int multiple,
+                 const c10::SymInt& most) {
+  TORCH_CHECK(width > 0 && width % multiple == 0 && width <= most, "torchlass: ", what,
+              " must be a multiple of ", multiple, " up to ", most, ", got ", width);
+}
+
+at::Tensor empty_if(OptionalDType dtype, c10::SymIntArrayRef sizes, const at::Tensor& like) {
+  at::Tensor result = dtype ? at::empty_symint(sizes, like.options().dtype(*dtype))
+                            : at::empty({0}, like.options());
+  check_kernel_dtype(result);
+  return result;
+}
+
+c10::SymDimVector statistics_sizes(const at::Tensor& input) {
+  c10::SymDimVector sizes(input.sym_sizes());
+  sizes.back() = 2;
+  return sizes;
+}
+
+void check_norm(const at::Tensor& input, const OptionalTensor& weight,
+                const OptionalTensor& addend) {
+  TORCH_CHECK(input.dim() > 0, "torchlass: a norm's input needs at least one dimension");
+  check_kernel_dtype(input);
+  check_width("a norm's width", input.sym_size(-1), 8, pass::kMaxRowWidth);
+  check_beside(input, "the weight", weight, input.sym_size(-1));
+  check_beside(input, "the residual", addend, input.sym_sizes());
+}
+
+pass::Norm lower_norm(RowPass& lowering, const at::Tensor& input, const OptionalTensor& weight,
+                      const OptionalTensor& addend, const at::Tensor& output,
+                      const at::Tensor& statistics, float weight_offset, bool centers) {
+  return {.rows = checked_extent(input.numel() / input.size(-1)),
+          .width = int(input.size(-1)),
+          .input = lowering.folded(input),
+          .weight = lowering.folded(weight),
+          .addend = lowering.folded(addend),
+          .output = lowering.folded(output),
+          .statistics =
+              statistics.numel() ? static_cast<pass::Statistics*>(statistics.data_ptr()) : nullptr,
+          .weight_offset = weight_offset,
+          .centers = centers};
+}
+
+// What forward and backward have in common. Backward's `query` and `key` are gradients.
+struct RotationCall {
+  const at::Tensor &query, &key, &cos, &sin;
+  const OptionalTensor &query_weight, &key_weight;
+  double epsilon, weight_offset;
+  bool interleaved;
+
+  void check() const {
+    TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && cos.dim() == 3,
+                "torchlass: queries and keys need 4 dimensions and angles 3, but the shapes are ",
+                query.sym_sizes(), ", ", key.sym_sizes(), " and ", cos.sym_sizes());
+    const c10::SymInt batches = query.sym_size(0), positions = query.sym_size(2),
+                      width = query.sym_size(3);
+    check_kernel_dtype(query);
+    check_width("a head's width", width, 8, pass::kMaxHeadWidth);
+    check_width("the number of angles", cos.sym_size(2), interleaved ? 8 : 16, width);
+    check_beside(query, "the keys", key, {batches, key.sym_size(1), positions, width});
+    check_beside(query, "cos", cos,
+                 {cos.sym_size(0) == 1 ? 1 : batches, positions, cos.sym_size(2)});
+    check_beside(query, "sin", sin, cos.sym_sizes());
+    check_beside(query, "the queries' weight", query_weight, width);
+    check_beside(query, "the keys' weight", key_weight, width);
+    TORCH_CHECK(query.sym_size(1) > 0 && key.sym_size(1) > 0,
+                "torchlass: a rotation needs at least one head");
+  }
+
+  static at::Tensor empty_heads(const at::Tensor& like, at::ScalarType dtype) {
+    const c10::SymInt width = like.sym_size(3), token = like.sym_size(1) * width;
+    at::Tensor result = at::empty_strided_symint(
+        like.sym_sizes(), {like.sym_size(2) * token, width, token, 1}, like.options().dtype(dtype));
+    check_kernel_dtype(result);
+    return result;
+  }
+
+  pass::Rotation lower(RowPass& lowering, const at::Tensor& query_output,
+                       const at::Tensor& key_output) const {
+    const auto heads = [&](const at::Tensor& output, const OptionalTensor& weight) {
+      return pass::Heads{.count = checked_extent(output.size(1)),
+                         .weight = lowering.strided(weight),
+                         .output = lowering.strided(output)};
+    };
+    return {checked_extent(query.size(0)),
+            checked_extent(query.size(2)),
+            int(query.size(3)),
+            int(cos.size(2)),
+            {heads(query_output, query_weight), heads(key_output, key_weight)},
+            lowering.strided(cos),
+            lowering.strided(sin),
+            float(epsilon),
+            float(weight_offset),
+            interleaved};
+  }
+};
+
+}  // namespace
+
+TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weight,
+                            const OptionalTensor& bias, const OptionalTensor& addend,
+                            double epsilon, double weight_offset, bool centers,
+                            at::ScalarType dtype, bool for_backward) {
+  check_norm(input, weight, addend);
+  check_beside(input, "the bias", bias, input.sym_size(-1));
+  const at::Tensor output = empty_if(dtype, input.sym_sizes(), input);
+  const at::Tensor statistics = empty_if(for_backward ? OptionalDType(at::kFloat) : std::nullopt,
+                                         statistics_sizes(input), input);
+  if (!input.is_meta() && input.numel() > 0) {
+    RowPass lowering(input);
+    pass::Norm norm =
+        lower_norm(lowering, input, weight, addend, output, statistics, weight_offset, centers);
+    norm.bias = lowering.folded(bias), norm.epsilon = epsilon;
+    runtime::normalize(norm, stream_if_on_cuda(input));
+  }
+  return {output, statistics};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(
+    const at::Tensor& grad, const at::Tensor& input, const at::Tensor& statistics,
+    const OptionalTensor& weight, const OptionalTensor& addend, double weight_offset, bool centers,
+    OptionalDType of_input, OptionalDType of_weight, OptionalDType of_bias) {
+  check_norm(input, weight, addend);
+  check_beside(input, "the gradient", grad, input.sym_sizes());
+  check_beside(input, "the statistics", statistics, statistics_sizes(input));
+  check_dtype("the statistics", statistics, at::kFloat);
+  const at::Tensor dx = empty_if(of_input, input.sym_sizes(), input);
+  const at::Tensor dweight = empty_if(of_weight, input.sym_size(-1), input),
+                   dbias = empty_if(of_bias, input.sym_size(-1), input);
+  if (input.is_meta()) return {dx, dweight, dbias};
+  if (input.numel() == 0) return {dx, dweight.zero_(), dbias.zero_()};
+
+  RowPass lowering(input);
+  const at::Tensor dense = statistics.contiguous();
+  runtime::normalize_backward(
+      {lower_norm(lowering, input, weight, addend, dx, dense, weight_offset, centers),
+       lowering.folded(grad), lowering.folded(dweight), lowering.folded(dbias)},
+      lowering.scratch(), stream_if_on_cuda(input));
+  return {dx, dweight, dbias};
+}
+
+TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& cos,
+                         const at::Tensor& sin, const OptionalTensor& query_weight,
+                         const OptionalTensor& key_weight, double epsilon, double weight_offset,
+                         bool interleaved, at::ScalarType dtype) {
+  const RotationCall call{query,      key,     cos,           sin,        query_weight,
+                          key_weight, epsilon, weight_offset, interleaved};
+  call.check();
+  const at::Tensor new_query = call.empty_heads(query, dtype),
+                   new_key = call.empty_heads(key, dtype);
+  if (!query.is_meta() && query.numel() > 0) {
+    RowPass lowering(query);
+    pass::Rotation rotation = call.lower(lowering, new_query, new_key);
+    rotation.heads[0].input = lowering.strided(query),
+    rotation.heads[1].input = lowering.strided(key);
+    runtime::rotate(rotation, stream_if_on_cuda(query));
+  }
+  return {new_query, new_key};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rotate_backward_kernel(
+    const at::Tensor& query_grad, const at::Tensor& key_grad, const OptionalTensor& query,
+    const OptionalTensor& key, const at::Tensor& cos, const at::Tensor& sin,
+    const OptionalTensor& query_weight, const OptionalTensor& key_weight, double epsilon,
+    double weight_offset, bool interleaved, at::ScalarType dtype, OptionalDType of_weights) {
+  const RotationCall call{query_grad, key_grad, cos,           sin,        query_weight,
+                          key_weight, epsilon,  weight_offset, interleaved};
+  call.check();
+  check_beside(query_grad, "the queries", query, query_grad.sym_sizes());
+  check_beside(query_grad, "the keys", key, key_grad.sym_sizes());
+  TORCH_CHECK(is_given(query) == is_given(query_weight) && is_given(key) == is_given(key_weight),
+              "torchlass: a norm's backward needs both its input and its weight");
+  const at::Tensor dquery = call.empty_heads(query_grad, dtype),
+                   dkey = call.empty_heads(key_grad, dtype);
+  const auto gradient_of = [&](const OptionalTensor& weight) {
+    return empty_if(is_given(weight) ? of_weights : std::nullopt, query_grad.sym_size(3),
+                    query_grad);
+  };
+  const at::Tensor dquery_weight = gradient_of(query_weight), dkey_weight = gradient_of(key_weight);
+  if (query_grad.is_meta()) return {dquery, dkey, dquery_weight, dkey_weight};
+  if (query_grad.numel() == 0) return {dquery, dkey, dquery_weight.zero_(), dkey_weight.zero_()};
+
+  RowPass lowering(query_grad);
+  pass::Rotation rotation = call.lower(lowering, dquery, dkey);
+  auto& [queries, keys] = rotation.heads.items;
+  queries.input = lowering.strided(query), keys.input = lowering.strided(key);
+  queries.gradient = lowering.strided(query_grad), keys.gradient = lowering.strided(key_grad);
+  queries.of_weight = lowering.strided(dquery_weight),
+  keys.of_weight = lowering.strided(dkey_weight);
+  runtime::rotate_backward(rotation, lowering.scratch(), stream_if_on_cuda(query_grad));
+  return {dquery, dkey, dquery_weight, dkey_weight};
+}
+
+namespace {
+
+void register_row_kernels(torch::Library& library) {
+  library.impl("normalize", TORCH_FN(normalize_kernel));
+  library.impl("normalize_backward", TORCH_FN(normalize_backward_kernel));
+  library.impl("rotate", TORCH_FN(rotate_kernel));
+  library.impl("rotate_backward", TORCH_FN(rotate_backward_kernel));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(torchlass, library) {
+  const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
+  library.def(
+      "normalize(Tensor input, Tensor? weight, Tensor? bias, Tensor? addend, float epsilon, "
+      "float weight_offset, bool centers, ScalarType dtype, bool for_backward) -> (Tensor, Tensor)",
+      tags);
+  library.def(
+      "normalize_backward(Tensor grad, Tensor input, Tensor statistics, Tensor? weight, "
+      "Tensor? addend, float weight_offset, bool centers, ScalarType? of_input, "
+      "ScalarType? of_weight, ScalarType? of_bias) -> (Tensor, Tensor, Tensor)",
+      tags);
+  library.def(
+      "rotate(Tensor query, Tensor key, Tensor cos, Tensor sin, Tensor? query_weight, "
+      "Tensor? key_weight, float epsilon, float weight_offset, bool interleaved, ScalarType dtype) "
+      "-> (Tensor, Tensor)",
+      tags);
+  library.def(
+      "rotate_backward(Tensor query_grad, Tensor key_grad, Tensor? query, Tensor? key, Tensor cos, "
+      "Tensor sin, Tensor? query_weight, Tensor? key_weight, float epsilon, float weight_offset, "
+      "bool interleaved, ScalarType dtype, ScalarType? of_weights) -> (Tensor, Tensor, Tensor, "
+      "Tensor)",
+      tags);
+}
+
+TORCH_LIBRARY_IMPL(torchlass, CPU, library) { register_row_kernels(library); }
+TORCH_LIBRARY_IMPL(torchlass, CUDA, library) { register_row_kernels(library); }
+TORCH_LIBRARY_IMPL(torchlass, Meta, library) { register_row_kernels(library); }
+
+}  // namespace torchlass::binding

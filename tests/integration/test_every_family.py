@@ -1,0 +1,116 @@
+"""Every causal LM in the installed transformers, at a tiny size, against its stock self."""
+
+import copy
+import warnings
+
+import torch
+
+import torchlass
+from support.converting import Gemms, assert_as_accurate
+from support.language_models import VOCABULARY, labelled
+
+# Configs name the same size in many ways. Each gets those of these that it has.
+SIZES = {
+    32: "hidden_size d_model n_embd dim emb_dim embed_dim word_embed_proj_dim embedding_size",
+    2: """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers n_head n_heads
+        num_attention_heads num_heads decoder_attention_heads encoder_attention_heads""",
+    1: "num_key_value_heads num_kv_heads n_group topk_group first_k_dense_replace",
+    16: """head_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim
+        moe_intermediate_size shared_expert_intermediate_size expert_ffn_hidden_size""",
+    48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim d_ff ffn_hidden_size",
+    # With all experts chosen, a rounding cannot change the choice.
+    4: "num_experts num_local_experts n_routed_experts num_experts_per_tok moe_topk moe_k",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
+    0: "pad_token_id",
+}
+MOST_PARAMETERS = 3e6
+# Those that the project promises to fuse whole.
+WHOLE = {
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "olmo2",
+    "gpt2",
+    "bert",
+}
+
+
+def tiny(name):
+    import transformers
+
+    kind = transformers.CONFIG_MAPPING[name]
+    default = kind().to_dict()
+    sizes = {key: size for size, keys in SIZES.items() for key in keys.split() if key in default}
+    config = kind(**sizes | {"head_dim": 16} if name in WHOLE else sizes)
+
+    def build():
+        factory = transformers.AutoModelForCausalLM
+        return factory.from_config(
+            config, attn_implementation="eager", experts_implementation="eager"
+        )
+
+    with torch.device("meta"):
+        if sum(p.numel() for p in build().parameters()) > MOST_PARAMETERS:
+            raise ValueError("its sizes have other names")
+    model = build().eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.3 if parameter.dim() == 1 else 0.05)
+    return model.bfloat16()
+
+
+def results(model, batch):
+    output = model(**batch, use_cache=False)
+    # Weighted logits give each parameter a gradient that is well above its rounding.
+    weights = torch.randn(output.logits.shape, generator=torch.Generator().manual_seed(1))
+    (output.loss + (output.logits * weights).mean()).backward()
+    grads = [p.grad.float().flatten() for p in model.parameters() if p.grad is not None]
+    trained = torch.tensor([p.grad is not None for p in model.parameters()]).float()
+    found = {"logits": output.logits.detach(), "gradients": torch.cat(grads), "trained": trained}
+    return found, output.loss.item()
+
+
+def test_every_family(reference_kernels, capsys):
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as NAMES
+
+    warnings.simplefilter("ignore")
+    batch = labelled()
+    batch |= {"position_ids": torch.arange(12) * torch.tensor([[1], [2], [3]])}
+    batch |= {"attention_mask": torch.ones_like(batch["input_ids"])}
+    run, whole, wrong = [], [], []
+    for name in NAMES:
+        torch.manual_seed(0)
+        try:
+            stock = tiny(name)
+            ours, wide = copy.deepcopy(stock), copy.deepcopy(stock).float()
+            (expected, stock_loss), (truth, loss) = results(stock, batch), results(wide, batch)
+        except Exception:
+            continue  # The stock model does not run at this size.
+        if not expected["gradients"].isfinite().all():
+            continue
+        run.append(name)
+        try:
+            with Gemms() as gemms:
+                found, our_loss = results(torchlass.convert(ours), batch)
+            assert_as_accurate(found, expected, truth)
+            assert abs(our_loss - loss) <= 3 * abs(stock_loss - loss) + 0.01 * abs(loss)
+        except Exception as error:
+            wrong.append(f"{name}: {error!r:.200}")
+            continue
+        rows = torchlass.explain(ours)
+        is_clean = all(
+            row.outcome.startswith(("converted", "fused")) or row.modules == [""] for row in rows
+        )
+        if is_clean and gemms.counts["linears"] and any("residual" in row.outcome for row in rows):
+            whole.append(name)
+
+    with capsys.disabled():
+        print(
+            f"\n{len(run)} of {len(NAMES)} families run at a tiny size, and {len(whole)} fuse fully"
+        )
+    assert not wrong
+    assert set(whole) >= WHOLE and len(run) > len(NAMES) / 2

@@ -1,0 +1,418 @@
+"""norm, rope and linears, against float64."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchlass
+from support.checking import as_float64, assert_exact, embed, gradients, integers
+from support.converting import Gemms, kernels_on
+from torchlass._ops.block.feed_forward import feed_forward
+from torchlass._ops.block.layers import Layer
+from torchlass._ops.block.linears import project
+from torchlass._ops.block.norm import Norm
+
+HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
+
+
+@pytest.fixture
+def new(device):
+    def make(*shape, dtype=BRAIN, grad=True):
+        if device == "cpu" and dtype == FLOAT and len(shape) > 1 and grad:
+            dtype = BRAIN  # Only 16-bit inputs are sent to the host reference.
+        return torch.randn(shape, device=device).to(dtype).requires_grad_(grad)
+
+    return make
+
+
+def assert_rounded_once(actual, exact):
+    """One rounding of the result, and fp32's errors at the scale of the whole tensor."""
+    assert actual.shape == exact.shape
+    limits = torch.finfo(actual.dtype)
+    scale = exact.abs().max() if exact.numel() else 0
+    allowed = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal) + 2e-5 * scale
+    assert ((actual.double() - exact).abs() <= allowed).all()
+
+
+def check(function, formula, tensors, passes, compare=assert_rounded_once):
+    """Both return a list of outputs."""
+    with Gemms() as ran:
+        outputs = function(*tensors)
+    assert ran.passes + ran.counts == passes
+    wide = as_float64(*tensors)
+    exact = formula(*wide)
+    grads = [torch.randn_like(output) for output in outputs]
+    found = torch.autograd.grad(outputs, [t for t in tensors if t.requires_grad], grads)
+    truth = torch.autograd.grad(
+        exact, [t for t in wide if t.requires_grad], [g.double() for g in grads]
+    )
+    for actual, expected in zip([*outputs, *found], [*exact, *truth], strict=True):
+        compare(actual.detach(), expected.detach())
+    return outputs
+
+
+def rms(x, weight=1, eps=1e-6):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def rotated(x, cos, sin, interleaved=False):
+    part, rest = x.split([cos.size(-1), x.size(-1) - cos.size(-1)], -1)
+    a, b = (part[..., ::2], part[..., 1::2]) if interleaved else part.chunk(2, -1)
+    turned = torch.stack((-b, a), -1).flatten(-2) if interleaved else torch.cat((-b, a), -1)
+    return torch.cat((part * cos.unsqueeze(-3) + turned * sin.unsqueeze(-3), rest), -1)
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN, FLOAT])
+@pytest.mark.parametrize("width", [8, 520, 1152, 8192])
+def test_norms(width, dtype, new, device):
+    for rows in [(1,), (3, 5 if device == "cpu" else 1001)]:
+        x, weight, bias = new(*rows, width, dtype=dtype), *(new(width, dtype=dtype) for _ in "wb")
+        check(
+            lambda x, w, b: [torchlass.norm(x, w, b, kind="layer", eps=1e-3)],
+            lambda x, w, b: [F.layer_norm(x, [width], w, b, 1e-3)],
+            [(x.detach() + 30).requires_grad_(), weight, bias],
+            {"normalize": 1},
+        )
+        check(
+            lambda x, w, r: [torchlass.norm(x, w, weight_offset=1, residual=r)],
+            lambda x, w, r: [rms(x, 1 + w) + r],
+            [x, weight, new(*rows, width, dtype=dtype)],
+            {"normalize": 1},
+        )
+
+
+@pytest.mark.parametrize("wide", ["input", "weight", "residual", "output"])
+def test_a_norm_takes_mixed_dtypes(wide, new):
+    def kind(name):
+        return FLOAT if name == wide else BRAIN
+
+    x, weight = new(9, 72, dtype=kind("input")), new(72, dtype=kind("weight"))
+    residual = new(9, 72, dtype=kind("residual"), grad=False)
+    (y,) = check(
+        lambda x, w, r: [torchlass.norm(x, w, residual=r, out_dtype=kind("output"))],
+        lambda x, w, r: [rms(x, w) + r],
+        [x, weight, residual],
+        {"normalize": 1},
+    )
+    assert y.dtype == kind("output")
+
+
+@pytest.mark.parametrize("frozen", [(), (0,), (1,)])
+def test_a_forked_norm_adds_the_streams_gradient(frozen, new):
+    tensors = [new(50, 264, grad=0 not in frozen), new(264, grad=1 not in frozen)]
+
+    def fork(x, w):
+        return [y for y in Norm(w, None, 1e-6, 0.0, False, BRAIN).fork(x) if y.requires_grad]
+
+    check(
+        fork, lambda x, w: [y for y in (rms(x, w), x) if y.requires_grad], tensors, {"normalize": 1}
+    )
+
+
+def test_a_norm_reads_any_layout_and_writes_to_no_input(new):
+    weight = embed(new(1, 40, grad=False), offset=3)[0].requires_grad_()
+    for options in [{}, {"offset": 1}, {"pad": 3}, {"transposed": True}]:
+        x = embed(new(2, 7, 40, grad=False), **options).requires_grad_()
+        before = x.detach().clone()
+        y = torchlass.norm(x, weight)
+        exact = as_float64(x, weight)
+        assert_rounded_once(y.detach(), rms(*exact).detach())
+        # A sum's gradient has no strides.
+        for pair in zip(
+            torch.autograd.grad(y.sum(), (x, weight)),
+            torch.autograd.grad(rms(*exact).sum(), exact),
+            strict=True,
+        ):
+            assert_rounded_once(*pair)
+        assert torch.equal(x, before)
+
+
+def test_a_norm_survives_large_values_and_keeps_a_nan_to_its_row(new):
+    x = new(4, 64, dtype=HALF, grad=False) * 5000
+    x[1, 3], x[2] = torch.nan, 0
+    y = torchlass.norm(x)
+    assert y[1].isnan().all()
+    assert_rounded_once(y[[0, 2, 3]], rms(x.double())[[0, 2, 3]])
+
+
+def test_widths_that_have_no_kernel_and_empty_inputs(new):
+    for shape, passes in [((3, 12), {}), ((2, 8200), {}), ((0, 16), {"normalize": 1})]:
+        check(
+            lambda x, w: [torchlass.norm(x, w)],
+            lambda x, w: [rms(x, w)],
+            [new(*shape), new(shape[1])],
+            passes,
+        )
+
+
+@pytest.mark.parametrize("dtype", [HALF, BRAIN, FLOAT])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("width", "angles"), [(16, 16), (64, 64), (96, 48), (128, 128), (256, 64)])
+def test_rope(width, angles, interleaved, dtype, new, device):
+    positions = 3 if device == "cpu" else 601
+    for (query_heads, key_heads), batches in [((7, 1), 2), ((8, 4), 1)]:
+        q = (
+            new(2, positions, query_heads, width, dtype=dtype)
+            .detach()
+            .transpose(1, 2)
+            .requires_grad_()
+        )
+        k = new(2, key_heads, positions, width, dtype=dtype)
+        cos, sin = (
+            new(batches, positions, angles, dtype=FLOAT if batches == 1 else dtype, grad=False)
+            for _ in "cs"
+        )
+        rope = partial(torchlass.rope, interleaved=interleaved)
+        turn = partial(rotated, cos=cos.double(), sin=sin.double(), interleaved=interleaved)
+        outputs = check(
+            rope, lambda q, k, *_, turn=turn: [turn(q), turn(k)], [q, k, cos, sin], {"rotate": 1}
+        )
+        assert all(output.transpose(1, 2).is_contiguous() for output in outputs)
+        check(
+            lambda q, k, a, b, *angles, rope=rope: rope(
+                q, k, *angles, query_weight=a, key_weight=b, weight_offset=1
+            ),
+            lambda q, k, a, b, *_, turn=turn: [turn(rms(q, 1 + a)), turn(rms(k, 1 + b))],
+            [q, k, new(width, dtype=dtype), new(width, dtype=FLOAT), cos, sin],
+            {"rotate": 1},
+        )
+
+
+def test_rope_with_learned_angles_or_odd_sizes_runs_in_torch(new):
+    for width, learned in [(32, True), (12, False)]:
+        q, k, cos, sin = (
+            new(1, 2, 3, width),
+            new(1, 1, 3, width),
+            *(new(3, width, grad=learned) for _ in "cs"),
+        )
+        check(
+            torchlass.rope, lambda q, k, *a: [rotated(q, *a), rotated(k, *a)], [q, k, cos, sin], {}
+        )
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("widths", [(264, 72, 72), (13, 40), (8,) * 5])
+def test_linears(widths, transposed, device):
+    make = partial(integers, device=device, grad=True)
+    x = make(3, 7 if device == "cpu" else 333, 136)
+    weights = [
+        make(136, n).detach().T.requires_grad_() if transposed else make(n, 136) for n in widths
+    ]
+    count = len(widths)
+    check(
+        lambda x, *rest: torchlass.linears(x, rest[:count], [None, *rest[count:]]),
+        lambda x, *rest: [
+            F.linear(x, w, b) for w, b in zip(rest, [None, *rest[count:]], strict=False)
+        ],
+        [x, *weights, *(make(n) for n in widths[1:])],
+        {"linears": -(-count // 3)},
+        partial(torch.testing.assert_close, check_dtype=False, rtol=2**-7, atol=0.3),
+    )
+
+
+def test_an_unused_output_gives_its_weight_no_gradient(device):
+    x, *weights = (integers(n, 16, device=device, grad=True) for n in (5, 8, 24))
+    used, _ = torchlass.linears(x, weights)
+    with Gemms() as gemms:
+        used.sum().backward()
+    assert weights[1].grad is None and gemms.counts == {"plain": 2}
+    assert_exact(x.grad, weights[0].double().sum(0).expand(5, 16))
+
+
+def test_float32_weights_get_unrounded_gradients_under_autocast(device):
+    x = integers(700, 16, device=device, grad=True)
+    weights = [integers(n, 16, dtype=FLOAT, device=device, grad=True) for n in (8, 24)]
+    grad = integers(700, 24, device=device) * 17
+    with torch.autocast(device, BRAIN):
+        outputs = torchlass.linears(x, weights)
+    assert outputs[1].dtype == BRAIN
+    assert_exact(gradients(outputs[1], weights[1], grad)[0], grad.double().T @ x.double())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("cols", [1024, 1027])
+def test_a_large_float32_residual(cols, transposed):
+    x, weight = (embed(integers(n, 200), transposed=transposed) for n in (4200, cols))
+    bias, residual = integers(cols), integers(4200, cols, dtype=FLOAT) / 1024
+    exact = x.double() @ weight.double().T + residual
+    assert_exact(torchlass.linear(x, weight, bias, residual=residual), exact + bias)
+    exact += residual
+    assert_exact(
+        torchlass.addmm(residual, x, weight.T, beta=2, out_dtype=FLOAT, out=residual), exact
+    )
+
+
+def adapted(x, weight, bias, down, up, scale=0.5):
+    return F.linear(x, weight, bias) + scale * x @ down.T @ up.T
+
+
+def assert_near(actual, exact):
+    assert (actual.double() - exact).norm() <= 0.015 * exact.norm()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("has_adapter", list(itertools.product([False, True], repeat=3)), ids=str)
+def test_an_mlp_with_adapters_that_adds_its_own_input(has_adapter, gated, new, device):
+    shapes = [(136, 72)] * (1 + gated) + [(72, 136)]
+    tensors = [new(21 if device == "cpu" else 700, 72)]
+    for (n, k), rank in zip(shapes, (8, 4, 16), strict=False):
+        tensors += [
+            new(n, k) / 9,
+            new(n),
+            new(rank, k, dtype=FLOAT, grad=False) / 9,
+            new(n, rank, dtype=FLOAT, grad=False),
+        ]
+    flags = has_adapter[-len(shapes) :]
+    trained = [True, *(wanted for flag in flags for wanted in (True, True, flag, flag))]
+    tensors = [
+        t.detach().requires_grad_(wanted) for t, wanted in zip(tensors, trained, strict=True)
+    ]
+
+    def layers(tensors):
+        return [tensors[4 * i : 4 * i + 2 + 2 * flag] for i, flag in enumerate(flags)]
+
+    def fused(x, *tensors):
+        *first, last = (Layer(*parts, scale=0.5) for parts in layers(tensors))
+        return feed_forward(x, first, last, "silu", x)
+
+    def formula(x, *tensors):
+        *first, last = (
+            partial(lambda p, x: (adapted if len(p) > 2 else F.linear)(x, *p), p)
+            for p in layers(tensors)
+        )
+        return [last(F.silu(first[0](x)) * (first[1](x) if gated else 1)) + x]
+
+    family = "adapted_" * any(flags[:-1]) + ("gated" if gated else "activation")
+    plain = {"plain": any(flags[:-1]) + 1}
+    check(
+        fused,
+        formula,
+        tensors,
+        {family: 1, **plain, **({"products": 1} if flags[-1] else {})},
+        assert_near,
+    )
+
+
+def every_op(x, weight, vector, down, up):
+    """A small block, for the tests of torch's transforms."""
+    layer = Layer(weight, vector, down, up)
+    hidden, x = Norm(vector, vector, 1e-6, 0.0, True, x.dtype).fork(x)
+    q, k, hidden = project(hidden, [layer, Layer(weight)], forks=True)
+    angles = torch.ones(x.size(0), 16, device=x.device).cumsum(0)
+    q, k = (y.view(1, -1, 2, 16).transpose(1, 2) for y in (q, k))
+    q, k = torchlass.rope(q, k, angles.cos(), angles.sin(), query_weight=vector[:16])
+    mixed = (q + k).transpose(1, 2).flatten(2)[0] + hidden
+    return feed_forward(mixed, [layer, layer], layer, "silu", x)[0]
+
+
+def every_op_in_torch(x, weight, vector, down, up):
+    layer = partial(adapted, weight=weight, bias=vector, down=down, up=up, scale=1)
+    hidden = F.layer_norm(x, [32], vector, vector, 1e-6)
+    angles = torch.ones(x.size(0), 16, device=x.device).cumsum(0).double()
+    q, k = (y.view(1, -1, 2, 16).transpose(1, 2) for y in (layer(hidden), F.linear(hidden, weight)))
+    q, k = (rotated(y, angles.cos(), angles.sin()) for y in (rms(q, vector[:16]), k))
+    mixed = (q + k).transpose(1, 2).flatten(2)[0] + hidden
+    return layer(F.silu(layer(mixed)) * layer(mixed)) + x
+
+
+@pytest.fixture
+def leaves(new):
+    tensors = new(10, 32), new(32, 32) / 8, new(32) / 2, new(8, 32) / 8, new(32, 8) / 8
+    return [tensor.detach().requires_grad_() for tensor in tensors]
+
+
+def assert_all_near(found, exact, within=0.04):
+    for actual, truth in zip(found, exact, strict=True):
+        assert (actual.double() - truth).norm() <= within * truth.norm()
+
+
+def test_second_derivatives(leaves):
+    def penalty(function, tensors):
+        (first,) = torch.autograd.grad(
+            function(*tensors).square().sum(), tensors[0], create_graph=True
+        )
+        return torch.autograd.grad(first.square().sum(), tensors)
+
+    assert_all_near(
+        penalty(every_op, leaves), penalty(every_op_in_torch, as_float64(*leaves)), 0.08
+    )
+
+
+def test_batched_gradients(leaves):
+    grads, wide = torch.randn(3, 10, 32).to(leaves[0]), as_float64(*leaves)
+    found = torch.autograd.grad(every_op(*leaves), leaves, grads, is_grads_batched=True)
+    assert_all_near(
+        found,
+        torch.autograd.grad(every_op_in_torch(*wide), wide, grads.double(), is_grads_batched=True),
+    )
+
+
+def test_compiled_with_symbolic_sizes(leaves, device):
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = torch.compile(every_op, fullgraph=True, backend=backend)
+    for rows in (10, 7):
+        tensors = [leaves[0][:rows].detach().requires_grad_(), *leaves[1:]]
+        torch._dynamo.mark_dynamic(tensors[0], 0)
+        wide, grad = as_float64(*tensors), torch.randn_like(tensors[0])
+        with torch.compiler.set_stance("default" if rows == 10 else "fail_on_recompile"):
+            output = compiled(*tensors)
+        exact = every_op_in_torch(*wide)
+        assert_all_near(
+            [output, *gradients(output, tensors, grad)], [exact, *gradients(exact, wide, grad)]
+        )
+
+
+@pytest.mark.gpu
+def test_in_a_cuda_graph_with_the_same_bits():
+    tensors = [
+        torch.randn(s, device="cuda").div(4).bfloat16().requires_grad_()
+        for s in [(3000, 32), (32, 32), (32,), (8, 32), (32, 8)]
+    ]
+
+    def step():
+        output = every_op(*tensors)
+        return [output.detach(), *gradients(output, tensors, output.detach())]
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = step()
+    with torch.cuda.graph(graph, stream=stream):
+        found = step()
+    for _ in range(200):
+        graph.replay()
+        assert all(map(torch.equal, found, expected))
+
+
+def test_on_the_cpu_they_give_torchs_results():
+    x, weight = torch.randn(3, 16, dtype=torch.float64), torch.randn(16, dtype=torch.float64)
+    torch.testing.assert_close(torchlass.norm(x, weight), F.rms_norm(x, [16], weight, 1e-6))
+    torch.testing.assert_close(torchlass.linears(x, [x, x[:2]]), (x @ x.T, x @ x[:2].T))
+    q = x[None, None]
+    torch.testing.assert_close(
+        torchlass.rope(q, q, x.cos(), x.sin())[1], rotated(q, x.cos(), x.sin())
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: torchlass.norm(x, kind="batch"), "kind must be 'rms' or 'layer'"),
+        (lambda x: torchlass.norm(x, x[0, :8]), r"weight must have shape \[16\], but has \[8\]"),
+        (lambda x: torchlass.norm(x.long()), "must be floating point"),
+        (lambda x: torchlass.rope(x, x, x, x), r"must be \[batch, heads, positions, width\]"),
+        (lambda x: torchlass.rope(x[None, None], x[None, None], x[:2], x[:2]), "cos must be"),
+        (lambda x: torchlass.rope(x[None, None], x[None, None].half(), x, x), "one floating dtype"),
+        (lambda x: torchlass.linears(x, x), "a sequence of tensors"),
+        (lambda x: torchlass.linears(x, [x], [None, None]), "1 weights, but 2 biases"),
+        (lambda x: torchlass.linears(x, [x, x[:, :8]]), "inner dimensions must match"),
+        (lambda x: torchlass.linears(x, [x, x.half()]), "must have the dtype"),
+    ],
+)
+def test_bad_input_is_named(call, message, built):
+    with kernels_on("cpu"), pytest.raises((RuntimeError, ValueError, TypeError), match=message):
+        call(torch.ones(4, 16, dtype=BRAIN))

@@ -1,0 +1,1 @@
+"""Fuses the steps of a transformer block inside its own forward."""

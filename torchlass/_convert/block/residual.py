@@ -1,0 +1,129 @@
+"""The steps that a rewritten block calls around a child, to keep sums out of separate passes."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..._ops.block.nodes import autocast_dtype
+from ..._runtime.recomputation import as_in_forward
+from ..fusion import Mlp
+from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
+from ..layers import base_of, is_layer, layer_obstacle
+from ..norms import NormFusion, skippable_norm
+from ..stream import STREAM, Stream, run_last_layer
+from .summary import Block
+
+
+def _joining(module: Any) -> Mlp | Block | None:
+    """The fusion of a child that can be given the stream."""
+    fusion = unhooked_fusion_of(module)
+    can_join = isinstance(fusion, Mlp) or (isinstance(fusion, Block) and not fusion.is_checkpointed)
+    if not as_in_forward(module, can_join):
+        return None
+    found: Mlp | Block = type(module)._fusion
+    return found
+
+
+@dataclass(frozen=True)
+class Branch:
+    """`stream + later(main(norm(stream)))`. Without a norm, `main` may be given anything."""
+
+    norm: str | None
+    main: str
+    later: tuple[str, ...]
+    # How `main` gets its input, and whether its result is the first item of what it returns.
+    keyword: str | None
+    unpacks: bool
+    is_layer: bool
+
+    def enter(self, owner: Any, stream: Stream) -> Any:
+        module, input = getattr(owner, str(self.norm)), stream.value
+        norm = skippable_norm(module, input)
+        if norm is None or not norm.has_kernel(input):
+            return module(input)
+        autocast = autocast_dtype(input)
+        if autocast is not None and norm.dtype is torch.float32:
+            main = getattr(owner, self.main)
+            fusion = _joining(main)
+            if as_in_forward(owner, fusion is not None and self._only_projects(fusion, main)):
+                norm = norm._replace(dtype=autocast)
+        output, stream.value = norm.fork(input)
+        return output
+
+    def _only_projects(self, fusion: Mlp | Block, main: Any) -> bool:
+        """Whether nothing could tell that its input was cast early."""
+        return self.keyword in (None, fusion.input_name) and fusion.only_projects(main)
+
+    def callee(self, owner: Any, stream: Stream) -> Any:
+        main = getattr(owner, self.main)
+        later = [getattr(owner, name) for name in self.later]
+        if self.is_layer:
+            stream.wants_sum = True
+            return lambda input: run_last_layer(main, input, stream, later)
+        fusion = _joining(main)
+        if fusion is None:
+            return main
+        is_last = not later or as_in_forward(owner, all(map(is_idle, later)))
+        stream.wants_sum = is_last and fusion.returns_tuple == self.unpacks
+        return functools.partial(main, **{STREAM: stream})
+
+    def leave(self, owner: Any, stream: Stream, output: Any) -> Any:
+        if stream.is_added:
+            return output
+        modules, residual = [getattr(owner, name) for name in self.later], stream.value
+        for module in modules[:-1]:
+            output = module(output)
+        if modules:
+            norm = skippable_norm(modules[-1], output)
+            if norm is not None and norm.has_kernel(output, residual):
+                dtype = torch.promote_types(norm.dtype, residual.dtype)
+                return norm._replace(dtype=dtype).run(output, residual)
+            output = modules[-1](output)
+        return residual + output
+
+    def report(self, owner: Any) -> Report:
+        main = getattr(owner, self.main)
+        fusion = unhooked_fusion_of(main)
+        busy = [name for name in self.later if not is_idle(getattr(owner, name))]
+        if (
+            busy
+            and busy[-1] == self.later[-1]
+            and isinstance(unhooked_fusion_of(getattr(owner, busy[-1])), NormFusion)
+        ):
+            yield f"the residual in {busy[-1]}", None
+            return
+        obstacle: str | None
+        if busy:
+            obstacle = f"{busy[0]} comes between"
+        elif is_layer(base_of(main)):
+            obstacle = (why := layer_obstacle(main)) and f"{self.main} {why}"
+        elif isinstance(fusion, (Mlp, Block)):
+            obstacle = fusion.sum_obstacle(main)
+        else:
+            obstacle = f"{self.main} is {'hooked' if is_hooked(main) else 'not fused'}"
+        yield f"the residual in {self.main}", obstacle
+
+
+@dataclass(frozen=True)
+class Handover:
+    """BERT's `second(first(stream), stream)`, where the second child adds the two."""
+
+    first: str
+    second: str
+    # Whether the first gets nothing but the stream, and returns one tensor.
+    is_plain: bool
+
+    def callee(self, owner: Any, stream: Stream) -> Any:
+        first = getattr(owner, self.first)
+        fusion, closing = _joining(first), _joining(getattr(owner, self.second))
+        if fusion is None or not (isinstance(closing, Block) and closing.is_closing):
+            return first
+        if isinstance(fusion, Mlp) and self.is_plain:
+            return lambda input: fusion.pending(first, input) or first(input)
+        return functools.partial(first, **{STREAM: stream})
+
+    def report(self, owner: Any) -> Report:
+        hooked = [name for name in (self.first, self.second) if is_hooked(getattr(owner, name))]
+        yield f"{self.first} with {self.second}", f"{hooked[0]} is hooked" if hooked else None

@@ -1,0 +1,167 @@
+"""Rewrites a module's forward, and the methods that it uses, so that they call fused steps.
+
+Every other statement stays as the model has it, attention and its cache among them.
+"""
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..._runtime.recomputation import as_in_forward
+from ..purity import Unprovable
+from ..source.patterns import match
+from ..stream import STREAM, Stream
+from . import attention_rules, residual_rules
+from .editor import STREAM_CLASS, Editor, child_called, is_dead, names_in
+from .summary import Block
+from .wrappers import is_checkpointing, rewrapped, unwrapped, with_wrappers_of
+
+_OPAQUE = (
+    ast.FunctionDef,
+    ast.AsyncFunctionDef,
+    ast.Lambda,
+    ast.ClassDef,
+    ast.Global,
+    ast.Yield,
+    ast.YieldFrom,
+)
+_SEEING_LOCALS = {"locals", "vars", "eval", "exec", "super"}
+
+
+def _open(module: nn.Module, function: Any) -> Editor:
+    editor = Editor(module, function)
+    nodes = [node for statement in editor.body for node in ast.walk(statement)]
+    attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+    if (
+        editor.parameters[:1] != ["self"]
+        or "self" in names_in(editor.body, ast.Store)
+        or any(isinstance(node, _OPAQUE) for node in nodes)
+        or _SEEING_LOCALS & set(names_in(editor.body))
+        or any(name.startswith("__") and not name.endswith("__") for name in attributes)
+    ):
+        raise Unprovable(f"its {editor.definition.name} is not plain enough to be followed")
+    return editor
+
+
+def _readers(editor: Editor) -> tuple[str, ...] | None:
+    readers: list[str] = []
+    for name in editor.parameters[1:2]:
+        for statement in editor.body:
+            nodes = list(ast.walk(statement))
+            calls = [
+                str(child_called(node)) for node in nodes if match(f"self.CHILD({name})", node)
+            ]
+            shapes = [
+                node
+                for node in nodes
+                if match(f"{name}.shape", node) or match(f"{name}.size", node)
+            ]
+            if len(calls) + len(shapes) != names_in([statement], ast.Load).count(name):
+                return None
+            readers += calls
+            if isinstance(statement, ast.Assign) and name in names_in(statement.targets, ast.Store):
+                break
+    return tuple(dict.fromkeys(readers)) or None
+
+
+def _apply_rules(editor: Editor) -> None:
+    for body in list(editor.bodies()):
+        attention_rules.rotate(editor, body)
+        attention_rules.share_inputs(editor, body)
+        attention_rules.unpack_layers(editor, body)
+    residual_rules.hand_over(editor)
+    residual_rules.add_branches(editor)
+
+
+def _compiled(editor: Editor) -> FunctionType:
+    """With the original's globals and line numbers. The steps come to it as cells."""
+    original, definition = editor.function, editor.definition
+    arguments, is_forward = definition.args, definition.name == "forward"
+    arguments.kwonlyargs += [ast.arg(STREAM)] * is_forward
+    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    definition.decorator_list = []
+    cells = {name: CellType(value) for name, value in editor.steps.items()}
+    cells[STREAM_CLASS] = CellType(Stream)
+    cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
+
+    tree: Any = ast.parse(f"def outer({', '.join(cells)}): pass")
+    tree.body[0].body = [definition]
+    code = compile(ast.fix_missing_locations(tree), original.__code__.co_filename, "exec")
+    for name in ("outer", definition.name):
+        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+    closure = tuple(cells[name] for name in code.co_freevars)
+    function = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
+    function.__kwdefaults__ = (original.__kwdefaults__ or {}) | dict.fromkeys([STREAM] * is_forward)
+    return function
+
+
+def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
+    """Its children must have been fused already. Raises `Unprovable` if it has no known step."""
+    editor = _open(module, unwrapped(stock.forward))
+    editors, readers = {"forward": editor}, _readers(editor)
+    for name in editor.function.__code__.co_names:
+        method = inspect.getattr_static(stock, name, None)
+        if name != "forward" and isinstance(method, FunctionType) and not hasattr(nn.Module, name):
+            try:
+                editors[name] = _open(module, method)
+            except Unprovable:
+                continue
+    for each in editors.values():
+        _apply_rules(each)
+    if not any(each.steps for each in editors.values()):
+        raise Unprovable("its forward is no MLP, attention or residual block of a known form")
+
+    last, returns_tuple = attention_rules.end_in_layer(editor)
+    editors = {name: each for name, each in editors.items() if each.steps or each is editor}
+    originals = {name: getattr(stock, name) for name in editors}
+    return Block(
+        steps=tuple(step for each in editors.values() for step in each.steps_in_order()),
+        leftovers=tuple(
+            dict.fromkeys(left for each in editors.values() for left in each.leftovers)
+        ),
+        methods={
+            name: with_wrappers_of(originals[name], _compiled(each))
+            for name, each in editors.items()
+        },
+        originals=tuple(originals.values()),
+        input_name=next(iter(editor.parameters[1:]), None),
+        readers=readers,
+        last=last,
+        returns_tuple=returns_tuple,
+        is_closing=_is_closing(editor),
+        is_checkpointed=is_checkpointing(stock.forward),
+    )
+
+
+def _is_closing(editor: Editor) -> bool:
+    if editor.first_branch is None or len(editor.parameters) != 3:
+        return False
+    step, input, residual, start = editor.first_branch
+    # The branch's first two statements must be the only ones to read the parameters.
+    is_alone = all(is_dead(name, editor.body[2:]) for name in editor.parameters[1:])
+    return (
+        start == 0
+        and step.is_layer
+        and step.norm is None
+        and [input, residual] == editor.parameters[1:]
+        and is_alone
+    )
+
+
+def block_method(stock: type[nn.Module], block: Block, name: str = "forward") -> Callable[..., Any]:
+    followed, rewritten = getattr(stock, name), block.methods[name]
+
+    @functools.wraps(followed)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if as_in_forward(self, getattr(stock, name) is followed):
+            return rewritten(self, *args, **kwargs)
+        return getattr(stock, name)(self, *args, **kwargs)
+
+    if is_checkpointing(followed):
+        return functools.wraps(followed)(rewrapped(followed, method))
+    return method

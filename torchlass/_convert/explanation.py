@@ -1,0 +1,141 @@
+"""explain: what runs fused right now, what does not, and why."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from .._runtime.routing import fallback_reason
+from . import classes
+from .guards import fusion_of
+from .layers import is_layer, layer_obstacle
+from .lora import is_lora
+from .loss.forward import head_of
+from .purity import Unprovable
+from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_layers
+
+_NOT_CONVERTED = "convert has not been applied to it"
+
+
+class Row(NamedTuple):
+    outcome: str
+    modules: list[str]
+
+
+class Explanation(list[Row]):
+    def __str__(self) -> str:
+        rows = []
+        for outcome, names in self:
+            groups = listing(names)
+            is_long = outcome == "converted" and len(groups) > 1
+            groups = [f"{len(names)} layers"] if is_long else groups
+            rows += [(group, outcome) for group in groups]
+        width = max((len(group) for group, _ in rows), default=0)
+        return "\n".join(f"{group:{width}}  {outcome}" for group, outcome in rows)
+
+    __repr__ = __str__
+
+
+def check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"torchlass: {function} takes an nn.Module, got {type(model).__name__}")
+
+
+def listing(names: list[str]) -> list[str]:
+    """Names that differ only in their numbers are given once, with their count."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"\b\d+\b", "*", name)].append(name or "the model")
+    return [
+        group[0] if len(group) == 1 else f"{pattern} ({len(group)})"
+        for pattern, group in groups.items()
+    ]
+
+
+def _of_fused(module: classes.Converted) -> Iterator[str]:
+    # FSDP2 and parametrisations put a class of their own on top, with the same forward.
+    fusion = fusion_of(module)
+    if fusion is None or classes.forward_is_out_of_reach(module):
+        yield "not fused, as its forward has been replaced"
+        return
+    by_obstacle = defaultdict(list)
+    for part, obstacle in dict.fromkeys(fusion.report(module)):
+        by_obstacle[obstacle].append(part)
+    if None in by_obstacle:
+        yield f"fused as {'; '.join(by_obstacle.pop(None))}"
+    for obstacle, parts in by_obstacle.items():
+        yield f"not fused ({'; '.join(parts)}), as {obstacle}"
+
+
+def _why_not_fused(module: nn.Module) -> str:
+    try:
+        fused_class_of(module)
+    except Unprovable as reason:
+        return str(reason)
+    return _NOT_CONVERTED
+
+
+def _is_missed(module: nn.Module) -> bool:
+    """Whether a reader would look for it among the fused modules."""
+    if not is_candidate(module):
+        return False
+    has_norm = any(not child._modules and is_candidate(child) for child in module.children())
+    is_block = has_norm and sum(own_layers(child) > 0 for child in module.children()) > 1
+    return not module._modules or is_block or own_layers(module) > 1 or head_of(module) is not None
+
+
+def _without_adapters(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """An adapter's parts go with its wrapper."""
+    parts = tuple(f"{name}.lora_" for name, module in model.named_modules() if is_lora(module))
+    return [(name, module) for name, module in model.named_modules() if not name.startswith(parts)]
+
+
+def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict[str, list[str]]:
+    """The modules that have each outcome. `convert` gives the reasons that it has just found."""
+    outcomes: defaultdict[str, list[str]] = defaultdict(list)
+    for name, module in _without_adapters(model):
+        reason = (reasons or {}).get(name)
+        if is_layer(module):
+            is_converted = classes.reverted_class(module) is not type(module)
+            why = None if is_converted else reason or conversion_obstacle(module) or _NOT_CONVERTED
+            outcomes[f"skipped, as {why}" if why else "converted"].append(name)
+        elif is_lora(module):
+            if obstacle := layer_obstacle(module):
+                outcomes[f"left to PEFT, as it {obstacle}"].append(name)
+        elif isinstance(module, classes.Converted):
+            for outcome in _of_fused(module):
+                outcomes[outcome].append(name)
+        elif _is_missed(module) and (reason or reasons is None):
+            outcomes[f"not fused, as {reason or _why_not_fused(module)}"].append(name)
+    return dict(sorted(outcomes.items(), key=lambda item: item[0].split()[0]))
+
+
+def _without_kernels(model: nn.Module) -> dict[str, list[str]]:
+    """The layers whose weights have no kernel for now. If that is all of them, the model."""
+    layers = [(name, module) for name, module in _without_adapters(model) if is_layer(module)]
+    found = defaultdict(list)
+    for name, layer in layers:
+        weight = layer._parameters.get("weight")
+        # FSDP2 gathers a DTensor before the call, and `linear` runs on tensor parallelism's shards.
+        if (
+            weight is not None
+            and type(weight).__name__ != "DTensor"
+            and (why := fallback_reason(weight))
+        ):
+            found[f"unfused on torch's ops, as {why.replace('the input', 'the weight')}"].append(
+                name
+            )
+    return {why: [""] if len(names) == len(layers) else names for why, names in found.items()}
+
+
+def explain(model: nn.Module) -> Explanation:
+    """What runs fused right now, what does not, and why. It prints as a table.
+
+    Each row has an `outcome`, and the names of the `modules` that have it.
+    """
+    check_model("explain", model)
+    return Explanation(
+        Row(*item) for item in (_without_kernels(model) | outcomes_of(model)).items()
+    )

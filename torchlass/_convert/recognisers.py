@@ -1,0 +1,84 @@
+"""Which fusion a module gets, and the class that carries it."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from . import classes
+from .block.rewrite import block_method, recognise_block
+from .fusion import mlp_forward
+from .layers import base_of, is_layer
+from .lora import is_lora
+from .loss.forward import forward_with_loss, head_of, recognise_loss
+from .norms import may_be_a_norm, norm_forward, recognise_norm
+from .purity import Unprovable
+from .recognition import recognise_mlp
+
+_COPYING_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
+
+
+def _class_obstacle(module: nn.Module) -> str | None:
+    if owner := classes.class_owner(module):
+        return f"its class belongs to {owner}; convert the model before that"
+    if classes.forward_is_out_of_reach(module):
+        return "another library has replaced its forward; convert the model before that"
+    return None
+
+
+def conversion_obstacle(layer: nn.Module) -> str | None:
+    if obstacle := _class_obstacle(layer):
+        return obstacle
+    if type(layer) not in (nn.Linear, classes.conv1d_class()):
+        return f"{type(layer).__name__} is a subclass, which may compute something else"
+    return None
+
+
+def own_layers(module: nn.Module) -> int:
+    """Any library's wrapper counts, so that an explanation says why its MLP is not fused."""
+    return sum(
+        is_layer(base_of(child)) or hasattr(child, "in_features") for child in module.children()
+    )
+
+
+def is_candidate(module: nn.Module) -> bool:
+    if type(module).forward is nn.Module.forward or is_layer(module) or is_lora(module):
+        return False
+    return bool(module._modules) or may_be_a_norm(module)
+
+
+def fused_class_of(module: nn.Module, keep_logits: bool = True) -> type[nn.Module]:
+    """For a candidate. It changes nothing, and raises `Unprovable` if there is no such class."""
+    stock = classes.stock_class(type(module))
+    if obstacle := _class_obstacle(module):
+        raise Unprovable(obstacle)
+    for method in _COPYING_METHODS:
+        if getattr(stock, method, None) is not getattr(nn.Module, method, None):
+            raise Unprovable(f"it has its own {method}")
+    # Other libraries look a module's source up by these.
+    members: dict[str, Any] = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+
+    if not module._modules:
+        return classes.fused_class(
+            stock, norm_forward, recognise_norm(module, stock.forward), **members
+        )
+    if head_of(module) is not None:
+        members["_convert_options"] = {"keep_logits": keep_logits}
+        return classes.fused_class(
+            stock, forward_with_loss, recognise_loss(module, keep_logits), **members
+        )
+    why_no_mlp = None
+    if own_layers(module):
+        try:
+            return classes.fused_class(stock, mlp_forward, recognise_mlp(module, stock.forward))
+        except Unprovable as reason:
+            # That is the better reason only for what looks like an MLP.
+            why_no_mlp = reason if len(inspect.signature(stock.forward).parameters) == 2 else None
+    try:
+        block = recognise_block(module, stock)
+    except Unprovable as reason:
+        raise why_no_mlp or reason from None
+    members |= {
+        name: block_method(stock, block, name) for name in block.methods if name != "forward"
+    }
+    return classes.fused_class(stock, block_method, block, **members)

@@ -1,0 +1,1 @@
+"""Reads what a function computes from its source."""

@@ -1,0 +1,181 @@
+"""Rotary embeddings of queries and keys, with their heads' RMSNorm, in one pass."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ..._runtime.native import binding
+from ..._runtime.routing import fallback_reason
+from .nodes import (
+    applier,
+    define_operator,
+    differentiate,
+    gradient_dtypes,
+    is_recorded,
+    needs_composition,
+)
+from .norm import Norm, fits
+
+MAX_HEAD_WIDTH = 256
+
+
+def _shape_error(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> str | None:
+    if query.dim() != 4 or key.dim() != 4:
+        return "query and key must be [batch, heads, positions, width]"
+    batch, _, positions, width = query.shape
+    if key.shape != (batch, key.size(1), positions, width):
+        return "query and key may differ only in their number of heads"
+    if cos.dim() != 3 or cos.size(1) != positions or (cos.size(0) != 1 and cos.size(0) != batch):
+        return "cos must be [batch, positions, rotated], or have one batch for all"
+    if sin.shape != cos.shape:
+        return "sin must have the shape of cos"
+    if cos.size(2) % 2 or cos.size(2) > width:
+        return "the number of angles must be even, and at most a head's width"
+    return None
+
+
+class Rotation(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    query_weight: Tensor | None
+    key_weight: Tensor | None
+    eps: float
+    weight_offset: float
+    interleaved: bool
+    dtype: torch.dtype
+
+    def has_kernel(self, query: Tensor, key: Tensor) -> bool:
+        cos, sin, query_weight, key_weight = self[:4]
+        if fallback_reason(query, key, cos, sin, query_weight, key_weight):
+            return False
+        shape, angles, device = query.shape, cos.shape, query.get_device()
+        if len(shape) != 4 or key.dim() != 4 or len(angles) != 3:
+            return False
+        (batch, heads, positions, width), key_heads, rotated = shape, key.size(1), angles[2]
+        angles_needed = 1 if angles[0] == 1 else batch, positions, rotated
+        return (
+            0 < rotated <= width <= MAX_HEAD_WIDTH
+            and width % 8 == 0
+            and rotated % (8 if self.interleaved else 16) == 0
+            and heads * key_heads > 0
+            and key.dtype is query.dtype
+            and fits(key, (batch, key_heads, positions, width), device)
+            and fits(cos, angles_needed, device)
+            and fits(sin, angles_needed, device)
+            and (query_weight is None or fits(query_weight, (width,), device))
+            and (key_weight is None or fits(key_weight, (width,), device))
+            and not is_recorded((cos, sin))
+        )
+
+    def in_torch(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        wide = torch.promote_types(torch.promote_types(query.dtype, self.cos.dtype), torch.float32)
+        own = self._replace(cos=self.cos.to(wide), sin=self.sin.to(wide))
+        return own._rotated(query, self.query_weight), own._rotated(key, self.key_weight)
+
+    def _rotated(self, heads: Tensor, weight: Tensor | None) -> Tensor:
+        wide = self.cos.dtype
+        if weight is not None:
+            heads = Norm(weight, None, self.eps, self.weight_offset, False, wide).in_torch(heads)
+        rotated = self.cos.size(-1)
+        x, rest = heads.to(wide).split([rotated, heads.size(-1) - rotated], -1)
+        if self.interleaved:
+            turned = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+        else:
+            turned = torch.cat((-x[..., rotated // 2 :], x[..., : rotated // 2]), -1)
+        x = x * self.cos.unsqueeze(1) + turned * self.sin.unsqueeze(1)
+        return torch.cat((x, rest), -1).to(self.dtype)
+
+    def run(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        query, key = (_OPERATOR if is_compiling() else _rope)(query, key, *self)
+        return query, key
+
+
+class _RopeNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        weights = arguments[2:4]
+        # A rotation alone is linear, so its backward needs no input.
+        kept = [None if w is None else x for x, w in zip((query, key), weights, strict=True)]
+        ctx.save_for_backward(*kept, *arguments[:4])
+        dtypes = set(gradient_dtypes(weights)) - {None}
+        ctx.of_weights = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
+        ctx.settings, ctx.dtype = arguments[4:], query.dtype
+        query, key = binding.rotate(query, key, *arguments)
+        return query, key
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+        if needs_composition(grads):
+            heads = [
+                torch.zeros(grad.shape, dtype=ctx.dtype, device=grad.device, requires_grad=True)
+                if x is None
+                else x
+                for x, grad in zip(saved, grads, strict=False)
+            ]
+
+            def composition(query: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+                return Rotation(*others, *ctx.settings).in_torch(query, key)
+
+            found = differentiate(composition, (*heads, *saved[2:]), wanted, grads)
+        else:
+            results = binding.rotate_backward(
+                *grads, *saved, *ctx.settings[:-1], ctx.dtype, ctx.of_weights
+            )
+            found = [*results[:2], None, None, *results[2:]]
+        return *(g if w else None for g, w in zip(found, wanted, strict=False)), *[None] * 4
+
+
+def _rope(*arguments: Any) -> Any:
+    return (_apply if is_recorded(arguments[:6]) else binding.rotate)(*arguments)
+
+
+_apply = applier(_RopeNode)
+_OPERATOR = define_operator(
+    "rope(Tensor query, Tensor key, Tensor cos, Tensor sin, Tensor? query_weight, "
+    "Tensor? key_weight, float eps, float weight_offset, bool interleaved, ScalarType dtype) "
+    "-> (Tensor, Tensor)",
+    _rope,
+)
+
+
+def rope(
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    interleaved: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """`x * cos + rotate_half(x) * sin`, for both of `[batch, heads, positions, width]`.
+
+    Args:
+        cos, sin: `[batch, positions, rotated]`, with or without the batch. A head's columns past
+            `rotated` stay as they are.
+        query_weight, key_weight: Each head first goes through an RMSNorm with this weight, and with
+            `eps` and `weight_offset` as in `norm`.
+        interleaved: Pairs each even column with the next, and not each half with the other.
+    """
+    angles = [angle.unsqueeze(0) if angle.dim() == 2 else angle for angle in (cos, sin)]
+    rule = _shape_error(query, key, *angles)
+    for weight in (query_weight, key_weight):
+        if weight is not None and weight.shape != query.shape[-1:]:
+            rule = rule or f"a weight must be as long as a head, not {list(weight.shape)}"
+    if rule:
+        shapes = [list(tensor.shape) for tensor in (query, key, cos, sin)]
+        raise RuntimeError(f"torchlass: {rule}; query, key, cos and sin have shapes {shapes}")
+    if key.dtype != query.dtype or not query.is_floating_point():
+        raise RuntimeError(
+            "torchlass: query and key must have one floating dtype, "
+            f"got {query.dtype} and {key.dtype}"
+        )
+    rotation = Rotation(
+        angles[0], angles[1], query_weight, key_weight, eps, weight_offset, interleaved, query.dtype
+    )
+    return (rotation.run if rotation.has_kernel(query, key) else rotation.in_torch)(query, key)
