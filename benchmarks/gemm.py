@@ -15,9 +15,14 @@ import torchlass
 from torchlass._plan.timing import time_calls
 
 from .checking import check_product
+from .experts import time_experts
 from .fused import time_fused
 from .loss import time_loss
 from .workloads import DTYPES, Workload, load_workloads, random_workloads
+
+TIMERS = {"fused": time_fused, "loss": time_loss} | dict.fromkeys(
+    ["grouped", "moe", "skewed"], time_experts
+)
 
 
 def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float, str]:
@@ -40,7 +45,7 @@ def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float
 
 
 def measure_fused(workload: Workload) -> tuple[float, float, str]:
-    peers, torchlass_us = (time_loss if workload.suite == "loss" else time_fused)(workload)
+    peers, torchlass_us = TIMERS[workload.suite](workload)
     return (
         min(peers.values()),
         torchlass_us,
@@ -50,7 +55,7 @@ def measure_fused(workload: Workload) -> tuple[float, float, str]:
 
 def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
     workload.set_precision()
-    fused = workload.suite in ("fused", "loss")
+    fused = workload.suite in TIMERS
     torch_us, torchlass_us, detail = (
         measure_fused(workload) if fused else measure_matmul(workload, kernel)
     )

@@ -38,6 +38,22 @@ def _sizes(
 _LLAMA_1B = Entry("llama", _sizes(16, 2048, 8192, (32, 8), 128256))
 _LLAMA_8B = Entry("llama", _sizes(8, 4096, 14336, (32, 8), 128256, tie_word_embeddings=False))
 _QWEN3 = Entry("qwen3", _sizes(28, 1024, 3072, (16, 8), 151936, head_dim=128))
+_QWEN3_MOE = Entry(
+    "qwen3_moe",
+    _sizes(
+        6,
+        2048,
+        6144,
+        (32, 4),
+        151936,
+        head_dim=128,
+        tie_word_embeddings=False,
+        num_experts=128,
+        num_experts_per_tok=8,
+        moe_intermediate_size=768,
+        norm_topk_prob=True,
+    ),
+)
 _LORA = {"r": 16, "target_modules": "all-linear"}
 MODELS = {
     "llama_1b": _LLAMA_1B,
@@ -46,6 +62,7 @@ MODELS = {
     "llama_8b_lora_dropout": _LLAMA_8B._replace(lora=_LORA | {"lora_dropout": 0.05}),
     "qwen3": _QWEN3,
     "qwen3_autocast": _QWEN3._replace(dtype=torch.float32, autocast=True),
+    "qwen3_moe": _QWEN3_MOE,
     "gemma3_1b": Entry(
         "gemma3_text",
         _sizes(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512),
@@ -57,6 +74,7 @@ MODELS = {
     "vit": Entry("vit", {}, (128,)),
     "vit_float32": Entry("vit", {}, (64,), dtype=torch.float32),
     "generate_1b": _LLAMA_1B._replace(batch=(1, 32), work="generate"),
+    "generate_moe": _QWEN3_MOE._replace(batch=(1, 32), work="generate"),
     "token_1b": _LLAMA_1B._replace(batch=(1, 32), work="token"),
     "token_8b": _LLAMA_8B._replace(batch=(1, 32), work="token"),
 }

@@ -8,6 +8,8 @@ from ._ops.block.linears import linears
 from ._ops.block.norm import norm
 from ._ops.block.rope import rope
 from ._ops.epilogue import Epilogue
+from ._ops.experts.grouped import grouped_mm
+from ._ops.experts.layer import moe
 from ._ops.linear import addmm, configs, linear, matmul
 from ._ops.loss.function import linear_cross_entropy
 from ._ops.mlp import gated_mlp, mlp
@@ -28,11 +30,13 @@ __all__ = [
     "flags",
     "gated_mlp",
     "get_include",
+    "grouped_mm",
     "linear",
     "linear_cross_entropy",
     "linears",
     "matmul",
     "mlp",
+    "moe",
     "norm",
     "record",
     "revert",

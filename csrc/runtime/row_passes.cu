@@ -2,8 +2,7 @@
 #include <bit>
 #include <utility>
 
-#include "context.h"
-#include "torchlass/launch/launch.h"
+#include "passes.h"
 #include "torchlass/pass/norm.h"
 #include "torchlass/pass/rope.h"
 #include "torchlass/pass/row_sum.h"
@@ -11,15 +10,6 @@
 
 namespace torchlass::runtime {
 namespace {
-
-template <class Params>
-void launch_pass(void (*kernel)(Params), const Params& params, int blocks, int threads,
-                 Stream stream) {
-  bind_context(stream.device);
-  gemm::launch(kernel, params,
-               {.blocks = blocks, .threads = threads, .start_early = has_dependent_launch(stream)},
-               stream.handle);
-}
 
 template <class Params>
 int resident_blocks(void (*kernel)(Params), int threads, Stream stream) {
@@ -40,17 +30,6 @@ pass::Shares share_out(pass::Rows& gradient, int blocks, int width, const Scratc
 void sum_shares(const pass::ShareParams& params, int width, Stream stream) {
   if (params.shares[0].result || params.shares[1].result)
     launch_pass(pass::sum_shares, params, 2 * width / pass::kPackWidth, params.kThreads, stream);
-}
-
-// Calls `body` with the 16-bit type that all the given tensors have, or else with AnyType.
-void with_common_type(std::initializer_list<pass::Rows> tensors, auto body) {
-  const auto all_have = [&](pass::Type type) {
-    return std::ranges::all_of(tensors,
-                               [=](const auto& rows) { return !rows || rows.type == type; });
-  };
-  if (all_have(pass::Type::kBFloat16)) return body(bfloat16{});
-  if (all_have(pass::Type::kFloat16)) return body(float16{});
-  body(pass::AnyType{});
 }
 
 void with_type_of_heads(const pass::Rotation& rotation, auto body) {

@@ -10,6 +10,7 @@
 
 #include "torchlass/launch/arguments.h"
 #include "torchlass/launch/logits.h"
+#include "torchlass/launch/routing.h"
 #include "torchlass/launch/rows.h"
 
 #pragma GCC visibility push(default)
@@ -94,6 +95,11 @@ void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
 
 // With no stream, the host runs the same code.
 void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);
+
+// The passes around an expert layer's GEMMs. With no stream, the host reference runs.
+void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream);
+void combine_slots(const pass::Combination& sum, std::optional<Stream> stream);
+void zero_tail(const pass::Tail& tail, std::optional<Stream> stream);
 
 }  // namespace torchlass::runtime
 #pragma GCC visibility pop

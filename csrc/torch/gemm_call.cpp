@@ -57,7 +57,8 @@ bool is_aligned(const gemm::Operand& operand, int element_bytes) {
 
 static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copies) {
   const auto view = [&](const at::Tensor& tensor) {
-    return call.b.dim() == 3 ? matrix_view(tensor) : folded_view(tensor, copies);
+    return call.b.dim() == 3 || call.group_ends.defined() ? matrix_view(tensor)
+                                                          : folded_view(tensor, copies);
   };
   const int bytes = call.a.element_size();
   const bool sums = call.sums.defined();
@@ -81,6 +82,11 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   epilogue::Arguments& io = args.epilogue;
   io.extent = {args.a.view.extent.row, args.b.view.extent.row};
   io.batches = args.a.view.batches;
+  if (call.group_ends.defined()) {
+    args.group_ends = call.group_ends.const_data_ptr<int>(),
+    args.groups = checked_extent(call.group_ends.size(0));
+    if (call.b.dim() == 2) io.batches = args.groups;
+  }
   io.scalars = call.scalars;
   io.float_output = call.float_output, io.padded_outputs = call.padded_outputs;
   for (int i = 0; i < call.outputs.kSize; ++i) {
@@ -96,7 +102,9 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   }
   for (int i = 0; i < call.row_vectors.kSize; ++i) {
     const at::Tensor& vector = call.row_vectors[i];
-    if (vector.defined()) io.row_vectors[i] = {vector.const_data_ptr(), {0, 0, vector.stride(0)}};
+    if (vector.defined())
+      io.row_vectors[i] = {vector.const_data_ptr(),
+                           {vector.dim() > 1 ? vector.stride(0) : 0, 0, vector.stride(-1)}};
   }
   for (int i = 0; i < call.column_vectors.kSize; ++i) {
     const at::Tensor& vector = call.column_vectors[i];

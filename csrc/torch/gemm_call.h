@@ -36,6 +36,8 @@ struct GemmCall {
   at::Tensor sums;
   bool sums_of_b = false;
   const bool* is_needed = nullptr;
+  // With these, each row vector has a row for each group. See grouped.h.
+  at::Tensor group_ends;
   ConfigRequest config;
 
   c10::SymInt rows() const {

@@ -69,7 +69,7 @@ at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,
   return result;
 }
 
-void add_rows_into(const at::Tensor& out, const at::Tensor& first,
+void add_rows_into(const at::Tensor& out, const OptionalTensor& first,
                    const OptionalTensor& first_index, const OptionalTensor& first_factors,
                    const OptionalTensor& second, const OptionalTensor& second_index,
                    const OptionalTensor& second_factors) {

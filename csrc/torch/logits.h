@@ -23,7 +23,7 @@ at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,
 
 // out = first * first_factors + second * second_factors, by rows. See pass::RowSum. The indices are
 // within range, and factors that are left out are one.
-void add_rows_into(const at::Tensor& out, const at::Tensor& first,
+void add_rows_into(const at::Tensor& out, const OptionalTensor& first,
                    const OptionalTensor& first_index, const OptionalTensor& first_factors,
                    const OptionalTensor& second, const OptionalTensor& second_index,
                    const OptionalTensor& second_factors);

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "gradients.h"
+#include "grouped.h"
 #include "logits.h"
 #include "operators.h"
 #include "plan_cache.h"
@@ -172,6 +173,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("normalize_backward", Released<ops::normalize_backward>::function());
   module.def("rotate", Released<ops::rotate>::function());
   module.def("rotate_backward", Released<ops::rotate_backward>::function());
+
+  module.def("window_rows", window_rows);
+  module.def("grouped_gemm", torch::wrap_pybind_function_no_gil(grouped_gemm));
+  module.def("zero_rows_past", torch::wrap_pybind_function_no_gil(zero_rows_past));
+  module.def("sort_choices", torch::wrap_pybind_function_no_gil(sort_choices));
+  module.def("combine_slots", torch::wrap_pybind_function_no_gil(combine_slots));
 
   module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);

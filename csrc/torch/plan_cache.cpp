@@ -71,9 +71,18 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
         out_aligned &= args->epilogue.writable_cols() % 8 == 0 && output.rows_aligned_to(8, 2);
     }
   }
+  // Groups are planned as equal batches. Uneven rows waste more of their tiles, so they count as
+  // more.
+  int batches = io.batches, rows = io.extent.row;
+  if (first.groups && call.b.dim() == 3) {
+    batches = std::min(first.groups, rows);
+    rows = checked_extent(ceil_div<int64_t>(int64_t{rows} + (batches > 1) * rows / 4, batches));
+  } else if (first.groups) {
+    depth = ceil_div<int64_t>(depth, first.groups);
+  }
   return {static_cast<int>(kernel_dtype(call.a)),
-          io.batches,
-          io.extent.row,
+          batches,
+          rows,
           checked_extent(cols),
           checked_extent(ceil_div<int64_t>(depth, call.family->segments_k)),
           first.a.major == Major::kK,

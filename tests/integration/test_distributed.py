@@ -2,6 +2,8 @@
 
 import copy
 import datetime
+import functools
+import os
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from support.converting import (
     small_model,
     tokens,
 )
-from support.language_models import labelled, language_model
+from support.language_models import labelled, language_model, mixture_of_experts
 
 RANKS = 2
 
@@ -118,6 +120,25 @@ def checkpointed_blocks(mesh, device):
         ours = results(torchlass.convert(copy.deepcopy(base)), torch.bfloat16)
     assert_as_accurate(ours, results(copy.deepcopy(base), torch.bfloat16), results(base, None))
     assert gemms.counts["linears"] == gemms.passes["rotate"] == 4 and not gemms.counts["torch"]
+
+
+def sharded_experts(mesh, device):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    base = mixture_of_experts("qwen3_moe", device)
+    ids = labelled(device)["input_ids"].roll(mesh.get_local_rank())
+
+    def results(model):
+        for module in (model.model.layers[0].mlp.experts, *model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+        found = output_and_gradients(model, lambda model: model(ids).logits)
+        return {name: local(tensor) for name, tensor in found.items()}
+
+    with Gemms() as gemms:
+        ours = results(torchlass.convert(copy.deepcopy(base)))
+    assert_as_accurate(ours, results(copy.deepcopy(base)), results(base.float()))
+    assert gemms.grouped == {"experts": 1}
 
 
 def fused_loss(mesh, device):
@@ -246,6 +267,41 @@ def dtensor_functions(mesh, device):
     check(y, x.double() @ weight.double().T + bias)
 
 
+def expert_parallel(mesh, device, folder):
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    rank = str(mesh.get_local_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(RANKS), CUDA_VISIBLE_DEVICES="")
+    torch.manual_seed(0)
+    ids, has_size = labelled()["input_ids"], hasattr(DistributedConfig, "ep_size")
+
+    def load(dtype):
+        options = (
+            {"ep_size": RANKS, "tp_plan": {}} if has_size else {"enable_expert_parallel": True}
+        )
+        config = DistributedConfig(tp_size=RANKS, **options)
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, distributed_config=config
+        )
+
+    def results(model):
+        assert local(model.model.layers[0].mlp.experts.down_proj).size(0) == 4 // RANKS
+        found = output_and_gradients(model, lambda model: model(ids).logits)
+        return {name: local(tensor) for name, tensor in found.items()}
+
+    with Gemms() as gemms:
+        ours = results(torchlass.convert(load(torch.bfloat16)))
+    assert_as_accurate(ours, results(load(torch.bfloat16)), results(load(torch.float32)))
+    assert gemms.grouped == {"experts": 1}
+
+
+def test_transformers_expert_parallelism(built, tmp_path):
+    mixture_of_experts("qwen3_moe", num_key_value_heads=2).save_pretrained(tmp_path / "model")
+    scenario = functools.partial(expert_parallel, folder=tmp_path / "model")
+    torch.multiprocessing.spawn(run_rank, (scenario, "cpu", tmp_path / "store"), RANKS)
+
+
 def run_rank(rank, scenario, device, store):
     if device == "cuda":
         torch.cuda.set_device(0)
@@ -260,6 +316,8 @@ def run_rank(rank, scenario, device, store):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("scenario", [ddp, fsdp2, checkpointed_blocks, fused_loss, tensor_parallel])
+@pytest.mark.parametrize(
+    "scenario", [ddp, fsdp2, checkpointed_blocks, sharded_experts, fused_loss, tensor_parallel]
+)
 def test_two_ranks(scenario, device, built, tmp_path):
     torch.multiprocessing.spawn(run_rank, (scenario, device, tmp_path / "store"), nprocs=RANKS)

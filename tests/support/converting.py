@@ -34,12 +34,12 @@ class Gemms(TorchDispatchMode):
     """Counts GEMMs: "torch", "plain" for torchlass's, and each fused family by its name.
 
     The loss's operators count as "fused loss", or as "stored loss" if they are given the logits.
-    `passes` counts the forward passes of norms and rotations.
+    `passes` counts the forward passes of norms and rotations, and `grouped` the experts' operators.
     """
 
     def __init__(self):
         super().__init__()
-        self.counts, self.passes = Counter(), Counter()
+        self.counts, self.passes, self.grouped = Counter(), Counter(), Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind.__name__ == "DTensor" for kind in types):
@@ -51,6 +51,8 @@ class Gemms(TorchDispatchMode):
             self.counts["plain"] += 1
         elif name in ("torchlass::normalize", "torchlass::rotate"):
             self.passes[name.removeprefix("torchlass::")] += 1
+        elif name in ("torchlass::experts", "torchlass::grouped_mm"):
+            self.grouped[name.removeprefix("torchlass::")] += 1
         elif "loss" in name and name.startswith("torchlass"):
             self.counts["stored loss" if name.endswith("token_losses") else "fused loss"] += 1
         elif name in ("aten::mm", "aten::addmm", "aten::linear"):

@@ -31,6 +31,32 @@ def language_model(name, device="cpu", dtype=torch.bfloat16, attention="eager", 
     return model.to(device, dtype).train()
 
 
+def mixture_of_experts(name, device="cpu", **settings):
+    """Each token has all four experts, so that no rounding can change its choice."""
+    sizes = dict(num_experts_per_tok=4, moe_intermediate_size=24)
+    sizes |= {
+        "mixtral": dict(num_local_experts=4),
+        "gpt_oss": dict(num_local_experts=4),
+        "qwen2_moe": dict(num_experts=4, shared_expert_intermediate_size=40),
+        "deepseek_v3": dict(
+            n_routed_experts=4,
+            n_group=1,
+            topk_group=1,
+            first_k_dense_replace=0,
+            num_key_value_heads=2,
+            q_lora_rank=16,
+            kv_lora_rank=16,
+            qk_rope_head_dim=16,
+            qk_nope_head_dim=16,
+            v_head_dim=16,
+        ),
+        "nemotron_h": dict(
+            n_routed_experts=4, layers_block_type=["moe"], moe_shared_expert_intermediate_size=40
+        ),
+    }.get(name, dict(num_experts=4))
+    return language_model(name, device, **sizes | settings)
+
+
 def labelled(device="cpu"):
     ids = torch.randint(3, VOCABULARY, (3, 12), device=device)
     return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}

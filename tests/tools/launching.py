@@ -6,6 +6,7 @@ import torchlass
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
 from torchlass._plan.planner import describe_device
+from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.tilings import kernel_dtype
@@ -41,6 +42,8 @@ def launches(problem, config, with_inputs, make=torch.empty):
             return torch.randint(n, (length,), device="cuda")
         return new(length).float() if kind == "float32" else new(length)
 
+    if family.ragged:
+        return [_grouped_launch(problem, text, with_inputs, new)]
     biases = [vector(n, kind) for kind in family.row_vectors]
     columns = [vector(m, kind) for kind in family.column_vectors]
     has_sources = family.usually_has_sources or (with_inputs and family.segments_n == 1)
@@ -64,6 +67,27 @@ def launches(problem, config, with_inputs, make=torch.empty):
     if problem.majors == (False, False) and dtype != torch.float32:
         found.append(lambda: ops.gemm_with_sums(a.T, b.T, with_inputs, 1, False, False, text))
     return found
+
+
+def _grouped_launch(problem, config, with_inputs, new):
+    """Five uneven groups, one of them empty."""
+    family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
+    of_rows, lead = family.ragged == "rows", binding.window_rows()
+    ends = (torch.tensor([0.1, 0.1, 0.47, 0.5, 1], device="cuda") * (m if of_rows else k)).int()
+    a = new(m, k, transposed=not of_rows)
+    b = new(n * (5 if of_rows else 1), k, transposed=not problem.b_k_major)
+    weights = [b.unflatten(0, (5, n)) if of_rows else b] * family.stacked
+    biases = [new(5, n) for _ in family.row_vectors if with_inputs and of_rows]
+    columns = [new(m).float() for _ in family.column_vectors]
+    sources = [new(lead + m, n)[lead:] for _ in family.sources]
+
+    def launch():
+        dtypes = [torch.float32 if kind == "float32" else a.dtype for kind in family.outputs]
+        outputs = [a.new_empty((m, n) if of_rows else (5, m, n), dtype=dtype) for dtype in dtypes]
+        arguments = outputs, biases, columns, sources, "gelu", config
+        return outputs + binding.grouped_gemm(problem.family, a, weights, ends, *arguments)
+
+    return launch
 
 
 def loss_launches():

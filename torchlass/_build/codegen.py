@@ -96,6 +96,8 @@ def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b
 
 
 def _scheduler(family: Family) -> str:
+    if family.ragged:
+        return f"Ragged{family.ragged.title()}"
     if family.segments_n > 1:
         return f"SideBySide<{family.segments_n}>"
     return "Skippable" if family.can_skip else "Dense"
@@ -124,7 +126,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kStacked": family.stacked,
         "kSumsOperand": family.sums_operand and is_half and "Majors::kK" not in majors,
         **_ops(family, dtype),
-        "Window": "WholeOutput",
+        "Window": f"GroupWindow<{int(tiling.swap)}>" if family.ragged == "rows" else "WholeOutput",
         "kSubtileCols": subtile_cols(family, tiling, dtype),
         "kPaths": f"{int(paths)}u",
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.
@@ -186,6 +188,7 @@ def source_file(target: str, chosen: Sequence[Kernel], functor: str = "") -> str
     factory = "reference::host" if target == "reference" else f"gemm::{target}"
     functors = dict.fromkeys(f"epilogue/{kernel.header}" for kernel in chosen)
     headers = [*functors, "launch/registry", *_HEADERS[target]]
+    headers += ["scheduler/grouped"] * any("::Ragged" in code for code in by_name.values())
     lines = [
         "// Generated from torchlass/_spec/families.py.",
         *(f'#include "torchlass/{header}.h"' for header in headers),

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from torch import nn
 
 from .._runtime.routing import fallback_reason
-from . import classes
-from .guards import fusion_of
+from . import classes, experts
+from .guards import Report, fusion_of
 from .layers import is_layer, layer_obstacle
 from .lora import is_lora
 from .loss.forward import head_of
@@ -59,9 +59,13 @@ def _of_fused(module: classes.Converted) -> Iterator[str]:
     fusion = fusion_of(module)
     if fusion is None or classes.forward_is_out_of_reach(module):
         yield "not fused, as its forward has been replaced"
-        return
+    else:
+        yield from _outcomes(fusion.report(module))
+
+
+def _outcomes(report: Report) -> Iterator[str]:
     by_obstacle = defaultdict(list)
-    for part, obstacle in dict.fromkeys(fusion.report(module)):
+    for part, obstacle in dict.fromkeys(report):
         by_obstacle[obstacle].append(part)
     if None in by_obstacle:
         yield f"fused as {'; '.join(by_obstacle.pop(None))}"
@@ -104,6 +108,9 @@ def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict
         elif is_lora(module):
             if obstacle := layer_obstacle(module):
                 outcomes[f"left to PEFT, as it {obstacle}"].append(name)
+        elif experts.has_experts(module):
+            for outcome in _outcomes(experts.report(module)):
+                outcomes[outcome].append(name)
         elif isinstance(module, classes.Converted):
             for outcome in _of_fused(module):
                 outcomes[outcome].append(name)

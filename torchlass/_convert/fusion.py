@@ -9,12 +9,10 @@ from torch import Tensor, nn
 
 from .._ops.activations import torch_activation
 from .._ops.block.feed_forward import hidden_of
-from .._ops.block.nodes import autocast_dtype
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
-from .guards import Child, Children, Report, every_module_is_hooked, is_idle
+from .guards import Children, Report, Trace, every_module_is_hooked, is_idle
 from .layers import drops_input, layers_of, obstacle_among
-from .purity import Binding
 from .stream import STREAM, Hidden, Stream, run_last_layer
 
 
@@ -42,13 +40,7 @@ class Fusion:
     between: tuple[str, ...]
     down: str | None
 
-    # What the trace relied on.
-    constants: tuple[tuple[tuple[str, ...], Any], ...]
-    bindings: tuple[Binding, ...]
-    unchanged: tuple[Child, ...]
-    present: tuple[str, ...]
-    order: tuple[str, ...] | None
-    same_dtype: tuple[str, ...]
+    trace: Trace
 
     def __str__(self) -> str:
         hidden = self.hidden_formula()
@@ -66,35 +58,6 @@ class Fusion:
         """The children that follow `down`."""
         return self.after[len(self.between) + 1 :]
 
-    def holds(self, module: nn.Module, x: Tensor | None) -> bool:
-        children: Children = module._modules
-        for child in self.unchanged:
-            if not child.is_unchanged(children):
-                return False
-        for name in self.present:
-            if children.get(name) is None:
-                return False
-        for path, expected in self.constants:
-            value: Any = module
-            try:
-                for name in path:
-                    value = getattr(value, name)
-            except AttributeError:
-                return False
-            # torch.compile mistakes a class's __eq__ for the way to compare the class itself.
-            if isinstance(expected, type):
-                if value is not expected:
-                    return False
-            elif isinstance(value, Tensor) or value != expected:
-                return False
-        for binding in self.bindings:
-            if not binding.holds():
-                return False
-        for name in self.same_dtype:
-            if x is not None and (children[name].weight.dtype != x.dtype or autocast_dtype(x)):
-                return False
-        return self.order is None or tuple(children) == self.order
-
     def hidden(self, children: Children, x: Tensor) -> Hidden | None:
         """None, with nothing run, if gate and up have to be called."""
         layers = layers_of([children.get(name) for name in self.first_names()], x)
@@ -108,7 +71,7 @@ class Fusion:
     def run(self, module: nn.Module, x: Tensor, stream: Stream | None) -> Tensor | None:
         """None, with nothing run, if this call needs the module's own forward."""
         children: Children = module._modules
-        if not as_in_forward(module, self.holds(module, x)):
+        if not as_in_forward(module, self.trace.holds(module, x)):
             return None
         if self.before and (
             fallback_reason(x)
@@ -168,13 +131,13 @@ class Mlp:
 
     def _current(self, module: nn.Module, x: Tensor | None = None) -> Fusion | None:
         for fusion in self.fusions:
-            if fusion.holds(module, x):
+            if fusion.trace.holds(module, x):
                 return fusion
         return None
 
     def only_projects(self, module: nn.Module) -> bool:
         fusion = self._current(module)
-        is_direct = fusion is not None and not fusion.before and not fusion.same_dtype
+        is_direct = fusion is not None and not fusion.before and not fusion.trace.same_dtype
         return (
             is_direct
             and fusion is not None
@@ -189,7 +152,7 @@ class Mlp:
             if (
                 not fusion.before
                 and not fusion.after
-                and as_in_forward(module, fusion.holds(module, x))
+                and as_in_forward(module, fusion.trace.holds(module, x))
             ):
                 return fusion.hidden(module._modules, x)
         return None

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as _hooks
 
+from .._ops.block.nodes import autocast_dtype
 from .classes import Converted
+from .purity import Binding
 
 Children = dict[str, Any]
 # What is fused, each with what keeps it from being so right now, if anything does.
@@ -76,3 +78,44 @@ class Child:
         return (
             type(child) is self.kind and self.kind.forward is self.forward and not is_hooked(child)
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """What a run of a forward on symbols relied on."""
+
+    constants: tuple[tuple[tuple[str, ...], Any], ...]
+    bindings: tuple[Binding, ...]
+    unchanged: tuple[Child, ...]
+    present: tuple[str, ...]
+    order: tuple[str, ...] | None
+    same_dtype: tuple[str, ...]
+
+    def holds(self, module: nn.Module, x: Tensor | None) -> bool:
+        children: Children = module._modules
+        for child in self.unchanged:
+            if not child.is_unchanged(children):
+                return False
+        for name in self.present:
+            if children.get(name) is None:
+                return False
+        for path, expected in self.constants:
+            value: Any = module
+            try:
+                for name in path:
+                    value = getattr(value, name)
+            except AttributeError:
+                return False
+            # torch.compile mistakes a class's __eq__ for the way to compare the class itself.
+            if isinstance(expected, type):
+                if value is not expected:
+                    return False
+            elif isinstance(value, Tensor) or value != expected:
+                return False
+        for binding in self.bindings:
+            if not binding.holds():
+                return False
+        for name in self.same_dtype:
+            if x is not None and (children[name].weight.dtype != x.dtype or autocast_dtype(x)):
+                return False
+        return self.order is None or tuple(children) == self.order

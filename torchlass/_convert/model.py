@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 
 from .._runtime.routing import warn_of_untuned_gpus
-from . import classes
+from . import classes, experts
 from .explanation import check_model, listing, outcomes_of
 from .layers import is_layer
 from .loss.forward import head_of
@@ -36,7 +36,7 @@ def convert(
 
     Args:
         module_filter_fn: Given each `nn.Linear` or `Conv1D` and its name, says whether to convert.
-        fuse: Also fuse the norms, MLPs, attention projections and residual sums that are
+        fuse: Also fuse the norms, MLPs, experts, projections and residual sums that are
             recognised, and the loss of a transformers language model.
         keep_logits: If false, a training call with labels never stores its logits, and returns
             None for them.
@@ -82,6 +82,7 @@ classes.Converted._convert = staticmethod(convert)
 def _fuse(modules: dict[str, nn.Module], keep_logits: bool) -> dict[str, str]:
     """Returns why each candidate that is left was not fused."""
     failures = {}
+    experts.select([module for module in modules.values() if experts.has_experts(module)])
     # A module's fusion relies on the classes of its children.
     for name, module in reversed(modules.items()):
         if is_candidate(module):
@@ -106,6 +107,8 @@ def revert(model: Model) -> Model:
     check_model("revert", model)
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
+        if experts.restore(module):
+            outcomes["reverted"].append(name)
         stock = classes.reverted_class(module)
         if stock is type(module):
             continue

@@ -7,6 +7,7 @@ from torch import nn
 
 from . import classes
 from .block.rewrite import block_method, recognise_block
+from .experts import has_experts
 from .fusion import mlp_forward
 from .layers import base_of, is_layer
 from .lora import is_lora
@@ -42,7 +43,12 @@ def own_layers(module: nn.Module) -> int:
 
 
 def is_candidate(module: nn.Module) -> bool:
-    if type(module).forward is nn.Module.forward or is_layer(module) or is_lora(module):
+    if (
+        type(module).forward is nn.Module.forward
+        or is_layer(module)
+        or is_lora(module)
+        or has_experts(module)
+    ):
         return False
     return bool(module._modules) or may_be_a_norm(module)
 

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from .algebra import Formula, activation_in
 from .fusion import Fusion, Mlp, Projection
-from .guards import Child
+from .guards import Child, Trace
 from .layers import base_of, is_fusable_layer
 from .purity import Unprovable
 from .symbolic import INPUT, ChildCall, Tracer, half
@@ -126,6 +126,30 @@ def _fusion(
     has_down = rest and is_fusable_layer(module.get_submodule(rest[0].name))
     down = rest[0].name if has_down else None
 
+    return Fusion(
+        before=tuple(call.name for call in before),
+        gate=hidden.gate,
+        up=hidden.up,
+        activation=hidden.activation,
+        after=tuple(call.name for call in after),
+        between=tuple(child.name for child in between) if down else (),
+        down=down,
+        trace=trace_of(
+            module,
+            tracer,
+            {call.name for call in (*before, *after)},
+            {call.name for call in hidden.calls},
+        ),
+    )
+
+
+def trace_of(
+    module: nn.Module,
+    tracer: Tracer,
+    called: Set[str] = frozenset(),
+    replaced: Set[str] = frozenset(),
+) -> Trace:
+    """The fused forward still calls some children, and checks those that it replaces by itself."""
     unchanged = {call.name for call in tracer.calls if call.is_inlined}
     same_dtype = []
     if tracer.inspects_tensors:
@@ -139,20 +163,11 @@ def _fusion(
                 raise Unprovable(f"it may depend on the type of what {name} returns")
             unchanged.add(name)
 
-    projections = {call.name for call in hidden.calls}
-    present = {call.name for call in (*before, *after)} | tracer.children_read
-    return Fusion(
-        before=tuple(call.name for call in before),
-        gate=hidden.gate,
-        up=hidden.up,
-        activation=hidden.activation,
-        after=tuple(call.name for call in after),
-        between=tuple(child.name for child in between) if down else (),
-        down=down,
+    return Trace(
         constants=tuple(tracer.constants.items()),
         bindings=tracer.bindings,
         unchanged=tuple(_child(module, name) for name in sorted(unchanged)),
-        present=tuple(sorted(present - unchanged - projections)),
+        present=tuple(sorted((tracer.children_read | called) - unchanged - replaced)),
         order=tuple(module._modules) if tracer.iterates_children else None,
         same_dtype=tuple(same_dtype),
     )

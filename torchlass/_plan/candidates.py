@@ -158,6 +158,8 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
     elif problem.majors not in tiling.majors:
         return "this tile is not built for these operand layouts"
 
+    if config.split_k > 1 and FAMILIES[problem.family].ragged:
+        return "a grouped GEMM cannot split k"
     if config.split_k > max(1, -(-problem.k // config.tile[2])):
         return f"each of {config.split_k} parts needs at least one tile of depth {config.tile[2]}"
     if workspace_slices(config) > 1 and not FAMILIES[problem.family].can_slice:

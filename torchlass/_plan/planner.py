@@ -136,6 +136,7 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         staging=staging_of(config, problem),
         dynamic_tiles=(
             config.kernel == "hopper"
+            and family.ragged != "rows"
             and splits == 1
             and waves > 2
             and waves * steps > DYNAMIC_STEPS

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from .._runtime import record
 from .._runtime.native import binding
 from .._spec.config import Config
-from .._spec.families import CUSTOM_PREFIX
+from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.problem import Device, Problem
 from . import cost_model, tuning_file
 from .candidates import refusal
@@ -73,6 +73,9 @@ _tuners: list[_Tuner] = []
 
 
 def tuned_config(index: int, problem: Problem, device: Device) -> Config | None:
+    # A stand-in cannot know how the groups will fall.
+    if FAMILIES[problem.family].ragged:
+        return None
     # A user's Epilogue has the activation's tiles, and takes its winners.
     timed = problem
     if problem.family.startswith(CUSTOM_PREFIX):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .dtypes import FLOATS, TFLOAT32
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
-from .tilings import ALL_MAJORS, DGRAD, FORWARD, HopperTiling, Majors, PortableTiling, Tiling
+from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, HopperTiling, Majors, PortableTiling, Tiling
 
 
 def _hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
@@ -236,6 +236,50 @@ FAMILIES |= {
         ("activation_gradient", DGRAD, _LARGE),
         ("gated_gradient", DGRAD, _LARGE),
     ]
+}
+_GROUPED = Family(
+    "Biased",
+    (*_FUSED, *_hopper("streaming", 64, 16, 64, swap=True)),
+    header="experts",
+    majors=(FORWARD, DGRAD),
+    row_vectors=(OPERAND,),
+    outputs=(OUTPUT,),
+    ragged="rows",
+    paths=Paths.BARE | Paths.VECTORS,
+)
+_GROUPED_DEPTH = replace(
+    _GROUPED, tilings=_FUSED, majors=(WGRAD,), ragged="depth", paths=Paths.BARE
+)
+_MEDIUM = tuple(_hopper("pingpong", 128, 128))
+FAMILIES |= {
+    "grouped": _GROUPED,
+    "grouped_float": replace(_GROUPED, tilings=(*_MEDIUM, *_SMALL), outputs=("float32",)),
+    "grouped_depth": _GROUPED_DEPTH,
+    "grouped_depth_float": replace(_GROUPED_DEPTH, tilings=_MEDIUM, outputs=("float32",)),
+    "grouped_gated_biased": replace(
+        FAMILIES["gated"],
+        tilings=(*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)),
+        ragged="rows",
+    ),
+    "grouped_gated": replace(
+        FAMILIES["gated"],
+        functor="UnbiasedGated",
+        header="experts",
+        row_vectors=(),
+        paths=Paths.BARE,
+        tilings=(*_FUSED[:1], *_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)),
+        ragged="rows",
+    ),
+    # Its last result is the gradient of the row's routing weight.
+    "grouped_gated_gradient": replace(
+        FAMILIES["gated_gradient"],
+        functor="RoutedGradient",
+        tilings=(*_MEDIUM, *_SMALL),
+        header="experts",
+        column_vectors=("float32",),
+        reductions=(Reduction(of_rows=True),),
+        ragged="rows",
+    ),
 }
 BUILT_IN = tuple(FAMILIES)
 

@@ -63,6 +63,8 @@ class Family:
     sums_operand: bool = False
     # Whether a flag in device memory can call a launch off.
     can_skip: bool = False
+    # "rows" or "depth", if that comes in groups whose sizes only the device knows.
+    ragged: str = ""
 
     paths: Paths = Paths(0)  # noqa: RUF009
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.
@@ -70,7 +72,7 @@ class Family:
 
     @property
     def is_linear(self) -> bool:
-        return self.functor == "LinearCombination"
+        return self.functor in ("LinearCombination", "Biased")
 
     @property
     def can_slice(self) -> bool:

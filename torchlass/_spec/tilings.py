@@ -10,8 +10,8 @@ FMA_SCHEDULES = ("fma", "dot")
 
 # Whether A and B are K-major.
 Majors = tuple[bool, bool]
-FORWARD, DGRAD = (True, True), (True, False)
-ALL_MAJORS: tuple[Majors, ...] = (FORWARD, DGRAD, (False, True), (False, False))
+FORWARD, DGRAD, WGRAD = (True, True), (True, False), (False, False)
+ALL_MAJORS: tuple[Majors, ...] = (FORWARD, DGRAD, (False, True), WGRAD)
 
 
 @dataclass(frozen=True)

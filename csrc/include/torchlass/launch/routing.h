@@ -1,0 +1,37 @@
+// What a caller says to the passes around an expert layer's GEMMs.
+#pragma once
+
+#include "torchlass/launch/rows.h"
+
+namespace torchlass::pass {
+
+// Sorts the tokens' choices by expert, in a stable order. A slot is a place in that order. Choices
+// of no expert that exists come last, and belong to no group.
+struct Sorting {
+  int tokens, top_k, experts;
+  const int64_t* choices;
+  // For each expert.
+  int* group_ends;
+  // For each choice. It is negative for one of no expert.
+  int* slots;
+  // For each slot: its choice, and that choice's token.
+  int64_t *order, *sources;
+};
+
+// Each token's sum over its slots' rows, in the order of its choices.
+struct Combination {
+  int tokens, top_k, width;
+  const int* slots;
+  // Weights that are left out are one. They may lie anywhere.
+  Rows rows, weights, output;
+};
+
+// Zeroes the rows that come after the last group. They are contiguous, and may lie anywhere.
+struct Tail {
+  int rows, groups;
+  int64_t row_halves;
+  const int* group_ends;
+  uint16_t* data;
+};
+
+}  // namespace torchlass::pass

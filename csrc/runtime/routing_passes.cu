@@ -1,0 +1,30 @@
+#include "passes.h"
+#include "torchlass/reference/routing.h"
+
+namespace torchlass::runtime {
+
+void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream) {
+  if (!stream) return reference::sort_choices(sorting);
+  const int threads = std::clamp(round_up(sorting.tokens * sorting.top_k / 8, kWarpSize), kWarpSize,
+                                 pass::kMaxSortingThreads);
+  launch_pass(pass::sort_choices, sorting, sorting.experts + 1, threads, *stream);
+}
+
+void combine_slots(const pass::Combination& sum, std::optional<Stream> stream) {
+  if (!stream) return reference::combine_slots(sum);
+  const int64_t blocks =
+      int64_t{sum.tokens} * ceil_div(sum.width, pass::kCombiningThreads * pass::kPackWidth);
+  require(blocks <= INT_MAX, "an expert layer's output is too large");
+  with_common_type({sum.rows}, [&]<class Element>(Element) {
+    launch_pass(pass::combine_slots<Element>, sum, blocks, pass::kCombiningThreads, *stream);
+  });
+}
+
+void zero_tail(const pass::Tail& tail, std::optional<Stream> stream) {
+  if (!stream) return reference::zero_tail(tail);
+  launch_pass(pass::zero_tail, tail,
+              device_attribute(cudaDevAttrMultiProcessorCount, stream->device), pass::kTailThreads,
+              *stream);
+}
+
+}  // namespace torchlass::runtime

@@ -1,0 +1,125 @@
+#include "grouped.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "activations.h"
+#include "gemm_call.h"
+#include "rows.h"
+#include "torchlass/epilogue/group_window.h"
+
+namespace torchlass::binding {
+namespace {
+
+// The host reference knows no groups, so each is a call of its own.
+void run_groups_on_cpu(const GemmCall& whole) {
+  const bool of_rows = whole.b.dim() == 3;
+  const int64_t size = whole.a.size(of_rows ? 0 : 1);
+  const int* const ends = whole.group_ends.const_data_ptr<int>();
+  for (int64_t group = 0, start = 0; group < whole.group_ends.size(0); ++group) {
+    const int64_t end = std::clamp<int64_t>(ends[group], start, size);
+    GemmCall call = whole;
+    call.group_ends.reset();
+    const auto narrow = [&](at::Tensor& tensor) {
+      if (tensor.defined()) tensor = tensor.slice(of_rows ? 0 : 1, start, end);
+    };
+    const auto select = [&](at::Tensor& tensor) {
+      if (tensor.defined()) tensor = tensor.select(0, group);
+    };
+    for (at::Tensor& vector : call.row_vectors.items) select(vector);
+    if (of_rows) {
+      narrow(call.a), select(call.b), select(call.stacked_b);
+      for (auto* tensors : {&call.outputs, &call.sources})
+        std::ranges::for_each(tensors->items, narrow);
+      std::ranges::for_each(call.column_vectors.items, narrow);
+      std::ranges::for_each(call.reductions.items, narrow);
+    } else {
+      narrow(call.a), narrow(call.b), select(call.outputs[0]);
+    }
+    call.sizes = {call.a.size(0), call.b.size(0)};
+    if (call.a.size(0) > 0) run_on_cpu({call});
+    start = of_rows ? end : std::clamp<int64_t>(ends[group], 0, size);
+  }
+}
+
+}  // namespace
+
+int64_t window_rows() { return epilogue::GroupWindow<false>::kRows; }
+
+std::vector<at::Tensor> grouped_gemm(std::string_view family, const at::Tensor& a,
+                                     const std::vector<at::Tensor>& bs, const at::Tensor& ends,
+                                     const std::vector<OptionalTensor>& outputs,
+                                     const std::vector<OptionalTensor>& row_vectors,
+                                     const std::vector<at::Tensor>& column_vectors,
+                                     const std::vector<at::Tensor>& sources,
+                                     std::string_view activation, std::string_view config) {
+  GemmCalls calls(1);
+  GemmCall& call = calls[0];
+  call.family = &find_family(family);
+  call.a = a, call.b = bs[0], call.group_ends = ends.contiguous();
+  if (bs.size() > 1) call.stacked_b = bs[1];
+  call.sizes = {a.size(0), bs[0].size(-2)};
+  call.config = {config}, call.activation = activation;
+  if (!activation.empty()) call.scalars.activation = parse_activation(activation);
+  std::ranges::transform(outputs, call.outputs.items, or_undefined);
+  std::ranges::transform(row_vectors, call.row_vectors.items, or_undefined);
+  std::ranges::copy(column_vectors, call.column_vectors.items);
+  std::ranges::copy(sources, call.sources.items);
+  for (const at::Tensor& source : sources) {
+    TORCH_CHECK(source.storage_offset() >= window_rows() * source.stride(0),
+                "torchlass: a source needs room before its first row");
+  }
+
+  std::vector<at::Tensor> reductions;
+  for (size_t i = 0; i < call.family->reductions.size(); ++i)
+    reductions.push_back(call.reductions[i] =
+                             at::empty({a.size(0)}, a.options().dtype(at::kFloat)));
+  a.is_cuda() ? run_on_cuda(calls) : run_groups_on_cpu(call);
+  return reductions;
+}
+
+void zero_rows_past(const at::Tensor& matrix, const at::Tensor& ends) {
+  const c10::DeviceGuard guard(matrix.device());
+  const at::Tensor dense = ends.contiguous();
+  runtime::zero_tail({checked_extent(matrix.size(0)), checked_extent(ends.size(0)),
+                      matrix.size(1) * matrix.element_size() / 2, dense.const_data_ptr<int>(),
+                      static_cast<uint16_t*>(matrix.mutable_data_ptr())},
+                     stream_if_on_cuda(matrix));
+}
+
+std::vector<at::Tensor> sort_choices(const at::Tensor& choices, int64_t experts) {
+  const c10::DeviceGuard guard(choices.device());
+  TORCH_CHECK(choices.numel() < 1 << 30, "torchlass: tokens times top_k must be under 2**30, got ",
+              choices.numel());
+  const at::Tensor dense = choices.to(at::kLong).contiguous();
+  const auto narrow = dense.options().dtype(at::kInt);
+  const at::Tensor ends = at::empty({experts}, narrow), slots = at::empty(dense.sizes(), narrow);
+  const at::Tensor order = at::empty({dense.numel()}, dense.options()),
+                   sources = at::empty({dense.numel()}, dense.options());
+  runtime::sort_choices(
+      {int(dense.size(0)), int(dense.size(1)), checked_extent(experts),
+       dense.const_data_ptr<int64_t>(), ends.mutable_data_ptr<int>(), slots.mutable_data_ptr<int>(),
+       order.mutable_data_ptr<int64_t>(), sources.mutable_data_ptr<int64_t>()},
+      stream_if_on_cuda(dense));
+  return {ends, slots, order, sources};
+}
+
+at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
+                         const OptionalTensor& weights) {
+  const c10::DeviceGuard guard(rows.device());
+  TORCH_CHECK(rows.is_contiguous() && slots.is_contiguous() && rows.size(1) % 8 == 0,
+              "torchlass: slots and their rows must be contiguous, and a row a multiple of 8");
+  const at::Tensor output = at::empty({slots.size(0), rows.size(1)}, rows.options());
+  const auto lowered = [](const at::Tensor& matrix) {
+    return pass::Rows{const_cast<void*>(matrix.const_data_ptr()),
+                      type_of(matrix),
+                      {matrix.stride(0), matrix.stride(1)}};
+  };
+  runtime::combine_slots({int(slots.size(0)), int(slots.size(1)), checked_extent(rows.size(1)),
+                          slots.const_data_ptr<int>(), lowered(rows),
+                          weights ? lowered(*weights) : pass::Rows{}, lowered(output)},
+                         stream_if_on_cuda(rows));
+  return output;
+}
+
+}  // namespace torchlass::binding

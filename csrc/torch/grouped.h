@@ -1,0 +1,32 @@
+// The launches of grouped GEMMs and of an expert layer. They are no operators: Python's call them,
+// on real tensors that they have checked, and that are not empty.
+#pragma once
+
+#include "primitives.h"
+
+namespace torchlass::binding {
+
+// The rows of memory that a source must have before its first.
+int64_t window_rows();
+
+// With `bs` of [groups, n, k], `ends` divides the rows of `a`, and the outputs are [m, n]. Rows
+// past the last group stay as they are. With one of [n, k] it divides K, and they are [groups, m,
+// n]. It returns the reductions.
+std::vector<at::Tensor> grouped_gemm(std::string_view family, const at::Tensor& a,
+                                     const std::vector<at::Tensor>& bs, const at::Tensor& ends,
+                                     const std::vector<OptionalTensor>& outputs,
+                                     const std::vector<OptionalTensor>& row_vectors,
+                                     const std::vector<at::Tensor>& column_vectors,
+                                     const std::vector<at::Tensor>& sources,
+                                     std::string_view activation, std::string_view config);
+
+// For a matrix that was just allocated.
+void zero_rows_past(const at::Tensor& matrix, const at::Tensor& ends);
+
+// The results of pass::Sorting, in its order.
+std::vector<at::Tensor> sort_choices(const at::Tensor& choices, int64_t experts);
+
+at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
+                         const OptionalTensor& weights);
+
+}  // namespace torchlass::binding

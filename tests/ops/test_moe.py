@@ -1,0 +1,221 @@
+"""moe, against a loop over the experts in float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import torchlass
+from support.checking import as_float64, base_config, gradients, preferring
+from torchlass._ops.activations import ACTIVATIONS
+from torchlass._runtime.native import binding
+from torchlass._spec.families import FAMILIES
+
+
+def formula(x, indices, weights, first, last, first_bias=None, last_bias=None, activation="silu"):
+    total = torch.zeros_like(x) + 0 * weights.sum()
+    for expert in range(first.size(0)):
+        tokens, choices = torch.where(indices == expert)
+        gate, up = F.linear(
+            x[tokens], first[expert], None if first_bias is None else first_bias[expert]
+        ).chunk(2, 1)
+        rows = F.linear(
+            ACTIVATIONS[activation](gate) * up,
+            last[expert],
+            None if last_bias is None else last_bias[expert],
+        )
+        total = total.index_add(0, tokens, (rows * weights[tokens, choices, None]).to(x.dtype))
+    return total
+
+
+def problem(
+    device, tokens=37, experts=6, top_k=3, width=40, hidden=24, biased=False, dtype=torch.bfloat16
+):
+    """Expert 1 gets no token, and some choices name no expert."""
+    indices = torch.randint(-1, experts + 2, (tokens, top_k), device=device)
+    indices[indices == 1] = 0
+    shapes = [
+        (tokens, width),
+        (tokens, top_k),
+        (experts, 2 * hidden, width),
+        (experts, width, hidden),
+    ]
+    shapes += [(experts, 2 * hidden), (experts, width)] * biased
+    scales = [1, 1, width**-0.5, max(hidden, 1) ** -0.5, 1, 1]
+    leaves = [
+        (torch.randn(shape, device=device) * scale).to(dtype).requires_grad_()
+        for shape, scale in zip(shapes, scales, strict=False)
+    ]
+    return indices, leaves
+
+
+def results(function, indices, leaves, grad, **options):
+    if grad.is_cuda:
+        torch.full((2**24,), torch.nan, device="cuda")  # The allocator hands this out again.
+    output = function(leaves[0], indices, *leaves[1:], **options)
+    return [output.detach(), *gradients(output, [t for t in leaves if t.requires_grad], grad)]
+
+
+def check(indices, leaves, function=torchlass.moe, **options):
+    grad = torch.randn_like(leaves[0])
+    found, eager = (results(f, indices, leaves, grad, **options) for f in (function, formula))
+    exact = results(formula, indices, as_float64(*leaves), grad, **options)
+    for number, (ours, theirs, truth) in enumerate(zip(found, eager, exact, strict=True)):
+        assert ours.dtype == theirs.dtype and ours.shape == truth.shape
+        # A tensor of a few values may by luck be exact in eager.
+        slack = 2**-7 * truth.norm() * (truth.numel() < 100)
+        assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm() + slack, number
+    return found
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("width", "hidden"), [(40, 24), (136, 35), (20, 16)])
+def test_the_output_and_every_gradient(width, hidden, biased, dtype, device):
+    for tokens in (1, 90 if device == "cpu" else 700):
+        indices, leaves = problem(
+            device, tokens, width=width, hidden=hidden, biased=biased, dtype=dtype
+        )
+        found = check(indices, leaves)
+        assert all(not gradient[1].any() for gradient in found[3:])
+        assert not found[2][(indices < 0) | (indices >= 6)].any()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_with_float32_routing_weights(activation, device):
+    indices, (x, weights, *experts) = problem(device, 200)
+    check(
+        indices.int(),
+        [x, weights.detach().float().T.contiguous().T.requires_grad_(), *experts],
+        activation=activation,
+    )
+
+
+GATED_MENU = dict.fromkeys(
+    base_config(t)
+    for name in FAMILIES
+    if name.startswith("grouped_gated")
+    for t in FAMILIES[name].tilings
+)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", GATED_MENU, ids=str)
+def test_every_kernel_on_many_waves(config, hopper):
+    for cluster, hidden in [((1, 1), 328), ((2, 1), 328), ((1, 2), 203)]:
+        with preferring(replace(config, cluster=cluster).__eq__):
+            check(*problem("cuda", 3000, 20, 4, 264, hidden, biased=cluster[0] == 1))
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (5, 300), (1031, 7), (20000, 130)])
+def test_the_sort_is_stable(tokens, experts, device):
+    indices = torch.randint(-1, experts + 1, (tokens, 3), device=device)
+    ends, slots, order, sources = binding.sort_choices(indices, experts)
+    keys = torch.where(indices < 0, experts, indices).flatten()
+    assert torch.equal(order, keys.argsort(stable=True)) and torch.equal(sources, order // 3)
+    assert torch.equal(ends.long(), keys.bincount(minlength=experts).cumsum(0)[:experts])
+    assert torch.equal(slots.flatten().long(), torch.where(keys < experts, order.argsort(), -1))
+
+
+def test_backward_keeps_no_gathered_rows_and_no_outputs(device):
+    (indices, leaves), kept = problem(device, 200), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        torchlass.moe(leaves[0], indices, *leaves[1:])
+    others = [t.shape for t in kept if not any(t is given for given in (indices, *leaves))]
+    assert others == [(binding.window_rows() + 600, 48)]
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_a_frozen_tensor_costs_no_gemm(trained, device):
+    indices, leaves = problem(device, 200)
+    for number, leaf in enumerate(leaves):
+        leaf.requires_grad_(number == trained)
+    with torchlass.record() as calls:
+        check(indices, leaves)
+    assert len(calls) == (3 + (trained != 1)) * (device == "cuda")
+
+
+def test_no_tokens_no_choices_and_no_hidden_layer(device):
+    for sizes in [{"tokens": 0}, {"top_k": 0}, {"hidden": 0}]:
+        check(*problem(device, **sizes))
+
+
+def test_autocast(device):
+    indices, leaves = problem(device, 200, dtype=torch.float32)
+    found = results(
+        torch.autocast(device, torch.bfloat16)(torchlass.moe), indices, leaves, leaves[0].detach()
+    )
+    assert found[0].dtype == torch.bfloat16 and found[-1].dtype == torch.float32
+    for ours, truth in zip(
+        found, results(formula, indices, leaves, leaves[0].detach()), strict=True
+    ):
+        assert (ours - truth).norm() <= 0.02 * truth.norm()
+
+
+def test_checkpointed_and_compiled(device):
+    indices, leaves = problem(device, 100, biased=True)
+    grad = torch.randn_like(leaves[0])
+    expected = results(torchlass.moe, indices, leaves, grad)
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    for function in (
+        lambda *arguments: torch.utils.checkpoint.checkpoint(
+            torchlass.moe, *arguments, use_reentrant=False
+        ),
+        torch.compile(torchlass.moe, fullgraph=True, dynamic=True, backend=backend),
+    ):
+        assert all(map(torch.equal, results(function, indices, leaves, grad), expected))
+
+
+def test_second_derivatives(device):
+    indices, leaves = problem(device, 100)
+    found = []
+    for function, tensors in [(torchlass.moe, leaves), (formula, as_float64(*leaves))]:
+        (slope,) = torch.autograd.grad(
+            function(tensors[0], indices, *tensors[1:]).sum(), tensors[0], create_graph=True
+        )
+        found.append(torch.autograd.grad(slope.square().sum(), tensors))
+    for ours, truth in zip(*found, strict=True):
+        assert (ours - truth).norm() <= 0.03 * truth.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [2, 1500])
+def test_a_graph_replays_with_other_routings_and_the_same_bits(tokens):
+    indices, leaves = problem("cuda", tokens, 16, 4, 264, 136)
+    grad, stream, graph = torch.randn_like(leaves[0]), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        results(torchlass.moe, indices, leaves, grad)
+        with torch.cuda.graph(graph, stream=stream):
+            found = results(torchlass.moe, indices, leaves, grad)
+        for number in range(100):
+            indices.random_(1 + number % 18)
+            graph.replay()
+            assert all(map(torch.equal, found, results(torchlass.moe, indices, leaves, grad)))
+
+
+def test_on_the_cpu_it_gives_torchs_result():
+    indices, leaves = problem("cpu", biased=True, dtype=torch.float64)
+    grad = torch.randn_like(leaves[0])
+    torch.testing.assert_close(
+        *(results(f, indices, leaves, grad) for f in (torchlass.moe, formula))
+    )
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "message"),
+    [
+        (0, lambda t: t[None], "must be matrices"),
+        (1, lambda t: t.float(), "must be int64 or int32"),
+        (2, lambda t: t[:, :2], r"expert_weights must have shape \[37, 3\]"),
+        (3, lambda t: t.mT, r"gate_up_weight must have shape \[6, 48, 40\]"),
+        (4, lambda t: t.half(), "but down_weight is torch.float16"),
+    ],
+)
+def test_bad_input_is_named(place, change, message):
+    indices, (x, *others) = problem("cpu")
+    arguments = [x, indices, *others]
+    arguments[place] = change(arguments[place])
+    with pytest.raises(RuntimeError, match=message):
+        torchlass.moe(*arguments)

@@ -1,0 +1,140 @@
+"""transformers' experts implementation "torchlass", and how `convert` selects it."""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._ops.block.nodes import autocast_dtype
+from .._ops.experts.composed import Experts, composed_layer
+from .._ops.experts.layer import moe
+from .._plan.planner import has_every_family
+from .._runtime.import_hook import when_imported
+from .._runtime.recomputation import as_in_forward
+from .._runtime.routing import fallback_reason
+from .algebra import activation_in
+from .guards import Report, Trace
+from .recognition import trace_of
+from .symbolic import INPUT, Tracer, half
+
+NAME = "torchlass"
+_SOURCE = "transformers.integrations.moe"
+# On the module, since whatever a config holds is saved with it.
+_PREVIOUS = "_experts_implementation_before_torchlass"
+# For each gate function and class of activation: its activation's name, and what that relies on.
+_gates: dict[tuple[Any, type], tuple[str, Trace] | None] = {}
+
+
+def has_experts(module: nn.Module) -> bool:
+    """Whether its forward asks transformers' own table, and not that of a quantised format."""
+    forward = type(module).forward
+    if getattr(forward, "__globals__", {}).get("__name__") != _SOURCE:
+        return False
+    table = sys.modules[_SOURCE].ALL_EXPERTS_FUNCTIONS
+    return any(cell.cell_contents is table for cell in forward.__closure__ or ())
+
+
+def select(modules: list[Any]) -> None:
+    # Layers share their config, so all note it before any changes it.
+    for module in modules:
+        if module.config._experts_implementation != NAME:
+            vars(module)[_PREVIOUS] = module.config._experts_implementation
+        _recognise_gate(module)
+    for module in modules:
+        module.config._experts_implementation_internal = NAME
+
+
+def restore(module: Any) -> bool:
+    """Whether `convert` had selected it."""
+    if _PREVIOUS not in vars(module):
+        return False
+    previous = vars(module).pop(_PREVIOUS)
+    if module.config._experts_implementation == NAME:
+        module.config._experts_implementation_internal = previous
+    return True
+
+
+def _key(module: Any) -> tuple[Any, type]:
+    return type(module)._apply_gate, type(module._modules.get("act_fn"))
+
+
+def _recognise_gate(module: Any) -> None:
+    if (key := _key(module)) in _gates:
+        return
+    try:
+        tracer = Tracer(module, key[0], training=module.training)
+        activation = activation_in(tracer.output, half(INPUT, 0), half(INPUT, 1))
+        is_whole = all(call.is_inlined for call in tracer.calls)
+        _gates[key] = (activation, trace_of(module, tracer)) if activation and is_whole else None
+    except Exception:
+        _gates[key] = None
+
+
+def _fused_activation(module: Any) -> str | None:
+    """None if its gate has to run between two grouped GEMMs."""
+    if not module.has_gate or module.is_transposed or "_apply_gate" in module.__dict__:
+        return None
+    if not torch.compiler.is_compiling():
+        _recognise_gate(module)
+    gate = _gates.get(_key(module))
+    return gate[0] if gate is not None and gate[1].holds(module, None) else None
+
+
+def _experts_of(module: Any) -> Experts:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    names = first, "down_proj", f"{first}_bias", "down_proj_bias"
+    tensors = [getattr(module, name) for name in names[: 2 + 2 * module.has_bias]]
+    return Experts._make((*tensors, None, None)[:4])
+
+
+def _obstacle(module: Any, input: Tensor, experts: Experts) -> str | None:
+    if getattr(module, "has_post_expert_norm", False):
+        return "each expert's output has a norm"
+    if reason := fallback_reason(input, *experts):
+        return reason
+    dtype = autocast_dtype(input) or input.dtype
+    if dtype is torch.float32 or not has_every_family(input.get_device()):
+        return "grouped kernels are built for 16 bits on Hopper"
+    is_cast = autocast_dtype(input) is not None
+    return (
+        None if is_cast or experts.first_weight.dtype is dtype else "its weights have another dtype"
+    )
+
+
+def experts_forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    experts = _experts_of(self)
+    if _obstacle(self, hidden_states, experts):
+        own = type(self).forward.__wrapped__
+        previous = self.__dict__.get(_PREVIOUS) or "eager"
+        forward = sys.modules[_SOURCE].ALL_EXPERTS_FUNCTIONS.get_interface(previous, own)
+        output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
+    elif activation := as_in_forward(self, _fused_activation(self)):
+        output = moe(hidden_states, top_k_index, top_k_weights, *experts, activation=activation)
+    else:
+        if self.is_transposed:
+            experts = Experts(experts.first_weight.mT, experts.last_weight.mT, *experts[2:])
+        between = self._apply_gate if self.has_gate else self.act_fn
+        output = composed_layer(hidden_states, top_k_index, top_k_weights, experts, between)
+    return output.to(hidden_states.dtype)
+
+
+def report(module: Any) -> Report:
+    if (chosen := module.config._experts_implementation) != NAME:
+        yield "experts", f"the experts implementation is {chosen!r}"
+    elif getattr(module, "has_post_expert_norm", False):
+        yield "experts", "each expert's output has a norm"
+    elif activation := _fused_activation(module):
+        yield f"experts with {activation}", None
+    else:
+        yield "grouped GEMMs around the experts' own activation", None
+
+
+def _register(source: ModuleType) -> None:
+    source.ExpertsInterface.register(NAME, experts_forward)
+
+
+when_imported(_SOURCE, _register)

@@ -1,0 +1,1 @@
+"""Grouped GEMMs, and the expert layer that is made of them."""

@@ -1,0 +1,96 @@
+"""moe: the whole expert layer after the router."""
+
+import torch
+from torch import Tensor
+
+from ..._runtime.flags import config_prefix
+from ..._runtime.routing import fallback_reason
+from ..activations import torch_activation
+from ..block.nodes import autocast_dtype
+from ..block.norm import KERNEL_DTYPES
+from .composed import Experts, composed_layer
+from .flops import register_formulas
+from .fused import fused_layer, gate_of
+from .grouped import has_grouped_kernels
+
+register_formulas()
+
+
+def _check(input: Tensor, indices: Tensor, weights: Tensor, experts: Experts) -> None:
+    if input.dim() != 2 or indices.dim() != 2 or experts.last_weight.dim() != 3:
+        raise RuntimeError(
+            "torchlass: input and expert_indices must be matrices and down_weight must have 3 "
+            f"dimensions, but their shapes are {list(input.shape)}, {list(indices.shape)} and "
+            f"{list(experts.last_weight.shape)}"
+        )
+    (tokens, width), (count, _, hidden) = input.shape, experts.last_weight.shape
+    if count == 0:
+        raise RuntimeError("torchlass: there must be at least one expert")
+    if indices.dtype not in (torch.int64, torch.int32) or not weights.is_floating_point():
+        raise RuntimeError(
+            "torchlass: expert_indices must be int64 or int32 and expert_weights floating point, "
+            f"got {indices.dtype} and {weights.dtype}"
+        )
+    device, choices = input.device, (tokens, indices.size(1))
+    for name, tensor, shape in (
+        ("expert_indices", indices, choices),
+        ("expert_weights", weights, choices),
+        ("gate_up_weight", experts.first_weight, (count, 2 * hidden, width)),
+        ("down_weight", experts.last_weight, (count, width, hidden)),
+        ("gate_up_bias", experts.first_bias, (count, 2 * hidden)),
+        ("down_bias", experts.last_bias, (count, width)),
+    ):
+        if tensor is None:
+            continue
+        if tensor.shape != shape:
+            raise RuntimeError(
+                f"torchlass: {name} must have shape {list(shape)}, but has {list(tensor.shape)}"
+            )
+        if tensor.device != device:
+            raise RuntimeError(
+                f"torchlass: the input is on {device}, but {name} is on {tensor.device}"
+            )
+        if tensor.dtype != input.dtype and not name.startswith("expert"):
+            raise RuntimeError(
+                f"torchlass: the input is {input.dtype}, but {name} is {tensor.dtype}"
+            )
+
+
+def moe(
+    input: Tensor,
+    expert_indices: Tensor,
+    expert_weights: Tensor,
+    gate_up_weight: Tensor,
+    down_weight: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+) -> Tensor:
+    """Each token's weighted sum of `down(activation(gate(input)) * up(input))` over its experts.
+
+    Args:
+        input: `[tokens, features]`.
+        expert_indices, expert_weights: `[tokens, top_k]`. An index that names no expert is skipped.
+        gate_up_weight: `[experts, 2 * hidden, features]`, with the gate first.
+        down_weight: `[experts, features, hidden]`.
+    """
+    torch_activation(activation)
+    experts = Experts(gate_up_weight, down_weight, gate_up_bias, down_bias)
+    if (dtype := autocast_dtype(input)) and input.dtype is not torch.float64:
+        input, experts = (
+            input.to(dtype),
+            Experts._make(t if t is None else t.to(dtype) for t in experts),
+        )
+    _check(input, expert_indices, expert_weights, experts)
+    if (
+        not fallback_reason(input, expert_indices, expert_weights, *experts)
+        and has_grouped_kernels(input)
+        and expert_weights.dtype in KERNEL_DTYPES
+        and input.size(1) % 8 == 0
+        and expert_indices.numel() * down_weight.numel() > 0
+    ):
+        return fused_layer(
+            input, expert_indices, expert_weights, experts, activation, config_prefix()
+        )
+    return composed_layer(input, expert_indices, expert_weights, experts, gate_of(activation))
