@@ -10,6 +10,7 @@
 
 #include "torchlass/launch/arguments.h"
 #include "torchlass/launch/logits.h"
+#include "torchlass/launch/normed.h"
 #include "torchlass/launch/routing.h"
 #include "torchlass/launch/rows.h"
 
@@ -92,6 +93,7 @@ void normalize_backward(const pass::NormGradient& gradient, const Scratch& scrat
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream);
 void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
                      std::optional<Stream> stream);
+void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream);
 
 // With no stream, the host runs the same code.
 void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);

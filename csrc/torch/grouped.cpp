@@ -5,7 +5,7 @@
 
 #include "activations.h"
 #include "gemm_call.h"
-#include "rows.h"
+#include "row_pass.h"
 #include "torchlass/epilogue/group_window.h"
 
 namespace torchlass::binding {

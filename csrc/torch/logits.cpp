@@ -4,7 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "plan_cache.h"
-#include "rows.h"
+#include "row_pass.h"
 
 namespace torchlass::binding {
 namespace {

@@ -6,6 +6,7 @@
 #include "gradients.h"
 #include "grouped.h"
 #include "logits.h"
+#include "normed.h"
 #include "operators.h"
 #include "plan_cache.h"
 #include "rows.h"
@@ -120,6 +121,16 @@ std::vector<at::Tensor> gemm_fused(std::string_view family, const std::vector<at
       .run();
 }
 
+std::vector<at::Tensor> normed_linears(const at::Tensor& input, const OptionalTensor& norm_weight,
+                                       double epsilon, double weight_offset,
+                                       const std::vector<at::Tensor>& weights,
+                                       const std::vector<OptionalTensor>& biases,
+                                       std::string_view activation, const OptionalTensor& cos,
+                                       const OptionalTensor& sin, bool interleaved) {
+  return ops::normed_linears(input, norm_weight, epsilon, weight_offset, weights,
+                             c10::List<OptionalTensor>(biases), activation, cos, sin, interleaved);
+}
+
 // The gradients of a layer's weight and bias. Each is wanted if it has a dtype.
 std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const at::Tensor& input,
                                                   OptionalDType of_weight, OptionalDType of_bias,
@@ -169,6 +180,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("gemm", Released<ops::gemm>::function());
   module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused));
   module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
+  module.def("normed_linears", torch::wrap_pybind_function_no_gil(normed_linears));
   module.def("normalize", Released<ops::normalize>::function());
   module.def("normalize_backward", Released<ops::normalize_backward>::function());
   module.def("rotate", Released<ops::rotate>::function());

@@ -2,15 +2,9 @@
 // A result that is not wanted has no elements, and a gradient is wanted if it is given a dtype.
 #pragma once
 
-#include "../runtime/runtime.h"
 #include "operators.h"
 
 namespace torchlass::binding {
-
-inline pass::Type type_of(const at::Tensor& tensor) {
-  if (tensor.scalar_type() == at::kFloat) return pass::Type::kFloat32;
-  return tensor.scalar_type() == at::kHalf ? pass::Type::kFloat16 : pass::Type::kBFloat16;
-}
 
 using TwoTensors = std::tuple<at::Tensor, at::Tensor>;
 

@@ -204,6 +204,65 @@ def test_generation(name, cache, device):
     assert (torch.stack(output.logits, 1) - exact).norm() <= 0.03 * exact.norm()
 
 
+# A layer's passes of norms and of RoPE that stay apart from its four GEMMs.
+DECODING_PASSES = {
+    "llama": (0, 0),
+    "qwen2": (0, 0),
+    "qwen3": (0, 1),
+    "gemma2": (2, 0),
+    "phi3": (1, 1),
+    "glm": (0, 1),
+    "olmo2": (4, 1),
+}
+
+
+@pytest.mark.parametrize("name", DECODING_PASSES)
+def test_at_decode_the_norms_and_rope_join_the_gemms(name, device):
+    ours, stock = (model.eval() for model in pair(name, device))
+    truth = copy.deepcopy(stock).float()
+    for shape, rows_differ in [((1, 1), False), ((4, 2), False), ((3, 1), True)]:
+        ids = torch.randint(3, 60, shape, device=device)
+        positions = torch.randint(200, shape if rows_differ else (1, shape[1]), device=device)
+
+        @torch.no_grad()
+        def run(model, ids=ids, positions=positions):
+            return {"logits": model(ids, torch.ones_like(ids), position_ids=positions).logits}
+
+        with Gemms() as ran:
+            found = run(ours)
+        assert_as_accurate(found, run(stock), run(truth))
+        norms, rotations = DECODING_PASSES[name]
+        assert ran.counts.total() == 4 * LAYERS + 1 and not ran.counts["torch"]
+        assert (ran.passes["normalize"], ran.passes["rotate"]) == (
+            LAYERS * norms + 1,
+            LAYERS * rotations,
+        )
+
+
+def test_decoding_honours_hooks_and_the_invariance_flag_and_compiles(device):
+    (ours, stock), ids = pair("llama", device), torch.randint(3, 60, (2, 2), device=device)
+    run = torch.no_grad()(lambda model: model(ids).logits)
+    for name, _ in stock.model.layers[0].named_modules():
+        found = []
+        for model in (ours, stock):
+            with (
+                model.model.layers[0]
+                .get_submodule(name)
+                .register_forward_pre_hook(lambda _, args: tuple(2 * x for x in args))
+            ):
+                found.append(run(model).float())
+        assert (found[0] - found[1]).norm() <= 0.05 * found[1].norm(), name
+    with torchlass.flags(batch_invariant=True), Gemms() as gemms:
+        run(ours)
+    assert not gemms.counts["normed"]
+
+    expected = run(ours)
+    torch.compiler.reset()
+    for layer in ours.model.layers:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    assert torch.equal(run(ours), expected)
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "phi3", "bert"])
 def test_each_block_compiles_to_one_graph(name, device):
     (ours, _), run = pair(name, device, attention="sdpa"), logits_on(device)

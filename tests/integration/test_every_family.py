@@ -74,6 +74,12 @@ def results(model, batch):
     return found, output.loss.item()
 
 
+@torch.no_grad()
+def decoded(model):
+    """So few tokens, and no gradients, take other kernels."""
+    return {"decoded": model(input_ids=torch.arange(3, 11).view(2, 4), use_cache=False).logits}
+
+
 def test_every_family(reference_kernels, capsys):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as NAMES
 
@@ -88,6 +94,7 @@ def test_every_family(reference_kernels, capsys):
             stock = tiny(name)
             ours, wide = copy.deepcopy(stock), copy.deepcopy(stock).float()
             (expected, stock_loss), (truth, loss) = results(stock, batch), results(wide, batch)
+            decoded(stock)
         except Exception:
             continue  # The stock model does not run at this size.
         if not expected["gradients"].isfinite().all():
@@ -97,6 +104,7 @@ def test_every_family(reference_kernels, capsys):
             with Gemms() as gemms:
                 found, our_loss = results(torchlass.convert(ours), batch)
             assert_as_accurate(found, expected, truth)
+            assert_as_accurate(*map(decoded, (ours, stock, wide)))
             assert abs(our_loss - loss) <= 3 * abs(stock_loss - loss) + 0.01 * abs(loss)
         except Exception as error:
             wrong.append(f"{name}: {error!r:.200}")

@@ -10,10 +10,12 @@ import torch.nn.functional as F
 import torchlass
 from support.checking import as_float64, assert_exact, embed, gradients, integers
 from support.converting import Gemms, kernels_on
+from torchlass._ops.block.decoding import normed_linears
 from torchlass._ops.block.feed_forward import feed_forward
 from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.linears import project
 from torchlass._ops.block.norm import Norm
+from torchlass._ops.block.rope import Rotation
 
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
@@ -295,6 +297,38 @@ def test_an_mlp_with_adapters_that_adds_its_own_input(has_adapter, gated, new, d
         {family: 1, **plain, **({"products": 1} if flags[-1] else {})},
         assert_near,
     )
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8])
+@pytest.mark.parametrize("depth", [8, 200, 2056, 4096])
+def test_the_norm_and_what_follows_it_at_decode(depth, rows, new):
+    x, weight = new(rows, 1, depth, grad=False) * 30, new(depth, grad=False)
+    matrices = [embed(new(n, depth, grad=False) * depth**-0.5) for n in (72, 24, 18)]
+    layers = [Layer(matrices[0], new(72, grad=False)), *map(Layer, matrices[1:])]
+    norm, normal = (
+        Norm(weight, None, 1e-3, 1.0, False, BRAIN),
+        rms(x.double(), 1 + weight.double(), 1e-3),
+    )
+    exact = [
+        normal @ m.double().T + (0 if layer.bias is None else layer.bias)
+        for m, layer in zip(matrices, layers, strict=True)
+    ]
+
+    def assert_close(found, expected):
+        for actual, truth in zip(found, expected, strict=True):
+            torch.testing.assert_close(
+                actual.double(), truth, rtol=2**-7, atol=0.01 * truth.abs().max()
+            )
+
+    assert_close(normed_linears(x, norm, layers), exact)
+    gated = normed_linears(x, norm, [Layer(matrices[0][:18]), layers[2]], "gelu")
+    assert_close(gated, [F.gelu(exact[0][..., :18] - layers[0].bias[:18]) * exact[2]])
+    for interleaved in (False, True):
+        cos, sin = new(rows, 1, 24, grad=False), new(rows, 1, 24, dtype=FLOAT, grad=False)
+        heads = [y.view(rows, -1, 1, 24) for y in exact[:2]]
+        turned = [rotated(y, cos, sin, interleaved).view(rows, 1, -1) for y in heads]
+        rotation = Rotation(cos, sin, None, None, 0, 0, interleaved, BRAIN)
+        assert_close(normed_linears(x, norm, layers, rotation=rotation), [*turned, exact[2]])
 
 
 def every_op(x, weight, vector, down, up):

@@ -47,6 +47,8 @@ class Gemms(TorchDispatchMode):
         name = func.name()
         if name == "torchlass::gemm_fused":
             self.counts[args[0]] += 1
+        elif name == "torchlass::normed_linears":
+            self.counts["normed"] += 1
         elif name.startswith("torchlass::gemm"):
             self.counts["plain"] += 1
         elif name in ("torchlass::normalize", "torchlass::rotate"):

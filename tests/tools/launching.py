@@ -132,6 +132,12 @@ def row_launches():
                 heads, heads[:, :2], angles.cos(), angles.sin(), query_weight=head_weight
             )
             gradients = torch.autograd.grad((q, k), leaves, (q.detach(), k.detach()))
+            rows = x.detach().bfloat16()
+            gradients += (
+                *binding.normed_linears(
+                    rows[0, :5], None, 1e-6, 0, list(rows), [None] * 3, "", None, None, False
+                ),
+            )
             return [q.detach().contiguous(), k.detach().contiguous(), *gradients]
 
         return run

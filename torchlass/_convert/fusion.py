@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._ops.activations import torch_activation
 from .._ops.block.feed_forward import hidden_of
+from .._ops.block.layers import Layer
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
 from .guards import Children, Report, Trace, every_module_is_hooked, is_idle
@@ -61,12 +62,13 @@ class Fusion:
     def hidden(self, children: Children, x: Tensor) -> Hidden | None:
         """None, with nothing run, if gate and up have to be called."""
         layers = layers_of([children.get(name) for name in self.first_names()], x)
-        if layers is None:
-            return None
-        if self.up.half is not None:
-            halves = layers[0].rows([layers[0].weight.size(0) // 2] * 2)
-            layers = [halves[1 - self.up.half], halves[self.up.half]]
-        return Hidden(x, layers, self.activation)
+        return None if layers is None else Hidden(x, self.gate_and_up(layers), self.activation)
+
+    def gate_and_up(self, layers: list[Layer]) -> list[Layer]:
+        if self.up.half is None:
+            return layers
+        halves = layers[0].rows([layers[0].weight.size(0) // 2] * 2)
+        return [halves[1 - self.up.half], halves[self.up.half]]
 
     def run(self, module: nn.Module, x: Tensor, stream: Stream | None) -> Tensor | None:
         """None, with nothing run, if this call needs the module's own forward."""
@@ -129,14 +131,14 @@ class Mlp:
     input_name: str
     returns_tuple = False
 
-    def _current(self, module: nn.Module, x: Tensor | None = None) -> Fusion | None:
+    def current(self, module: nn.Module, x: Tensor | None = None) -> Fusion | None:
         for fusion in self.fusions:
             if fusion.trace.holds(module, x):
                 return fusion
         return None
 
     def only_projects(self, module: nn.Module) -> bool:
-        fusion = self._current(module)
+        fusion = self.current(module)
         is_direct = fusion is not None and not fusion.before and not fusion.trace.same_dtype
         return (
             is_direct
@@ -163,14 +165,14 @@ class Mlp:
         return obstacle_among(module, fusion.first_names())
 
     def sum_obstacle(self, module: nn.Module) -> str | None:
-        fusion = self._current(module)
+        fusion = self.current(module)
         if (obstacle := self._obstacle(module, fusion)) or fusion is None:
             return obstacle
         busy = [name for name in fusion.last_names() if not is_idle(module._modules[name])]
         return fusion.down_obstacle(module) or (f"{busy[0]} comes between" if busy else None)
 
     def report(self, module: nn.Module) -> Report:
-        fusion = self._current(module)
+        fusion = self.current(module)
         if (obstacle := self._obstacle(module, fusion)) or fusion is None or fusion.down is None:
             yield str(fusion or self.fusions[0]), obstacle
         elif drops_input(module._modules[fusion.down]):

@@ -26,6 +26,9 @@ class Stream:
         self.value = value
         # Whether the child may add `value` to its result, and whether it has.
         self.wants_sum = self.is_added = False
+        # At decode the child gets `value` in place of its norm, and here its first layers' outputs.
+        self.skips_norm = self.is_rotated = False
+        self.projected: list[Tensor] | None = None
 
     def take_residual(self, input: Tensor, layer: Layer, later: Sequence[Any]) -> Tensor | None:
         """The value, if this layer's GEMM may add it. `later` are the modules that follow that."""

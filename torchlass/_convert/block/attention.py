@@ -25,6 +25,8 @@ class SharedInput:
     names: tuple[str, ...]
 
     def run(self, owner: Any, input: Any, stream: Stream | None) -> Any:
+        if stream is not None and stream.projected is not None:
+            return stream.projected
         modules = [getattr(owner, name) for name in self.names]
         layers = layers_of(modules, input)
         return (
@@ -107,7 +109,10 @@ class Rotate:
     binding: Binding
     norms: tuple[HeadNorm, ...]
 
-    def run(self, owner: Any, function: Any, query: Any, key: Any, cos: Any, sin: Any) -> Any:
+    def run(self, owner: Any, stream: Stream | None, function: Any, *tensors: Any) -> Any:
+        query, key, cos, sin = tensors
+        if stream is not None and stream.is_rotated:
+            return query, key
         is_known = as_in_forward(owner, self.rotary.is_in_use(owner, function))
         if self.norms:
             if is_known and (rotated := self._with_norms(owner, query, key, cos, sin)):

@@ -178,8 +178,8 @@ def rotate(editor: Editor, body: Body) -> None:
         for _, assignment, value in deferred:
             assignment.value = value
         step = editor.add(Rotate(rotary, binding, tuple(norm for norm, _, _ in deferred)))
-        call = f"{names[1]}, {names[2]} = {step}.run(self, {', '.join(map(str, names))})"
-        editor.replace(body, index, index + 1, [fill(call)])
+        call = f"{names[1]}, {names[2]} = {step}.run(self, S, {', '.join(map(str, names))})"
+        editor.replace(body, index, index + 1, [fill(call, S=editor.stream)])
 
 
 def _norm_before(editor: Editor, earlier: Body, name: str) -> tuple[HeadNorm, Any, ast.expr] | None:

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
+from ..._ops.block.decoding import is_decoding
 from ..._ops.block.nodes import autocast_dtype
 from ..._runtime.recomputation import as_in_forward
+from ..._runtime.routing import is_plain
 from ..fusion import Mlp
 from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
 from ..norms import NormFusion, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
+from .decoding import run_mlp
 from .summary import Block
 
 
@@ -39,6 +42,8 @@ class Branch:
     is_layer: bool
 
     def enter(self, owner: Any, stream: Stream) -> Any:
+        if stream.skips_norm:
+            return stream.value
         module, input = getattr(owner, str(self.norm)), stream.value
         norm = skippable_norm(module, input)
         if norm is None or not norm.has_kernel(input):
@@ -67,7 +72,31 @@ class Branch:
             return main
         is_last = not later or as_in_forward(owner, all(map(is_idle, later)))
         stream.wants_sum = is_last and fusion.returns_tuple == self.unpacks
+        if self.norm and is_plain(stream.value) and is_decoding(stream.value):
+            stream.skips_norm = True
+            return functools.partial(self._decode, owner, main, stream)
         return functools.partial(main, **{STREAM: stream})
+
+    def _decode(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `main`, whose input has not been through the norm yet."""
+        fusion, norm = (
+            type(main)._fusion,
+            skippable_norm(getattr(owner, str(self.norm)), stream.value),
+        )
+        if norm is not None and self.keyword in (None, fusion.input_name):
+            if isinstance(fusion, Block):
+                if fusion.opening is not None and fusion.opening.run(main, norm, stream, kwargs):
+                    return main(*args, **kwargs, **{STREAM: stream})
+            elif (
+                len(args) + len(kwargs) == 1
+                and (output := run_mlp(fusion, main, norm, stream)) is not None
+            ):
+                return output
+        stream.skips_norm = False
+        input = self.enter(owner, stream)
+        if self.keyword is None:
+            return main(input, *args[1:], **kwargs, **{STREAM: stream})
+        return main(**kwargs | {self.keyword: input, STREAM: stream})
 
     def leave(self, owner: Any, stream: Stream, output: Any) -> Any:
         if stream.is_added:

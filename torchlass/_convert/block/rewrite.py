@@ -17,6 +17,8 @@ from ..purity import Unprovable
 from ..source.patterns import match
 from ..stream import STREAM, Stream
 from . import attention_rules, residual_rules
+from .attention import Rotate, SharedInput
+from .decoding import Opening, rotating_start
 from .editor import STREAM_CLASS, Editor, child_called, is_dead, names_in
 from .summary import Block
 from .wrappers import is_checkpointing, rewrapped, unwrapped, with_wrappers_of
@@ -66,7 +68,7 @@ def _readers(editor: Editor) -> tuple[str, ...] | None:
             readers += calls
             if isinstance(statement, ast.Assign) and name in names_in(statement.targets, ast.Store):
                 break
-    return tuple(dict.fromkeys(readers)) or None
+    return tuple(readers) or None
 
 
 def _apply_rules(editor: Editor) -> None:
@@ -104,6 +106,7 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
     """Its children must have been fused already. Raises `Unprovable` if it has no known step."""
     editor = _open(module, unwrapped(stock.forward))
     editors, readers = {"forward": editor}, _readers(editor)
+    start = rotating_start(editor.body, editor.parameters)
     for name in editor.function.__code__.co_names:
         method = inspect.getattr_static(stock, name, None)
         if name != "forward" and isinstance(method, FunctionType) and not hasattr(nn.Module, name):
@@ -131,11 +134,23 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
         originals=tuple(originals.values()),
         input_name=next(iter(editor.parameters[1:]), None),
         readers=readers,
+        opening=_opening(editor, readers, start),
         last=last,
         returns_tuple=returns_tuple,
         is_closing=_is_closing(editor),
         is_checkpointed=is_checkpointing(stock.forward),
     )
+
+
+def _opening(
+    editor: Editor, readers: tuple[str, ...] | None, start: tuple[str, str] | None
+) -> Opening | None:
+    """The stream holds one step's outputs, and one flag for its rotation."""
+    shared = [step for step in editor.steps.values() if isinstance(step, SharedInput)]
+    rotations = [step for step in editor.steps.values() if isinstance(step, Rotate)]
+    if len(shared) != 1 or shared[0].names != readers:
+        return None
+    return Opening(shared[0], rotations[0] if len(rotations) == 1 else None, start)
 
 
 def _is_closing(editor: Editor) -> bool:

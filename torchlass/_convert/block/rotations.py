@@ -37,13 +37,17 @@ class RotaryFunction:
         self, query: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype | None = None
     ) -> Rotation | None:
         """With no norms yet. `dtype` is that of the queries after theirs."""
-        if (
-            not (is_plain(query) and is_plain(cos) and is_plain(sin))
-            or query.is_nested
-            or cos.dim() != 3
-        ):
+        if not is_plain(query) or query.is_nested or query.dim() != 4:
             return None
-        if not self.is_partial and cos.size(-1) != query.size(-1):
+        return self.rotation_for(query, query.size(3), cos, sin, dtype)
+
+    def rotation_for(
+        self, query: Tensor, width: int, cos: Tensor, sin: Tensor, dtype: torch.dtype | None = None
+    ) -> Rotation | None:
+        """For heads of this width, on the device and in the dtype of `query`."""
+        if not (is_plain(cos) and is_plain(sin)) or cos.dim() != 3:
+            return None
+        if not self.is_partial and cos.size(-1) != width:
             return None
         dtype = dtype or query.dtype
         if self.repeats_angles:

@@ -6,6 +6,7 @@ from typing import Any
 from ..guards import Report, is_idle
 from ..layers import layer_obstacle, obstacle_among
 from .attention import LastLayer
+from .decoding import Opening
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Block:
     input_name: str | None
     # The children that get its input. None if anything else sees more of that than its shape.
     readers: tuple[str, ...] | None
+    opening: Opening | None
     # The layer that can add a residual to the result, or to its first item if it is a tuple.
     last: LastLayer | None
     returns_tuple: bool

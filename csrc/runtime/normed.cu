@@ -1,0 +1,37 @@
+#include "passes.h"
+#include "torchlass/gemm/normed.h"
+#include "torchlass/reference/rows.h"
+
+namespace torchlass::runtime {
+namespace {
+
+void run_on_host(const gemm::NormedLayers& args, int layers) {
+  using reference::Row, reference::read_row;
+  const Row factors = reference::factors_of(args.norm_weight, args.depth, args.weight_offset);
+  for (int row = 0; row < args.rows; ++row) {
+    const Row x = read_row(args.input, args.depth, row),
+              normal = x * factors * reference::inverse_rms(x, args.epsilon);
+    for (int index = 0; index < layers; ++index) {
+      for (int pair = 0; pair < args.layers[index].pairs; ++pair) {
+        const auto product = [&](int half) {
+          const auto [layer, col] = args.place(index, pair, half);
+          return Row(normal * read_row(layer.weight, args.depth, col)).sum();
+        };
+        args.finish(index, pair, row, product(0), product(1));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream) {
+  const int layers = args.is_gated ? 1 : args.count;
+  if (!stream) return run_on_host(args, layers);
+  int blocks = 0;
+  for (int i = 0; i < layers; ++i)
+    blocks += ceil_div(args.layers[i].pairs, gemm::NormedShape::kPairs);
+  launch_pass(gemm::normed_layers, args, blocks, gemm::NormedShape::kThreads, *stream);
+}
+
+}  // namespace torchlass::runtime
