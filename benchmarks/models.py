@@ -63,6 +63,8 @@ def _warm(entry: Entry, side: str) -> None:
     contest = Contest(shrunk(entry))
     with contest.side(side) as step:
         step()
+    del contest, step
+    torch.cuda.empty_cache()
 
 
 def warm_compiler(entries: list[Entry], sides: list[str]) -> None:

@@ -28,10 +28,24 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
 void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream) {
   const int layers = args.is_gated ? 1 : args.count;
   if (!stream) return run_on_host(args, layers);
-  int blocks = 0;
-  for (int i = 0; i < layers; ++i)
-    blocks += ceil_div(args.layers[i].pairs, gemm::NormedShape::kPairs);
-  launch_pass(gemm::normed_layers, args, blocks, gemm::NormedShape::kThreads, *stream);
+  // The widest input of the most rows, and what leaves room for a second block.
+  constexpr int kMostBytes = 200 * 1024, kHalfBytes = 104 * 1024;
+  bind_context(stream->device);
+  for (const auto& [attribute, value] :
+       {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes},
+        std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, 100}})
+    check_cuda(cudaFuncSetAttribute(gemm::normed_layers, attribute, value),
+               "reserving shared memory");
+  const gemm::NormedParams params(args);
+  const int bytes = params.shared_bytes(),
+            sms = device_attribute(cudaDevAttrMultiProcessorCount, stream->device);
+  const int blocks = smaller(params.units, sms * (bytes <= kHalfBytes ? 2 : 1));
+  gemm::launch(gemm::normed_layers, params,
+               {.blocks = blocks,
+                .threads = gemm::NormedParams::kThreads,
+                .shared_bytes = bytes,
+                .start_early = has_dependent_launch(*stream)},
+               stream->handle);
 }
 
 }  // namespace torchlass::runtime

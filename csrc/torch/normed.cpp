@@ -22,7 +22,7 @@ std::vector<at::Tensor> normed_linears_kernel(const at::Tensor& input,
       "torchlass: it takes 1 to 3 layers, or 2 with an activation, each with a place for its bias");
   check_dtype("the input", input, at::kBFloat16);
   TORCH_CHECK(input.dim() > 0, "torchlass: the input needs at least one dimension");
-  check_width("the input's width", input.sym_size(-1), 8, kMaxExtent);
+  check_width("the input's width", input.sym_size(-1), 8, pass::kMaxRowWidth);
   const c10::SymInt rows = input.sym_numel() / input.sym_size(-1);
   TORCH_CHECK(rows > 0 && rows <= gemm::kMaxNormedRows, "torchlass: it takes 1 to 8 rows, got ",
               rows);

@@ -300,11 +300,13 @@ def test_an_mlp_with_adapters_that_adds_its_own_input(has_adapter, gated, new, d
 
 
 @pytest.mark.parametrize("rows", [1, 3, 8])
-@pytest.mark.parametrize("depth", [8, 200, 2056, 4096])
-def test_the_norm_and_what_follows_it_at_decode(depth, rows, new):
+@pytest.mark.parametrize("depth", [8, 200, 2056, 8192])
+def test_the_norm_and_what_follows_it_at_decode(depth, rows, new, device):
+    # On a GPU, each block then has several units.
+    first = 72 if device == "cpu" else 24 * 601
     x, weight = new(rows, 1, depth, grad=False) * 30, new(depth, grad=False)
-    matrices = [embed(new(n, depth, grad=False) * depth**-0.5) for n in (72, 24, 18)]
-    layers = [Layer(matrices[0], new(72, grad=False)), *map(Layer, matrices[1:])]
+    matrices = [embed(new(n, depth, grad=False) * depth**-0.5) for n in (first, 24, 18)]
+    layers = [Layer(matrices[0], new(first, grad=False)), *map(Layer, matrices[1:])]
     norm, normal = (
         Norm(weight, None, 1e-3, 1.0, False, BRAIN),
         rms(x.double(), 1 + weight.double(), 1e-3),

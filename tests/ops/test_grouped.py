@@ -105,7 +105,7 @@ GROUPED_MENU = dict.fromkeys(
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", GROUPED_MENU, ids=str)
 def test_every_kernel_on_many_waves(config, hopper):
-    sizes = [*SIZES, 2500, *torch.randint(200, (40,)).tolist()]
+    sizes = [*SIZES, 2500, *[0] * 19, *torch.randint(200, (40,)).tolist(), *[0] * 9]
     for cluster, out_dtype in itertools.product(
         [(1, 1), (2, 1), (1, 2), (4, 1)], [torch.bfloat16, torch.float32]
     ):

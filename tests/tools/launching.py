@@ -135,7 +135,16 @@ def row_launches():
             rows = x.detach().bfloat16()
             gradients += (
                 *binding.normed_linears(
-                    rows[0, :5], None, 1e-6, 0, list(rows), [None] * 3, "", None, None, False
+                    rows[0, :5],
+                    None,
+                    1e-6,
+                    0,
+                    [rows.flatten(0, 1)] * 3,
+                    [None] * 3,
+                    "",
+                    None,
+                    None,
+                    False,
                 ),
             )
             return [q.detach().contiguous(), k.detach().contiguous(), *gradients]

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "torchlass/arch/math.h"
+#include "torchlass/arch/memory.h"
 #include "torchlass/epilogue/group_window.h"
 #include "torchlass/scheduler/dense.h"
 
@@ -55,8 +56,14 @@ class RaggedRows : public Dense {
     return args;
   }
 
-  TORCHLASS_HOST_DEVICE bool reach(int unit, Progress& now) const {
+  TORCHLASS_DEVICE bool reach(int unit, Progress& now) const {
+    // At decode the walk is most of a block's start, so it must not miss once for every few groups.
+    TORCHLASS_NO_UNROLL
+    for (int group = 0; now.group < 0 && group < smaller(groups_, kPrefetchedGroups);
+         group += kStride)
+      arch::prefetch_l1(ends_ + group);
     while (unit >= now.end_unit) {
+      while (now.group + kStride < groups_ && are_empty(now)) now.group += kStride;
       if (now.group + 1 == groups_) return false;
       now.start = now.end;
       now.end = larger(smaller(ends_[++now.group], rows_), now.start);
@@ -80,7 +87,15 @@ class RaggedRows : public Dense {
   }
 
  private:
-  static constexpr int kBandRows = 2048;
+  static constexpr int kBandRows = 2048, kPrefetchedGroups = 512, kStride = 8;
+
+  // The next `kStride` groups, whose loads need not wait for each other.
+  TORCHLASS_DEVICE bool are_empty(const Progress& now) const {
+    int end = 0;
+    TORCHLASS_UNROLL
+    for (int i = 1; i <= kStride; ++i) end = larger(end, ends_[now.group + i]);
+    return end <= now.end;
+  }
 
   TORCHLASS_HOST_DEVICE int unit_rows(const Progress& now) const {
     return per_unit_.divide(now.end - now.start + unit_.row - 1).quotient;
