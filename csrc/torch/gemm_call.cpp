@@ -67,6 +67,12 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   args.b = classify(matrix_view(call.b), sums ? Major::kMN : call.family->major_b, bytes);
   if (call.stacked_b.defined())
     args.stacked_b = classify(matrix_view(call.stacked_b), args.b.major, bytes);
+  if (call.picks.defined()) {
+    gemm::Operand& gathered = call.family->gathers_b ? args.b : args.a;
+    Coord& extent = gathered.view.extent;
+    (gathered.major == Major::kK ? extent.row : extent.col) = checked_extent(call.picks.size(0));
+    gathered.picks = call.picks.const_data_ptr<int64_t>();
+  }
   args.segments = call.segments;
   args.is_needed = call.is_needed;
   for (int i = 0; i < call.segments - 1; ++i) {

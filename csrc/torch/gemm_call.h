@@ -37,7 +37,7 @@ struct GemmCall {
   bool sums_of_b = false;
   const bool* is_needed = nullptr;
   // With these, each row vector has a row for each group. See grouped.h.
-  at::Tensor group_ends;
+  at::Tensor group_ends, picks;
   ConfigRequest config;
 
   c10::SymInt rows() const {

@@ -12,8 +12,12 @@ namespace torchlass::binding {
 namespace {
 
 // The host reference knows no groups, so each is a call of its own.
-void run_groups_on_cpu(const GemmCall& whole) {
+void run_groups_on_cpu(GemmCall whole) {
   const bool of_rows = whole.b.dim() == 3;
+  if (whole.picks.defined()) {
+    at::Tensor& gathered = whole.family->gathers_b ? whole.b : whole.a;
+    gathered = gathered.index_select(of_rows ? 0 : 1, std::exchange(whole.picks, {}));
+  }
   const int64_t size = whole.a.size(of_rows ? 0 : 1);
   const int* const ends = whole.group_ends.const_data_ptr<int>();
   for (int64_t group = 0, start = 0; group < whole.group_ends.size(0); ++group) {
@@ -42,23 +46,34 @@ void run_groups_on_cpu(const GemmCall& whole) {
   }
 }
 
+// The aligned copy that a launch makes of other operands would not know the matrix's size.
+at::Tensor with_aligned_rows(const at::Tensor& matrix) {
+  const bool is_kept = is_aligned({matrix_view(matrix)}, matrix.element_size());
+  return is_kept ? matrix : matrix.clone(at::MemoryFormat::Contiguous);
+}
+
 }  // namespace
 
 int64_t window_rows() { return epilogue::GroupWindow<false>::kRows; }
 
-std::vector<at::Tensor> grouped_gemm(std::string_view family, const at::Tensor& a,
-                                     const std::vector<at::Tensor>& bs, const at::Tensor& ends,
-                                     const std::vector<OptionalTensor>& outputs,
-                                     const std::vector<OptionalTensor>& row_vectors,
-                                     const std::vector<at::Tensor>& column_vectors,
-                                     const std::vector<at::Tensor>& sources,
-                                     std::string_view activation, std::string_view config) {
+std::vector<at::Tensor> grouped_gemm(
+    std::string_view family, const at::Tensor& a, const std::vector<at::Tensor>& bs,
+    const at::Tensor& ends, const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,
+    const std::vector<OptionalTensor>& row_vectors, const std::vector<at::Tensor>& column_vectors,
+    const std::vector<at::Tensor>& sources, std::string_view activation, std::string_view config) {
   GemmCalls calls(1);
   GemmCall& call = calls[0];
   call.family = &find_family(family);
   call.a = a, call.b = bs[0], call.group_ends = ends.contiguous();
   if (bs.size() > 1) call.stacked_b = bs[1];
   call.sizes = {a.size(0), bs[0].size(-2)};
+  if (picks) {
+    const bool of_rows = call.b.dim() == 3;
+    at::Tensor& gathered = call.family->gathers_b ? call.b : call.a;
+    gathered = of_rows ? with_aligned_rows(gathered) : with_aligned_rows(gathered.t()).t();
+    call.picks = *picks;
+    if (of_rows) call.sizes[0] = picks->size(0);
+  }
   call.config = {config}, call.activation = activation;
   if (!activation.empty()) call.scalars.activation = parse_activation(activation);
   std::ranges::transform(outputs, call.outputs.items, or_undefined);
@@ -73,7 +88,7 @@ std::vector<at::Tensor> grouped_gemm(std::string_view family, const at::Tensor& 
   std::vector<at::Tensor> reductions;
   for (size_t i = 0; i < call.family->reductions.size(); ++i)
     reductions.push_back(call.reductions[i] =
-                             at::empty({a.size(0)}, a.options().dtype(at::kFloat)));
+                             at::empty_symint({call.sizes[0]}, a.options().dtype(at::kFloat)));
   a.is_cuda() ? run_on_cuda(calls) : run_groups_on_cpu(call);
   return reductions;
 }

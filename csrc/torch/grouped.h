@@ -12,13 +12,13 @@ int64_t window_rows();
 // With `bs` of [groups, n, k], `ends` divides the rows of `a`, and the outputs are [m, n]. Rows
 // past the last group stay as they are. With one of [n, k] it divides K, and they are [groups, m,
 // n]. It returns the reductions.
-std::vector<at::Tensor> grouped_gemm(std::string_view family, const at::Tensor& a,
-                                     const std::vector<at::Tensor>& bs, const at::Tensor& ends,
-                                     const std::vector<OptionalTensor>& outputs,
-                                     const std::vector<OptionalTensor>& row_vectors,
-                                     const std::vector<at::Tensor>& column_vectors,
-                                     const std::vector<at::Tensor>& sources,
-                                     std::string_view activation, std::string_view config);
+//
+// A family that gathers takes `picks`, which index that operand along the divided dimension.
+std::vector<at::Tensor> grouped_gemm(
+    std::string_view family, const at::Tensor& a, const std::vector<at::Tensor>& bs,
+    const at::Tensor& ends, const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,
+    const std::vector<OptionalTensor>& row_vectors, const std::vector<at::Tensor>& column_vectors,
+    const std::vector<at::Tensor>& sources, std::string_view activation, std::string_view config);
 
 // For a matrix that was just allocated.
 void zero_rows_past(const at::Tensor& matrix, const at::Tensor& ends);

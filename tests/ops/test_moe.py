@@ -92,16 +92,13 @@ def test_activations_with_float32_routing_weights(activation, device):
     )
 
 
-GATED_MENU = dict.fromkeys(
-    base_config(t)
-    for name in FAMILIES
-    if name.startswith("grouped_gated")
-    for t in FAMILIES[name].tilings
+GATHERING_MENU = dict.fromkeys(
+    base_config(t) for family in FAMILIES.values() if family.gathers for t in family.tilings
 )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", GATED_MENU, ids=str)
+@pytest.mark.parametrize("config", GATHERING_MENU, ids=str)
 def test_every_kernel_on_many_waves(config, hopper):
     for cluster, hidden in [((1, 1), 328), ((2, 1), 328), ((1, 2), 203)]:
         with preferring(replace(config, cluster=cluster).__eq__):

@@ -73,9 +73,12 @@ def _grouped_launch(problem, config, with_inputs, new):
     """Five uneven groups, one of them empty."""
     family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
     of_rows, lead = family.ragged == "rows", binding.window_rows()
+    if family.gathers:  # A gathered row is a whole number of 16 bytes.
+        m, n, k = (m, n, k + -k % 8) if of_rows else (m + -m % 8, n + -n % 8, k)
     ends = (torch.tensor([0.1, 0.1, 0.47, 0.5, 1], device="cuda") * (m if of_rows else k)).int()
     a = new(m, k, transposed=not of_rows)
     b = new(n * (5 if of_rows else 1), k, transposed=not problem.b_k_major)
+    picks = torch.randint(m if of_rows else k, (m if of_rows else k,), device="cuda")
     weights = [b.unflatten(0, (5, n)) if of_rows else b] * family.stacked
     biases = [new(5, n) for _ in family.row_vectors if with_inputs and of_rows]
     columns = [new(m).float() for _ in family.column_vectors]
@@ -84,7 +87,8 @@ def _grouped_launch(problem, config, with_inputs, new):
     def launch():
         dtypes = [torch.float32 if kind == "float32" else a.dtype for kind in family.outputs]
         outputs = [a.new_empty((m, n) if of_rows else (5, m, n), dtype=dtype) for dtype in dtypes]
-        arguments = outputs, biases, columns, sources, "gelu", config
+        given = picks if family.gathers else None
+        arguments = given, outputs, biases, columns, sources, "gelu", config
         return outputs + binding.grouped_gemm(problem.family, a, weights, ends, *arguments)
 
     return launch

@@ -95,6 +95,16 @@ def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b
     return "Majors::" + ("kEither" if len(k_majors) == 2 else "kK" if True in k_majors else "kMN")
 
 
+def _mainloop(config: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
+    if tiling.is_through_registers(dtype):
+        return f"mainloop::ThroughRegisters<{config}>"
+    loaders = [
+        "tile::GatherLoader" if operand == family.gathers else "tile::TmaLoader"
+        for operand in ("ba" if tiling.swap else "ab")
+    ]
+    return f"mainloop::FromShared<{config}, {_template('mainloop::Loaders', loaders)}>"
+
+
 def _scheduler(family: Family) -> str:
     if family.ragged:
         return f"Ragged{family.ragged.title()}"
@@ -132,8 +142,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.
         "kDefersStores": family.is_linear and is_half and not is_pingpong and tiling.consumers == 2,
     }
-    loop = "ThroughRegisters" if tiling.is_through_registers(dtype) else "FromShared"
-    mainloop = f"mainloop::{loop}<{name}_config>"
+    mainloop = _mainloop(f"{name}_config", family, tiling, dtype)
     policies = (
         mainloop,
         f"scheduler::{_scheduler(family)}",

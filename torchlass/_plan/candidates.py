@@ -106,6 +106,8 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
     if problem.dtype == FLOAT32 and problem.k >= 2**29:
         return "float32 in pieces needs k < 2**29"
     family, sharers = FAMILIES[problem.family], config.cluster[::-1]
+    if family.gathers and sharers[family.gathers == "b"] > 1:
+        return "blocks cannot share a gathered operand"
     extents = config.tile[0], config.tile[1] // family.stacked
     for extent, k_major, copy, blocks in zip(
         extents, problem.majors, copies(config, problem), sharers, strict=True

@@ -137,6 +137,7 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         dynamic_tiles=(
             config.kernel == "hopper"
             and family.ragged != "rows"
+            and not family.gathers
             and splits == 1
             and waves > 2
             and waves * steps > DYNAMIC_STEPS

@@ -281,6 +281,18 @@ FAMILIES |= {
         ragged="rows",
     ),
 }
+FAMILIES |= {
+    name.replace("grouped", "gathered"): replace(FAMILIES[name], gathers="a")
+    for name in ("grouped_gated", "grouped_gated_gradient")
+} | {
+    "gathered_gated_biased": replace(FAMILIES.pop("grouped_gated_biased"), gathers="a"),
+    "gathered_depth_a": replace(_GROUPED_DEPTH, tilings=_FUSED[:3], gathers="a"),
+    "gathered_depth_b": replace(
+        _GROUPED_DEPTH,
+        tilings=(*_FUSED[:3], *_hopper("cooperative", 128, 256, swap=True)),
+        gathers="b",
+    ),
+}
 BUILT_IN = tuple(FAMILIES)
 
 # A user's Epilogue joins FAMILIES under this plus a digest of its code.

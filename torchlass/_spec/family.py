@@ -65,6 +65,8 @@ class Family:
     can_skip: bool = False
     # "rows" or "depth", if that comes in groups whose sizes only the device knows.
     ragged: str = ""
+    # "a" or "b", if that operand's rows are picked from a matrix by index.
+    gathers: str = ""
 
     paths: Paths = Paths(0)  # noqa: RUF009
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.

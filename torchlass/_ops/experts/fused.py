@@ -35,6 +35,9 @@ def _gathered(matrix: Tensor, sources: Tensor) -> Tensor:
     return rows
 
 
+GATHER = [True, True, True]
+
+
 def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The output, and the pre-activations if the last argument asks for them."""
     first_weight, last_weight, first_bias, last_bias, indices, activation, config, keeps = arguments
@@ -43,11 +46,13 @@ def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, T
     hidden, pre = input.new_empty(count, width), input.new_empty((_LEAD + count) * keeps, 2 * width)
     outputs = [hidden, *pre[_LEAD:].chunk(2, 1)] if keeps else [hidden]
     biases = [] if first_bias is None else first_bias.chunk(2, 1)
+    gathers = GATHER[0] or first_bias is not None
     binding.grouped_gemm(
-        "grouped_gated" + "_biased" * (first_bias is not None),
-        _gathered(input, sources),
+        ("gathered" if gathers else "grouped") + "_gated" + "_biased" * (first_bias is not None),
+        input if gathers else _gathered(input, sources),
         first_weight.chunk(2, 1),
         ends,
+        sources if gathers else None,
         outputs,
         biases,
         [],
@@ -88,13 +93,22 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
     def summed(left: Tensor, right: Tensor) -> Tensor:
         return multiply(left.t(), right, ends, None, dtype, "")
 
-    grads, of_pre = _gathered(grad, sources), torch.empty_like(pre[_LEAD:])
+    def summed_by_token(left: Tensor, right: Tensor, gathers: str) -> Tensor:
+        sums = left.new_empty(ends.size(0), left.size(1), right.size(1))
+        family = "gathered_depth_" + gathers
+        binding.grouped_gemm(
+            family, left.t(), [right.t()], ends, sources, [sums], [], [], [], "", ""
+        )
+        return sums
+
+    grads, of_pre = grad if GATHER[1] else _gathered(grad, sources), torch.empty_like(pre[_LEAD:])
     weighted_hidden = input.new_empty(order.size(0), last_weight.size(2)) if wanted[3] else None
     (of_slots,) = binding.grouped_gemm(
-        "grouped_gated_gradient",
+        "gathered_gated_gradient" if GATHER[1] else "grouped_gated_gradient",
         grads,
         [last_weight.mT],
         ends,
+        sources if GATHER[1] else None,
         [*of_pre.chunk(2, 1), weighted_hidden],
         [],
         [by_slot],
@@ -109,16 +123,28 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
             of_weights += of_biases.gather(1, indices.long().clamp(0, last_bias.size(0) - 1))
         found[1] = torch.where(slots >= 0, of_weights, 0).to(weights.dtype)
     if weighted_hidden is not None:
-        found[3] = summed(grads, weighted_hidden)
+        found[3] = (
+            summed_by_token(grads, weighted_hidden, "a")
+            if GATHER[1]
+            else summed(grads, weighted_hidden)
+        )
     if wanted[5]:
         # The weights go in as two pieces, which costs no more than one.
         high = by_slot.to(dtype)
         pieces = torch.nn.functional.pad(torch.stack((high, (by_slot - high).to(dtype)), 1), (0, 6))
-        found[5] = multiply(pieces.t(), grads, ends, None, torch.float32, "").sum(1).to(dtype)
+        found[5] = (
+            multiply(pieces.t(), _gathered(grad, sources), ends, None, torch.float32, "")
+            .sum(1)
+            .to(dtype)
+        )
     del grads, weighted_hidden
 
     if wanted[2]:
-        found[2] = summed(of_pre, _gathered(input, sources))
+        found[2] = (
+            summed_by_token(of_pre, input, "b")
+            if GATHER[2]
+            else summed(of_pre, _gathered(input, sources))
+        )
     if wanted[4]:
         found[4] = summed(input.new_ones(order.size(0), 8), of_pre)[:, 0].contiguous()
     if wanted[0]:

@@ -20,7 +20,7 @@ struct Hopper {
 
   static constexpr int kConsumerWarps = Mainloop::kConsumerWarps;
   static constexpr int kThreads = (Mainloop::kConsumers + 1) * arch::kWarpgroupSize;
-  static constexpr int kSummingWarps = arch::kWarpgroupWarps - 1;
+  static constexpr int kSpareWarps = arch::kWarpgroupWarps - 1;
   // An SM has 228 KB, and keeps 1 KB of it for each block.
   static constexpr int kSharedLimit = 228 * 1024 / Mainloop::kBlocksPerSm - 1024;
 
@@ -71,6 +71,8 @@ struct Hopper {
                    Split::shared_bytes(schedule.cluster_splits) <= stages * Mainloop::kStageBytes),
               "this kernel cannot sum that many parts of K in a cluster");
       require(!sums.destination || Mainloop::kSumsOperand, "this kernel cannot sum an operand");
+      require(!Mainloop::kGathers || (!tile_counter && stages >= kSpareWarps),
+              "gathering needs tiles in a fixed order, and a stage for each spare warp");
       int i = 0;
       for (const Arguments* segment = &args; segment; segment = segment->beside, ++i) {
         operands[i] = {Scheduler::for_loaders(*segment), schedule, scheduler.cluster};

@@ -1,7 +1,8 @@
 // The Hopper kernel's last warpgroup. One thread draws tiles and fills the ring. The other warps
-// sum an operand, if asked to.
+// gather an operand, or sum one if asked to.
 #pragma once
 
+#include "torchlass/gemm/hopper_gatherer.h"
 #include "torchlass/gemm/hopper_layout.h"
 
 namespace torchlass::gemm {
@@ -28,6 +29,8 @@ class HopperProducer : H::Block {
   TORCHLASS_DEVICE void run(int warp) const {
     if (warp == 0) {
       if (arch::elect_one()) produce();
+    } else if constexpr (Mainloop::kGathers) {
+      HopperGatherer<H>(*this).run(warp - 1);
     } else if constexpr (Mainloop::kSumsOperand) {
       if (params.sums.destination)
         params.sums.of_b ? sum_operand<LoaderB>(LoaderA::kBytes, warp - 1)
@@ -110,7 +113,7 @@ class HopperProducer : H::Block {
   TORCHLASS_DEVICE void sum_operand(int offset_in_stage, int warp) const {
     using Summer =
         mainloop::OperandSummer<typename Loader::Element,
-                                typename Loader::template Tile<Major::kMN>, H::kSummingWarps>;
+                                typename Loader::template Tile<Major::kMN>, H::kSpareWarps>;
     const int release_to = this->rank_to_release();
     arch::wait_for_previous_kernel();
     for (Cursor cursor;;) {

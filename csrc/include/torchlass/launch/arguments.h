@@ -18,6 +18,8 @@ struct Operand {
   Major major = Major::kK;
   // Whether a tile may start on any row, and not only on a multiple of its height.
   bool has_any_origin = false;
+  // For a kernel that gathers, in device memory: which row of the view's memory each stored row is.
+  const int64_t* picks = nullptr;
 };
 
 // Asks for one operand's sums along K too. If K is split, they are float, and each part fills its

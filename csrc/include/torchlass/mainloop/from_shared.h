@@ -6,8 +6,9 @@ namespace torchlass::mainloop {
 
 // wgmma reads both operands from shared memory. One group of them stays in flight, so each step
 // frees the stage before its own.
-template <class Config>
-struct FromShared : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config::Tile::kN>> {
+template <class Config, class By = Loaders<>>
+struct FromShared
+    : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config::Tile::kN>, 1, By> {
   using T = typename FromShared::Tiling;
   static_assert(std::is_same_v<typename Config::ElementA, typename Config::ElementB>);
   static_assert(T::kStackedA == 1 || T::kWarpsPerTile == arch::kWarpgroupWarps);

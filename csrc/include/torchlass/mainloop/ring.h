@@ -21,10 +21,10 @@ struct RingBarriers {
   arch::Mbarrier full[kMaxStages], empty[kMaxStages];
 
   // For one thread. Spread over lanes, each initialisation would get a slow fence of its own.
-  TORCHLASS_DEVICE void init(int reading_warps) {
+  TORCHLASS_DEVICE void init(int writers, int reading_warps) {
     TORCHLASS_UNROLL
     for (int stage = 0; stage < kMaxStages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writers);
       empty[stage].init(reading_warps);
     }
   }

@@ -3,17 +3,28 @@
 
 #include "torchlass/launch/arguments.h"
 #include "torchlass/mainloop/ring.h"
+#include "torchlass/tile/gather_loader.h"
 #include "torchlass/tile/tma_loader.h"
 #include "torchlass/warp/mma_tensor_op.h"
 
 namespace torchlass::mainloop {
+
+// How A and B reach shared memory.
+template <template <class, int, int, Majors, int, int> class OfA = tile::TmaLoader,
+          template <class, int, int, Majors, int, int> class OfB = tile::TmaLoader>
+struct Loaders {
+  template <class Element, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
+  using A = OfA<Element, kExtent, kDepth, kMajors, kSegments, kStacked>;
+  template <class Element, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
+  using B = OfB<Element, kExtent, kDepth, kMajors, kSegments, kStacked>;
+};
 
 // Config gives ElementA, ElementB, kMajorsA, kMajorsB, Tile, kConsumers, kPingPong, kBlocksPerSm,
 // kMaxStages, kSegmentsK, kStacked and kSwap. With kSwap the kernel computes the transpose, which
 // puts the output's rows on wgmma's flexible side. A and B are the kernel's own, after any swap.
 //
 // A row of B's tile has `kPiecesB` elements for each of K.
-template <class Config, class Operator, int kPiecesB = 1>
+template <class Config, class Operator, int kPiecesB = 1, class By = Loaders<>>
 struct Tiling : Config {
   using Config::kConsumers, Config::kPingPong, Config::kSegmentsK, Config::kStacked, Config::kSwap;
   using typename Config::Tile;
@@ -25,10 +36,12 @@ struct Tiling : Config {
   // thread then holds both values of an output, with no shuffle.
   static constexpr int kStackedA = kSwap ? kStacked : 1, kStackedB = kSwap ? 1 : kStacked;
   using OutputTile = Shape<Tile::kM / kStackedA, Tile::kN / kStackedB>;
-  using LoaderA = tile::TmaLoader<typename Config::ElementA, OutputTile::kM, Tile::kK,
-                                  Config::kMajorsA, kSegmentsK, kStackedA>;
-  using LoaderB = tile::TmaLoader<typename Config::ElementB, OutputTile::kN, kPiecesB * Tile::kK,
-                                  Config::kMajorsB, kSegmentsK, kStackedB>;
+  using LoaderA = typename By::template A<typename Config::ElementA, OutputTile::kM, Tile::kK,
+                                          Config::kMajorsA, kSegmentsK, kStackedA>;
+  using LoaderB =
+      typename By::template B<typename Config::ElementB, OutputTile::kN, kPiecesB * Tile::kK,
+                              Config::kMajorsB, kSegmentsK, kStackedB>;
+  static constexpr bool kGathers = LoaderA::kGathers || LoaderB::kGathers;
   static constexpr int kStageBytes = LoaderA::kBytes + LoaderB::kBytes;
   static_assert(kStageBytes % 1024 == 0);
   using Ring = mainloop::Ring<Config::kMaxStages, kStageBytes>;
@@ -77,10 +90,16 @@ struct Tiling : Config {
       require(kPieces == 1 || depth <= INT_MAX / 4, "float32 in pieces needs K < 2**29");
       if (kPieces > 1) depth = kPieces * round_up(depth, int{Tile::kK});
     }
-    const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
-    return {views, args.operand(callers_b, 0).major, sharers,
-            evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal,
-            args.operand(callers_b, 0).has_any_origin};
+    const gemm::Operand& first = args.operand(callers_b, 0);
+    if constexpr (Loader::kGathers) {
+      return {views, first.picks, sharers};
+    } else {
+      require(!first.picks, "this kernel cannot gather that operand");
+      const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
+      return {views, first.major, sharers,
+              evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal,
+              first.has_any_origin};
+    }
   }
 };
 

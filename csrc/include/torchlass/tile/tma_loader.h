@@ -29,6 +29,7 @@ class TmaLoader {
   using Tile = OperandTile<Element, kStacked * kExtent, kDepth, kMajor>;
   using Views = Array<TensorView<const Element>, kTensors>;
   static constexpr int kBytes = Tile<Major::kK>::kBytes;
+  static constexpr bool kGathers = false;
 
   struct Params {
     // A K-major operand's last rows, if they are fewer than a share, have a map with a shorter box.

@@ -1,0 +1,110 @@
+#pragma once
+
+#include "torchlass/arch/mbarrier.h"
+#include "torchlass/arch/memory.h"
+#include "torchlass/arch/thread.h"
+#include "torchlass/core/status.h"
+#include "torchlass/core/tensor_ref.h"
+#include "torchlass/tile/shared_tile.h"
+
+namespace torchlass::tile {
+
+// Loads the tiles of an operand whose stored rows are picked from a matrix by index. TMA cannot do
+// that on Hopper, so a warp copies them with cp.async, into the layout that TMA would give.
+//
+// The rows of an MN-major operand run along K, and its batch is the row at which K starts.
+template <class Element_, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
+class GatherLoader {
+  static_assert(kMajors != Majors::kEither && kSegments * kStacked == 1);
+
+ public:
+  using Element = Element_;
+  template <Major kMajor>
+  using Tile = OperandTile<Element, kExtent, kDepth, kMajor>;
+  using Layout = Tile<kMajors == Majors::kK ? Major::kK : Major::kMN>;
+  using Views = Array<TensorView<const Element>, 1>;
+  static constexpr int kBytes = Layout::kBytes;
+  static constexpr bool kGathers = true;
+
+ private:
+  static constexpr int kChunkCols = 16 / sizeof(Element), kRowBytes = Layout::Swizzle::kBytes;
+  static constexpr int kLanesPerRow = 8, kRowsPerAccess = kWarpSize / kLanesPerRow;
+  static_assert(kRowBytes == 16 * kLanesPerRow);
+
+ public:
+  struct Params {
+    static constexpr Major major = Layout::kMajor;
+    const char* matrix;
+    const int64_t* picks;
+    uint32_t row_bytes;
+    Coord stored;
+
+    Params() = default;
+    Params(const Views& views, const int64_t* picks, int sharers) : picks(picks) {
+      const auto view = views[0].transposed_if(Layout::kTransposed);
+      require(picks && sharers == 1, "a gathered operand needs indices, and cannot be multicast");
+      require(view.extent.col % kChunkCols == 0 && view.ref.stride.row < 1 << 30,
+              "a gathered row must be a multiple of 16 bytes, and under 2**30 elements");
+      matrix = reinterpret_cast<const char*>(view.ref.pointer(0, {0, 0}));
+      row_bytes = view.ref.stride.row * sizeof(Element), stored = view.extent;
+    }
+  };
+
+  // A warp's copy of one tile. It reads the indices at once, which needs no free stage.
+  class Copy {
+   public:
+    TORCHLASS_DEVICE Copy(const Params& params, int batch, int mn, int k)
+        : params_(params), col_(Layout::kTransposed ? mn : k) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < picks_.kSize; ++i) {
+        const int in_batch = (Layout::kTransposed ? k : mn) + i * kWarpSize + arch::lane_index();
+        const int row = in_batch + (Layout::kTransposed ? batch : 0);
+        picks_[i] = in_batch >= 0 && row < params.stored.row ? params.picks[row] : -1;
+      }
+    }
+
+    // What lies outside the operand becomes zeros.
+    TORCHLASS_DEVICE void start(char* tile) const {
+      const int lane = arch::lane_index(), own_row = lane / kLanesPerRow;
+      const int own_col = lane % kLanesPerRow * kChunkCols, col = col_ + own_col;
+      const char* const first = params_.matrix + int64_t{col} * sizeof(Element);
+      // The swizzle repeats after eight rows, which is two accesses.
+      char* const places[] = {tile + Layout::offset({own_row, own_col}),
+                              tile + Layout::offset({own_row + kRowsPerAccess, own_col})};
+      TORCHLASS_UNROLL
+      for (int row = 0; row < Layout::kRows; row += kRowsPerAccess) {
+        const int pick = __shfl_sync(~0u, picks_[row / kWarpSize], row % kWarpSize + own_row);
+        const char* const from = first + uint64_t{params_.row_bytes} * uint32_t(larger(pick, 0));
+        char* const to = places[row / kRowsPerAccess % 2] + row / 8 * 8 * kRowBytes;
+        TORCHLASS_UNROLL
+        for (int box = 0; box < Layout::kBoxes; ++box) {
+          const bool exists = pick >= 0 && col + box * Layout::kBoxCols < params_.stored.col;
+          arch::cp_async<16>(to + box * Layout::kBoxBytes, from + box * kRowBytes, exists ? 16 : 0);
+        }
+      }
+      arch::cp_async_commit();
+    }
+
+   private:
+    const Params& params_;
+    int col_;
+    Array<int, ceil_div(Layout::kRows, kWarpSize)> picks_;
+  };
+
+  // The thread that issues TMA has nothing to do for this operand.
+  struct Stream {
+    TORCHLASS_DEVICE Stream(const Params&, auto...) {}
+    TORCHLASS_DEVICE int bytes() const { return 0; }
+    template <bool>
+    TORCHLASS_DEVICE void with_form(auto body) const {
+      body(Layout{});
+    }
+    TORCHLASS_DEVICE void load(Layout, char*, arch::Mbarrier&, auto...) const {}
+    TORCHLASS_DEVICE void prefetch(int, int) const {}
+  };
+  static TORCHLASS_DEVICE void prefetch_maps(const Params&) {}
+
+  static TORCHLASS_DEVICE void with_tile(Major, auto body) { body(Layout{}); }
+};
+
+}  // namespace torchlass::tile
