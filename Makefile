@@ -19,7 +19,7 @@ test: build
 stress: build
 	$(PYTHON) -m tests.tools.stress
 
-# Ten property-based tests on the GPU, so 20,000 cases.
+# Sixteen property-based tests on the GPU, so 32,000 cases.
 fuzz: build
 	$(PYTHON) -m pytest tests/kernels/test_properties.py -m gpu --cases=2000 --numprocesses=10
 

@@ -28,7 +28,9 @@ inline void check_dtype(const char* name, const at::Tensor& tensor, at::ScalarTy
 
 inline void check_like_input(const char* name, const at::Tensor& tensor, const at::Tensor& input) {
   check_same_device(name, tensor, input);
-  check_dtype(name, tensor, input.scalar_type());
+  TORCH_CHECK(tensor.scalar_type() == input.scalar_type(), "torchlass: ", name,
+              " must have the dtype ", input.scalar_type(), " to match the input, but has ",
+              tensor.scalar_type(), ". Cast one of them, or use torch.autocast");
 }
 
 inline void check_matrix(const char* name, const at::Tensor& tensor) {

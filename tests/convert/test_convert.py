@@ -1,6 +1,7 @@
 """What convert and revert change, and what they leave alone."""
 
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -90,11 +91,11 @@ def test_the_filter_sees_each_layer_and_the_log_tells_all(reference_kernels, log
 
     torchlass.convert(model, module_filter_fn=is_wanted)
     assert asked == {n: m for n, m in model.named_modules() if isinstance(m, nn.Linear)}
-    assert forward_gemms(model, tokens()) == {"activation": 1, "plain": 4, "torch": 1}
+    assert forward_gemms(model, tokens()) == {"activation": 2, "plain": 3, "torch": 1}
     assert log.messages == [
         "converted: 0.fc1, 0.fc2, 1.gate, 1.down, 2",
         "fused as fc2(gelu(fc1)): 0",
-        "not fused, as its forward is no MLP of converted layers and a known activation: 1",
+        "fused as silu(gate): 1",
         "skipped, as module_filter_fn refused it: 1.up",
     ]
 
@@ -114,13 +115,13 @@ def test_bad_input_is_named_and_changes_nothing():
 def test_subclasses_parametrised_layers_and_captured_forwards_are_skipped(log):
     model = nn.ModuleDict(
         {
-            "attention": nn.MultiheadAttention(WIDTH, 2),
+            "subclass": type("Own", (nn.Linear,), {})(2, 2),
             "normed": parametrizations.weight_norm(nn.Linear(2, 2)),
             "captured": nn.Linear(2, 2),
         }
     )
-    forward = model.captured.forward
-    model.captured.forward = lambda x: forward(x)
+    forwards = [model.captured.forward]
+    model.captured.forward = lambda x: forwards[0](x)
     before = classes(model)
     assert classes(torchlass.convert(model)) == before
     for message, why in zip(
@@ -211,6 +212,7 @@ def test_a_model_on_the_meta_device(reference_kernels):
 @pytest.mark.parametrize(("capability", "expected"), [((8, 0), 1), ((12, 0), 1), ((9, 0), 0)])
 def test_an_untuned_gpu_is_warned_of_once(capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(routing, "_has_kernels", {})
     monkeypatch.setattr(routing, "_warns_of_untuned_gpus", False)
     routing._warn_untuned.cache_clear()
@@ -235,3 +237,20 @@ def test_importing_and_converting_start_nothing_heavy():
     root = Path(torchlass.__file__).parent.parent
     output = subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True)
     assert output.strip() == "[] False"
+
+
+def test_an_input_of_another_dtype_is_named(reference_kernels):
+    model = torchlass.convert(small_model())
+    with pytest.raises(
+        RuntimeError, match=r"the weight must have the dtype Half to match the input"
+    ):
+        model(tokens(dtype=torch.float16))
+
+
+@pytest.mark.parametrize(("owner", "name"), [(nn.functional, "linear"), (nn.Linear, "forward")])
+def test_explain_names_a_patch_that_misses_the_layers(owner, name, monkeypatch):
+    model, stock = torchlass.convert(small_model()), getattr(owner, name)
+    assert "patch" not in str(torchlass.explain(model))
+    monkeypatch.setattr(owner, name, functools.wraps(stock)(lambda *arguments: stock(*arguments)))
+    assert f"{name}; revert" in str(torchlass.explain(model))
+    assert "patch" not in str(torchlass.explain(torchlass.revert(model)))

@@ -106,6 +106,10 @@ def test_an_mlp_is_fused_however_it_is_written(case, log):
     assert gemms["activation"] + gemms["gated"] == 1 and not gemms["torch"]
 
 
+def is_new(x):
+    return not seen
+
+
 def leaks_to_a_global(m, x):
     hidden = F.gelu(m.a(x))
     seen.append(hidden)
@@ -178,7 +182,8 @@ UNFUSED = {
     "by a tie": lambda m, x: x if m.a is m.b else F.gelu(m.a(x)),
     "by chance": lambda m, x: x if torch.Tensor(1).uniform_() < 1e-3 else F.gelu(m.a(x)),
     "by grad mode": lambda m, x: m.down(F.gelu(m.a(x))) if torch.is_grad_enabled() else x,
-    "by a global": lambda m, x: m.down(F.gelu(m.a(x))) if use_activation else x,
+    "by a global": lambda m, x: m.down(F.gelu(m.a(x))) if not seen else x,
+    "by an impure function": lambda m, x: m.down(F.gelu(m.a(x))) if is_new(x) else x,
     "by a child's type": lambda m, x: x if isinstance(m.norm, nn.LayerNorm) else F.gelu(m.a(x)),
     **{
         function.__name__: function
@@ -390,12 +395,12 @@ class Options:
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("rebound", ["global", "closure", "module attribute", "options"])
+@pytest.mark.parametrize("rebound", ["global", "flag", "closure", "module attribute", "options"])
 def test_a_rebound_name_is_honoured(rebound, compiled, monkeypatch):
     finish = torch.square
 
     def forward(m, x):
-        if m.options is None:
+        if m.options is None or not use_activation:
             return 2 * x
         return m.down(finish(rectify(m.a(x))))
 
@@ -411,6 +416,8 @@ def test_a_rebound_name_is_honoured(rebound, compiled, monkeypatch):
 
     if rebound == "global":
         monkeypatch.setitem(globals(), "rectify", torch.tanh)
+    elif rebound == "flag":
+        monkeypatch.setitem(globals(), "use_activation", False)
     elif rebound == "closure":
         finish = torch.tanh
     elif rebound == "module attribute":

@@ -165,3 +165,29 @@ def test_memory_stays_flat_in_the_trainer(family, autocast, checkpointing, devic
         transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Watch()]).train()
     assert gemms.counts["gated" if family == "qwen2" else "activation"] >= 7 * 2 * 2
     assert max(allocated[2:]) <= allocated[1]
+
+
+def test_a_memory_budget_treats_our_gemms_as_torchs(device):
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def recomputed(model, budget):
+        counts = []
+
+        def count(graph, _):
+            targets = [str(node.target) for node in graph.graph.nodes if node.op != "placeholder"]
+            counts.append(sum("gemm" in name or "mm." in name for name in targets))
+            return graph
+
+        backend = aot_autograd(fw_compiler=count, partition_fn=min_cut_rematerialization_partition)
+        torch.compiler.reset()
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            x = torch.randn(256, 16, device=device, dtype=torch.bfloat16, requires_grad=True)
+            torch.compile(model, backend=backend)(x).sum().backward()
+        return counts[1] - 2 * counts[0]
+
+    layers = [part for _ in range(6) for part in (nn.Linear(16, 16), nn.Softplus())]
+    stock = nn.Sequential(*layers).to(device, torch.bfloat16)
+    ours = torchlass.convert(copy.deepcopy(stock))
+    found, expected = ([recomputed(m, budget) for budget in (0.9, 0.3)] for m in (ours, stock))
+    assert found == expected and expected[0] < expected[1] < 6

@@ -15,6 +15,7 @@ import torchlass
 from support.checking import assert_exact, integers
 from support.converting import (
     DEVICES,
+    SMALL_MODEL_GEMMS,
     Gemms,
     assert_as_accurate,
     forward_gemms,
@@ -300,6 +301,66 @@ def test_transformers_expert_parallelism(built, tmp_path):
     mixture_of_experts("qwen3_moe", num_key_value_heads=2).save_pretrained(tmp_path / "model")
     scenario = functools.partial(expert_parallel, folder=tmp_path / "model")
     torch.multiprocessing.spawn(run_rank, (scenario, "cpu", tmp_path / "store"), RANKS)
+
+
+def transformers_tensor_parallel(mesh, device, folder):
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    rank = str(mesh.get_local_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=str(RANKS), CUDA_VISIBLE_DEVICES="")
+    torch.manual_seed(0)
+    ids = labelled()["input_ids"]
+
+    def load(dtype):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, distributed_config=DistributedConfig(tp_size=RANKS)
+        )
+
+    def results(model):
+        assert local(model.model.layers[0].mlp.up_proj.weight).size(0) == 72 // RANKS
+        found = output_and_gradients(model, lambda model: model(ids).logits)
+        with torch.no_grad():
+            found["without gradients"] = model(ids).logits
+        return {name: local(tensor) for name, tensor in found.items()}
+
+    model = torchlass.convert(load(torch.bfloat16))
+    with Gemms() as gemms:
+        ours = results(model)
+    assert_as_accurate(ours, results(load(torch.bfloat16)), results(load(torch.float32)))
+    assert gemms.counts == {"plain": 4 * 8}
+    assert forward_gemms(torchlass.revert(model), ids) == {"torch": 8}
+
+
+def test_transformers_tensor_parallelism(built, tmp_path):
+    language_model("llama", num_key_value_heads=2, vocab_size=68).save_pretrained(
+        tmp_path / "model"
+    )
+    scenario = functools.partial(transformers_tensor_parallel, folder=tmp_path / "model")
+    torch.multiprocessing.spawn(run_rank, (scenario, "cpu", tmp_path / "store"), RANKS)
+
+
+def older_wrappers(mesh, device):
+    from torch.distributed._composable import replicate
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    torch.manual_seed(0)
+    stock, x = small_model(device), tokens(device=device)
+    model = replicate(torchlass.convert(copy.deepcopy(stock)))
+    assert forward_gemms(model, x) == SMALL_MODEL_GEMMS
+    assert "Converted" not in [base.__name__ for base in type(torchlass.revert(model)).__mro__]
+    assert torch.equal(model(x), stock(x))
+
+    ours, theirs = (
+        FullyShardedDataParallel(copy.deepcopy(stock), use_orig_params=True, device_id=x.device)
+        for _ in range(2)
+    )
+    assert forward_gemms(torchlass.convert(ours), x) == SMALL_MODEL_GEMMS
+    torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0.01)
+
+
+def test_replicate_and_fsdp1(built, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (older_wrappers, "cpu", tmp_path / "store"), RANKS)
 
 
 def run_rank(rank, scenario, device, store):

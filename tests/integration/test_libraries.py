@@ -15,8 +15,10 @@ from support.converting import (
     check_against_stock,
     forward_gemms,
     output_and_gradients,
+    small_model,
+    tokens,
 )
-from support.language_models import VOCABULARY, pretrained_distilgpt2
+from support.language_models import VOCABULARY, labelled, language_model, pretrained_distilgpt2
 
 # The libraries are imported where they are used, so that only workers that need them wait for them.
 LAYERS = 2
@@ -43,7 +45,12 @@ TRANSFORMERS = {
     "nemotron": ("CausalLM", LLAMA, "down_proj(relu2(up_proj))"),
     "starcoder2": ("CausalLM", LLAMA, "c_proj(gelu_tanh(c_fc))"),
     "gpt_neox": ("CausalLM", dict(intermediate_size=72), "dense_4h_to_h(gelu(dense_h_to_4h))"),
-    "opt": ("CausalLM", dict(ffn_dim=72, word_embed_proj_dim=32), None),
+    "opt": ("CausalLM", dict(ffn_dim=72, word_embed_proj_dim=32), "fc2(relu(fc1))"),
+    "bart": (
+        "CausalLM",
+        dict(decoder_ffn_dim=72, decoder_layers=LAYERS, dropout=0.0),
+        "fc2(gelu(fc1))",
+    ),
     "bloom": ("CausalLM", {}, None),
     "bert": ("MaskedLM", dict(intermediate_size=72), "gelu(dense)"),
     "distilbert": ("MaskedLM", dict(hidden_dim=72), "lin2(gelu(lin1))"),
@@ -146,7 +153,7 @@ def test_falcon_h1_has_llamas_names_but_not_its_formula(multipliers, fused, refe
     stock, x = FalconH1MLP(config).bfloat16(), torch.randn(9, 32).bfloat16()
     ours = torchlass.convert(copy.deepcopy(stock))
     gemms = check_against_stock(ours, stock, lambda m: m(x.to(m.up_proj.weight.dtype)))
-    assert fused_count(gemms) == fused
+    assert gemms["gated"] == fused
 
 
 def test_t5_with_a_float32_output_projection(reference_kernels):
@@ -259,6 +266,68 @@ def test_accelerate_offloading(when, reference_kernels):
             assert torch.equal(run(model), expected)
         assert gemms.counts == {"plain": 4 * LAYERS + 1}
         assert forward_gemms(run, torchlass.revert(model)) == {"torch": 4 * LAYERS + 1}
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_accelerates_hooks_on_resident_weights(name, when, device):
+    from accelerate import hooks
+
+    model, run = build(name, device), logits_of(name, device)
+    plain = torchlass.convert(copy.deepcopy(model))
+    expected = forward_gemms(run, plain)
+    steps = [lambda m: hooks.attach_execution_device_hook(m, device), torchlass.convert]
+    for step in steps if when == "before" else reversed(steps):
+        step(model)
+    for _ in range(2):
+        assert forward_gemms(run, model) == expected and torch.equal(run(model), run(plain))
+        assert torchlass.explain(model) == torchlass.explain(plain)
+        hooks.remove_hook_from_module(model, recurse=True)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert torch.equal(run(compiled), run(plain))
+
+
+@pytest.mark.gpu
+def test_a_block_that_lies_on_two_devices():
+    import accelerate
+
+    stock = small_model()
+    places = {"0": 0, "1.gate": 0, "1.up": "cpu", "1.act": 0, "1.down": 0, "2": 0}
+    ours = accelerate.dispatch_model(torchlass.convert(copy.deepcopy(stock)), places)
+    x = tokens(device="cuda")
+    with Gemms() as gemms:
+        torch.testing.assert_close(ours(x), stock.cuda()(x), rtol=0, atol=0.01)
+    assert gemms.counts["activation"] == 1 and not gemms.counts["gated"]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+def test_a_resized_head_stays_converted(name, reference_kernels):
+    model = torchlass.convert(language_model(name))
+    model.resize_token_embeddings(VOCABULARY + 5, mean_resizing=False)
+    with Gemms() as gemms:
+        assert model(**labelled()).logits.size(-1) == VOCABULARY + 5
+    assert gemms.counts["stored loss"] == 1 and not gemms.counts["torch"]
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_conv1d_is_cast_once_under_autocast(fuse, trains, device):
+    mlp = torchlass.convert(build("gpt2", device, torch.float32), fuse=fuse).transformer.h[0].mlp
+    x = torch.randn(5, 32, device=device, dtype=torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16), torch.set_grad_enabled(trains):
+        first = mlp(x)
+        # Only the cached copy still has the old values.
+        mlp.c_fc.weight.data.zero_(), mlp.c_proj.weight.data.zero_()
+        assert torch.equal(mlp(x), first) and first.any()
+
+
+def test_conv1d_saves_its_parameter_as_zero3_needs(device):
+    layer = torchlass.convert(build("gpt2", device)).transformer.h[0].mlp.c_fc
+    x = torch.randn(2, 5, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    output, gathered = layer(x), layer.weight.data
+    layer.weight.data = torch.zeros_like(gathered)
+    output.sum().backward()
+    assert not x.grad.any() and torch.equal(layer.bias.grad, torch.full_like(layer.bias, 10))
 
 
 def test_perplexity_of_distilgpt2(device):

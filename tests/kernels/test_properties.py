@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import torchlass
 from support.checking import assert_exact, choosing, precision
+from support.converting import kernels_on
 from torchlass._ops.activations import ACTIVATIONS
 from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.invariance import is_invariant
@@ -105,6 +106,13 @@ class Case:
         self.intermediates.append((x, LARGEST_STORED))
         if x.requires_grad:
             x.register_hook(rounded_gradient)
+        return x
+
+    def unrounded(self, x):
+        """It and its gradient are stored, so the case counts only if that loses nothing."""
+        self.intermediates.append((x, LARGEST_STORED))
+        if x.requires_grad:
+            x.register_hook(lambda grad: self.intermediates.append((grad, LARGEST_STORED)))
         return x
 
     def check(self, ours, exact, *tensors):
@@ -218,8 +226,77 @@ def gated_mlp_case(case, ops):
     mlp_case(case, ops, gated=True)
 
 
+def linears_case(case, _):
+    rows, k, widths = case.rows(), case.size(), [case.size() for _ in range(case.choose(2, 3))]
+
+    def ours(x, *tensors):
+        return torch.cat(torchlass.linears(x, tensors[::2], tensors[1::2]), -1)
+
+    def exact(x, *tensors):
+        pairs = zip(tensors[::2], tensors[1::2], strict=True)
+        return torch.cat([F.linear(case.unrounded(x.clone()), *pair) for pair in pairs], -1)
+
+    layers = [tensor for n in widths for tensor in (case.tensor(n, k), case.maybe(n))]
+    case.check(ours, exact, case.tensor(*rows, k), *layers)
+
+
+def grouped_case(case, _):
+    m, n, k, groups = case.size(), case.size(), case.size(), case.choose(1, 3, 20)
+    of_rows = case.choose(True, False)
+    ends = sorted(case.rng.randint(0, m if of_rows else k) for _ in range(groups))
+    offs = torch.tensor(ends, dtype=torch.int32, device=case.device)
+    spans = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
+
+    def exact(a, b, bias):
+        if not of_rows:
+            return torch.stack([a[:, span] @ b[span] for span in spans])
+        parts = [a[s] @ b[i] + (0 if bias is None else bias[i]) for i, s in enumerate(spans)]
+        return torch.cat([*parts, a.new_zeros(m - ends[-1], n)])
+
+    case.check(
+        lambda a, b, bias: torchlass.grouped_mm(a, b, offs=offs, bias=bias),
+        exact,
+        case.tensor(m, k),
+        case.tensor(*[groups] * of_rows, k, n),
+        case.maybe(groups, n) if of_rows else None,
+    )
+
+
+def moe_case(case, _):
+    tokens, width, hidden = case.size(), 8 * (1 + case.size() // 32), 1 + case.size() // 4
+    experts, top_k = case.choose(1, 4, 9), case.choose(1, 3)
+    indices = torch.randint(-1, experts + 1, (tokens, top_k), generator=case.generator)
+    chosen, is_chosen = indices.clamp(0, experts - 1), (indices >= 0) & (indices < experts)
+
+    def layer(x, weight, bias):
+        y = torch.einsum("tck,tcnk->tcn", x, weight[chosen])
+        return case.unrounded(y if bias is None else y + bias[chosen])
+
+    def exact(x, weights, first, last, first_bias, last_bias):
+        rows = case.unrounded(x[:, None].expand(-1, top_k, -1))
+        gate, up = layer(rows, first, first_bias).chunk(2, -1)
+        hidden, weights = case.unrounded(gate.relu() * up), (weights * is_chosen)[..., None]
+        case.unrounded(hidden * weights)
+        return (layer(hidden, last, last_bias) * weights).sum(1)
+
+    case.check(
+        lambda x, *rest: torchlass.moe(x, indices.to(case.device), *rest, activation="relu"),
+        exact,
+        case.tensor(tokens, width),
+        case.tensor(tokens, top_k),
+        case.tensor(experts, 2 * hidden, width),
+        case.tensor(experts, width, hidden),
+        case.maybe(experts, 2 * hidden),
+        case.maybe(experts, width),
+    )
+
+
+CASES = [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case]
+CASES += [linears_case, grouped_case, moe_case]
+
+
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "any layout"])
-@pytest.mark.parametrize("op", [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case])
+@pytest.mark.parametrize("op", CASES)
 def test_results_and_gradients_are_exact(backend, op, aligned, pytestconfig):
     @seed(pytestconfig.getoption("seed"))
     @settings(
@@ -232,4 +309,5 @@ def test_results_and_gradients_are_exact(backend, op, aligned, pytestconfig):
     def holds(data):
         op(Case(data.draw, backend.device, aligned), backend.ops)
 
-    holds()
+    with kernels_on(backend.device):
+        holds()

@@ -63,8 +63,8 @@ def check(indices, leaves, function=torchlass.moe, **options):
     exact = results(formula, indices, as_float64(*leaves), grad, **options)
     for number, (ours, theirs, truth) in enumerate(zip(found, eager, exact, strict=True)):
         assert ours.dtype == theirs.dtype and ours.shape == truth.shape
-        # A tensor of a few values may by luck be exact in eager.
-        slack = 2**-7 * truth.norm() * (truth.numel() < 100)
+        # Eager may by luck be exact in a few values, and one token's gradients come from so few.
+        slack = 2**-7 * truth.norm() * (truth.numel() < 100 or len(indices) == 1)
         assert (ours - truth).norm() <= 1.5 * (theirs - truth).norm() + slack, number
     return found
 

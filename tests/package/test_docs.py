@@ -50,8 +50,15 @@ def test_the_small_gpt_learns(device):
     assert gemms.counts["linears"] and gemms.passes["rotate"] and not gemms.counts["torch"]
 
 
+def test_make_run_trains_both_models_alike(device):
+    example = runpy.run_path(ROOT / "examples" / "train.py")
+    stock, converted = example["train_both"](30, device)
+    assert converted.losses == pytest.approx(stock.losses, rel=0.03)
+    assert converted.losses[-1] < 0.9 * converted.losses[0]
+
+
 @pytest.mark.filterwarnings("ignore:torchlass is running on torch's own ops")
-@pytest.mark.parametrize("page", ["README.md", "convert.md"])
+@pytest.mark.parametrize("page", ["README.md", "blocks.md", "convert.md", "experts.md"])
 def test_on_the_cpu(page):
     source = "\n".join(EXAMPLES[page]).replace('"cuda"', '"cpu"').replace("8192", "2")
     with torchlass.record() as calls:

@@ -1,5 +1,6 @@
 """The package as a new user meets it: import, command line, headers and another torch."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -126,3 +127,16 @@ def test_a_standalone_program_builds_against_the_headers(runs, tmp_path):
     assert program.exists()
     if runs:
         assert subprocess.check_output([program], text=True) == "The GPU and the host agree.\n"
+
+
+@pytest.mark.parametrize(
+    ("release", "is_enough"), [("12.4", False), ("12.10", True), ("13.0", True)]
+)
+def test_an_old_toolkit_is_named_before_the_build(release, is_enough, tmp_path):
+    nvcc = tmp_path / "bin" / "nvcc"
+    nvcc.parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
+    nvcc.chmod(0o755)
+    refusal = pytest.raises(RuntimeError, match=rf"or later, but the toolkit in .* is {release}")
+    with contextlib.nullcontext() if is_enough else refusal:
+        toolkit.check_version(tmp_path)

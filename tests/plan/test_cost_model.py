@@ -10,6 +10,7 @@ from support.checking import H100
 from torchlass._build.codegen import kernels
 from torchlass._plan import cost_model
 from torchlass._plan.candidates import all_configs, refusal
+from torchlass._plan.cost_terms import tensor_core_rate
 from torchlass._plan.planner import lower
 from torchlass._runtime import native
 from torchlass._spec.config import parse_config
@@ -136,3 +137,12 @@ def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):
         ]
         assert {config.split_k for config in chosen} == {1}
         assert len({(config.kernel, config.schedule in FMA_SCHEDULES) for config in chosen}) == 1
+
+
+def test_an_h20_multiplies_float32_on_its_fma_units():
+    names = ["NVIDIA H20", "NVIDIA H20-3e", "NVIDIA H200", "NVIDIA H100 80GB HBM3"]
+    assert [tensor_core_rate(name) for name in names] == [0.25, 0.25, 1, 1]
+    h20 = H100._replace(name=names[0], tensor_core_rate=0.25)
+    problem = Problem(DTYPES.index("float32"), 1, 1024, 1024, 1024)
+    assert cost_model.choose(problem, H100).kernel == "hopper"
+    assert cost_model.choose(problem, h20).schedule in FMA_SCHEDULES

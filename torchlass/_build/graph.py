@@ -14,6 +14,7 @@ from .toolkit import (
     CXX_FLAGS,
     NVCC_FLAGS,
     binding_source,
+    check_version,
     get_include,
     source_root,
     target_flags,
@@ -51,6 +52,7 @@ def build_libraries(
     toolkit: Path, architectures: tuple[str, ...], folder: Path
 ) -> tuple[Path, Path]:
     """Returns the kernels, which know nothing of torch, and the binding."""
+    check_version(toolkit)
     os.environ["CUDA_HOME"] = str(toolkit)  # cpp_extension reads it at import
     from torch.utils import cpp_extension
 

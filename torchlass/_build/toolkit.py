@@ -21,6 +21,8 @@ BINDING_NAME = "_C_" + re.sub(r"\W", "_", torch.__version__)
 
 # Compute capabilities with machine code, such as "86". "PTX" serves all others from 8.0 on.
 DEFAULT_ARCHITECTURES = ("80", "90", "PTX")
+# The first with cudaGetDriverEntryPointByVersion.
+OLDEST_TOOLKIT = 12, 5
 
 
 def find_toolkit() -> Path | None:
@@ -34,6 +36,20 @@ def find_toolkit() -> Path | None:
         [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True, check=True
     )
     return Path(re.findall(r"^#\$ TOP=(.*)$", dry_run.stderr, re.MULTILINE)[0]).resolve()
+
+
+def check_version(toolkit: Path) -> None:
+    """Otherwise an old one fails minutes later, deep in a header."""
+    output = subprocess.run(
+        [toolkit / "bin" / "nvcc", "--version"], capture_output=True, text=True, check=True
+    )
+    version = tuple(map(int, re.findall(r"release (\d+)\.(\d+)", output.stdout)[0]))
+    if version < OLDEST_TOOLKIT:
+        needed, found = (".".join(map(str, numbers)) for numbers in (OLDEST_TOOLKIT, version))
+        raise RuntimeError(
+            f"torchlass needs CUDA {needed} or later, but the toolkit in {toolkit} is {found}. "
+            "Set CUDA_HOME to a newer one."
+        )
 
 
 def source_root() -> Path:

@@ -9,10 +9,12 @@ from types import MethodType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from .._nn.linear import Linear
-from .._ops.linear import linear
+from .._ops.linear import addmm, linear
+from .wrapping import forward_setters, in_place_of
 
 
 class _CallOnLoad:
@@ -80,16 +82,32 @@ def conv1d_class() -> type[nn.Module] | None:
     return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-CONV1D = "a transposed linear layer"
+def layer_classes() -> tuple[type[nn.Module] | None, ...]:
+    """The second is `nn.MultiheadAttention`'s, and differs only in its name."""
+    return nn.Linear, NonDynamicallyQuantizableLinear, conv1d_class()
+
+
+LAYER = "a linear layer"
 
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight.t(), self.bias)
+    weight, bias = self.weight, self.bias
+    if bias is None or type(weight).__name__ == "DTensor":
+        return linear(x, weight.t(), bias)
+    # Backward must save the parameter itself: a view would pin the memory that ZeRO-3 lends it.
+    return addmm(bias, x.reshape(-1, x.size(-1)), weight).view(*x.shape[:-1], weight.size(1))
+
+
+def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    return linear(input, self.weight, self.bias)
 
 
 @functools.cache
 def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
-    return Linear if stock is nn.Linear else _derive(stock, CONV1D, _conv1d_forward)
+    if stock is nn.Linear:
+        return Linear
+    forward = _linear_forward if issubclass(stock, nn.Linear) else _conv1d_forward
+    return _derive(stock, LAYER, in_place_of(stock.forward)(forward), __module__=stock.__module__)
 
 
 _fused_classes: list[tuple[tuple[Any, ...], type[nn.Module]]] = []
@@ -114,25 +132,24 @@ def stock_class(kind: type) -> Any:
 
 def is_converted_layer(module: nn.Module) -> bool:
     kind = type(module)
-    return kind is not stock_class(kind) and stock_class(kind) in (nn.Linear, conv1d_class())
+    return kind is not stock_class(kind) and stock_class(kind) in layer_classes()
 
 
 def class_owner(module: nn.Module) -> str | None:
     """The part of torch that has put a class of its own on this module, if one has."""
     if parametrize.is_parametrized(module):
         return "a parametrisation"
-    if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
-        return "FSDP2"
-    return None
+    bases = {base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch.")}
+    return "FSDP2" if "FSDPModule" in bases else "replicate" if "DDP" in bases else None
 
 
 def reverted_class(module: nn.Module) -> type[nn.Module]:
-    """Keeps the class of a parametrisation or of FSDP2 on top, but over the stock class."""
+    """Keeps the class of a `class_owner` on top, but over the stock class."""
 
     def rebuild(kind: type) -> Any:
         if stock_class(kind) is not kind:
             return stock_class(kind)
-        if not kind.__name__.startswith(("Parametrized", "FSDP")):
+        if not kind.__name__.startswith(("Parametrized", "FSDP", "DDP", "Replicate")):
             return kind
         bases = tuple(map(rebuild, kind.__bases__))
         return kind if bases == kind.__bases__ else type(kind.__name__, bases, dict(vars(kind)))
@@ -141,22 +158,8 @@ def reverted_class(module: nn.Module) -> type[nn.Module]:
     return reverted
 
 
-def _saved_forwards(module: nn.Module) -> list[str]:
-    """The attributes in which a wrapper, such as accelerate's, keeps the class's forward."""
-    return [
-        name
-        for name, value in vars(module).items()
-        if isinstance(value, MethodType)
-        and value.__self__ is module
-        and value.__func__ is type(module).forward
-    ]
-
-
-def forward_is_out_of_reach(module: nn.Module) -> bool:
-    return "forward" in vars(module) and not _saved_forwards(module)
-
-
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    saved = _saved_forwards(module)
+    setters = forward_setters(module)
     module.__class__ = kind
-    vars(module).update(dict.fromkeys(saved, MethodType(kind.forward, module)))
+    for setter in setters:
+        setter(MethodType(kind.forward, module))

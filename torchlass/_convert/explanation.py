@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from .._runtime.routing import fallback_reason
@@ -15,6 +16,7 @@ from .lora import is_lora
 from .loss.forward import head_of
 from .purity import Unprovable
 from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_layers
+from .wrapping import replacement_of_forward
 
 _NOT_CONVERTED = "convert has not been applied to it"
 
@@ -57,8 +59,10 @@ def listing(names: list[str]) -> list[str]:
 def _of_fused(module: classes.Converted) -> Iterator[str]:
     # FSDP2 and parametrisations put a class of their own on top, with the same forward.
     fusion = fusion_of(module)
-    if fusion is None or classes.forward_is_out_of_reach(module):
-        yield "not fused, as its forward has been replaced"
+    if replacement := replacement_of_forward(module):
+        yield f"not fused, as {replacement}"
+    elif fusion is None:
+        yield "not fused, as its class's forward has been replaced"
     else:
         yield from _outcomes(fusion.report(module))
 
@@ -104,6 +108,7 @@ def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict
         if is_layer(module):
             is_converted = classes.reverted_class(module) is not type(module)
             why = None if is_converted else reason or conversion_obstacle(module) or _NOT_CONVERTED
+            why = why or replacement_of_forward(module)
             outcomes[f"skipped, as {why}" if why else "converted"].append(name)
         elif is_lora(module):
             if obstacle := layer_obstacle(module):
@@ -137,12 +142,24 @@ def _without_kernels(model: nn.Module) -> dict[str, list[str]]:
     return {why: [""] if len(names) == len(layers) else names for why, names in found.items()}
 
 
+def _bypassed_patches(model: nn.Module) -> dict[str, list[str]]:
+    patches = {
+        "F.linear": nn.functional.linear is not torch._C._nn.linear,
+        "nn.Linear.forward": getattr(nn.Linear.forward, "__globals__", None)
+        is not vars(nn.modules.linear),
+    }
+    return {
+        f"not reached by the patch of {name}; revert the layers that need it": [""]
+        for name, is_patched in patches.items()
+        if is_patched and any(map(classes.is_converted_layer, model.modules()))
+    }
+
+
 def explain(model: nn.Module) -> Explanation:
     """What runs fused right now, what does not, and why. It prints as a table.
 
     Each row has an `outcome`, and the names of the `modules` that have it.
     """
     check_model("explain", model)
-    return Explanation(
-        Row(*item) for item in (_without_kernels(model) | outcomes_of(model)).items()
-    )
+    rows = _bypassed_patches(model) | _without_kernels(model) | outcomes_of(model)
+    return Explanation(Row(*item) for item in rows.items())

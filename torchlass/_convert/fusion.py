@@ -1,6 +1,5 @@
 """A recognised MLP, the conditions under which it holds, and the forward that runs it fused."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from .._runtime.routing import fallback_reason
 from .guards import Children, Report, Trace, every_module_is_hooked, is_idle
 from .layers import drops_input, layers_of, obstacle_among
 from .stream import STREAM, Hidden, Stream, run_last_layer
+from .wrapping import in_place_of
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Fusion:
     """`after(activation(gate(x)) * up(x))` or `after(activation(up(x)))`, with `x = before(input)`.
 
     `before` and `after` are children called in turn. If there is a `down` projection, `after`
-    starts with `between` and then `down`.
+    starts with `between` and then `down`. In a long stack, `later` hidden layers follow.
     """
 
     before: tuple[str, ...]
@@ -42,6 +42,7 @@ class Fusion:
     down: str | None
 
     trace: Trace
+    later: tuple["Fusion", ...] = ()
 
     def __str__(self) -> str:
         hidden = self.hidden_formula()
@@ -85,7 +86,15 @@ class Fusion:
         hidden = self.hidden(children, x)
         if hidden is None and not self.before:
             return None
+        x = self._finish(module, x, hidden, None if self.later else stream)
+        for stage in self.later:
+            x = stage._finish(module, x, stage.hidden(children, x), None)
+        return x
 
+    def _finish(
+        self, module: nn.Module, x: Tensor, hidden: Hidden | None, stream: Stream | None
+    ) -> Tensor:
+        children: Children = module._modules
         rest = self.after
         is_adjacent = not self.between or all(is_idle(children[name]) for name in self.between)
         if hidden is None:
@@ -122,6 +131,16 @@ class Fusion:
             obstacle_among(module, [self.down]) if self.down else "no layer follows the activation"
         )
 
+    def report(self, module: nn.Module) -> Report:
+        if (obstacle := obstacle_among(module, self.first_names())) or self.down is None:
+            yield str(self), obstacle
+        elif drops_input(module._modules[self.down]):
+            yield str(self), f"the adapter of {self.down} has dropout"
+        elif obstacle := self.down_obstacle(module):
+            yield from ((self.hidden_formula(), None), (self.down, obstacle))
+        else:
+            yield str(self), None
+
 
 @dataclass(frozen=True)
 class Mlp:
@@ -135,6 +154,15 @@ class Mlp:
         for fusion in self.fusions:
             if fusion.trace.holds(module, x):
                 return fusion
+        return None
+
+    def run(self, module: nn.Module, x: Any, stream: Stream | None) -> Tensor | None:
+        """None, with nothing run, if no fusion holds."""
+        if isinstance(x, Tensor) and as_in_forward(module, not every_module_is_hooked()):
+            for fusion in self.fusions:
+                result = fusion.run(module, x, stream)
+                if result is not None:
+                    return result
         return None
 
     def only_projects(self, module: nn.Module) -> bool:
@@ -153,7 +181,7 @@ class Mlp:
         for fusion in self.fusions:
             if (
                 not fusion.before
-                and not fusion.after
+                and not (fusion.after or fusion.later)
                 and as_in_forward(module, fusion.trace.holds(module, x))
             ):
                 return fusion.hidden(module._modules, x)
@@ -168,35 +196,32 @@ class Mlp:
         fusion = self.current(module)
         if (obstacle := self._obstacle(module, fusion)) or fusion is None:
             return obstacle
+        if fusion.later:
+            return "that has several hidden layers"
         busy = [name for name in fusion.last_names() if not is_idle(module._modules[name])]
         return fusion.down_obstacle(module) or (f"{busy[0]} comes between" if busy else None)
 
     def report(self, module: nn.Module) -> Report:
         fusion = self.current(module)
-        if (obstacle := self._obstacle(module, fusion)) or fusion is None or fusion.down is None:
-            yield str(fusion or self.fusions[0]), obstacle
-        elif drops_input(module._modules[fusion.down]):
-            yield str(fusion), f"the adapter of {fusion.down} has dropout"
-        elif obstacle := fusion.down_obstacle(module):
-            yield from ((fusion.hidden_formula(), None), (fusion.down, obstacle))
+        if fusion is None:
+            yield str(self.fusions[0]), self._obstacle(module, fusion)
         else:
-            yield str(fusion), None
+            for stage in (fusion, *fusion.later):
+                yield from stage.report(module)
 
 
 def mlp_forward(stock: type[nn.Module], mlp: Mlp) -> Callable[..., Any]:
     traced = stock.forward
 
-    @functools.wraps(traced)
+    @in_place_of(traced)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         stream = kwargs.pop(STREAM, None)
         if len(args) + len(kwargs) == 1:
             x = args[0] if args else kwargs.get(mlp.input_name)
-            may_fuse = stock.forward is traced and not every_module_is_hooked()
-            if isinstance(x, Tensor) and as_in_forward(self, may_fuse):
-                for fusion in mlp.fusions:
-                    result = fusion.run(self, x, stream)
-                    if result is not None:
-                        return result
+            if as_in_forward(self, stock.forward is traced):
+                result = mlp.run(self, x, stream)
+                if result is not None:
+                    return result
         return stock.forward(self, *args, **kwargs)
 
     return forward

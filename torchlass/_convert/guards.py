@@ -10,6 +10,7 @@ from torch.nn.modules import module as _hooks
 from .._ops.block.nodes import autocast_dtype
 from .classes import Converted
 from .purity import Binding
+from .wrapping import wrapper_is_idle
 
 Children = dict[str, Any]
 # What is fused, each with what keeps it from being so right now, if anything does.
@@ -32,7 +33,7 @@ def is_hooked(module: nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or ("forward" in module.__dict__ and not wrapper_is_idle(module))
         or _hooks._global_forward_hooks
         or _hooks._global_forward_pre_hooks
         or _hooks._global_backward_hooks

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from .._nn.linear import Linear
 from .._ops.block.layers import Layer
+from .._ops.block.nodes import autocast_dtype
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
 from . import lora
-from .classes import CONV1D, conv1d_class, is_converted_layer
+from .classes import LAYER, conv1d_class, is_converted_layer
 from .guards import fusion_of, is_hooked
+from .wrapping import moves
 
 _LINEAR_FORWARD = Linear.forward
 
@@ -31,7 +33,7 @@ def is_fusable_layer(module: Any) -> bool:
 
 def _base_obstacle(layer: Any) -> str | None:
     is_linear = type(layer) is Linear and Linear.forward is _LINEAR_FORWARD
-    if not is_linear and fusion_of(layer) is not CONV1D:
+    if not is_linear and fusion_of(layer) is not LAYER:
         return "is not a converted layer"
     if is_hooked(layer):
         return "is hooked"
@@ -69,6 +71,12 @@ def layers_of(modules: list[Any], input: Tensor) -> list[Layer] | None:
         layers.append(Layer(weight, bias))
     if fallback_reason(input, *tensors):
         return None
+    # The layer's own error names what the user has, and accelerate's hook moves the input.
+    if tensors[0].dtype is not input.dtype and not autocast_dtype(input):
+        return None
+    for base in bases:
+        if "_hf_hook" in base.__dict__ and moves(base, input):
+            return None
     for i, (module, base) in enumerate(() if are_linear else zip(modules, bases, strict=True)):
         if not isinstance(base, nn.Linear):
             layers[i] = layers[i]._replace(weight=layers[i].weight.t())

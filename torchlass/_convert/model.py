@@ -15,6 +15,7 @@ from .layers import is_layer
 from .loss.forward import head_of
 from .purity import Unprovable
 from .recognisers import conversion_obstacle, fused_class_of, is_candidate
+from .wrapping import replacement_of_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 ModuleFilter = Callable[[nn.Module, str], bool]
@@ -112,7 +113,7 @@ def revert(model: Model) -> Model:
         stock = classes.reverted_class(module)
         if stock is type(module):
             continue
-        if classes.forward_is_out_of_reach(module):
+        if replacement_of_forward(module):
             outcomes["reverted, but a wrapper may still hold the converted forward"].append(name)
         else:
             outcomes["reverted"].append(name)

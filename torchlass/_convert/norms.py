@@ -1,7 +1,6 @@
 """Recognises RMSNorm and LayerNorm by their formulas, and runs them in one pass."""
 
 import ast
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from .guards import Report, unhooked_fusion_of
 from .purity import Unprovable
 from .source.formula import Premises, formula_of, has_casts, without_casts
 from .source.patterns import Found, match
+from .wrapping import in_place_of, moves
 
 _CENTRED = "(x - x.mean(-1, keepdim=True))"
 _AFFINE = ("{}", "{} * self.W", "{} * (1 + self.W)", "{} * self.W + self.B")
@@ -79,6 +79,8 @@ def skippable_norm(module: Any, input: Any) -> Norm | None:
     """What a call of this child would do, if it need not be called."""
     if not as_in_forward(module, isinstance(unhooked_fusion_of(module), NormFusion)):
         return None
+    if "_hf_hook" in module.__dict__ and moves(module, input):
+        return None
     norm: Norm | None = type(module)._fusion.norm_of(module, input)
     return norm
 
@@ -122,7 +124,7 @@ def recognise_norm(module: nn.Module, forward: Any) -> NormFusion:
 def norm_forward(stock: type[nn.Module], fusion: NormFusion) -> Callable[..., Any]:
     followed = stock.forward
 
-    @functools.wraps(followed)
+    @in_place_of(followed)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and as_in_forward(self, stock.forward is followed):
             norm = fusion.norm_of(self, args[0])

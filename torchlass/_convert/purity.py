@@ -8,10 +8,10 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -110,7 +110,10 @@ def _bindings(function: FunctionType) -> Iterator[Binding]:
         if step.opname != "LOAD_GLOBAL" and not (step.opname == "LOAD_DEREF" and is_free):
             continue
         read = _reader(function, step.argval)
-        value, attributes = read(), []
+        try:
+            value, attributes = read(), []
+        except NameError:
+            continue  # A trace that gets there fails by itself.
         for access in steps[position + 1 :]:
             if access.opname not in ("LOAD_ATTR", "LOAD_METHOD") or type(value) is not ModuleType:
                 break
@@ -119,15 +122,18 @@ def _bindings(function: FunctionType) -> Iterator[Binding]:
         yield Binding(function, step.argval, tuple(attributes), value, read)
 
 
-def require_pure(function: Any, reached: Reached, name: str = "forward") -> None:
+def require_pure(
+    function: Any, reached: Reached, name: str = "forward", unused: Container[str] = ()
+) -> None:
     """Raises `Unprovable` otherwise. `reached` gains everything that the function can reach."""
-    if not (callable(function) or type(function) in (float, torch.dtype)):
+    if not (callable(function) or type(function) in (bool, float, torch.dtype)):
         raise Unprovable(f"its forward refers to `{name}`, which cannot be traced")
     if function in reached:
         return
     reached[function] = ()
     if (
         _is_harmless(function)
+        or type(function) is bool
         or (isinstance(function, torch.dtype) and name.startswith("torch."))
         or (isinstance(function, type) and issubclass(function, Exception))
         # These hand their arguments to the trace, which judges them.
@@ -140,7 +146,41 @@ def require_pure(function: Any, reached: Reached, name: str = "forward") -> None
     # torch's compilers put their own versions in place of some harmless ones.
     reached[function] = tuple(binding for binding in bindings if not _is_harmless(binding.value))
     for binding in bindings:
-        require_pure(binding.value, reached, str(binding))
+        if binding.name not in unused:
+            require_pure(binding.value, reached, str(binding))
     for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
         if not is_literal(default):
             require_pure(default, reached, "a default argument")
+
+
+def _refusal(name: str) -> Any:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise Unprovable(f"its forward calls `{name}`, which cannot be traced")
+
+    return type("Refusal", (), dict.fromkeys(["__call__", "__getattribute__", "__eq__"], refuse))()
+
+
+def _is_impure_global(binding: Binding) -> bool:
+    is_global = not binding.attributes and binding.name not in binding.function.__code__.co_freevars
+    try:
+        if is_global and isinstance(binding.value, FunctionType):
+            require_pure(binding.value, {})
+    except Unprovable:
+        return True
+    return False
+
+
+def traceable(forward: Any, reached: Reached) -> Any:
+    """`require_pure`, but it may name impure functions, as a warning for an old argument does.
+
+    In the copy that is returned, a call of one ends the trace.
+    """
+    bindings = _bindings(forward) if isinstance(forward, FunctionType) else ()
+    refusals = {b.name: _refusal(b.name) for b in bindings if _is_impure_global(b)}
+    require_pure(forward, reached, unused=refusals.keys())
+    if not refusals:
+        return forward
+    scope = forward.__globals__ | refusals
+    copy = FunctionType(forward.__code__, scope, None, forward.__defaults__, forward.__closure__)
+    copy.__kwdefaults__ = forward.__kwdefaults__
+    return copy

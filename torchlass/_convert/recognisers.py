@@ -15,6 +15,7 @@ from .loss.forward import forward_with_loss, head_of, recognise_loss
 from .norms import may_be_a_norm, norm_forward, recognise_norm
 from .purity import Unprovable
 from .recognition import recognise_mlp
+from .wrapping import replacement_of_forward
 
 _COPYING_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 
@@ -22,15 +23,13 @@ _COPYING_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 def _class_obstacle(module: nn.Module) -> str | None:
     if owner := classes.class_owner(module):
         return f"its class belongs to {owner}; convert the model before that"
-    if classes.forward_is_out_of_reach(module):
-        return "another library has replaced its forward; convert the model before that"
-    return None
+    return replacement_of_forward(module)
 
 
 def conversion_obstacle(layer: nn.Module) -> str | None:
     if obstacle := _class_obstacle(layer):
         return obstacle
-    if type(layer) not in (nn.Linear, classes.conv1d_class()):
+    if type(layer) not in classes.layer_classes():
         return f"{type(layer).__name__} is a subclass, which may compute something else"
     return None
 
@@ -53,6 +52,14 @@ def is_candidate(module: nn.Module) -> bool:
     return bool(module._modules) or may_be_a_norm(module)
 
 
+def _resized_head(model: Any, head: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """transformers makes a new `nn.Linear` when the vocabulary changes."""
+    resized = model._stock_class._get_resized_lm_head(model, head, *args, **kwargs)
+    if classes.is_converted_layer(head) and type(resized) is nn.Linear:
+        classes.change_class(resized, classes.layer_class(nn.Linear))
+    return resized
+
+
 def fused_class_of(module: nn.Module, keep_logits: bool = True) -> type[nn.Module]:
     """For a candidate. It changes nothing, and raises `Unprovable` if there is no such class."""
     stock = classes.stock_class(type(module))
@@ -70,6 +77,7 @@ def fused_class_of(module: nn.Module, keep_logits: bool = True) -> type[nn.Modul
         )
     if head_of(module) is not None:
         members["_convert_options"] = {"keep_logits": keep_logits}
+        members["_get_resized_lm_head"] = _resized_head
         return classes.fused_class(
             stock, forward_with_loss, recognise_loss(module, keep_logits), **members
         )

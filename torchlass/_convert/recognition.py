@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -66,7 +66,8 @@ def _child(module: nn.Module, name: str) -> Child:
 
 def _width(module: nn.Module, name: str) -> int:
     layer = base_of(module.get_submodule(name))
-    return int(layer.weight.size(0 if isinstance(layer, nn.Linear) else 1))
+    # Not from the weight, which FSDP1 keeps flat between steps.
+    return int(layer.out_features if isinstance(layer, nn.Linear) else layer.nf)
 
 
 def _hidden_layers(module: nn.Module, tracer: Tracer, value: Formula) -> Iterator[_Hidden]:
@@ -109,17 +110,38 @@ def _match(module: nn.Module, tracer: Tracer) -> Fusion:
             if (before[0].argument if before else source) == INPUT and all(
                 call.is_inlined or call in kept for call in tracer.calls
             ):
-                return _fusion(module, tracer, before, hidden, after)
+                return _stack(module, tracer, before, hidden, after)
     raise Unprovable("its forward is no MLP of converted layers and a known activation")
 
 
-def _fusion(
+def _stack(
     module: nn.Module,
     tracer: Tracer,
     before: list[ChildCall],
     hidden: _Hidden,
     after: list[ChildCall],
 ) -> Fusion:
+    """Each further layer with an activation as its next child starts a stage of its own."""
+    hiddens: list[_Hidden] = [hidden]
+    afters: list[list[ChildCall]] = [[]]
+    for previous, call in zip([None, *after], after, strict=False):
+        name = previous.name if previous and afters[-1] and call.is_inlined else None
+        is_layer = name is not None and is_fusable_layer(module.get_submodule(name))
+        if previous and is_layer and (activation := activation_in(call.result, previous.result, 1)):
+            hiddens.append(
+                _Hidden(None, Projection(previous.name), activation, (afters[-1].pop(),))
+            )
+            afters.append([])
+        else:
+            afters[-1].append(call)
+    called = {call.name for call in itertools.chain(before, *afters)}
+    replaced = {call.name for each in hiddens for call in each.calls}
+    trace = trace_of(module, tracer, called, replaced)
+    first, *later = (_fusion(module, *stage, trace) for stage in zip(hiddens, afters, strict=True))
+    return replace(first, before=tuple(call.name for call in before), later=tuple(later))
+
+
+def _fusion(module: nn.Module, hidden: _Hidden, after: list[ChildCall], trace: Trace) -> Fusion:
     later = [_child(module, call.name) for call in after]
     between = list(itertools.takewhile(lambda child: child.kind in _SOMETIMES_IDLE, later))
     rest = later[len(between) :]
@@ -127,19 +149,14 @@ def _fusion(
     down = rest[0].name if has_down else None
 
     return Fusion(
-        before=tuple(call.name for call in before),
+        before=(),
         gate=hidden.gate,
         up=hidden.up,
         activation=hidden.activation,
         after=tuple(call.name for call in after),
         between=tuple(child.name for child in between) if down else (),
         down=down,
-        trace=trace_of(
-            module,
-            tracer,
-            {call.name for call in (*before, *after)},
-            {call.name for call in hidden.calls},
-        ),
+        trace=trace,
     )
 
 

@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
 from .algebra import ACTIVATION_FORMULAS, Formula, variable
 from .layers import is_fusable_layer
-from .purity import Binding, Reached, Unprovable, is_literal, require_pure
+from .purity import Binding, Reached, Unprovable, is_literal, require_pure, traceable
 
 INPUT = variable("input")
 Path = tuple[str, ...]
@@ -112,7 +113,7 @@ class Tracer(TorchFunctionMode):
         # Tensors whose memory may also be the caller's, a child's or another symbol's.
         self._shared = {INPUT: self._symbol(INPUT)}
 
-        require_pure(forward, self._reached)
+        forward = traceable(forward, self._reached)
         with self:
             output = forward(self._stand_in(module, ()), self._shared[INPUT])
         if not isinstance(output, Symbol):
@@ -166,7 +167,7 @@ class Tracer(TorchFunctionMode):
             self._shared.setdefault(symbol.formula, symbol)
 
     def _symbol(self, formula: Formula) -> Symbol:
-        with torch._C.DisableTorchFunction():
+        with torch._C.DisableTorchFunction(), unset_fake_temporarily():
             symbol = Tensor._make_subclass(Symbol, torch.empty(0, device="meta"))
         symbol.formula = formula
         return symbol

@@ -1,13 +1,32 @@
 """Drop-in modules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._jit_internal import is_scripting
+from torch.fx import Proxy
 
 from .._ops.linear import linear
+
+
+def _can_be_a_leaf(layer: torch.nn.Module, input: Any) -> bool:
+    """torch.fx keeps only torch's own layers whole. By now it has traced any hooks as well."""
+    has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    root = getattr(input.tracer, "root", layer)
+    return type(layer) is Linear and not has_hooks and root is not layer
 
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on torchlass's kernels: same constructor, initialisation and state_dict."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        # TorchScript compiles only the branch that it takes.
+        if is_scripting():
+            return torch.nn.functional.linear(input, self.weight, self.bias)
+        elif isinstance(input, Proxy) and _can_be_a_leaf(self, input):
+            return input.tracer.create_proxy(
+                "call_module", input.tracer.path_of_module(self), (input,), {}
+            )
+        else:
+            return linear(input, self.weight, self.bias)

@@ -1,6 +1,7 @@
 """The cost model's per-config constants: a physical estimate, times a fitted correction."""
 
 import math
+import re
 
 from .._spec.config import Config
 from .._spec.copies import Copy, copies
@@ -23,11 +24,16 @@ FLOAT_STRIP_CLOCKS = {FLOAT32: 500, TFLOAT32: 250}
 CONSUMER_HANDICAP = {FLOAT32: 4, TFLOAT32: 2}
 
 
+def tensor_core_rate(name: str) -> float:
+    """No device attribute gives it. An H20 has 148 TFLOP/s in 16 bits, from 78 SMs at 1.98 GHz."""
+    return 0.25 if re.search(r"\bH20\b", name) else 1
+
+
 def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, float]:
     """Microseconds to multiply one tile of K, and to feed it."""
     tiling, (tile_m, tile_n, depth) = tiling_of(config), config.tile
     if isinstance(tiling, HopperTiling):
-        multiply = tile_m * tile_n / 32 * (3 if dtype == FLOAT32 else 1)
+        multiply = tile_m * tile_n / 32 * (3 if dtype == FLOAT32 else 1) / device.tensor_core_rate
         # Shared memory moves a 128-byte row per clock, whether wgmma reads it or TMA writes it.
         feed: float = tiling.rows // 64 * (64 + tiling.cols) + tiling.rows + tiling.cols
         if dtype in FLOATS and config.schedule != "pingpong":
@@ -39,6 +45,8 @@ def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, flo
     if dtype in FLOATS and config.schedule == "gather":
         rate = FLOAT_GATHER_FLOPS[dtype]
         rate /= 1 if device.fast_tensor_cores else CONSUMER_HANDICAP[dtype]
+    if config.schedule not in FMA_SCHEDULES:
+        rate *= device.tensor_core_rate
     loaded = element_bytes(dtype) * (tile_m + tile_n) * depth
     return 2 * tile_m * tile_n * depth / rate, loaded / SM_LOAD_BYTES
 

@@ -26,6 +26,7 @@ from .candidates import (
     tiling_of,
     workspace_slices,
 )
+from .cost_terms import tensor_core_rate
 from .invariance import is_invariant
 from .tuning import tuned_config
 
@@ -84,12 +85,19 @@ def describe_device(index: int) -> Device:
             sms,
             (resident(1), resident(2)),
             capability in DATA_CENTRE_CAPABILITIES,
+            tensor_core_rate(properties.name),
         )
 
 
+_has_a_gpu = functools.cache(torch.cuda.is_available)
+
+
 def has_every_family(index: int) -> bool:
-    """Some are built for 16 bits on Hopper only. The host reference, at index -1, has them all."""
-    return index < 0 or describe_device(index).is_hopper
+    """Some are built for 16 bits on Hopper only. The host reference, at index -1, has them all.
+
+    A trace of fake tensors on a host with no GPU keeps to those that run anywhere.
+    """
+    return index < 0 or (_has_a_gpu() and describe_device(index).is_hopper)
 
 
 has_every_family._dynamo_marked_constant = True  # type: ignore[attr-defined]

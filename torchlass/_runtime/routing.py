@@ -2,15 +2,17 @@
 
 import functools
 import math
+import sys
 import warnings
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor, strided
-from torch._C import _are_functorch_transforms_active
+from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from .._build.toolkit import can_run
 from . import flags, record
@@ -37,6 +39,9 @@ def _warn_untuned(capability: tuple[int, int]) -> None:
 def _device_is_supported(index: int) -> bool:
     supported = _has_kernels.get(index)
     if supported is None:
+        # Without a GPU the tensor is fake, and its trace is meant for one that has kernels.
+        if not torch.cuda.is_available():
+            return True
         capability = torch.cuda.get_device_capability(index)
         supported = _has_kernels[index] = can_run(architectures, capability)
         if _warns_of_untuned_gpus and capability != _TUNED_CAPABILITY:
@@ -68,6 +73,14 @@ def _missing_kernel(input: Tensor) -> str | None:
     return None
 
 
+def _exports_to_onnx() -> bool:
+    onnx = sys.modules.get("torch.onnx")
+    return onnx is not None and onnx.is_in_onnx_export()
+
+
+_exports_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_plain(tensor: object) -> bool:
     return type(tensor) in _PLAIN_TYPES
 
@@ -86,6 +99,8 @@ def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
             return "sparse and nested tensors have no kernel"
     if reason := _missing_kernel(input):
         return reason
+    if (type(input) is not Tensor or is_dynamo_compiling() or _is_tracing()) and _exports_to_onnx():
+        return "ONNX has no operator of torchlass"
     is_transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
     if as_in_forward(None, is_transformed):
         return "torch.func or forward-mode AD is active"

@@ -51,3 +51,5 @@ class Device(NamedTuple):
     resident_clusters: tuple[tuple[int, ...], tuple[int, ...]]
     # Whether six bfloat16 products are quicker than one FMA, as they are not on consumer cards.
     fast_tensor_cores: bool = True
+    # What an SM's tensor cores do in a clock, as a share of an H100's.
+    tensor_core_rate: float = 1

@@ -103,6 +103,8 @@ def run_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
     fusion = mlp.current(module, input)
     if fusion is None or fusion.gate is None or fusion.before or fusion.after != (fusion.down,):
         return None
+    if fusion.later:
+        return None
     layers = _foldable([children.get(name) for name in fusion.first_names()], input)
     if layers is None or not can_fold(input, norm, layers := fusion.gate_and_up(layers)):
         return None

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -12,7 +12,7 @@ from ..layers import base_of, is_layer
 from ..norms import NormFusion, may_be_a_norm
 from ..source.patterns import fill, match, name_of
 from ..source.reading import definition_of, parameters_of
-from ..stream import STREAM
+from ..stream import STREAM, Stream
 
 Body = list[ast.stmt]
 STREAM_CLASS = "torchlass_Stream"
@@ -55,6 +55,8 @@ class Editor:
         # Only `forward` is handed a stream.
         self.stream = fill(STREAM if self.definition.name == "forward" else "None")
         self.steps: dict[str, Any] = {}
+        # Those that another step reports for.
+        self.unreported: list[Any] = []
         # Calls that look like a step but are not known to be one, and why.
         self.leftovers: list[tuple[str, str]] = []
         # The earliest Branch, the names of its input and its residual, and its place.
@@ -67,9 +69,10 @@ class Editor:
         return name
 
     def steps_in_order(self) -> list[Any]:
-        return [
+        steps = [
             self.steps[name] for name in dict.fromkeys(names_in(self.body)) if name in self.steps
         ]
+        return [step for step in steps if step not in self.unreported]
 
     def temporary(self) -> str:
         self._temporaries += 1
@@ -100,3 +103,27 @@ class Editor:
             if not hasattr(statement, "lineno"):
                 ast.copy_location(statement, body[start])
         body[start:end] = statements
+
+    def compiled(self) -> FunctionType:
+        """With the original's globals and line numbers. The steps come to it as cells."""
+        original, definition = self.function, self.definition
+        arguments, is_forward = definition.args, definition.name == "forward"
+        arguments.kwonlyargs += [ast.arg(STREAM)] * is_forward
+        arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+        definition.decorator_list = []
+        cells = {name: CellType(value) for name, value in self.steps.items()}
+        cells[STREAM_CLASS] = CellType(Stream)
+        cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
+
+        tree: Any = ast.parse(f"def outer({', '.join(cells)}): pass")
+        # A function that names itself must find the original.
+        tree.body[0].body = [ast.Global([definition.name]), definition]
+        code = compile(ast.fix_missing_locations(tree), original.__code__.co_filename, "exec")
+        for name in ("outer", definition.name):
+            code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+        closure = tuple(cells[name] for name in code.co_freevars)
+        function = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
+        function.__kwdefaults__ = (original.__kwdefaults__ or {}) | dict.fromkeys(
+            [STREAM] * is_forward
+        )
+        return function

@@ -7,20 +7,23 @@ import ast
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 from torch import nn
+from torch.fx import Proxy
 
 from ..._runtime.recomputation import as_in_forward
 from ..purity import Unprovable
 from ..source.patterns import match
-from ..stream import STREAM, Stream
+from ..wrapping import in_place_of
 from . import attention_rules, residual_rules
 from .attention import Rotate, SharedInput
 from .decoding import Opening, rotating_start
-from .editor import STREAM_CLASS, Editor, child_called, is_dead, names_in
+from .editor import Editor, child_called, is_dead, names_in
+from .inline import fuse_mlps
 from .summary import Block
+from .torch_attention import use_own_projections
 from .wrappers import is_checkpointing, rewrapped, unwrapped, with_wrappers_of
 
 _OPAQUE = (
@@ -78,28 +81,9 @@ def _apply_rules(editor: Editor) -> None:
         attention_rules.unpack_layers(editor, body)
     residual_rules.hand_over(editor)
     residual_rules.add_branches(editor)
-
-
-def _compiled(editor: Editor) -> FunctionType:
-    """With the original's globals and line numbers. The steps come to it as cells."""
-    original, definition = editor.function, editor.definition
-    arguments, is_forward = definition.args, definition.name == "forward"
-    arguments.kwonlyargs += [ast.arg(STREAM)] * is_forward
-    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-    definition.decorator_list = []
-    cells = {name: CellType(value) for name, value in editor.steps.items()}
-    cells[STREAM_CLASS] = CellType(Stream)
-    cells |= zip(original.__code__.co_freevars, original.__closure__ or (), strict=True)
-
-    tree: Any = ast.parse(f"def outer({', '.join(cells)}): pass")
-    tree.body[0].body = [definition]
-    code = compile(ast.fix_missing_locations(tree), original.__code__.co_filename, "exec")
-    for name in ("outer", definition.name):
-        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
-    closure = tuple(cells[name] for name in code.co_freevars)
-    function = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
-    function.__kwdefaults__ = (original.__kwdefaults__ or {}) | dict.fromkeys([STREAM] * is_forward)
-    return function
+    for body in list(editor.bodies()):
+        fuse_mlps(editor, body)
+    use_own_projections(editor)
 
 
 def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
@@ -128,7 +112,7 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
             dict.fromkeys(left for each in editors.values() for left in each.leftovers)
         ),
         methods={
-            name: with_wrappers_of(originals[name], _compiled(each))
+            name: with_wrappers_of(originals[name], each.compiled())
             for name, each in editors.items()
         },
         originals=tuple(originals.values()),
@@ -171,12 +155,13 @@ def _is_closing(editor: Editor) -> bool:
 def block_method(stock: type[nn.Module], block: Block, name: str = "forward") -> Callable[..., Any]:
     followed, rewritten = getattr(stock, name), block.methods[name]
 
-    @functools.wraps(followed)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if as_in_forward(self, getattr(stock, name) is followed):
+        # torch.fx is to see the stock code.
+        is_traced = args and isinstance(args[0], Proxy)
+        if as_in_forward(self, getattr(stock, name) is followed) and not is_traced:
             return rewritten(self, *args, **kwargs)
         return getattr(stock, name)(self, *args, **kwargs)
 
     if is_checkpointing(followed):
-        return functools.wraps(followed)(rewrapped(followed, method))
-    return method
+        return functools.wraps(followed)(rewrapped(followed, functools.wraps(followed)(method)))
+    return in_place_of(followed)(method)

@@ -92,7 +92,8 @@ def recognise_loss(model: nn.Module, keeps_logits: bool) -> FusedLoss:
 
 
 def _stand_in(head: Any, defers: bool, input: Tensor) -> Logits | Tensor:
-    if input.numel() == 0 or fallback_reason(input, head.weight, head.bias):
+    is_beside = input.device == head.weight.device
+    if input.numel() == 0 or not is_beside or fallback_reason(input, head.weight, head.bias):
         logits: Tensor = head(input)
         return logits
     if not defers:

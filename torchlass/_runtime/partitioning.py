@@ -1,0 +1,37 @@
+"""Tells torch.compile's partitioner that our GEMMs are as dear to recompute as `aten.mm`."""
+
+import functools
+from typing import Any
+
+import torch
+
+from .import_hook import when_imported
+from .native import binding
+
+# Each one that a forward graph can hold.
+_GEMMS = (
+    "gemm",
+    "gemm_fused",
+    "grouped_mm",
+    "experts",
+    "head_losses",
+    "head_losses_and_exponentials",
+    "head_loss_and_gradients",
+)
+
+
+def _extend(partitioners: Any) -> None:
+    """It takes every operator that is not on a fixed list as free, and has no way to add one."""
+    stock = partitioners.get_default_op_list
+
+    @functools.wraps(stock)
+    def with_our_gemms() -> Any:
+        kinds = stock()
+        kinds.compute_intensive_ops.update(getattr(torch.ops.torchlass, name) for name in _GEMMS)
+        return kinds
+
+    partitioners.get_default_op_list = with_our_gemms
+
+
+if binding is not None:
+    when_imported("torch._functorch.partitioners", _extend)
