@@ -67,6 +67,8 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   args.b = classify(matrix_view(call.b), sums ? Major::kMN : call.family->major_b, bytes);
   if (call.stacked_b.defined())
     args.stacked_b = classify(matrix_view(call.stacked_b), args.b.major, bytes);
+  // An aligned copy would have none.
+  if (call.spare_rows && is_aligned(args.a, bytes)) args.a.spare_rows = call.spare_rows;
   if (call.picks.defined()) {
     gemm::Operand& gathered = call.family->gathers_b ? args.b : args.a;
     Coord& extent = gathered.view.extent;

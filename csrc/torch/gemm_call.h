@@ -38,6 +38,7 @@ struct GemmCall {
   const bool* is_needed = nullptr;
   // With these, each row vector has a row for each group. See grouped.h.
   at::Tensor group_ends, picks;
+  int spare_rows = 0;
   ConfigRequest config;
 
   c10::SymInt rows() const {

@@ -73,6 +73,10 @@ std::vector<at::Tensor> grouped_gemm(
     gathered = of_rows ? with_aligned_rows(gathered) : with_aligned_rows(gathered.t()).t();
     call.picks = *picks;
     if (of_rows) call.sizes[0] = picks->size(0);
+  } else if (call.b.dim() == 3) {
+    call.sizes[0] = outputs[0]->size(0);
+    call.a = a.narrow(0, 0, outputs[0]->size(0));
+    call.spare_rows = checked_extent(a.size(0) - call.a.size(0));
   }
   call.config = {config}, call.activation = activation;
   if (!activation.empty()) call.scalars.activation = parse_activation(activation);

@@ -13,6 +13,8 @@ int64_t window_rows();
 // past the last group stay as they are. With one of [n, k] it divides K, and they are [groups, m,
 // n]. It returns the reductions.
 //
+// `a` may have more rows than the outputs, for the last tiles' loads to run on into.
+//
 // A family that gathers takes `picks`, which index that operand along the divided dimension.
 std::vector<at::Tensor> grouped_gemm(
     std::string_view family, const at::Tensor& a, const std::vector<at::Tensor>& bs,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchlass
 from support.checking import as_float64, base_config, gradients, preferring
 from torchlass._ops.activations import ACTIVATIONS
+from torchlass._ops.experts import fused
 from torchlass._runtime.native import binding
 from torchlass._spec.families import FAMILIES
 
@@ -69,10 +70,16 @@ def check(indices, leaves, function=torchlass.moe, **options):
     return found
 
 
+@pytest.fixture(params=["gathered", "copied"])
+def routed_rows(request, monkeypatch):
+    for limit in ("WIDEST_GATHERING", "FEW_ROWS"):
+        monkeypatch.setattr(fused, limit, 2**20 * (request.param == "gathered"))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(("width", "hidden"), [(40, 24), (136, 35), (20, 16)])
-def test_the_output_and_every_gradient(width, hidden, biased, dtype, device):
+def test_the_output_and_every_gradient(width, hidden, biased, dtype, device, routed_rows):
     for tokens in (1, 90 if device == "cpu" else 700):
         indices, leaves = problem(
             device, tokens, width=width, hidden=hidden, biased=biased, dtype=dtype
@@ -92,14 +99,14 @@ def test_activations_with_float32_routing_weights(activation, device):
     )
 
 
-GATHERING_MENU = dict.fromkeys(
-    base_config(t) for family in FAMILIES.values() if family.gathers for t in family.tilings
+MENU = dict.fromkeys(
+    base_config(t) for family in FAMILIES.values() if family.ragged for t in family.tilings
 )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", GATHERING_MENU, ids=str)
-def test_every_kernel_on_many_waves(config, hopper):
+@pytest.mark.parametrize("config", MENU, ids=str)
+def test_every_kernel_on_many_waves(config, hopper, routed_rows):
     for cluster, hidden in [((1, 1), 328), ((2, 1), 328), ((1, 2), 203)]:
         with preferring(replace(config, cluster=cluster).__eq__):
             check(*problem("cuda", 3000, 20, 4, 264, hidden, biased=cluster[0] == 1))

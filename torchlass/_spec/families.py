@@ -256,18 +256,14 @@ FAMILIES |= {
     "grouped_float": replace(_GROUPED, tilings=(*_MEDIUM, *_SMALL), outputs=("float32",)),
     "grouped_depth": _GROUPED_DEPTH,
     "grouped_depth_float": replace(_GROUPED_DEPTH, tilings=_MEDIUM, outputs=("float32",)),
-    "grouped_gated_biased": replace(
-        FAMILIES["gated"],
-        tilings=(*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)),
-        ragged="rows",
-    ),
+    "grouped_gated_biased": replace(FAMILIES["gated"], tilings=_MEDIUM, ragged="rows"),
     "grouped_gated": replace(
         FAMILIES["gated"],
         functor="UnbiasedGated",
         header="experts",
         row_vectors=(),
         paths=Paths.BARE,
-        tilings=(*_FUSED[:1], *_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)),
+        tilings=(*_FUSED[:1], *_LARGE, *_SMALL),
         ragged="rows",
     ),
     # Its last result is the gradient of the row's routing weight.
@@ -281,17 +277,23 @@ FAMILIES |= {
         ragged="rows",
     ),
 }
+# These read an expert's rows from the tokens', by index.
 FAMILIES |= {
-    name.replace("grouped", "gathered"): replace(FAMILIES[name], gathers="a")
-    for name in ("grouped_gated", "grouped_gated_gradient")
-} | {
-    "gathered_gated_biased": replace(FAMILIES.pop("grouped_gated_biased"), gathers="a"),
-    "gathered_depth_a": replace(_GROUPED_DEPTH, tilings=_FUSED[:3], gathers="a"),
-    "gathered_depth_b": replace(
-        _GROUPED_DEPTH,
-        tilings=(*_FUSED[:3], *_hopper("cooperative", 128, 256, swap=True)),
-        gathers="b",
-    ),
+    f"gathered_{name}": replace(
+        FAMILIES[f"grouped_{base}"], tilings=tuple(tilings), gathers=operand
+    )
+    for name, base, operand, tilings in [
+        ("gated", "gated", "a", [*_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)]),
+        (
+            "gated_biased",
+            "gated_biased",
+            "a",
+            [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)],
+        ),
+        ("gated_gradient", "gated_gradient", "a", _MEDIUM),
+        ("depth_a", "depth", "a", _LARGE),
+        ("depth_b", "depth", "b", _hopper("cooperative", 128, 256, swap=True)),
+    ]
 }
 BUILT_IN = tuple(FAMILIES)
 

@@ -1,6 +1,6 @@
 """A layer of gated experts as two grouped GEMMs, and its backward as four."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,10 @@ from ..loss.stored import with_dense_rows
 from .composed import Experts, composed_layer
 from .grouped import multiply
 
-# The kept pre-activations have room before their first row, which their loads by TMA need.
+# Loads that gather are slower than TMA, so rows that meet many tiles of weights are copied first.
+# With few rows for each expert, only reading the weights takes time.
+WIDEST_GATHERING, FEW_ROWS = 1024, 64
+# TMA needs this much room before the pre-activations, and gains from it after the hidden rows.
 _LEAD = binding.window_rows() if binding else 0
 _ARGUMENTS = (
     "Tensor input, Tensor weights, Tensor first_weight, Tensor last_weight, Tensor? first_bias, "
@@ -29,38 +32,54 @@ def gate_of(activation: str) -> Any:
     return gate
 
 
-def _gathered(matrix: Tensor, sources: Tensor) -> Tensor:
-    rows = matrix.new_empty(sources.size(0), matrix.size(1))
-    binding.add_rows_into(rows, None, None, None, with_dense_rows(matrix), sources, None)
-    return rows
+class _Routed(NamedTuple):
+    """The tokens' rows in the order of the experts, as a GEMM is to get them."""
+
+    family: str
+    matrix: Tensor
+    picks: Tensor | None
+
+    def copy(self) -> Tensor:
+        if self.picks is None:
+            return self.matrix
+        rows = self.matrix.new_empty(self.picks.size(0), self.matrix.size(1))
+        binding.add_rows_into(
+            rows, None, None, None, with_dense_rows(self.matrix), self.picks, None
+        )
+        return rows
 
 
-GATHER = [True, True, True]
+def _routed(matrix: Tensor, sources: Tensor, in_loads: bool) -> _Routed:
+    picked = _Routed("gathered", matrix, sources)
+    return picked if in_loads else _Routed("grouped", picked.copy(), None)
 
 
 def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The output, and the pre-activations if the last argument asks for them."""
     first_weight, last_weight, first_bias, last_bias, indices, activation, config, keeps = arguments
-    ends, slots, _, sources = binding.sort_choices(indices, first_weight.size(0))
-    count, width = sources.size(0), last_weight.size(2)
-    hidden, pre = input.new_empty(count, width), input.new_empty((_LEAD + count) * keeps, 2 * width)
-    outputs = [hidden, *pre[_LEAD:].chunk(2, 1)] if keeps else [hidden]
-    biases = [] if first_bias is None else first_bias.chunk(2, 1)
-    gathers = GATHER[0] or first_bias is not None
+    (experts, features, width), count = last_weight.shape, indices.numel()
+    ends, slots, _, sources = binding.sort_choices(indices, experts)
+    hidden = input.new_empty(count + _LEAD, width)
+    pre = input.new_empty((_LEAD + count) * keeps, 2 * width)
+    x = _routed(input, sources, width <= WIDEST_GATHERING or count <= FEW_ROWS * experts)
     binding.grouped_gemm(
-        ("gathered" if gathers else "grouped") + "_gated" + "_biased" * (first_bias is not None),
-        input if gathers else _gathered(input, sources),
+        f"{x.family}_gated" + "_biased" * (first_bias is not None),
+        x.matrix,
         first_weight.chunk(2, 1),
         ends,
-        sources if gathers else None,
-        outputs,
-        biases,
+        x.picks,
+        [hidden[:count], *pre[_LEAD:].chunk(2, 1)] if keeps else [hidden[:count]],
+        [] if first_bias is None else first_bias.chunk(2, 1),
         [],
         [],
         activation,
         config,
     )
-    rows = multiply(hidden, last_weight.mT, ends, last_bias, input.dtype, config)
+    del x
+    rows = input.new_empty(count, features)
+    binding.grouped_gemm(
+        "grouped", hidden, [last_weight], ends, None, [rows], [last_bias], [], [], "", config
+    )
     return binding.combine_slots(rows, slots, weights), pre
 
 
@@ -90,25 +109,21 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
     by_slot, dtype = weights.flatten()[order].float(), input.dtype
     found: list[Any] = [None] * 6
 
-    def summed(left: Tensor, right: Tensor) -> Tensor:
-        return multiply(left.t(), right, ends, None, dtype, "")
-
-    def summed_by_token(left: Tensor, right: Tensor, gathers: str) -> Tensor:
+    def summed(left: Tensor, right: Tensor, picks: Tensor | None = None, of: str = "") -> Tensor:
         sums = left.new_empty(ends.size(0), left.size(1), right.size(1))
-        family = "gathered_depth_" + gathers
-        binding.grouped_gemm(
-            family, left.t(), [right.t()], ends, sources, [sums], [], [], [], "", ""
-        )
+        family = "grouped_depth" if picks is None else f"gathered_depth_{of}"
+        binding.grouped_gemm(family, left.t(), [right.t()], ends, picks, [sums], [], [], [], "", "")
         return sums
 
-    grads, of_pre = grad if GATHER[1] else _gathered(grad, sources), torch.empty_like(pre[_LEAD:])
+    in_loads = last_weight.size(2) <= WIDEST_GATHERING
+    grads, of_pre = _routed(grad, sources, in_loads), torch.empty_like(pre[_LEAD:])
     weighted_hidden = input.new_empty(order.size(0), last_weight.size(2)) if wanted[3] else None
     (of_slots,) = binding.grouped_gemm(
-        "gathered_gated_gradient" if GATHER[1] else "grouped_gated_gradient",
-        grads,
+        f"{grads.family}_gated_gradient",
+        grads.matrix,
         [last_weight.mT],
         ends,
-        sources if GATHER[1] else None,
+        grads.picks,
         [*of_pre.chunk(2, 1), weighted_hidden],
         [],
         [by_slot],
@@ -123,28 +138,20 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
             of_weights += of_biases.gather(1, indices.long().clamp(0, last_bias.size(0) - 1))
         found[1] = torch.where(slots >= 0, of_weights, 0).to(weights.dtype)
     if weighted_hidden is not None:
-        found[3] = (
-            summed_by_token(grads, weighted_hidden, "a")
-            if GATHER[1]
-            else summed(grads, weighted_hidden)
-        )
+        found[3] = summed(grads.matrix, weighted_hidden, grads.picks, "a")
     if wanted[5]:
         # The weights go in as two pieces, which costs no more than one.
         high = by_slot.to(dtype)
         pieces = torch.nn.functional.pad(torch.stack((high, (by_slot - high).to(dtype)), 1), (0, 6))
         found[5] = (
-            multiply(pieces.t(), _gathered(grad, sources), ends, None, torch.float32, "")
-            .sum(1)
-            .to(dtype)
+            multiply(pieces.t(), grads.copy(), ends, None, torch.float32, "").sum(1).to(dtype)
         )
     del grads, weighted_hidden
 
     if wanted[2]:
-        found[2] = (
-            summed_by_token(of_pre, input, "b")
-            if GATHER[2]
-            else summed(of_pre, _gathered(input, sources))
-        )
+        x = _routed(input, sources, in_loads)
+        found[2] = summed(of_pre, x.matrix, x.picks, "b")
+        del x
     if wanted[4]:
         found[4] = summed(input.new_ones(order.size(0), 8), of_pre)[:, 0].contiguous()
     if wanted[0]:

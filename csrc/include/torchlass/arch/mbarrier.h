@@ -27,6 +27,12 @@ class Mbarrier {
                  : "memory");
   }
 
+  // Arrives once this thread's cp.asyncs so far have landed, and does not wait for that.
+  TORCHLASS_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   // Orders nothing for another block. It is enough after reads that are known to be over: wgmmas
   // that were waited for, and loads whose values were used.
   TORCHLASS_DEVICE void arrive_in_block(int rank) {

@@ -289,8 +289,8 @@ class StagedEpilogue {
   }
 
   // `run` begins at the strip's register `first`.
-  template <Path kPath, int kCount>
-  TORCHLASS_DEVICE Results<kCount> compute(const auto& choice, Strip& strip, unsigned first,
+  template <Path kPath, int kCount, class Choice>
+  TORCHLASS_DEVICE Results<kCount> compute(const Choice& choice, Strip& strip, unsigned first,
                                            const Run<kCount>& run,
                                            const Sources<kCount>& sources) const {
     const unsigned first_col = 2 * first;

@@ -5,7 +5,7 @@
 //   ping-pong    two take alternate tiles, so one's epilogue hides under the other's main loop.
 //
 // Barriers:
-//   full[stage]   the producer's arrival, any gathering warp's, and the stage's bytes. A tile's
+//   full[stage]   the producer's arrival, each gathering thread's, and the stage's bytes. A tile's
 //                 first stage also carries its Assignment, so readers need no scheduler. An empty
 //                 one ends the kernel.
 //   empty[stage]  one arrival per reading warp, from every block that shares the loads.
@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
 
   if (warp == 0 && arch::elect_one()) {
     const bool summing = Mainloop::kSumsOperand && params.sums.destination;
-    control.ring.init(1 + Mainloop::kGathers, (Mainloop::kWarpsPerTile + summing * H::kSpareWarps) *
-                                                  params.scheduler.blocks_per_split());
+    control.ring.init(
+        1 + Mainloop::kGatheringWarps * kWarpSize,
+        (Mainloop::kWarpsPerTile + summing * H::kSpareWarps) * params.scheduler.blocks_per_split());
     for (arch::Mbarrier& delivered : control.delivered) delivered.init(1);
     if (Mainloop::kPingPong || Mainloop::kTakesTurns) {
       control.turns.init(arch::kWarpgroupWarps);

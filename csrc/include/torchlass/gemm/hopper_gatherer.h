@@ -1,4 +1,4 @@
-// The producer's spare warps, where an operand is gathered. They take the ring's stages in turn.
+// The producer's spare warps, where an operand is gathered. Each copies its rows of every stage.
 #pragma once
 
 #include "torchlass/gemm/hopper_layout.h"
@@ -10,7 +10,7 @@ class HopperGatherer : H::Block {
   using Mainloop = typename H::Mainloop;
   using Block = typename H::Block;
   using Block::params, Block::scheduler, Block::control, Block::ring;
-  static constexpr bool kOfB = Mainloop::LoaderB::kGathers;
+  static constexpr bool kOfB = Mainloop::LoaderB::kGatheringWarps > 0;
   using Loader = std::conditional_t<kOfB, typename Mainloop::LoaderB, typename Mainloop::LoaderA>;
 
  public:
@@ -20,28 +20,24 @@ class HopperGatherer : H::Block {
   TORCHLASS_DEVICE void run(int warp) const {
     scheduler::WorkQueue queue(control.mailbox, nullptr, scheduler.units, scheduler.cluster_size());
     typename H::Scheduler::Progress progress{};
-    mainloop::Cursor cursor{warp};
+    mainloop::Cursor cursor;
     arch::wait_for_previous_kernel();
-    int step = warp;
     for (int unit; scheduler.reach(unit = queue.next(), progress);) {
       const auto work = scheduler.work(unit, scheduler.seats[arch::cluster_rank()], progress);
+      typename Loader::Copier copier(operand(), warp, work.batch,
+                                     kOfB ? work.origin.col : work.origin.row, work.shift);
       TORCHLASS_NO_UNROLL
-      for (; step < work.steps; step += H::kSpareWarps) {
-        const typename Loader::Copy copy(operand(), work.batch,
-                                         kOfB ? work.origin.col : work.origin.row,
-                                         step * Mainloop::Tile::kK + work.shift);
-        claim(cursor);
-        copy.start(ring.stage(cursor) + kOfB * Mainloop::LoaderA::kBytes);
-        arch::cp_async_wait<0>();
-        arch::fence_async_proxy();
-        deliver(cursor);
-        TORCHLASS_UNROLL
-        for (int i = 0; i < H::kSpareWarps; ++i) ring.advance(cursor);
+      for (int step = 0; step < work.steps; ++step, ring.advance(cursor)) {
+        ring.wait_empty(cursor);
+        copier.start_step(ring.stage(cursor) + kOfB * Mainloop::LoaderA::kBytes);
+        control.ring.full[cursor.stage].arrive_after_copies();
       }
-      step -= work.steps;
     }
-    // The stage that ends the kernel counts an arrival from here too.
-    if (step == 0) claim(cursor), deliver(cursor);
+    // The stage that ends the kernel counts these threads too.
+    ring.wait_empty(cursor);
+    control.ring.full[cursor.stage].arrive();
+    arch::cp_async_commit();
+    arch::cp_async_wait<0>();
   }
 
  private:
@@ -51,18 +47,6 @@ class HopperGatherer : H::Block {
     } else {
       return params.operands[0].a;
     }
-  }
-
-  // A warp that skips stages could take the lap before last for the last one, since only the parity
-  // shows. But the producer has seen that lap end if it has filled the stage since.
-  TORCHLASS_DEVICE void claim(mainloop::Cursor at) const {
-    ring.wait_full({at.stage, at.phase ^ 1});
-    ring.wait_empty(at);
-  }
-
-  TORCHLASS_DEVICE void deliver(mainloop::Cursor at) const {
-    __syncwarp();
-    if (arch::lane_index() == 0) control.ring.full[at.stage].arrive();
   }
 };
 

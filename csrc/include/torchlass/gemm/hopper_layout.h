@@ -71,8 +71,8 @@ struct Hopper {
                    Split::shared_bytes(schedule.cluster_splits) <= stages * Mainloop::kStageBytes),
               "this kernel cannot sum that many parts of K in a cluster");
       require(!sums.destination || Mainloop::kSumsOperand, "this kernel cannot sum an operand");
-      require(!Mainloop::kGathers || (!tile_counter && stages >= kSpareWarps),
-              "gathering needs tiles in a fixed order, and a stage for each spare warp");
+      require(!Mainloop::kGatheringWarps || !tile_counter,
+              "gathering needs tiles in a fixed order");
       int i = 0;
       for (const Arguments* segment = &args; segment; segment = segment->beside, ++i) {
         operands[i] = {Scheduler::for_loaders(*segment), schedule, scheduler.cluster};

@@ -29,8 +29,8 @@ class HopperProducer : H::Block {
   TORCHLASS_DEVICE void run(int warp) const {
     if (warp == 0) {
       if (arch::elect_one()) produce();
-    } else if constexpr (Mainloop::kGathers) {
-      HopperGatherer<H>(*this).run(warp - 1);
+    } else if constexpr (Mainloop::kGatheringWarps > 0) {
+      if (warp <= Mainloop::kGatheringWarps) HopperGatherer<H>(*this).run(warp - 1);
     } else if constexpr (Mainloop::kSumsOperand) {
       if (params.sums.destination)
         params.sums.of_b ? sum_operand<LoaderB>(LoaderA::kBytes, warp - 1)

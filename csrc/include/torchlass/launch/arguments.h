@@ -18,6 +18,8 @@ struct Operand {
   Major major = Major::kK;
   // Whether a tile may start on any row, and not only on a multiple of its height.
   bool has_any_origin = false;
+  // Rows past the last that may be read, which is quicker than having TMA fill them with zeros.
+  int spare_rows = 0;
   // For a kernel that gathers, in device memory: which row of the view's memory each stored row is.
   const int64_t* picks = nullptr;
 };

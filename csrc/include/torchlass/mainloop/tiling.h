@@ -41,7 +41,7 @@ struct Tiling : Config {
   using LoaderB =
       typename By::template B<typename Config::ElementB, OutputTile::kN, kPiecesB * Tile::kK,
                               Config::kMajorsB, kSegmentsK, kStackedB>;
-  static constexpr bool kGathers = LoaderA::kGathers || LoaderB::kGathers;
+  static constexpr int kGatheringWarps = LoaderA::kGatheringWarps + LoaderB::kGatheringWarps;
   static constexpr int kStageBytes = LoaderA::kBytes + LoaderB::kBytes;
   static_assert(kStageBytes % 1024 == 0);
   using Ring = mainloop::Ring<Config::kMaxStages, kStageBytes>;
@@ -91,7 +91,7 @@ struct Tiling : Config {
       if (kPieces > 1) depth = kPieces * round_up(depth, int{Tile::kK});
     }
     const gemm::Operand& first = args.operand(callers_b, 0);
-    if constexpr (Loader::kGathers) {
+    if constexpr (Loader::kGatheringWarps > 0) {
       return {views, first.picks, sharers};
     } else {
       require(!first.picks, "this kernel cannot gather that operand");

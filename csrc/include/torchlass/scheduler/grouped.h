@@ -53,6 +53,7 @@ class RaggedRows : public Dense {
   static gemm::Arguments for_loaders(gemm::Arguments args) {
     require(args.a.major == Major::kK, "rows in groups must be contiguous");
     args.a.has_any_origin = true;
+    args.a.view.extent.row += args.a.spare_rows;
     return args;
   }
 

@@ -10,7 +10,7 @@
 namespace torchlass::tile {
 
 // Loads the tiles of an operand whose stored rows are picked from a matrix by index. TMA cannot do
-// that on Hopper, so a warp copies them with cp.async, into the layout that TMA would give.
+// that on Hopper, so warps copy them with cp.async, into the layout that TMA would give.
 //
 // The rows of an MN-major operand run along K, and its batch is the row at which K starts.
 template <class Element_, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
@@ -24,7 +24,7 @@ class GatherLoader {
   using Layout = Tile<kMajors == Majors::kK ? Major::kK : Major::kMN>;
   using Views = Array<TensorView<const Element>, 1>;
   static constexpr int kBytes = Layout::kBytes;
-  static constexpr bool kGathers = true;
+  static constexpr int kGatheringWarps = 2;
 
  private:
   static constexpr int kChunkCols = 16 / sizeof(Element), kRowBytes = Layout::Swizzle::kBytes;
@@ -50,29 +50,27 @@ class GatherLoader {
     }
   };
 
-  // A warp's copy of one tile. It reads the indices at once, which needs no free stage.
-  class Copy {
+  // One warp's rows of a tile, for one step after another from `k` on.
+  class Copier {
    public:
-    TORCHLASS_DEVICE Copy(const Params& params, int batch, int mn, int k)
-        : params_(params), col_(Layout::kTransposed ? mn : k) {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < picks_.kSize; ++i) {
-        const int in_batch = (Layout::kTransposed ? k : mn) + i * kWarpSize + arch::lane_index();
-        const int row = in_batch + (Layout::kTransposed ? batch : 0);
-        picks_[i] = in_batch >= 0 && row < params.stored.row ? params.picks[row] : -1;
-      }
+    TORCHLASS_DEVICE Copier(const Params& params, int warp, int batch, int mn, int k)
+        : params_(params),
+          first_row_(Layout::kTransposed ? batch : 0),
+          at_(Layout::stored_at(mn, k) + Coord{warp * kRows, 0}),
+          offset_(warp * kRows * kRowBytes) {
+      read_picks();
     }
 
     // What lies outside the operand becomes zeros.
-    TORCHLASS_DEVICE void start(char* tile) const {
+    TORCHLASS_DEVICE void start_step(char* tile) {
       const int lane = arch::lane_index(), own_row = lane / kLanesPerRow;
-      const int own_col = lane % kLanesPerRow * kChunkCols, col = col_ + own_col;
+      const int own_col = lane % kLanesPerRow * kChunkCols, col = at_.col + own_col;
       const char* const first = params_.matrix + int64_t{col} * sizeof(Element);
       // The swizzle repeats after eight rows, which is two accesses.
-      char* const places[] = {tile + Layout::offset({own_row, own_col}),
-                              tile + Layout::offset({own_row + kRowsPerAccess, own_col})};
+      char* const places[] = {tile + offset_ + Layout::offset({own_row, own_col}),
+                              tile + offset_ + Layout::offset({own_row + kRowsPerAccess, own_col})};
       TORCHLASS_UNROLL
-      for (int row = 0; row < Layout::kRows; row += kRowsPerAccess) {
+      for (int row = 0; row < kRows; row += kRowsPerAccess) {
         const int pick = __shfl_sync(~0u, picks_[row / kWarpSize], row % kWarpSize + own_row);
         const char* const from = first + uint64_t{params_.row_bytes} * uint32_t(larger(pick, 0));
         char* const to = places[row / kRowsPerAccess % 2] + row / 8 * 8 * kRowBytes;
@@ -82,21 +80,37 @@ class GatherLoader {
           arch::cp_async<16>(to + box * Layout::kBoxBytes, from + box * kRowBytes, exists ? 16 : 0);
         }
       }
-      arch::cp_async_commit();
+      at_ = at_ + Layout::stored_at(0, kDepth);
+      // They arrive while the warp waits for the next stage.
+      if (Layout::kTransposed) read_picks();
     }
 
    private:
+    static constexpr int kRows = Layout::kRows / kGatheringWarps;
+    static_assert(kRows % 8 == 0);
+
+    TORCHLASS_DEVICE void read_picks() {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < picks_.kSize; ++i) {
+        const int row = at_.row + i * kWarpSize + arch::lane_index();
+        const bool exists = row >= 0 && first_row_ + row < params_.stored.row;
+        picks_[i] = exists ? params_.picks[first_row_ + row] : -1;
+      }
+    }
+
     const Params& params_;
-    int col_;
-    Array<int, ceil_div(Layout::kRows, kWarpSize)> picks_;
+    int first_row_;
+    Coord at_;
+    int offset_;
+    Array<int, ceil_div(kRows, kWarpSize)> picks_;
   };
 
   // The thread that issues TMA has nothing to do for this operand.
   struct Stream {
     TORCHLASS_DEVICE Stream(const Params&, auto...) {}
     TORCHLASS_DEVICE int bytes() const { return 0; }
-    template <bool>
-    TORCHLASS_DEVICE void with_form(auto body) const {
+    template <bool kIsSmall, class Body>
+    TORCHLASS_DEVICE void with_form(Body body) const {
       body(Layout{});
     }
     TORCHLASS_DEVICE void load(Layout, char*, arch::Mbarrier&, auto...) const {}

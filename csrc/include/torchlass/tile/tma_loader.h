@@ -29,7 +29,7 @@ class TmaLoader {
   using Tile = OperandTile<Element, kStacked * kExtent, kDepth, kMajor>;
   using Views = Array<TensorView<const Element>, kTensors>;
   static constexpr int kBytes = Tile<Major::kK>::kBytes;
-  static constexpr bool kGathers = false;
+  static constexpr int kGatheringWarps = 0;
 
   struct Params {
     // A K-major operand's last rows, if they are fewer than a share, have a map with a shorter box.
@@ -113,8 +113,8 @@ class TmaLoader {
 
     // Calls `body` with the first argument of `load`. A multicast to one block would be slow. Only
     // a small tile cannot afford to ask at every step.
-    template <bool kIsSmall>
-    TORCHLASS_DEVICE void with_form(auto body) const {
+    template <bool kIsSmall, class Body>
+    TORCHLASS_DEVICE void with_form(Body body) const {
       with_tile(params_.major, [&]<class Layout>(Layout) {
         if constexpr (!kIsSmall) {
           body(Form<Layout>{params_.sharers > 1});
