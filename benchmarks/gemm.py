@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import random
 import statistics
 from dataclasses import asdict
 from pathlib import Path
@@ -15,6 +16,7 @@ import torchlass
 from torchlass._plan.timing import time_calls
 
 from .checking import check_product
+from .drawn import drawn_workloads
 from .experts import time_experts
 from .fused import time_fused
 from .loss import time_loss
@@ -68,11 +70,13 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     line = "{name:23}{op:16}{m:6}{n:7}{k:7}{torch_us:9.1f}{torchlass_us:9.1f}{ratio:6.2f}  {detail}"
     for row in rows:
         print(line.format_map(row))
-    for suite in dict.fromkeys(row["suite"] for row in rows):
-        ratios = [row["ratio"] for row in rows if row["suite"] == suite]
-        mean = statistics.geometric_mean(ratios)
-        print(f"{suite}: {len(ratios)} rows, geometric mean {mean:.3f}, lowest {min(ratios):.3f}")
-    print(f"all: geometric mean {statistics.geometric_mean(row['ratio'] for row in rows):.3f}")
+    for suite in [*dict.fromkeys(row["suite"] for row in rows), "all"]:
+        ratios = [row["ratio"] for row in rows if suite in (row["suite"], "all")]
+        mean, losses = statistics.geometric_mean(ratios), sum(ratio < 0.95 for ratio in ratios)
+        print(
+            f"{suite}: {len(ratios)} rows, geometric mean {mean:.3f}, {losses} under 0.95, "
+            f"lowest {min(ratios):.3f}"
+        )
 
 
 def main() -> None:
@@ -81,8 +85,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(suites)}")
     parser.add_argument("--kernel", choices=["hopper", "portable"], help="force it in plain GEMMs")
-    parser.add_argument("--random", type=int, metavar="N", help="N random layer shapes instead")
-    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of the random shapes")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--random", type=int, metavar="N", help="N random layer shapes instead")
+    instead.add_argument(
+        "--drawn",
+        type=int,
+        nargs="?",
+        const=300,
+        metavar="N",
+        help="N shapes of real models instead",
+    )
+    parser.add_argument("--seed", type=int, help="repeats a draw; by default each is new")
+    parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of random or drawn shapes")
     parser.add_argument("--batch-invariant", action="store_true", help="set it; forward rows only")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
     options = parser.parse_args()
@@ -97,7 +111,11 @@ def main() -> None:
         workloads = list(
             itertools.islice(random_workloads("benchmark", options.dtype), options.random)
         )
-    chosen = [workload for workload in workloads if workload.suite in (options.suites or suites)]
+    if options.drawn:
+        seed = random.randrange(10**6) if options.seed is None else options.seed
+        print(f"Drawing with --seed {seed}")
+        workloads = list(itertools.islice(drawn_workloads(seed, options.dtype), options.drawn))
+    chosen = [w for w in workloads if not options.suites or w.suite in options.suites]
     if options.batch_invariant:
         chosen = [workload for workload in chosen if workload.op == "linear"]
     rows = [measure(workload, options.kernel) for workload in tqdm(chosen, unit="row")]

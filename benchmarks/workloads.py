@@ -29,7 +29,10 @@ MAX_FLOPS = {"bf16": 6e11, "fp16": 6e11, "tf32": 2e11, "fp32": 1e11}
 
 @dataclass(frozen=True)
 class Workload:
-    """`m` is tokens, `n` output features and `k` input features, whichever the op."""
+    """`m` is tokens, `n` output features and `k` input features, whichever a layer's op.
+
+    `bmm_nt:B` is B products of `[m, k]` and `[k, n]`. A `t` says that an operand lies transposed.
+    """
 
     suite: str
     name: str
@@ -40,8 +43,12 @@ class Workload:
     k: int
 
     @property
+    def batch(self) -> int:
+        return int(self.op.partition(":")[2]) if self.op.startswith("bmm") else 1
+
+    @property
     def flops(self) -> int:
-        return 2 * self.m * self.n * self.k
+        return 2 * self.batch * self.m * self.n * self.k
 
     def set_precision(self) -> None:
         torch.set_float32_matmul_precision("high" if self.dtype == "tf32" else "highest")
@@ -52,14 +59,22 @@ class Workload:
     def operand_sets(self, limit: int = 512) -> list[tuple[Tensor, Tensor]]:
         """Pairs whose matmul is this row's work, lying as they do in a linear layer."""
         m, n, k = self.m, self.n, self.k
-        elements = {"linear": m * k + n * k, "dgrad": m * n + n * k, "wgrad": m * n + m * k}
+        elements = {"dgrad": m * n + n * k, "wgrad": m * n + m * k}.get(self.op, m * k + n * k)
         count = min(
-            limit, -int(-ROTATION_BYTES // (DTYPES[self.dtype].itemsize * elements[self.op]))
+            limit, math.ceil(ROTATION_BYTES / (DTYPES[self.dtype].itemsize * self.batch * elements))
         )
         return [self._operands() for _ in range(count)]
 
     def _operands(self) -> tuple[Tensor, Tensor]:
         m, n, k = self.m, self.n, self.k
+        if self.op.startswith("bmm"):
+            a, b = (
+                self.normal(self.batch, cols, rows).mT
+                if lie == "t"
+                else self.normal(self.batch, rows, cols)
+                for lie, (rows, cols) in zip(self.op[4:6], [(m, k), (k, n)], strict=True)
+            )
+            return a, b
         if self.op == "wgrad":
             return self.normal(m, n).T, self.normal(m, k)
         weight = self.normal(n, k, scale=k**-0.5)
