@@ -55,7 +55,8 @@ bool is_aligned(const gemm::Operand& operand, int element_bytes) {
                                     stored.ref.stride.row >= stored.extent.col);
 }
 
-static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copies) {
+static gemm::Arguments lower(const GemmCall& call, std::optional<Major> major_b,
+                             std::vector<at::Tensor>& copies) {
   const auto view = [&](const at::Tensor& tensor) {
     return call.b.dim() == 3 || call.group_ends.defined() ? matrix_view(tensor)
                                                           : folded_view(tensor, copies);
@@ -64,7 +65,7 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
   const bool sums = call.sums.defined();
   gemm::Arguments args;
   args.a = classify(view(call.a), sums ? Major::kMN : call.family->major_a, bytes);
-  args.b = classify(matrix_view(call.b), sums ? Major::kMN : call.family->major_b, bytes);
+  args.b = classify(matrix_view(call.b), sums ? Major::kMN : major_b, bytes);
   if (call.stacked_b.defined())
     args.stacked_b = classify(matrix_view(call.stacked_b), args.b.major, bytes);
   // An aligned copy would have none.
@@ -127,7 +128,11 @@ static gemm::Arguments lower(const GemmCall& call, std::vector<at::Tensor>& copi
 }
 
 LoweredCalls::LoweredCalls(const GemmCalls& calls) {
-  for (const GemmCall& call : calls) segments.push_back(lower(call, copies));
+  // One kernel reads every B, so one that lies otherwise than the first counts as unaligned.
+  for (const GemmCall& call : calls) {
+    const auto major_b = segments.empty() ? call.family->major_b : segments[0].b.major;
+    segments.push_back(lower(call, major_b, copies));
+  }
   for (size_t i = 1; i < segments.size(); ++i) segments[i - 1].beside = &segments[i];
 }
 

@@ -195,13 +195,14 @@ def test_rope_with_learned_angles_or_odd_sizes_runs_in_torch(new):
         )
 
 
-@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("transposed", [(), range(5), (0,), (1, 4)], ids=str)
 @pytest.mark.parametrize("widths", [(264, 72, 72), (13, 40), (8,) * 5])
 def test_linears(widths, transposed, device):
     make = partial(integers, device=device, grad=True)
     x = make(3, 7 if device == "cpu" else 333, 136)
     weights = [
-        make(136, n).detach().T.requires_grad_() if transposed else make(n, 136) for n in widths
+        make(136, n).detach().T.requires_grad_() if i in transposed else make(n, 136)
+        for i, n in enumerate(widths)
     ]
     count = len(widths)
     check(

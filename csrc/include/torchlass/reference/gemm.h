@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "torchlass/core/status.h"
 #include "torchlass/epilogue/arity.h"
 #include "torchlass/launch/arguments.h"
 #include "torchlass/reference/tensor_ops.h"
@@ -88,7 +89,12 @@ void gemm(const gemm::Arguments& args) {
   for (int i = 0; i < Op::kAccumulators; ++i)
     products_by_accumulator[i] = products<Element>(args, i, Op::kAccumulators);
   run_epilogue<Op>(args.epilogue, products_by_accumulator);
-  if (args.beside) gemm<Op, Element>(*args.beside);
+  if (args.beside) {
+    // The kernels need this, and tests without a GPU must see it too.
+    require(args.beside->a.major == args.a.major && args.beside->b.major == args.b.major,
+            "segments along N need the same layouts");
+    gemm<Op, Element>(*args.beside);
+  }
 
   const gemm::OperandSums& sums = args.sums;
   if (!sums.destination) return;
