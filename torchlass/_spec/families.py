@@ -280,19 +280,12 @@ FAMILIES |= {
 # These read an expert's rows from the tokens', by index.
 FAMILIES |= {
     f"gathered_{name}": replace(
-        FAMILIES[f"grouped_{base}"], tilings=tuple(tilings), gathers=operand
+        FAMILIES[f"grouped_{name}"], tilings=tuple(tilings), gathers=operand
     )
-    for name, base, operand, tilings in [
-        ("gated", "gated", "a", [*_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)]),
-        (
-            "gated_biased",
-            "gated_biased",
-            "a",
-            [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)],
-        ),
-        ("gated_gradient", "gated_gradient", "a", _MEDIUM),
-        ("depth_a", "depth", "a", _LARGE),
-        ("depth_b", "depth", "b", _hopper("cooperative", 128, 256, swap=True)),
+    for name, operand, tilings in [
+        ("gated", "a", [*_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)]),
+        ("gated_biased", "a", [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)]),
+        ("depth", "b", _hopper("cooperative", 128, 256, swap=True)),
     ]
 }
 BUILT_IN = tuple(FAMILIES)

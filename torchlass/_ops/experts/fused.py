@@ -39,19 +39,17 @@ class _Routed(NamedTuple):
     matrix: Tensor
     picks: Tensor | None
 
-    def copy(self) -> Tensor:
-        if self.picks is None:
-            return self.matrix
-        rows = self.matrix.new_empty(self.picks.size(0), self.matrix.size(1))
-        binding.add_rows_into(
-            rows, None, None, None, with_dense_rows(self.matrix), self.picks, None
-        )
-        return rows
+
+def _copy_of_rows(matrix: Tensor, sources: Tensor) -> Tensor:
+    rows = matrix.new_empty(sources.size(0), matrix.size(1))
+    binding.add_rows_into(rows, None, None, None, with_dense_rows(matrix), sources, None)
+    return rows
 
 
 def _routed(matrix: Tensor, sources: Tensor, in_loads: bool) -> _Routed:
-    picked = _Routed("gathered", matrix, sources)
-    return picked if in_loads else _Routed("grouped", picked.copy(), None)
+    if in_loads:
+        return _Routed("gathered", matrix, sources)
+    return _Routed("grouped", _copy_of_rows(matrix, sources), None)
 
 
 def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -109,21 +107,21 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
     by_slot, dtype = weights.flatten()[order].float(), input.dtype
     found: list[Any] = [None] * 6
 
-    def summed(left: Tensor, right: Tensor, picks: Tensor | None = None, of: str = "") -> Tensor:
+    def summed(left: Tensor, right: Tensor, picks: Tensor | None = None) -> Tensor:
         sums = left.new_empty(ends.size(0), left.size(1), right.size(1))
-        family = "grouped_depth" if picks is None else f"gathered_depth_{of}"
+        family = "grouped_depth" if picks is None else "gathered_depth"
         binding.grouped_gemm(family, left.t(), [right.t()], ends, picks, [sums], [], [], [], "", "")
         return sums
 
-    in_loads = last_weight.size(2) <= WIDEST_GATHERING
-    grads, of_pre = _routed(grad, sources, in_loads), torch.empty_like(pre[_LEAD:])
+    # Two GEMMs read these rows, so one copy costs less than gathering them twice.
+    grads, of_pre = _copy_of_rows(grad, sources), torch.empty_like(pre[_LEAD:])
     weighted_hidden = input.new_empty(order.size(0), last_weight.size(2)) if wanted[3] else None
     (of_slots,) = binding.grouped_gemm(
-        f"{grads.family}_gated_gradient",
-        grads.matrix,
+        "grouped_gated_gradient",
+        grads,
         [last_weight.mT],
         ends,
-        grads.picks,
+        None,
         [*of_pre.chunk(2, 1), weighted_hidden],
         [],
         [by_slot],
@@ -138,19 +136,17 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
             of_weights += of_biases.gather(1, indices.long().clamp(0, last_bias.size(0) - 1))
         found[1] = torch.where(slots >= 0, of_weights, 0).to(weights.dtype)
     if weighted_hidden is not None:
-        found[3] = summed(grads.matrix, weighted_hidden, grads.picks, "a")
+        found[3] = summed(grads, weighted_hidden)
     if wanted[5]:
         # The weights go in as two pieces, which costs no more than one.
         high = by_slot.to(dtype)
         pieces = torch.nn.functional.pad(torch.stack((high, (by_slot - high).to(dtype)), 1), (0, 6))
-        found[5] = (
-            multiply(pieces.t(), grads.copy(), ends, None, torch.float32, "").sum(1).to(dtype)
-        )
+        found[5] = multiply(pieces.t(), grads, ends, None, torch.float32, "").sum(1).to(dtype)
     del grads, weighted_hidden
 
     if wanted[2]:
-        x = _routed(input, sources, in_loads)
-        found[2] = summed(of_pre, x.matrix, x.picks, "b")
+        x = _routed(input, sources, last_weight.size(2) <= WIDEST_GATHERING)
+        found[2] = summed(of_pre, x.matrix, x.picks)
         del x
     if wanted[4]:
         found[4] = summed(input.new_ones(order.size(0), 8), of_pre)[:, 0].contiguous()
