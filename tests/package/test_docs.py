@@ -43,7 +43,7 @@ def test_on_the_gpu(page):
 
 
 def test_the_small_gpt_learns(device):
-    example = runpy.run_path(ROOT / "examples" / "small_gpt.py")
+    example = runpy.run_path(str(ROOT / "examples" / "small_gpt.py"))
     with Gemms() as gemms:
         losses = example["train"](12 if device == "cpu" else 200, device)
     assert losses[-1] < (4.5 if device == "cpu" else 2.5) < losses[0]
@@ -51,7 +51,7 @@ def test_the_small_gpt_learns(device):
 
 
 def test_make_run_trains_both_models_alike(device):
-    example = runpy.run_path(ROOT / "examples" / "train.py")
+    example = runpy.run_path(str(ROOT / "examples" / "train.py"))
     stock, converted = example["train_both"](30, device)
     assert converted.losses == pytest.approx(stock.losses, rel=0.03)
     assert converted.losses[-1] < 0.9 * converted.losses[0]
