@@ -17,6 +17,12 @@ def _can_be_a_leaf(layer: torch.nn.Module, input: Any) -> bool:
     return type(layer) is Linear and not has_hooks and root is not layer
 
 
+def _call_as_a_leaf(layer: torch.nn.Module, input: Any) -> Tensor:
+    tracer = input.tracer
+    output: Tensor = tracer.create_proxy("call_module", tracer.path_of_module(layer), (input,), {})
+    return output
+
+
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on torchlass's kernels: same constructor, initialisation and state_dict."""
 
@@ -25,8 +31,6 @@ class Linear(torch.nn.Linear):
         if is_scripting():
             return torch.nn.functional.linear(input, self.weight, self.bias)
         elif isinstance(input, Proxy) and _can_be_a_leaf(self, input):
-            return input.tracer.create_proxy(
-                "call_module", input.tracer.path_of_module(self), (input,), {}
-            )
+            return _call_as_a_leaf(self, input)
         else:
             return linear(input, self.weight, self.bias)
