@@ -8,7 +8,7 @@ import torch
 
 import torchlass
 from support.converting import Gemms, check_against_stock, output_and_gradients
-from support.language_models import labelled, mixture_of_experts
+from support.language_models import labelled, logits_on, mixture_of_experts
 
 # The operator that runs a layer, and how many times.
 MODELS = {
@@ -25,11 +25,6 @@ MODELS = {
 def pair(name, device="cpu", **settings):
     stock = mixture_of_experts(name, device, **settings)
     return torchlass.convert(copy.deepcopy(stock)), stock
-
-
-def logits_on(device):
-    ids = labelled(device)["input_ids"]
-    return lambda model: model(ids).logits
 
 
 def operators_of(run, model):

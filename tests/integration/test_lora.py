@@ -7,7 +7,7 @@ import torch
 
 import torchlass
 from support.converting import Gemms, assert_as_accurate, check_against_stock, output_and_gradients
-from support.language_models import labelled, language_model
+from support.language_models import language_model, logits_on
 
 
 def with_lora(model, name="default", **options):
@@ -34,11 +34,6 @@ def pair(name="llama", device="cpu", order="before", dtype=torch.bfloat16, **opt
         else with_lora(torchlass.convert(ours), **options)
     )
     return ours, with_lora(stock, **options)
-
-
-def logits_on(device):
-    ids = labelled(device)["input_ids"]
-    return lambda model: model(input_ids=ids).logits
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

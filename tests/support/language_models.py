@@ -62,6 +62,11 @@ def labelled(device="cpu"):
     return {"input_ids": ids, "labels": ids.masked_fill(ids % 5 == 0, -100)}
 
 
+def logits_on(device):
+    ids = labelled(device)["input_ids"]
+    return lambda model: model(input_ids=ids).logits
+
+
 def pretrained_distilgpt2(**settings):
     """The model in float32, and a passage's tokens."""
     import huggingface_hub

@@ -89,17 +89,14 @@ def _experts_of(module: Any) -> Experts:
     return Experts._make((*tensors, None, None)[:4])
 
 
-def _obstacle(module: Any, input: Tensor, experts: Experts) -> str | None:
-    if getattr(module, "has_post_expert_norm", False):
-        return "each expert's output has a norm"
-    if reason := fallback_reason(input, *experts):
-        return reason
-    dtype = autocast_dtype(input) or input.dtype
-    if dtype is torch.float32 or not has_every_family(input.get_device()):
-        return "grouped kernels are built for 16 bits on Hopper"
-    is_cast = autocast_dtype(input) is not None
+def _has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
+    if getattr(module, "has_post_expert_norm", False) or fallback_reason(input, *experts):
+        return False
+    cast = autocast_dtype(input)
     return (
-        None if is_cast or experts.first_weight.dtype is dtype else "its weights have another dtype"
+        (cast or input.dtype) is not torch.float32
+        and has_every_family(input.get_device())
+        and (cast is not None or experts.first_weight.dtype is input.dtype)
     )
 
 
@@ -107,7 +104,7 @@ def experts_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     experts = _experts_of(self)
-    if _obstacle(self, hidden_states, experts):
+    if not _has_kernels(self, hidden_states, experts):
         own = type(self).forward.__wrapped__
         previous = self.__dict__.get(_PREVIOUS) or "eager"
         forward = sys.modules[_SOURCE].ALL_EXPERTS_FUNCTIONS.get_interface(previous, own)

@@ -20,7 +20,7 @@ from .native import architectures, unavailable_reason
 from .recomputation import as_in_forward
 
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
-_KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
+KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _TUNED_CAPABILITY = (9, 0)
 _has_kernels: dict[int, bool] = {}
 _warns_of_untuned_gpus = False
@@ -66,7 +66,7 @@ def _missing_kernel(input: Tensor) -> str | None:
     """Tests replace this, to send CPU tensors to the host reference."""
     if not input.is_cuda:
         return f"the input is on the {input.device.type} device"
-    if input.dtype not in _KERNEL_DTYPES:
+    if input.dtype not in KERNEL_DTYPES:
         return f"{input.dtype} has no kernel"
     if not _device_is_supported(input.get_device()):
         return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"

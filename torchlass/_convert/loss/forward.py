@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..._nn.linear import Linear
+from ..._ops.block.nodes import autocast_dtype
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from ..classes import stock_class
@@ -98,9 +98,7 @@ def _stand_in(head: Any, defers: bool, input: Tensor) -> Logits | Tensor:
         return logits
     if not defers:
         return stored(head(input))
-    device = input.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else input.dtype
-    return Deferred(input, head.weight, head.bias, dtype)
+    return Deferred(input, head.weight, head.bias, autocast_dtype(input) or input.dtype)
 
 
 class _Detour:

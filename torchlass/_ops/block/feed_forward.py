@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding, operators
 from ..activations import torch_activation
-from ..linear import linear
+from ..mlp import hidden_layer
 from .layers import (
     LAYERS_SCHEMA,
     TENSORS_PER_LAYER,
@@ -47,8 +47,8 @@ def hidden_of(input: Tensor, first: Sequence[Layer], activation: str) -> Tensor:
     """The last layer's input, for when that layer has to be run by itself."""
     if any(layer.down is not None for layer in first):
         return _activated(activation, project(input, first))
-    hidden = linear(input, first[0].weight, first[0].bias, activation=activation)
-    return hidden * first[1].composed(input) if len(first) > 1 else hidden
+    gate = first[0][:2] if len(first) > 1 else (None, None)
+    return hidden_layer(input, gate, first[-1][:2], activation)
 
 
 def _family(is_adapted: bool, first: Sequence[Layer]) -> str:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..._runtime.native import binding
-from ..._runtime.routing import fallback_reason
+from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from .nodes import (
     applier,
     define_operator,
@@ -18,7 +18,6 @@ from .nodes import (
 )
 
 MAX_WIDTH = 8192
-KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Norm(NamedTuple):

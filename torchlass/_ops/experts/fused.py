@@ -1,6 +1,6 @@
 """A layer of gated experts as two grouped GEMMs, and its backward as four."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,24 +32,19 @@ def gate_of(activation: str) -> Any:
     return gate
 
 
-class _Routed(NamedTuple):
-    """The tokens' rows in the order of the experts, as a GEMM is to get them."""
-
-    family: str
-    matrix: Tensor
-    picks: Tensor | None
-
-
 def _copy_of_rows(matrix: Tensor, sources: Tensor) -> Tensor:
     rows = matrix.new_empty(sources.size(0), matrix.size(1))
     binding.add_rows_into(rows, None, None, None, with_dense_rows(matrix), sources, None)
     return rows
 
 
-def _routed(matrix: Tensor, sources: Tensor, in_loads: bool) -> _Routed:
-    if in_loads:
-        return _Routed("gathered", matrix, sources)
-    return _Routed("grouped", _copy_of_rows(matrix, sources), None)
+def _routed(matrix: Tensor, sources: Tensor, in_loads: bool) -> tuple[Tensor, Tensor | None]:
+    """The tokens' rows in the order of the experts: a matrix, and any picks of its rows."""
+    return (matrix, sources) if in_loads else (_copy_of_rows(matrix, sources), None)
+
+
+def _family(name: str, picks: Tensor | None) -> str:
+    return f"grouped_{name}" if picks is None else f"gathered_{name}"
 
 
 def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -59,13 +54,13 @@ def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, T
     ends, slots, _, sources = binding.sort_choices(indices, experts)
     hidden = input.new_empty(count + _LEAD, width)
     pre = input.new_empty((_LEAD + count) * keeps, 2 * width)
-    x = _routed(input, sources, width <= WIDEST_GATHERING or count <= FEW_ROWS * experts)
+    x, picks = _routed(input, sources, width <= WIDEST_GATHERING or count <= FEW_ROWS * experts)
     binding.grouped_gemm(
-        f"{x.family}_gated" + "_biased" * (first_bias is not None),
-        x.matrix,
+        _family("gated" if first_bias is None else "gated_biased", picks),
+        x,
         first_weight.chunk(2, 1),
         ends,
-        x.picks,
+        picks,
         [hidden[:count], *pre[_LEAD:].chunk(2, 1)] if keeps else [hidden[:count]],
         [] if first_bias is None else first_bias.chunk(2, 1),
         [],
@@ -109,7 +104,7 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
 
     def summed(left: Tensor, right: Tensor, picks: Tensor | None = None) -> Tensor:
         sums = left.new_empty(ends.size(0), left.size(1), right.size(1))
-        family = "grouped_depth" if picks is None else "gathered_depth"
+        family = _family("depth", picks)
         binding.grouped_gemm(family, left.t(), [right.t()], ends, picks, [sums], [], [], [], "", "")
         return sums
 
@@ -145,9 +140,7 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
     del grads, weighted_hidden
 
     if wanted[2]:
-        x = _routed(input, sources, last_weight.size(2) <= WIDEST_GATHERING)
-        found[2] = summed(of_pre, x.matrix, x.picks)
-        del x
+        found[2] = summed(of_pre, *_routed(input, sources, last_weight.size(2) <= WIDEST_GATHERING))
     if wanted[4]:
         found[4] = summed(input.new_ones(order.size(0), 8), of_pre)[:, 0].contiguous()
     if wanted[0]:

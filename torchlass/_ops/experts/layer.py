@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 
 from ..._runtime.flags import config_prefix
-from ..._runtime.routing import fallback_reason
+from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..activations import torch_activation
 from ..block.nodes import autocast_dtype
-from ..block.norm import KERNEL_DTYPES
 from .composed import Experts, composed_layer
 from .flops import register_formulas
 from .fused import fused_layer, gate_of
