@@ -3,6 +3,14 @@
 
 namespace torchlass::runtime {
 
+static void launch_by_token(void (*kernel)(pass::Combination), const pass::Combination& sum,
+                            Stream stream) {
+  const int64_t blocks =
+      int64_t{sum.tokens} * ceil_div(sum.width, pass::kCombiningThreads * pass::kPackWidth);
+  require(blocks <= INT_MAX, "an expert layer's output is too large");
+  launch_pass(kernel, sum, blocks, pass::kCombiningThreads, stream);
+}
+
 void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream) {
   if (!stream) return reference::sort_choices(sorting);
   const int threads = std::clamp(round_up(sorting.tokens * sorting.top_k / 8, kWarpSize), kWarpSize,
@@ -12,12 +20,14 @@ void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream) {
 
 void combine_slots(const pass::Combination& sum, std::optional<Stream> stream) {
   if (!stream) return reference::combine_slots(sum);
-  const int64_t blocks =
-      int64_t{sum.tokens} * ceil_div(sum.width, pass::kCombiningThreads * pass::kPackWidth);
-  require(blocks <= INT_MAX, "an expert layer's output is too large");
   with_common_type({sum.rows}, [&]<class Element>(Element) {
-    launch_pass(pass::combine_slots<Element>, sum, blocks, pass::kCombiningThreads, *stream);
+    launch_by_token(pass::combine_slots<Element>, sum, *stream);
   });
+}
+
+void spread_tokens(const pass::Combination& sum, std::optional<Stream> stream) {
+  if (!stream) return reference::spread_tokens(sum);
+  launch_by_token(pass::spread_tokens, sum, *stream);
 }
 
 void zero_tail(const pass::Tail& tail, std::optional<Stream> stream) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "passes.h"
+#include "torchlass/pass/caster.h"
 #include "torchlass/pass/norm.h"
 #include "torchlass/pass/rope.h"
 #include "torchlass/pass/row_sum.h"
@@ -118,6 +119,17 @@ void add_rows(const pass::RowSum& sum, std::optional<Stream> stream) {
   for (int row = 0; row < sum.rows; ++row) {
     if (const pass::RowTerms terms(sum, row); terms.is_needed()) terms.add_elements(0, 1);
   }
+}
+
+void cast_tensors(const pass::Casts& casts, std::optional<Stream> stream) {
+  pass::CasterParams params{casts};
+  int64_t blocks = 0;
+  for (int i = 0; i < casts.kSize; ++i) {
+    const auto& [from, to, count] = casts[i];
+    for (int64_t at = 0; !stream && at < count; ++at) to.set_element(at, from.element(at));
+    params.ends[i] = blocks += ceil_div<int64_t>(count, params.kPacksPerBlock * pass::kPackWidth);
+  }
+  if (stream) launch_pass(pass::cast_tensors, params, blocks, params.kThreads, *stream);
 }
 
 }  // namespace torchlass::runtime

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "torchlass/launch/arguments.h"
+#include "torchlass/launch/chosen_experts.h"
 #include "torchlass/launch/logits.h"
 #include "torchlass/launch/normed.h"
 #include "torchlass/launch/routing.h"
@@ -97,11 +98,14 @@ void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> str
 
 // With no stream, the host runs the same code.
 void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);
+void cast_tensors(const pass::Casts& casts, std::optional<Stream> stream);
 
 // The passes around an expert layer's GEMMs. With no stream, the host reference runs.
 void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream);
 void combine_slots(const pass::Combination& sum, std::optional<Stream> stream);
+void spread_tokens(const pass::Combination& sum, std::optional<Stream> stream);
 void zero_tail(const pass::Tail& tail, std::optional<Stream> stream);
+void run_chosen_experts(const gemm::ChosenExperts& args, std::optional<Stream> stream);
 
 }  // namespace torchlass::runtime
 #pragma GCC visibility pop

@@ -52,6 +52,12 @@ at::Tensor with_aligned_rows(const at::Tensor& matrix) {
   return is_kept ? matrix : matrix.clone(at::MemoryFormat::Contiguous);
 }
 
+pass::Rows as_it_lies(const at::Tensor& matrix) {
+  return {const_cast<void*>(matrix.const_data_ptr()),
+          type_of(matrix),
+          {matrix.stride(0), matrix.stride(1)}};
+}
+
 }  // namespace
 
 int64_t window_rows() { return epilogue::GroupWindow<false>::kRows; }
@@ -129,15 +135,38 @@ at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
   TORCH_CHECK(rows.is_contiguous() && slots.is_contiguous() && rows.size(1) % 8 == 0,
               "torchlass: slots and their rows must be contiguous, and a row a multiple of 8");
   const at::Tensor output = at::empty({slots.size(0), rows.size(1)}, rows.options());
-  const auto lowered = [](const at::Tensor& matrix) {
-    return pass::Rows{const_cast<void*>(matrix.const_data_ptr()),
-                      type_of(matrix),
-                      {matrix.stride(0), matrix.stride(1)}};
-  };
   runtime::combine_slots({int(slots.size(0)), int(slots.size(1)), checked_extent(rows.size(1)),
-                          slots.const_data_ptr<int>(), lowered(rows),
-                          weights ? lowered(*weights) : pass::Rows{}, lowered(output)},
+                          slots.const_data_ptr<int>(), as_it_lies(rows),
+                          weights ? as_it_lies(*weights) : pass::Rows{}, as_it_lies(output)},
                          stream_if_on_cuda(rows));
+  return output;
+}
+
+at::Tensor spread_tokens(const at::Tensor& matrix, const at::Tensor& slots) {
+  RowPass lowering(matrix);
+  const at::Tensor rows = at::empty({slots.numel(), matrix.size(1)}, matrix.options());
+  runtime::spread_tokens({int(slots.size(0)), int(slots.size(1)), checked_extent(matrix.size(1)),
+                          slots.const_data_ptr<int>(), as_it_lies(rows), {}, lowering.strided(matrix)},
+                         stream_if_on_cuda(rows));
+  return rows;
+}
+
+at::Tensor chosen_experts(const at::Tensor& input, const at::Tensor& routing_weights,
+                          const at::Tensor& first_weight, const at::Tensor& last_weight,
+                          const OptionalTensor& first_bias, const OptionalTensor& last_bias,
+                          const at::Tensor& choices, std::string_view activation) {
+  RowPass lowering(input);
+  const at::Tensor dense = choices.to(at::kLong).contiguous();
+  const at::Tensor hidden = at::empty({dense.numel(), last_weight.size(2)}, input.options());
+  const at::Tensor output = at::empty(input.sizes(), input.options());
+  runtime::run_chosen_experts(
+      {checked_extent(dense.size(0)), checked_extent(dense.size(1)),
+       checked_extent(last_weight.size(0)), checked_extent(last_weight.size(1)),
+       checked_extent(last_weight.size(2)), dense.const_data_ptr<int64_t>(),
+       lowering.strided(input), as_it_lies(routing_weights), lowering.strided(first_weight),
+       lowering.strided(last_weight), lowering.strided(first_bias), lowering.strided(last_bias),
+       as_it_lies(hidden), as_it_lies(output), parse_activation(activation)},
+      stream_if_on_cuda(input));
   return output;
 }
 

@@ -31,4 +31,13 @@ std::vector<at::Tensor> sort_choices(const at::Tensor& choices, int64_t experts)
 at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
                          const OptionalTensor& weights);
 
+// Each slot gets its token's row. Those of no expert are not written.
+at::Tensor spread_tokens(const at::Tensor& matrix, const at::Tensor& slots);
+
+// The whole layer, by gemm::ChosenExperts. Both of its widths are multiples of 8.
+at::Tensor chosen_experts(const at::Tensor& input, const at::Tensor& routing_weights,
+                          const at::Tensor& first_weight, const at::Tensor& last_weight,
+                          const OptionalTensor& first_bias, const OptionalTensor& last_bias,
+                          const at::Tensor& choices, std::string_view activation);
+
 }  // namespace torchlass::binding

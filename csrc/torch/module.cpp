@@ -177,7 +177,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("logit_statistics", torch::wrap_pybind_function_no_gil(logit_statistics));
   module.def("logit_gradient_into", torch::wrap_pybind_function_no_gil(logit_gradient_into));
 
-  module.def("weight_copy", torch::wrap_pybind_function_no_gil(weight_copy));
+  module.def("weight_copies", torch::wrap_pybind_function_no_gil(weight_copies));
   module.def("gemm", Released<ops::gemm>::function());
   module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused));
   module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
@@ -192,6 +192,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("zero_rows_past", torch::wrap_pybind_function_no_gil(zero_rows_past));
   module.def("sort_choices", torch::wrap_pybind_function_no_gil(sort_choices));
   module.def("combine_slots", torch::wrap_pybind_function_no_gil(combine_slots));
+  module.def("spread_tokens", torch::wrap_pybind_function_no_gil(spread_tokens));
+  module.def("chosen_experts", torch::wrap_pybind_function_no_gil(chosen_experts));
 
   module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);

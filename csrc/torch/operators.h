@@ -63,6 +63,9 @@ MatmulOperands matmul_operands(const at::Tensor& input, const at::Tensor& other)
 
 // A copy outside autograd. It is the one in autocast's cache, if autocast would make it.
 at::Tensor weight_copy(const at::Tensor& weight, at::ScalarType dtype);
+// The same of each that has another dtype, in one launch where it can. The first must be given.
+std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights,
+                                      at::ScalarType dtype);
 
 namespace ops {
 inline constexpr Operator<binding::linear> linear{"torchlass::linear"};

@@ -1,6 +1,7 @@
 """norm, rope and linears, against float64."""
 
 import itertools
+import weakref
 from functools import partial
 
 import pytest
@@ -16,6 +17,7 @@ from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.linears import project
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
+from torchlass._runtime.native import binding
 
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
@@ -223,6 +225,31 @@ def test_an_unused_output_gives_its_weight_no_gradient(device):
         used.sum().backward()
     assert weights[1].grad is None and gemms.counts == {"plain": 2}
     assert_exact(x.grad, weights[0].double().sum(0).expand(5, 16))
+
+
+def test_weights_are_cast_once_in_an_autocast_region_and_anew_in_the_next(device):
+    weights = [torch.randn(n, 40, device=device, requires_grad=True) for n in (8, 3, 500)]
+    given = [*weights, None, weights[0].detach().bfloat16(), weights[0].T, weights[2].detach()[1:]]
+
+    def copies():
+        found = binding.weight_copies(given, BRAIN)
+        assert found[3] is None and found[4] is None
+        for copy, weight in zip(found, given, strict=True):
+            assert copy is None or (torch.equal(copy, weight.to(BRAIN)) and not copy.requires_grad)
+        return found
+
+    for on_the_cpu in (BRAIN, FLOAT):
+        for _ in range(2):
+            with torch.autocast("cpu", on_the_cpu, enabled=False), torch.autocast(device, BRAIN):
+                first, second = copies(), copies()
+            assert first[0] is second[0] or on_the_cpu is FLOAT
+            assert first[6] is not second[6]
+            weights[0].data += 1
+    cached = weakref.ref(first[1].untyped_storage())
+    del first, second
+    assert cached() is None
+    with torch.autocast(device, BRAIN, cache_enabled=False):
+        assert copies()[0] is not copies()[0]
 
 
 def test_float32_weights_get_unrounded_gradients_under_autocast(device):

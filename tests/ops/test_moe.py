@@ -1,5 +1,6 @@
 """moe, against a loop over the experts in float64."""
 
+import unittest.mock
 from dataclasses import replace
 
 import pytest
@@ -97,6 +98,26 @@ def test_activations_with_float32_routing_weights(activation, device):
         [x, weights.detach().float().T.contiguous().T.requires_grad_(), *experts],
         activation=activation,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "top_k", "width", "hidden"),
+    [(1, 3, 9, 40, 24), (3, 24, 3, 1096, 8), (2, 16, 4, 72, 1288)],
+)
+def test_few_tokens_need_no_sort(tokens, experts, top_k, width, hidden, biased, dtype, device):
+    indices, leaves = problem(device, tokens, experts, top_k, width, hidden, biased, dtype)
+    x, weights, first, *others = (leaf.detach() for leaf in leaves)
+    indices[0, 0] = experts - 1
+    weights = weights.float().masked_fill((indices < 0) | (indices >= experts), torch.nan)
+    padded = F.pad(first, (0, 8), value=torch.nan)[..., :width]
+    with unittest.mock.patch.object(binding, "sort_choices", None), torchlass.record() as calls:
+        found = torchlass.moe(x, indices.int(), weights.T.contiguous().T, padded, *others)
+    assert len(calls) == 2 * (device == "cuda")
+    tensors = x, weights.nan_to_num(), first, *others
+    eager, exact = (formula(t[0], indices, *t[1:]) for t in (tensors, as_float64(*tensors)))
+    assert (found - exact).norm() <= 1.5 * (eager - exact).norm()
 
 
 MENU = dict.fromkeys(

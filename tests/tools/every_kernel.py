@@ -16,7 +16,7 @@ from torchlass._spec.staging import staging
 from torchlass._spec.tilings import is_built_per_major
 
 from ..support.checking import base_config
-from .launching import kernels, launches, loss_launches, row_launches
+from .launching import kernels, launches, pass_launches
 
 
 def exercise(name, tiling, dtype, many_tiles):
@@ -68,7 +68,7 @@ def main():
         # Large enough that blocks draw their tiles from a counter.
         x = torch.empty(4096, 4096, device="cuda", dtype=torch.bfloat16)
         torchlass.linear(x, x)
-        for launch in (loss_launches() | row_launches()).values():
+        for launch in pass_launches().values():
             launch()
     torch.cuda.synchronize()
     print(f"ran {len(share)} of {len(chosen)} tilings")

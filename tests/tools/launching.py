@@ -119,6 +119,29 @@ def loss_launches():
     }
 
 
+def expert_launches():
+    """A whole layer, with the passes around its GEMMs, and the kernels for few tokens."""
+
+    def launch(tokens):
+        shapes = [(tokens, 1096), (tokens, 4), (16, 2 * 264, 1096), (16, 1096, 264)]
+        leaves = [torch.randn(s, device="cuda").requires_grad_(tokens > 2) for s in shapes]
+        indices = torch.randint(-1, 16, (tokens, 4), device="cuda")
+
+        def run():
+            x, *others = binding.weight_copies(leaves, torch.bfloat16)
+            halves = [t.requires_grad_(tokens > 2) for t in (x, *others)]
+            y = torchlass.moe(x, indices, *others)
+            return [y.detach(), *(torch.autograd.grad(y, halves, y.detach()) if tokens > 2 else ())]
+
+        return run
+
+    return {f"experts on {tokens} tokens": launch(tokens) for tokens in (2, 700)}
+
+
+def pass_launches():
+    return loss_launches() | row_launches() | expert_launches()
+
+
 def row_launches():
     """The norms and rotations, forward and backward, each with a name."""
 

@@ -22,7 +22,7 @@ from torchlass._spec.dtypes import DTYPES, HALVES
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem
 
-from .launching import kernels, launches, loss_launches, row_launches
+from .launching import kernels, launches, pass_launches
 
 WALKERS, STORMERS = 4, 3
 HANG_SECONDS = 120
@@ -117,7 +117,7 @@ def work(index, options):
         unread[count, case] = (sums != sums[0]).any()
         count += repeats
 
-    for case, launch in (loss_launches() | row_launches()).items() if is_walker else ():
+    for case, launch in pass_launches().items() if is_walker else ():
         repeat(launch, case)
     for problem, config, with_inputs in cases:
         paths = launches(problem, config, with_inputs, torch.randn)

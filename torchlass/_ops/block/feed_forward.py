@@ -16,7 +16,6 @@ from .layers import (
     TENSORS_PER_LAYER,
     Backward,
     Layer,
-    copies_in,
     forward_operands,
     in_dtype,
     low_rank_of,
@@ -82,9 +81,9 @@ class _FeedForwardNode(torch.autograd.Function):
         ctx: Any, settings: Any, input: Tensor, residual: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         given, activation, forks, config = settings
-        layers = in_dtype(given, input.dtype)
+        layers, copies = in_dtype(given, input.dtype)
         output, kept = _run(input, layers, residual, activation, config, True)
-        ctx.save_for_backward(input, *tensors, *kept, *copies_in(layers, given))
+        ctx.save_for_backward(input, *tensors, *kept, *copies)
         ctx.set_materialize_grads(False)
         ctx.settings = scales_of(given), activation, forks, config
         ctx.dtypes, ctx.adds_input = gradient_dtypes(tensors), residual is input
@@ -141,7 +140,7 @@ def _feed_forward(input: Tensor, layers: Sequence[Layer], *arguments: Any) -> An
     residual, activation, forks, config = arguments
     if is_recorded(tensors := (input, residual, *tensors_of(layers))):
         return _apply((layers, activation, forks and input.requires_grad, config), *tensors)
-    return _run(input, in_dtype(layers, input.dtype), residual, activation, config, False)[:1]
+    return _run(input, in_dtype(layers, input.dtype)[0], residual, activation, config, False)[:1]
 
 
 _apply = applier(_FeedForwardNode)

@@ -1,6 +1,6 @@
 """Linear layers with low-rank adapters, and the GEMMs of those that share an input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,9 +42,8 @@ class Layer(NamedTuple):
             residual = linear(low, self.up.to(low.dtype), residual=residual)
         return linear(input, self.weight, self.bias, residual=residual)
 
-    def to(self, dtype: torch.dtype, cast: Callable[..., Tensor] = Tensor.to) -> "Layer":
-        tensors = [t if t is None or t.dtype is dtype else cast(t, dtype) for t in self[:-1]]
-        return Layer._make((*tensors, self.scale))
+    def to(self, dtype: torch.dtype) -> "Layer":
+        return Layer._make((*(t if t is None else t.to(dtype) for t in self[:-1]), self.scale))
 
 
 def tensors_of(layers: Sequence[Layer]) -> list[Any]:
@@ -62,23 +61,17 @@ def unflatten(tensors: Sequence[Any], scales: Sequence[float]) -> list[Layer]:
     ]
 
 
-def in_dtype(layers: Sequence[Layer], dtype: torch.dtype) -> Sequence[Layer]:
-    """Any copies are outside autograd, and go through autocast's cache where that is on."""
+def in_dtype(layers: Sequence[Layer], dtype: torch.dtype) -> tuple[Sequence[Layer], Sequence[Any]]:
+    """Also the copies that it made, outside autograd, for a node to save. Autocast caches them."""
     for weight, bias, down, *_ in layers:
         if (
             weight.dtype is not dtype
             or down is not None
             or (bias is not None and bias.dtype is not dtype)
         ):
-            return [layer.to(dtype, binding.weight_copy) for layer in layers]
-    return layers
-
-
-def copies_in(cast: Sequence[Layer], given: Sequence[Layer]) -> list[Tensor | None]:
-    """What `in_dtype` made, for a node to save. `with_copies` gives those layers back."""
-    if cast is given:
-        return []
-    return [None if c is t else c for c, t in zip(tensors_of(cast), tensors_of(given), strict=True)]
+            copies = binding.weight_copies(tensors := tensors_of(layers), dtype)
+            return with_copies(tensors, copies, scales_of(layers)), copies
+    return layers, ()
 
 
 def with_copies(

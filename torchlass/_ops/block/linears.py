@@ -16,7 +16,6 @@ from .layers import (
     TENSORS_PER_LAYER,
     Backward,
     Layer,
-    copies_in,
     forward_operands,
     in_dtype,
     low_rank_of,
@@ -57,7 +56,7 @@ class _LinearsNode(torch.autograd.Function):
         ctx: Any, settings: Any, input: Tensor, residual: Any, *tensors: Any
     ) -> tuple[Tensor, ...]:
         given, forks, config = settings
-        layers = in_dtype(given, input.dtype)
+        layers, copies = in_dtype(given, input.dtype)
         operands = forward_operands(input, layers, config)
         outputs = _run(operands, layers, residual, config)
 
@@ -65,7 +64,7 @@ class _LinearsNode(torch.autograd.Function):
         ctx.shape, ctx.dtype, low = input.shape, input.dtype, low_rank_of(operands, layers)
         keeps_input = low is not None or any(ctx.dtypes[::TENSORS_PER_LAYER])
         ctx.save_for_backward(
-            input if keeps_input else None, low, *tensors, *copies_in(layers, given)
+            input if keeps_input else None, low, *tensors, *copies
         )
         ctx.set_materialize_grads(False)
         return (*outputs, input) if forks else (*outputs,)
@@ -104,7 +103,7 @@ def _linears(
 ) -> Any:
     if torch.is_grad_enabled() and is_recorded(tensors := (input, residual, *tensors_of(layers))):
         return _apply((layers, forks and input.requires_grad, config), *tensors)
-    layers = in_dtype(layers, input.dtype)
+    layers, _ = in_dtype(layers, input.dtype)
     return _run(forward_operands(input, layers, config), layers, residual, config)
 
 

@@ -9,9 +9,9 @@ from ..._runtime.native import binding
 from ..activations import torch_activation
 from ..block.nodes import differentiate, is_recorded, needs_composition
 from ..linear import matmul
-from ..loss.stored import with_dense_rows
 from .composed import Experts, composed_layer
 from .grouped import multiply
+from .unsorted import run_unsorted, suits_unsorted
 
 # Loads that gather are slower than TMA, so rows that meet many tiles of weights are copied first.
 # With few rows for each expert, only reading the weights takes time.
@@ -32,15 +32,11 @@ def gate_of(activation: str) -> Any:
     return gate
 
 
-def _copy_of_rows(matrix: Tensor, sources: Tensor) -> Tensor:
-    rows = matrix.new_empty(sources.size(0), matrix.size(1))
-    binding.add_rows_into(rows, None, None, None, with_dense_rows(matrix), sources, None)
-    return rows
-
-
-def _routed(matrix: Tensor, sources: Tensor, in_loads: bool) -> tuple[Tensor, Tensor | None]:
+def _routed(
+    matrix: Tensor, slots: Tensor, sources: Tensor, in_loads: bool
+) -> tuple[Tensor, Tensor | None]:
     """The tokens' rows in the order of the experts: a matrix, and any picks of its rows."""
-    return (matrix, sources) if in_loads else (_copy_of_rows(matrix, sources), None)
+    return (matrix, sources) if in_loads else (binding.spread_tokens(matrix, slots), None)
 
 
 def _family(name: str, picks: Tensor | None) -> str:
@@ -51,10 +47,13 @@ def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, T
     """The output, and the pre-activations if the last argument asks for them."""
     first_weight, last_weight, first_bias, last_bias, indices, activation, config, keeps = arguments
     (experts, features, width), count = last_weight.shape, indices.numel()
+    if not (keeps or config) and suits_unsorted(indices, first_weight, last_weight):
+        return run_unsorted(input, weights, *arguments[:6]), input.new_empty(0, 2 * width)
     ends, slots, _, sources = binding.sort_choices(indices, experts)
     hidden = input.new_empty(count + _LEAD, width)
     pre = input.new_empty((_LEAD + count) * keeps, 2 * width)
-    x, picks = _routed(input, sources, width <= WIDEST_GATHERING or count <= FEW_ROWS * experts)
+    gathers = width <= WIDEST_GATHERING or count <= FEW_ROWS * experts
+    x, picks = _routed(input, slots, sources, gathers)
     binding.grouped_gemm(
         _family("gated" if first_bias is None else "gated_biased", picks),
         x,
@@ -109,7 +108,7 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
         return sums
 
     # Two GEMMs read these rows, so one copy costs less than gathering them twice.
-    grads, of_pre = _copy_of_rows(grad, sources), torch.empty_like(pre[_LEAD:])
+    grads, of_pre = binding.spread_tokens(grad, slots), torch.empty_like(pre[_LEAD:])
     weighted_hidden = input.new_empty(order.size(0), last_weight.size(2)) if wanted[3] else None
     (of_slots,) = binding.grouped_gemm(
         "grouped_gated_gradient",
@@ -140,7 +139,8 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
     del grads, weighted_hidden
 
     if wanted[2]:
-        found[2] = summed(of_pre, *_routed(input, sources, last_weight.size(2) <= WIDEST_GATHERING))
+        gathers = last_weight.size(2) <= WIDEST_GATHERING
+        found[2] = summed(of_pre, *_routed(input, slots, sources, gathers))
     if wanted[4]:
         found[4] = summed(input.new_ones(order.size(0), 8), of_pre)[:, 0].contiguous()
     if wanted[0]:

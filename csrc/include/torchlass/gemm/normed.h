@@ -10,7 +10,7 @@
 #include "torchlass/arch/mma.h"
 #include "torchlass/arch/thread.h"
 #include "torchlass/launch/normed.h"
-#include "torchlass/pass/pack.h"
+#include "torchlass/pass/block_sum.h"
 
 namespace torchlass::gemm {
 
@@ -132,9 +132,7 @@ TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to)
     }
     to[chunk] = weighted;
   }
-  TORCHLASS_UNROLL
-  for (int bit = 1; bit < kWarpSize; bit *= 2) squares += __shfl_xor_sync(~0u, squares, bit);
-  return squares;
+  return pass::warp_sum<1>({squares})[0];
 }
 
 static __global__ void __launch_bounds__(NormedParams::kThreads, 2)

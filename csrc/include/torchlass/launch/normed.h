@@ -44,7 +44,7 @@ struct NormedLayers {
   // Takes a pair's products with the normalised row, and writes what comes of them.
   TORCHLASS_HOST_DEVICE void finish(int index, int pair, int row, float first, float second) const {
     const Place a = place(index, pair, 0), b = place(index, pair, 1);
-    first += element(a.layer.bias, 0, a.col), second += element(b.layer.bias, 0, b.col);
+    first += a.layer.bias.element(a.col), second += b.layer.bias.element(b.col);
     const auto write = [&](int col, float value) {
       const pass::Rows& output = a.layer.output;
       static_cast<bfloat16*>(output.data)[output.offset(row) + col] =
@@ -56,18 +56,12 @@ struct NormedLayers {
     }
     if (const int width = a.layer.head_width) {
       const int i = a.col % width, j = b.col % width;
-      write(a.col, first * element(cos, row, i) - second * element(sin, row, i));
-      write(b.col, second * element(cos, row, j) + first * element(sin, row, j));
+      const int64_t c = cos.offset(row), s = sin.offset(row);
+      write(a.col, first * cos.element(c + i) - second * sin.element(s + i));
+      write(b.col, second * cos.element(c + j) + first * sin.element(s + j));
     } else {
       write(a.col, first), write(b.col, second);
     }
-  }
-
-  static TORCHLASS_HOST_DEVICE float element(const pass::Rows& rows, int row, int col) {
-    float value = 0;
-    if (rows)
-      rows.with_elements(rows.offset(row) + col, [&](auto* from) { value = to_float(*from); });
-    return value;
   }
 };
 

@@ -18,7 +18,8 @@ struct Sorting {
   int64_t *order, *sources;
 };
 
-// Each token's sum over its slots' rows, in the order of its choices.
+// Each token's sum over its slots' rows, in the order of its choices. Spreading goes the other way,
+// and copies 16-bit rows of `output` to their slots.
 struct Combination {
   int tokens, top_k, width;
   const int* slots;

@@ -35,7 +35,25 @@ struct Rows {
     if (type == Type::kBFloat16) body(reinterpret_cast<bfloat16*>(at(offset)));
     if (type == Type::kFloat32) body(reinterpret_cast<float*>(at(offset)));
   }
+
+  // Zero if the tensor is left out.
+  TORCHLASS_HOST_DEVICE float element(int64_t offset) const {
+    float value = 0;
+    if (data) with_elements(offset, [&](auto* from) { value = to_float(*from); });
+    return value;
+  }
+  TORCHLASS_HOST_DEVICE void set_element(int64_t offset, float value) const {
+    with_elements(offset, [&]<class Element>(Element* to) { *to = Numeric<Element>::round(value); });
+  }
 };
+
+// Contiguous tensors, each as one row. Those past the last have no elements.
+struct Cast {
+  Rows from, to;
+  int64_t count;
+};
+inline constexpr int kMaxCasts = 15;
+using Casts = Array<Cast, kMaxCasts>;
 
 struct Statistics {
   float mean, inverse_deviation;

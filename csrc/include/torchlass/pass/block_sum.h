@@ -8,6 +8,16 @@ namespace torchlass::pass {
 
 inline constexpr int kMaxBlockThreads = 512;
 
+template <int kCount>
+TORCHLASS_DEVICE Array<float, kCount> warp_sum(Array<float, kCount> values) {
+  TORCHLASS_UNROLL
+  for (int bit = 1; bit < kWarpSize; bit *= 2) {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(~0u, values[i], bit);
+  }
+  return values;
+}
+
 // Every thread calls it, and gets the totals.
 template <int kCount>
 class BlockSum {
@@ -19,23 +29,13 @@ class BlockSum {
     __shared__ Values of_warps[2][kMaxBlockThreads / kWarpSize];
     Values* const buffer = of_warps[turn_ ^= 1];
     const int lane = threadIdx.x % kWarpSize;
-    over_lanes(values);
+    values = warp_sum(values);
     if (lane == 0) buffer[threadIdx.x / kWarpSize] = values;
     __syncthreads();
-    values = lane < blockDim.x / kWarpSize ? buffer[lane] : Values{};
-    over_lanes(values);
-    return values;
+    return warp_sum(lane < blockDim.x / kWarpSize ? buffer[lane] : Values{});
   }
 
  private:
-  static TORCHLASS_DEVICE void over_lanes(Values& values) {
-    TORCHLASS_UNROLL
-    for (int bit = 1; bit < kWarpSize; bit *= 2) {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(~0u, values[i], bit);
-    }
-  }
-
   int turn_ = 0;
 };
 

@@ -60,22 +60,21 @@ static __global__ void __launch_bounds__(kMaxSortingThreads)
 }
 
 TORCHLASS_HOST_DEVICE float weight_of(const Combination& sum, int token, int choice) {
-  float weight = 1;
-  if (sum.weights) {
-    sum.weights.with_elements(sum.weights.offset(token, choice),
-                              [&](auto* from) { weight = to_float(*from); });
-  }
-  return weight;
+  return sum.weights ? sum.weights.element(sum.weights.offset(token, choice)) : 1;
 }
 
 // A thread has one pack of one token.
+TORCHLASS_DEVICE Coord combining_place(const Combination& sum) {
+  const int blocks_per_token = ceil_div(sum.width, kCombiningThreads * kPackWidth);
+  const int pack = blockIdx.x % blocks_per_token * kCombiningThreads + threadIdx.x;
+  return {int(blockIdx.x / blocks_per_token), pack * kPackWidth};
+}
+
 template <class Element>
 __global__ void __launch_bounds__(kCombiningThreads)
     combine_slots(const __grid_constant__ Combination sum) {
   constexpr int kInFlight = 4;
-  const int blocks_per_token = ceil_div(sum.width, kCombiningThreads * kPackWidth);
-  const int token = blockIdx.x / blocks_per_token;
-  const int col = (blockIdx.x % blocks_per_token * kCombiningThreads + threadIdx.x) * kPackWidth;
+  const auto [token, col] = combining_place(sum);
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
   if (col >= sum.width) return;
@@ -102,6 +101,22 @@ __global__ void __launch_bounds__(kCombiningThreads)
     }
   }
   AnyPack::write(sum.output, sum.output.offset(token) + col, total);
+}
+
+// The same threads, the other way: each reads its token's chunk once, and writes it to every slot.
+static __global__ void __launch_bounds__(kCombiningThreads)
+    spread_tokens(const __grid_constant__ Combination sum) {
+  const auto [token, col] = combining_place(sum);
+  arch::admit_next_kernel();
+  arch::wait_for_previous_kernel();
+  if (col >= sum.width) return;
+
+  const Chunk chunk = *AnyPack::address(sum.output, sum.output.offset(token) + col);
+#pragma unroll 4
+  for (int choice = 0; choice < sum.top_k; ++choice) {
+    const int slot = sum.slots[int64_t{token} * sum.top_k + choice];
+    if (slot >= 0) *AnyPack::address(sum.rows, sum.rows.offset(slot) + col) = chunk;
+  }
 }
 
 // Where the groups reach to, as the scheduler sees it.

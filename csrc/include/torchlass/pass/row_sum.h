@@ -38,24 +38,14 @@ class RowTerms {
 
   TORCHLASS_HOST_DEVICE void add_elements(int first, int step) const {
     for (int col = first; col < sum_.width; col += step) {
-      const float value = combined(element(0, col), element(1, col));
-      sum_.output.with_elements(output_start_ + col, [&]<class Element>(Element* to) {
-        *to = Numeric<Element>::round(value);
-      });
+      const auto element = [&](int i) { return sum_.terms[i].matrix.element(starts_[i] + col); };
+      sum_.output.set_element(output_start_ + col, combined(element(0), element(1)));
     }
   }
 
  private:
   TORCHLASS_HOST_DEVICE float combined(float a, float b) const {
     return fmaf(a, factors_[0], b * factors_[1]);
-  }
-
-  TORCHLASS_HOST_DEVICE float element(int term, int col) const {
-    const Rows& matrix = sum_.terms[term].matrix;
-    float value = 0;
-    if (matrix)
-      matrix.with_elements(starts_[term] + col, [&](auto* from) { value = to_float(*from); });
-    return value;
   }
 
   const RowSum& sum_;

@@ -40,6 +40,13 @@ inline void combine_slots(const pass::Combination& sum) {
   }
 }
 
+inline void spread_tokens(const pass::Combination& sum) {
+  for (int choice = 0; choice < sum.tokens * sum.top_k; ++choice) {
+    if (const int slot = sum.slots[choice]; slot >= 0)
+      write_row(read_row(sum.output, sum.width, choice / sum.top_k), sum.rows, slot);
+  }
+}
+
 inline void zero_tail(const pass::Tail& tail) {
   std::fill(tail.data + pass::grouped_rows(tail, 0, 1) * tail.row_halves,
             tail.data + tail.rows * tail.row_halves, 0);
