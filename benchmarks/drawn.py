@@ -95,7 +95,7 @@ def _draw(rng: random.Random, dtype: str) -> Workload:
     return Workload(kind, f"{name}.{layer}", op, dtype, log_uniform(*TOKENS[kind]), n, k)
 
 
-def drawn_workloads(seed: int, dtype: str) -> Iterator[Workload]:
+def drawn_workloads(seed: int | str, dtype: str) -> Iterator[Workload]:
     rng = random.Random(seed)
     while True:
         if (workload := _draw(rng, dtype)).flops <= MAX_FLOPS[dtype]:

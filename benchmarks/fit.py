@@ -1,19 +1,24 @@
-"""Fits the cost model to sweeps, with no GPU: python -m benchmarks.fit FILE ... [--write]"""
+"""Fits the cost model to sweeps, with no GPU: python -m benchmarks.fit [FILE ...] [--write]"""
 
 import argparse
 import collections
 import json
+import lzma
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from torchlass._plan.candidates import all_configs, kernel_key
-from torchlass._plan.cost_model import WEIGHTS_FILE, estimate, geometry, sizes
+from torchlass._plan.candidates import find_tiling, kernel_key
+from torchlass._plan.cost_counts import count_work, geometry
+from torchlass._plan.cost_model import WEIGHTS_FILE, estimate
 from torchlass._plan.cost_terms import features, physical_terms
+from torchlass._spec.config import parse_config
 from torchlass._spec.problem import Device, Problem
 
+SWEEPS = Path(__file__).with_name("sweeps")
 ITERATIONS = 600
 # Pulls corrections back to where they start, one kernel's own more than the shared ones.
 RIDGE, KERNEL_RIDGE = 0.012, 0.36
@@ -23,30 +28,42 @@ class Sweep:
     """One sample for each shape and config that was timed."""
 
     def __init__(self, shapes: list[dict[str, Any]]) -> None:
-        menu = {str(config): config for config in all_configs()}
-        samples, described = [], []
-        self.configs = []
-        for index, shape in enumerate(shapes):
+        columns: dict[str, list[Any]] = collections.defaultdict(list)
+        counts: dict[str, list[Any]] = collections.defaultdict(list)
+        described, self.configs, self.problems = [], [], []
+        for shape in shapes:
             device, problem = Device(*shape["device"]), Problem(*shape["problem"])
-            for text, time in shape["us"].items():
-                if config := menu.get(text):
-                    terms = physical_terms(config, problem, device)
-                    samples.append(
-                        {"shape": index, "time": time}
-                        | geometry(config, problem, device)
-                        | terms
-                        | sizes(problem)
-                    )
-                    described.append(features(config, problem))
-                    self.configs.append(config)
-        self.shapes, self.terms = len(shapes), list(terms)
-        self.columns = {
-            name: torch.tensor([float(s[name]) for s in samples]) for name in samples[0]
-        }
-        self.names = sorted({name for found in described for name in found})
-        self.features = torch.tensor(
-            [[float(found.get(name, 0)) for name in self.names] for found in described]
+            times = {parse_config(text): time for text, time in shape["us"].items()}
+            configs = [config for config in times if find_tiling(config, problem.family)]
+            rows = [
+                {"shape": len(self.problems), "time": times[config]}
+                | geometry(config, problem, device)
+                | (terms := physical_terms(config, problem, device))
+                for config in configs
+            ]
+            if not rows:
+                continue
+            own = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
+            for name, column in own.items():
+                columns[name].append(column)
+            for name, count in count_work(own, problem).items():
+                counts[name].append(np.broadcast_to(count, len(rows)))
+            described += [features(config, problem) for config in configs]
+            self.configs += configs
+            self.problems.append(problem)
+        self.shapes, self.terms = len(self.problems), list(terms)
+        self.columns, self.counts = (
+            {name: torch.tensor(np.concatenate(parts)).float() for name, parts in table.items()}
+            for table in (columns, counts)
         )
+        self.names = sorted({name for found in described for name in found})
+        places = {name: place for place, name in enumerate(self.names)}
+        present = [
+            (row, places[n], v) for row, found in enumerate(described) for n, v in found.items()
+        ]
+        *indices, values = zip(*present, strict=True)
+        self.features = torch.zeros(len(described), len(self.names))
+        self.features[tuple(map(torch.tensor, indices))] = torch.tensor(values).float()
         self.shape, self.log_time = self.columns["shape"].long(), self.columns["time"].log()
         self.behind_best = self.log_time - self.per_shape(self.log_time, "amin")[self.shape]
 
@@ -72,13 +89,18 @@ class Sweep:
         corrected = {
             term: self.columns[term] * c for term, c in zip(self.terms, corrections, strict=True)
         }
-        return estimate(self.columns | corrected, self.columns, torch.ceil).log()
+        return estimate(corrected, self.counts).log()
 
     def regret(self, weights: Tensor) -> Tensor:
         """For each shape, the log of the chosen config's time over the best one's."""
         predicted = self.log_estimate(weights)
         chosen = predicted == self.per_shape(predicted, "amin")[self.shape]
         return self.per_shape(self.behind_best * chosen, "amax")
+
+
+def read_sweeps(files: list[Path]) -> list[dict[str, Any]]:
+    texts = (lzma.decompress(file.read_bytes()) for file in files)
+    return [json.loads(line) for text in texts for line in text.splitlines()]
 
 
 def stored_weights() -> dict[str, list[float]]:
@@ -145,16 +167,20 @@ def report_wins(sweep: Sweep) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="written by benchmarks.sweep")
+    parser.add_argument(
+        "files",
+        nargs="*",
+        type=Path,
+        default=sorted(SWEEPS.glob("*.xz")),
+        help="written by benchmarks.sweep; by default the stored ones",
+    )
     parser.add_argument("--folds", type=int, default=4, help="for the held-out error; 0 skips it")
     parser.add_argument("--only", default="", metavar="PREFIX", help="of the corrections to fit")
     parser.add_argument(
         "--write", action="store_true", help=f"fit all shapes, into {WEIGHTS_FILE.name}"
     )
     options = parser.parse_args()
-    sweep = Sweep(
-        [json.loads(line) for file in options.files for line in file.read_bytes().splitlines()]
-    )
+    sweep = Sweep(read_sweeps(options.files))
     report_wins(sweep)
 
     if options.folds:

@@ -107,7 +107,7 @@ def main() -> None:
 
     torchlass.set_flags(strict=True, batch_invariant=options.batch_invariant)
     if options.random:
-        # The sweep's seeds are numbers, so the cost model has not been fitted to this draw.
+        # No sweep has this seed, so the cost model has not been fitted to the draw.
         workloads = list(
             itertools.islice(random_workloads("benchmark", options.dtype), options.random)
         )

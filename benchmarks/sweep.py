@@ -1,7 +1,10 @@
-"""Times configs on random layer shapes, for the cost model: python -m benchmarks.sweep FILE"""
+"""Times configs on drawn shapes, for the cost model: python -m benchmarks.sweep FILE.xz"""
 
 import argparse
+import itertools
 import json
+import lzma
+import random
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +16,97 @@ from torchlass._plan.cost_model import ranked
 from torchlass._plan.planner import describe_device
 from torchlass._plan.timing import GraphStopwatch
 from torchlass._runtime.native import binding
+from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Device, Problem
 
-from .workloads import DTYPES, RANDOM_SUITES, Workload, random_workloads
+from .drawn import drawn_workloads
+from .workloads import DTYPES, Workload, random_workloads
+
+# The families that a layer's GEMM may have in a block, with their sources and outputs.
+FUSED = {
+    "linear": [
+        ("linears", 0, 1),
+        ("float_linear", 1, 1),
+        *(("activation", 0, outputs) for outputs in (1, 2)),
+        *(("gated", 0, outputs) for outputs in (1, 3)),
+    ],
+    "dgrad": [
+        ("products", 0, 1),
+        ("pair", 0, 1),
+        ("activation_gradient", 1, 2),
+        ("gated_gradient", 2, 3),
+    ],
+}
+# The model's favourites alone would never show it what it underrates.
+OUTSIDERS = 0.25
 
 
-def time_configs(workload: Workload, device: Device, options: argparse.Namespace) -> dict[str, Any]:
+def problem_of(workload: Workload, rng: random.Random, is_fused: bool) -> Problem | None:
     workload.set_precision()
     problem = Problem(*binding.matmul_problem(*workload.operand_sets(limit=1)[0]))
-    configs = entrants(
-        ranked(problem, device, options.batch_invariant), options.per_kernel, options.configs
+    if not is_fused:
+        return problem
+    if workload.op not in FUSED or workload.suite in ("lora", "narrow") or problem.n % 8:
+        return None
+    name, sources, outputs = rng.choice(FUSED[workload.op])
+    family = FAMILIES[name]
+    return problem._replace(
+        family=name,
+        k=-(-problem.k // (64 * family.segments_k)) * 64,
+        activation="" if family.is_linear else "silu",
+        float_output=name == "float_linear",
+        sources=sources,
+        outputs=outputs,
     )
-    *laps, torch_lap = run_contest(
-        problem, configs, GraphStopwatch(), lambda a, b: torch.mm(a[0], b[0].T), options.rounds
-    )
+
+
+def time_configs(
+    problem: Problem, device: Device, rng: random.Random, options: argparse.Namespace
+) -> dict[str, Any]:
+    ranking = ranked(problem, device, options.batch_invariant)
+    configs = entrants(ranking, options.per_kernel, round((1 - OUTSIDERS) * options.configs))
+    others = [config for config in ranking[: 4 * options.configs] if config not in configs]
+    configs += rng.sample(others, min(len(others), options.configs - len(configs)))
+    rival = (lambda a, b: a @ b.mT) if problem.family == "linear" else None
+    laps = [
+        round(lap, 2)
+        for lap in run_contest(problem, configs, GraphStopwatch(), rival, options.rounds)
+    ]
     return {
         "device": device,
-        "suite": workload.suite,
         "problem": problem,
-        "torch_us": round(torch_lap, 2),
-        "us": {str(config): round(lap, 2) for config, lap in zip(configs, laps, strict=True)},
+        "torch_us": laps[-1] if rival else None,
+        "us": {str(config): lap for config, lap in zip(configs, laps, strict=False)},
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="JSON lines are appended to it")
+    parser.add_argument("file", type=Path, help="JSON lines are appended to it, compressed")
     parser.add_argument("--shapes", type=int, default=400)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--per-kernel", type=int, default=3, help="favourites of each kernel")
+    parser.add_argument("--configs", type=int, default=60, help="at most this many for a shape")
     parser.add_argument(
-        "--per-kernel", type=int, default=1000, help="at most this many configs of each kernel"
-    )
-    parser.add_argument(
-        "--configs", type=int, default=10000, help="at most this many configs for a shape"
-    )
-    parser.add_argument(
-        "--rounds", type=int, default=30, help="of the final race; enough to reach the power limit"
+        "--rounds", type=int, default=12, help="of the final race; enough to reach the power limit"
     )
     parser.add_argument("--batch-invariant", action="store_true", help="only configs that are")
-    parser.add_argument("--suites", nargs="+", choices=RANDOM_SUITES, default=RANDOM_SUITES)
+    parser.add_argument("--fused", action="store_true", help="with a block's epilogues; 16 bits")
+    parser.add_argument("--random", action="store_true", help="made-up layers, not real models'")
     options = parser.parse_args()
+    if options.fused and DTYPES[options.dtype].itemsize != 2:
+        parser.error("--fused needs a dtype of 16 bits")
 
-    device = describe_device(torch.cuda.current_device())
-    workloads = (
-        w for w in random_workloads(options.seed, options.dtype) if w.suite in options.suites
+    device, rng = describe_device(torch.cuda.current_device()), random.Random(options.seed)
+    # The benchmark's seeds are numbers, so its shapes stay a test of the model.
+    workloads = (random_workloads if options.random else drawn_workloads)(
+        f"sweep {options.seed}", options.dtype
     )
-    with options.file.open("a") as file:
-        for _ in tqdm(range(options.shapes), unit="shape"):
-            row = time_configs(next(workloads), device, options)
-            print(json.dumps(row), file=file, flush=True)
+    problems = filter(None, (problem_of(w, rng, options.fused) for w in workloads))
+    with lzma.open(options.file, "at") as file:
+        for problem in tqdm(itertools.islice(problems, options.shapes), total=options.shapes):
+            print(json.dumps(time_configs(problem, device, rng, options)), file=file)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+#include <random>
+
 #include "context.h"
 #include "elements.h"
 #include "runtime.h"
@@ -28,8 +30,27 @@ Partials output_partials(const Plan& plan, const gemm::Arguments& args) {
 }
 
 Partials sum_partials(const Plan& plan, const gemm::Arguments& args) {
-  const int parts = args.sums.destination ? plan.schedule.slices * plan.schedule.cluster_splits : 0;
-  return {parts, 1, {1, args.epilogue.extent.transposed_if(args.sums.of_b).row}};
+  const gemm::Schedule& schedule = plan.schedule;
+  const int parts = schedule.slices * schedule.cluster_splits * schedule.stream.most_parts;
+  return {args.sums.destination ? parts : 0,
+          1,
+          {1, args.epilogue.extent.transposed_if(args.sums.of_b).row}};
+}
+
+size_t stream_floats(const Plan& plan) {
+  const gemm::Schedule& schedule = plan.schedule;
+  const int blocks = plan.resident_clusters * schedule.cluster.row * schedule.cluster.col;
+  return schedule.stream.most_parts > 1 ? blocks * (plan.kernel->stream_bytes / sizeof(float)) : 0;
+}
+
+// What tells a live count of stream-K from whatever a workspace held before. Its top half is a
+// signalling NaN, which no arithmetic leaves behind.
+uint64_t stream_token() {
+  static const uint64_t token = [] {
+    std::random_device random;
+    return uint64_t{0xff800001u | (random() & 0x3fffff)} << 32 | (random() & ~0xffu);
+  }();
+  return token;
 }
 
 // An epilogue's reduction has one row of the workspace for each part.
@@ -58,7 +79,7 @@ void reduce(const float* partials, int parts, DType dtype, const epilogue::Argum
 }  // namespace
 
 size_t workspace_bytes(const Launch& launch) {
-  size_t floats = output_partials(launch.plan, launch.args).floats() +
+  size_t floats = stream_floats(launch.plan) + output_partials(launch.plan, launch.args).floats() +
                   sum_partials(launch.plan, launch.args).floats();
   for (size_t i = 0; i < launch.reductions.size(); ++i) {
     const auto reduction = reduction_parts(launch, i);
@@ -75,7 +96,8 @@ void run(const Launch& launch, void* workspace, Stream stream) {
   if (plan.dynamic_tiles) schedule.tile_counter = tile_counter(stream);
 
   const Partials output = output_partials(plan, args), sums = sum_partials(plan, args);
-  float* const output_slices = static_cast<float*>(workspace);
+  schedule.stream = {schedule.stream.most_parts, plan.resident_clusters, workspace, stream_token()};
+  float* const output_slices = static_cast<float*>(workspace) + stream_floats(plan);
   float* const sum_slices = output_slices + output.floats();
   gemm::Arguments first_pass = args;
   if (output.parts > 1) {

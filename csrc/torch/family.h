@@ -29,7 +29,6 @@ struct Family {
   std::vector<runtime::Reduction> reductions;
   bool has_float_output;
   int stacked, segments_k, segments_n;
-  bool gathers_b;
 };
 
 void define_family(Family family);

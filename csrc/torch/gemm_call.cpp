@@ -71,10 +71,8 @@ static gemm::Arguments lower(const GemmCall& call, std::optional<Major> major_b,
   // An aligned copy would have none.
   if (call.spare_rows && is_aligned(args.a, bytes)) args.a.spare_rows = call.spare_rows;
   if (call.picks.defined()) {
-    gemm::Operand& gathered = call.family->gathers_b ? args.b : args.a;
-    Coord& extent = gathered.view.extent;
-    (gathered.major == Major::kK ? extent.row : extent.col) = checked_extent(call.picks.size(0));
-    gathered.picks = call.picks.const_data_ptr<int64_t>();
+    args.a.view.extent.row = checked_extent(call.picks.size(0));
+    args.a.picks = call.picks.const_data_ptr<int64_t>();
   }
   args.segments = call.segments;
   args.is_needed = call.is_needed;

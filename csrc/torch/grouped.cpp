@@ -14,10 +14,7 @@ namespace {
 // The host reference knows no groups, so each is a call of its own.
 void run_groups_on_cpu(GemmCall whole) {
   const bool of_rows = whole.b.dim() == 3;
-  if (whole.picks.defined()) {
-    at::Tensor& gathered = whole.family->gathers_b ? whole.b : whole.a;
-    gathered = gathered.index_select(of_rows ? 0 : 1, std::exchange(whole.picks, {}));
-  }
+  if (whole.picks.defined()) whole.a = whole.a.index_select(0, std::exchange(whole.picks, {}));
   const int64_t size = whole.a.size(of_rows ? 0 : 1);
   const int* const ends = whole.group_ends.const_data_ptr<int>();
   for (int64_t group = 0, start = 0; group < whole.group_ends.size(0); ++group) {
@@ -74,11 +71,7 @@ std::vector<at::Tensor> grouped_gemm(
   if (bs.size() > 1) call.stacked_b = bs[1];
   call.sizes = {a.size(0), bs[0].size(-2)};
   if (picks) {
-    const bool of_rows = call.b.dim() == 3;
-    at::Tensor& gathered = call.family->gathers_b ? call.b : call.a;
-    gathered = of_rows ? with_aligned_rows(gathered) : with_aligned_rows(gathered.t()).t();
-    call.picks = *picks;
-    if (of_rows) call.sizes[0] = picks->size(0);
+    call.a = with_aligned_rows(a), call.picks = *picks, call.sizes[0] = picks->size(0);
   } else if (call.b.dim() == 3) {
     call.sizes[0] = outputs[0]->size(0);
     call.a = a.narrow(0, 0, outputs[0]->size(0));
@@ -145,8 +138,13 @@ at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
 at::Tensor spread_tokens(const at::Tensor& matrix, const at::Tensor& slots) {
   RowPass lowering(matrix);
   const at::Tensor rows = at::empty({slots.numel(), matrix.size(1)}, matrix.options());
-  runtime::spread_tokens({int(slots.size(0)), int(slots.size(1)), checked_extent(matrix.size(1)),
-                          slots.const_data_ptr<int>(), as_it_lies(rows), {}, lowering.strided(matrix)},
+  runtime::spread_tokens({int(slots.size(0)),
+                          int(slots.size(1)),
+                          checked_extent(matrix.size(1)),
+                          slots.const_data_ptr<int>(),
+                          as_it_lies(rows),
+                          {},
+                          lowering.strided(matrix)},
                          stream_if_on_cuda(rows));
   return rows;
 }

@@ -15,7 +15,7 @@ int64_t window_rows();
 //
 // `a` may have more rows than the outputs, for the last tiles' loads to run on into.
 //
-// A family that gathers takes `picks`, which index that operand along the divided dimension.
+// A family that gathers takes `picks`, which index the rows of `a`.
 std::vector<at::Tensor> grouped_gemm(
     std::string_view family, const at::Tensor& a, const std::vector<at::Tensor>& bs,
     const at::Tensor& ends, const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,

@@ -23,12 +23,12 @@ ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest co
   using Pair = std::pair<int, int>;
   using Caching = std::pair<int, bool>;
   // The fields of Python's Plan.
-  using Plan = std::tuple<std::string, std::string, Pair, Pair, int, int, int, bool, Caching,
+  using Plan = std::tuple<std::string, std::string, Pair, Pair, int, int, int, int, bool, Caching,
                           Caching, int, std::tuple<int, int, int>, bool>;
 
   const py::gil_scoped_acquire gil;
-  const auto [text, kernel, copies, cluster, cluster_splits, slices, band, column_bands, a, b,
-              admit_next_steps, staging, dynamic_tiles] =
+  const auto [text, kernel, copies, cluster, cluster_splits, slices, stream_parts, band,
+              column_bands, a, b, admit_next_steps, staging, dynamic_tiles] =
       python_plan(device, problem, config.text, config.required).cast<Plan>();
   const auto [stages, store_slots, source_slots] = staging;
   const gemm::Schedule schedule{.cluster = {cluster.first, cluster.second},
@@ -40,7 +40,8 @@ ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest co
                                 .b = {b.first, b.second},
                                 .admit_next_steps = admit_next_steps,
                                 .stages = stages,
-                                .slots = {store_slots, source_slots}};
+                                .slots = {store_slots, source_slots},
+                                .stream = {stream_parts}};
   return {runtime::make_plan(kernel, device, schedule, dynamic_tiles), Copy{copies.first},
           Copy{copies.second}, text};
 }
@@ -82,8 +83,7 @@ void define_family_from_spec(const std::string& name, const py::object& spec) {
   const auto number = [&](const char* field) { return spec.attr(field).cast<int>(); };
   define_family({name, major(false), major(true), types("row_vectors"), types("column_vectors"),
                  types("sources"), types("outputs"), reductions, bool(number("has_float_output")),
-                 number("stacked"), number("segments_k"), number("segments_n"),
-                 spec.attr("gathers").cast<std::string>() == "b"});
+                 number("stacked"), number("segments_k"), number("segments_n")});
 }
 
 Problem matmul_problem(const at::Tensor& input, const at::Tensor& other) {

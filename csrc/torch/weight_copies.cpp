@@ -23,7 +23,9 @@ class CopyCache {
     }();
     owner = at::autocast::cached_cast(at::autocast::get_autocast_dtype(at::kCPU), *key, at::kCPU);
     if (owner.is_same(*key)) return nullptr;
-    constexpr c10::DeleterFnPtr kDelete = [](void* cache) { delete static_cast<CopyCache*>(cache); };
+    constexpr c10::DeleterFnPtr kDelete = [](void* cache) {
+      delete static_cast<CopyCache*>(cache);
+    };
     const c10::Storage& storage = owner.storage();
     if (!storage.data_ptr().get_context())
       storage.set_data_ptr_noswap({nullptr, new CopyCache, kDelete, at::kCPU});

@@ -3,10 +3,10 @@
 #include <tuple>
 
 #include "harness.h"
-#include "torchlass/pass/aligner.h"
-#include "torchlass/tile/realigning_store.h"
 #include "torchlass/tile/shared_tile.h"
 #include "torchlass/tile/tile_iterator.h"
+#include "torchlass/tile/unaligned_chunk.h"
+#include "torchlass/tile/unaligned_store.h"
 
 using namespace torchlass;
 using namespace torchlass::test;
@@ -72,27 +72,21 @@ void iterators_copy_a_band(int offset, int pad, bool transposed_source) {
   CHECK(copy.same_storage(expected));
 }
 
-// One strip of three tiles, which must leave the columns of its neighbours alone.
+// The second tile of a row of them, which must leave the columns of its neighbours alone.
 template <int kCols>
-void realigned_store_writes_exactly_its_strip(int cols, int offset) {
-  using Traits = TileTraits<16, kCols, kWarpSize>;
-  using Layout = SharedTile<float16, 16, kCols>;
-  const Coord extent{15, cols};
-  Matrix<float16> out(1, extent, offset, 1), expected(1, extent, offset, 1);
-  alignas(16) char tiles[2][Layout::kBytes];
-  for (int index = 0; index < 3; ++index) {
-    const Coord origin{0, (1 + index) * kCols};
-    reference::for_each_coord(1, {16, kCols}, [&](int, Coord at) {
-      const Coord global = origin + at;
-      element_of<Layout, float16>(tiles[index % 2], at) = pattern(0, global);
-      if (global.row < extent.row && global.col < cols)
-        expected.view.at(0, global) = pattern(0, global);
-    });
-    for (int lane = 0; lane < kWarpSize; ++lane) {
-      store_realigned<Traits, Layout>(out.view, 0, origin, index, 3, tiles[1 - index % 2],
-                                      tiles[index % 2], lane);
-    }
-  }
+void unaligned_store_writes_exactly_its_tile(int cols, int offset, int pad) {
+  using Layout = SharedTile<uint16_t, 16, kCols>;
+  const Coord extent{15, cols}, origin{0, kCols};
+  Matrix<float16> out(1, extent, offset, pad), expected(1, extent, offset, pad);
+  alignas(16) char tile[Layout::kBytes];
+  reference::for_each_coord(1, {16, kCols}, [&](int, Coord at) {
+    const Coord global = origin + at;
+    element_of<Layout, float16>(tile, at) = pattern(0, global);
+    if (global.row < extent.row && global.col < cols)
+      expected.view.at(0, global) = pattern(0, global);
+  });
+  for (int lane = 0; lane < kWarpSize; ++lane)
+    store_unaligned<Layout>(out.view.as<void>().as<uint16_t>(), 0, origin, tile, lane);
   CHECK(out.same_storage(expected));
 }
 
@@ -100,8 +94,10 @@ void unaligned_loads_read_a_row_and_pad_it_with_zeros(int cols, int offset) {
   Matrix<float16> row(1, {1, cols}, offset);
   reference::tensor_fill(row.view, pattern);
   for (int col = 0; col < cols; col += 8) {
-    const auto chunk = bit_cast<Array<float16, 8>>(
-        pass::load_unaligned(reinterpret_cast<const uint16_t*>(row.view.ref.data), 1, col, cols));
+    const auto bits = row.view.as<const void>().as<const uint16_t>();
+    const UnalignedChunk loaded(UnalignedChunk::Source(bits), bits.ref.pointer(0, {0, col}),
+                                smaller(cols - col, 8));
+    const auto chunk = bit_cast<Array<float16, 8>>(loaded.shifted(1));
     for (int i = 0; i < 8; ++i)
       CHECK(to_float(chunk[i]) == (col + i < cols ? pattern(0, {0, col + i}) : 0));
   }
@@ -133,8 +129,10 @@ int main() {
   }
   for (int offset = 0; offset < 16; ++offset) {
     for (int cols = 1; cols < 300; cols += 7) {
-      realigned_store_writes_exactly_its_strip<16>(cols, offset);
-      realigned_store_writes_exactly_its_strip<64>(cols, offset);
+      for (const int pad : {1, 2}) {
+        unaligned_store_writes_exactly_its_tile<16>(cols, offset, pad);
+        unaligned_store_writes_exactly_its_tile<64>(cols, offset, pad);
+      }
       unaligned_loads_read_a_row_and_pad_it_with_zeros(cols, offset);
     }
   }

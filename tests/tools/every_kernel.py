@@ -25,7 +25,7 @@ def exercise(name, tiling, dtype, many_tiles):
     (tile_m, tile_n, depth), device = tiling.tile, describe_device(0)
     edges = tile_m + 8, tile_n + 8, 2 * depth + 8
     # The block's last message then reuses the stage that announced its tile.
-    stages = staging(FAMILIES[name], tiling, dtype, 1, 0, True).stages
+    stages = staging(FAMILIES[name], tiling, dtype, 1, 0).stages
     two_laps = 2 * max(stages, 1) * depth
     cases = [
         (config, (8, 8, two_laps), False),

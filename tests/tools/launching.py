@@ -74,11 +74,11 @@ def _grouped_launch(problem, config, with_inputs, new):
     family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
     of_rows, lead = family.ragged == "rows", binding.window_rows()
     if family.gathers:  # A gathered row is a whole number of 16 bytes.
-        m, n, k = (m, n, k + -k % 8) if of_rows else (m + -m % 8, n + -n % 8, k)
+        k += -k % 8
     ends = (torch.tensor([0.1, 0.1, 0.47, 0.5, 1], device="cuda") * (m if of_rows else k)).int()
     a = new(m, k, transposed=not of_rows)
     b = new(n * (5 if of_rows else 1), k, transposed=not problem.b_k_major)
-    picks = torch.randint(m if of_rows else k, (m if of_rows else k,), device="cuda")
+    picks = torch.randint(m, (m,), device="cuda")
     weights = [b.unflatten(0, (5, n)) if of_rows else b] * family.stacked
     biases = [new(5, n) for _ in family.row_vectors if with_inputs and of_rows]
     columns = [new(m).float() for _ in family.column_vectors]

@@ -99,18 +99,18 @@ def _mainloop(config: str, family: Family, tiling: HopperTiling, dtype: str) -> 
     if tiling.is_through_registers(dtype):
         return f"mainloop::ThroughRegisters<{config}>"
     loaders = [
-        "tile::GatherLoader" if operand == family.gathers else "tile::TmaLoader"
+        "tile::GatherLoader" if family.gathers and operand == "a" else "tile::TmaLoader"
         for operand in ("ba" if tiling.swap else "ab")
     ]
     return f"mainloop::FromShared<{config}, {_template('mainloop::Loaders', loaders)}>"
 
 
-def _scheduler(family: Family) -> str:
+def _scheduler(family: Family, tiling: HopperTiling) -> str:
     if family.ragged:
         return f"Ragged{family.ragged.title()}"
     if family.segments_n > 1:
         return f"SideBySide<{family.segments_n}>"
-    return "Skippable" if family.can_skip else "Dense"
+    return "Skippable" if family.can_skip else "StreamK" if family.streams_k(tiling) else "Dense"
 
 
 def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
@@ -131,7 +131,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kConsumers": tiling.consumers,
         "kPingPong": is_pingpong,
         "kBlocksPerSm": tiling.blocks_per_sm,
-        "kMaxStages": staging(family, tiling, dtype, 0, 0, True).stages,
+        "kMaxStages": staging(family, tiling, dtype, 0, 0).stages,
         "kSegmentsK": family.segments_k,
         "kStacked": family.stacked,
         "kSumsOperand": family.sums_operand and is_half and "Majors::kK" not in majors,
@@ -145,7 +145,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     mainloop = _mainloop(f"{name}_config", family, tiling, dtype)
     policies = (
         mainloop,
-        f"scheduler::{_scheduler(family)}",
+        f"scheduler::{_scheduler(family, tiling)}",
         f"Persistent<{name}_config, {mainloop}::OutputMap>",
     )
     kernel = f"struct {name} : {_template('gemm::Hopper', policies)} {{}};"

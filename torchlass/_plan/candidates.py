@@ -7,12 +7,15 @@ from .._spec.config import Config
 from .._spec.copies import Copy, copies, repacked_bytes
 from .._spec.dtypes import FLOAT32, FLOATS, HALVES
 from .._spec.families import FAMILIES
+from .._spec.family import Family
 from .._spec.problem import Device, Problem
 from .._spec.staging import Staging, staging
 from .._spec.tilings import FMA_SCHEDULES, HopperTiling, Tiling
 
-MAX_CLUSTER_SIZE = 8
+MAX_CLUSTER_SIZE, MAX_STREAM_PARTS = 8, 255
 MAX_WORKSPACE_BYTES = 64 * 10**6
+# Stream-K's workspace has two tiles for each SM, of which no Hopper card has more than 132.
+STREAM_TILES = 2 * 132
 # What float32 may take in scratch, as a multiple of its operands.
 MAX_FLOAT_SCRATCH = 1.5
 # Below this, a plain sum rounds so seldom that the tensor cores' truncation would stand out.
@@ -23,6 +26,7 @@ VARIANTS = (
     *(((1, 1), parts, "cluster") for parts in (2, 3, 4, 5, 6, 8)),
     *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 4)),
     *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 16, 32, 64)),
+    *((cluster, parts, "stream") for cluster in [(1, 1), (2, 1), (1, 2)] for parts in (2, 3, 5)),
 )
 
 
@@ -57,7 +61,11 @@ def cluster_splits(config: Config) -> int:
 
 
 def workspace_slices(config: Config) -> int:
-    return config.split_k // cluster_splits(config)
+    return config.split_k if config.reduction == "workspace" else 1
+
+
+def stream_parts(config: Config) -> int:
+    return config.split_k if config.reduction == "stream" else 1
 
 
 def cluster_size(config: Config) -> int:
@@ -66,20 +74,23 @@ def cluster_size(config: Config) -> int:
 
 def staging_of(config: Config, problem: Problem) -> Staging:
     family, tiling = FAMILIES[problem.family], _tilings_of(problem.family)[kernel_key(config)]
-    launch = problem.outputs, problem.sources, problem.out_aligned
+    launch = problem.outputs, problem.sources
     is_sliced = workspace_slices(config) > 1
     if problem.dtype in HALVES and (
         (problem.float_output and family.has_float_output) or is_sliced
     ):
-        launch = 0, 0, True  # The float32 outputs of 16-bit operands are not staged.
+        launch = 0, 0  # The float32 outputs of 16-bit operands are not staged.
     elif is_sliced:
-        launch = 1, 0, True
+        launch = 1, 0
     return staging(family, tiling, problem.dtype, *launch)
 
 
-def _variants(tiling: Tiling) -> Iterator[Config]:
+def _variants(family: Family, tiling: Tiling) -> Iterator[Config]:
     for cluster, split_k, reduction in VARIANTS:
-        if split_k > 1 and tiling.schedule == "pingpong":
+        can_split = (
+            family.streams_k(tiling) if reduction == "stream" else tiling.schedule != "pingpong"
+        )
+        if split_k > 1 and not can_split:
             continue
         # float32 loads too little per product for wider multicast to pay.
         if max(cluster) > 2 and tiling.dtypes != HALVES:
@@ -96,8 +107,9 @@ def _variants(tiling: Tiling) -> Iterator[Config]:
 
 
 @functools.cache
-def all_configs(family: str = "linear") -> tuple[Config, ...]:
-    return tuple(config for tiling in FAMILIES[family].tilings for config in _variants(tiling))
+def all_configs(name: str = "linear") -> tuple[Config, ...]:
+    family = FAMILIES[name]
+    return tuple(config for tiling in family.tilings for config in _variants(family, tiling))
 
 
 def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> str | None:
@@ -106,7 +118,7 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
     if problem.dtype == FLOAT32 and problem.k >= 2**29:
         return "float32 in pieces needs k < 2**29"
     family, sharers = FAMILIES[problem.family], config.cluster[::-1]
-    if family.gathers and sharers[family.gathers == "b"] > 1:
+    if family.gathers and sharers[0] > 1:
         return "blocks cannot share a gathered operand"
     extents = config.tile[0], config.tile[1] // family.stacked
     for extent, k_major, copy, blocks in zip(
@@ -131,6 +143,8 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
 
 
 def _workspace_bytes(config: Config, problem: Problem) -> int:
+    if stream_parts(config) > 1:
+        return STREAM_TILES * 4 * config.tile[0] * config.tile[1]
     slices = workspace_slices(config)
     return (slices > 1) * 4 * slices * problem.batch * problem.m * (problem.n + -problem.n % 4)
 
@@ -142,8 +156,12 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
         return f"no kernel with that tile and schedule is built with the {problem.family} epilogue"
     if problem.dtype not in tiling.dtypes:
         return f"that tile is not built for {problem.dtype}"
-    if config.reduction not in ("cluster", "workspace"):
-        return "reduction must be 'cluster' or 'workspace'"
+    if config.reduction not in ("cluster", "workspace", "stream"):
+        return "reduction must be 'cluster', 'workspace' or 'stream'"
+    if stream_parts(config) > 1 and not FAMILIES[problem.family].streams_k(tiling):
+        return "that kernel has no stream-K"
+    if stream_parts(config) > MAX_STREAM_PARTS:
+        return f"stream-K cuts a tile into at most {MAX_STREAM_PARTS} parts"
     size = cluster_size(config)
     if config.split_k < 1 or not 1 <= size <= MAX_CLUSTER_SIZE:
         return f"split_k must be positive, and a cluster has 1 to {MAX_CLUSTER_SIZE} blocks"

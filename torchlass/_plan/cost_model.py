@@ -12,83 +12,35 @@ from typing import Any
 import numpy as np
 
 from .._spec.config import Config
-from .._spec.copies import Copy, copies
 from .._spec.dtypes import FLOAT32, FLOATS
-from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
-from .candidates import (
-    MIN_DEPTH_IN_PIECES,
-    all_configs,
-    cluster_size,
-    keeps_float_promises,
-    refusal,
-    tiling_of,
-    workspace_slices,
-)
-from .cost_terms import DRAM_BYTES, features, functor_terms, physical_terms
+from .candidates import MIN_DEPTH_IN_PIECES, all_configs, keeps_float_promises, refusal
+from .cost_counts import count_work, geometry
+from .cost_terms import DRAM_BYTES, features, physical_terms
 from .invariance import is_invariant
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
-# An aligning pass's launch, as the number of elements that take as long to copy.
-ALIGN_LAUNCH_ELEMENTS = 1e6
 # Behind a different kernel, half-SM blocks may crowd into part of the chip, which slows a long
 # read. A sweep repeats one kernel, so the fit cannot see that.
 LONG_READ_ELEMENTS = 30e6
 CROWDING = 0.5 / DRAM_BYTES
 
 
-def geometry(config: Config, problem: Problem, device: Device) -> dict[str, float]:
-    copy_a, copy_b = copies(config, problem)
-    blocks_per_sm = tiling_of(config).blocks_per_sm
-    by_size = device.resident_clusters[blocks_per_sm - 1]
-    return {
-        "unit_m": config.tile[0] * config.cluster[0],
-        "unit_n": config.tile[1] * config.cluster[1],
-        "step_k": config.tile[2] * config.split_k,
-        "slices": workspace_slices(config),
-        # Two blocks on one SM take turns, so they count as two waves.
-        "per_wave": by_size[cluster_size(config) - 1] / blocks_per_sm,
-        "repacks_a": copy_a >= Copy.FLOAT_ROWS,
-        "repacks_b": copy_b >= Copy.FLOAT_ROWS,
-    }
+def estimate(terms: Mapping[str, Any], counts: Mapping[str, Any]) -> Any:
+    """Microseconds, for columns: numpy's here, and torch's in the fit."""
 
+    def time(*names: str) -> Any:
+        return sum(terms[name] * counts[name] for name in names)
 
-def sizes(problem: Problem) -> dict[str, float]:
-    family = FAMILIES[problem.family]
-    batch, m, n, k = (
-        problem.batch,
-        problem.m,
-        problem.n * family.stacked,
-        problem.k * family.segments_k,
+    limits = (
+        time("step", "unaligned", "latency", "epilogue", "hand_over"),  # the busiest SM
+        time("power", "l2", "straddling"),  # the whole chip
+        time("narrow"),  # one slice of L2
+        time("read", "reread", "write"),  # DRAM
     )
-    unaligned = ((m, problem.a_aligned), (n, problem.b_aligned))
-    return {
-        "batch": batch,
-        "m": m,
-        "n": n,
-        "k": k,
-        "a": batch * m * k,
-        "b": batch * n * k,
-        "inputs": batch * (m + n) * k,
-        "outputs": batch * m * n,
-        "copied": sum(batch * rows * k + ALIGN_LAUNCH_ELEMENTS for rows, ok in unaligned if not ok),
-    }
-
-
-def estimate(c: Mapping[str, Any], size: Mapping[str, Any], ceil: Any = np.ceil) -> Any:
-    """Microseconds, for columns of `geometry` and terms: numpy's here, and torch's in the fit."""
-    along_m, along_n = ceil(size["m"] / c["unit_m"]), ceil(size["n"] / c["unit_n"])
-    units = along_m * along_n * c["slices"] * size["batch"]
-    steps = ceil(size["k"] / c["step_k"])
-    busiest_sm = ceil(units / c["per_wave"]) * (steps * c["step"] + c["epilogue"])
-    whole_chip = units * steps * (c["power"] + c["l2"])
-    # An operand that several clusters want at once streams more slowly than one with one reader.
-    contended = size["inputs"] - size["a"] / along_n - size["b"] / along_m
-    dram = size["inputs"] * c["read"] + contended * c["reread"] + size["outputs"] * c["write"]
     # A soft maximum: limits that are near each other also slow each other.
-    slowest = (busiest_sm * busiest_sm**2 + whole_chip * whole_chip**2 + dram * dram**2) ** (1 / 3)
-    copied = size["copied"] + size["a"] * c["repacks_a"] + size["b"] * c["repacks_b"]
-    return c["launch"] + slowest + size["outputs"] * c["workspace"] + copied * c["align"]
+    slowest = sum(limit * limit * limit for limit in limits) ** (1 / 3)
+    return terms["launch"] + slowest + time("workspace", "align")
 
 
 def _kind_of(problem: Problem) -> Problem:
@@ -120,27 +72,20 @@ def _table(device: Device, kind: Problem, invariant: bool) -> tuple[list[Config]
     rows = [
         geometry(config, kind, device) | physical_terms(config, kind, device) for config in configs
     ]
-    columns = {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
+    columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
     for term, correction in zip(fitted["terms"], corrections.T, strict=True):
         columns[term] *= correction
-    for term, extra in zip(
-        ("launch", "epilogue"),
-        np.array([functor_terms(c, FAMILIES[kind.family]) for c in configs]).T,
-        strict=True,
-    ):
-        columns[term] += extra
-    columns["crowding"] = np.array(
-        [CROWDING * (c.schedule == "streaming") for c in configs], np.float32
-    )
+    columns["crowding"] = np.array([CROWDING * (c.schedule == "streaming") for c in configs])
     return configs, columns
 
 
 def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[Config]:
     configs, columns = _table(device, _kind_of(problem), invariant)
-    size = sizes(problem)
-    times = estimate(columns, size)
-    if size["inputs"] > LONG_READ_ELEMENTS:
-        times += (size["inputs"] - LONG_READ_ELEMENTS) * columns["crowding"]
+    counts = count_work(columns, problem)
+    times = estimate(columns, counts)
+    times += max(counts["read"] - LONG_READ_ELEMENTS, 0) * columns["crowding"]
+    # Stream-K that finds nothing to cut is the plain config with a workspace.
+    times *= 1 + ((columns["stream_parts"] > 1) & (counts["hand_over"] == 0))
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = times.argmin()

@@ -5,8 +5,8 @@ import re
 
 from .._spec.config import Config
 from .._spec.copies import Copy, copies
-from .._spec.dtypes import FLOAT32, FLOATS, TFLOAT32, element_bytes
-from .._spec.family import Family
+from .._spec.dtypes import FLOAT32, FLOATS, HALVES, TFLOAT32, element_bytes
+from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .._spec.tilings import FMA_SCHEDULES, HopperTiling
 from .candidates import cluster_size, tiling_of, workspace_slices
@@ -14,10 +14,14 @@ from .candidates import cluster_size, tiling_of, workspace_slices
 # An H100's rates, per microsecond.
 SM_CLOCKS = 1800
 DRAM_BYTES = 3e6
-SM_FLOPS = {"multistage": 2.8e6, "gather": 0.4e6, "fma": 0.26e6, "dot": 0.1e6}
+SM_FLOPS = {"multistage": 2.8e6, "gather": 1.2e6, "thin": 0.3e6, "fma": 0.26e6, "dot": 0.1e6}
 FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.63e6}
 SM_LOAD_BYTES = 60e3
 SHORTEST_STEP = 0.12
+# What an SM writes to L2, or reads back, when it hands sums over.
+SM_HAND_OVER_BYTES = 50e3
+# Requests for one line of L2, and the time that a load from DRAM takes.
+LINE_REQUESTS, LATENCY = 37e3, 0.7
 # What a float32 consumer does between its products, for each strip of 64 rows, in clocks.
 FLOAT_STRIP_CLOCKS = {FLOAT32: 500, TFLOAT32: 250}
 # Against their FMA units, a consumer card's tensor cores are this much slower.
@@ -52,34 +56,40 @@ def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, flo
 
 
 def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str, float]:
-    """Microseconds per unit of each kind of work. `_cost_model.estimate` counts the units."""
+    """Microseconds per unit of each kind of work. `count_work` counts the units."""
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
     multiply, feed = _step_limits(config, problem.dtype, device)
     size, needed = element_bytes(problem.dtype), copies(config, problem)
     share_of_chip = cluster_size(config) / device.sms
     slices = workspace_slices(config)
-    gathers = config.schedule in ("gather", *FMA_SCHEDULES)
+    # These read any strides, and wait for each step's loads.
+    gathers = config.schedule in ("gather", "thin", *FMA_SCHEDULES)
+    waits = gathers and problem.dtype in HALVES
+    l2 = share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * size * depth / 600e3
+    functor = FAMILIES[problem.family].cost * tile_m * tile_n / 128**2
+    # Ping-pong hides most of a functor, but for the last tile's.
+    hidden = 0.85 * functor * (config.schedule == "pingpong")
     return {
         "launch": 2
         + (max(needed) >= Copy.FLOAT_ROWS) * 1.5
-        + (problem.dtype in FLOATS and slices > 1) * 2,
-        "step": max(multiply, feed, SHORTEST_STEP * (config.schedule != "dot")),
-        "epilogue": size * tile_m * tile_n / 100e3,
+        + (problem.dtype in FLOATS and slices > 1) * 2
+        + (config.reduction == "stream") * 0.2
+        + hidden,
+        "step": max(multiply, feed, SHORTEST_STEP * (config.schedule not in ("dot", "thin"))),
+        "unaligned": waits * feed,
+        "latency": waits * LATENCY / 2,
+        "epilogue": size * tile_m * tile_n / 100e3 + functor - hidden,
+        "hand_over": 4 * tile_m * tile_n / SM_HAND_OVER_BYTES,
         "power": share_of_chip * multiply,
-        "l2": share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * size * depth / 600e3,
+        "l2": l2,
+        "straddling": l2 / 2,
+        "narrow": (config.kernel == "hopper") / LINE_REQUESTS,
         "read": size / DRAM_BYTES,
         "reread": 0.3 * size / DRAM_BYTES,
         "write": size / DRAM_BYTES,
         "workspace": (slices > 1) * slices * 4 / DRAM_BYTES,
         "align": (not gathers) * 2 * size / DRAM_BYTES,
     }
-
-
-def functor_terms(config: Config, family: Family) -> tuple[float, float]:
-    """What a fused functor adds to a launch and to each tile. Ping-pong hides most but the last."""
-    time = family.cost * config.tile[0] * config.tile[1] / 128**2
-    hidden = 0.85 if config.schedule == "pingpong" else 0
-    return time * hidden, time * (1 - hidden)
 
 
 def features(config: Config, problem: Problem) -> dict[str, float]:
@@ -96,7 +106,10 @@ def features(config: Config, problem: Problem) -> dict[str, float]:
         f"multicast {cluster_m}x{cluster_n}": 1,
         "log loads": math.log((tile_m / cluster_n + tile_n / cluster_m) / (tile_m + tile_n)),
     }
-    if config.split_k > 1:
+    if config.reduction == "stream":
+        found["stream"] = found[f"stream {config.schedule}"] = 1
+    elif config.split_k > 1:
+        found[f"{config.reduction} swap"] = config.swap
         found[config.reduction] = 1
         found[f"{config.reduction} log parts"] = math.log(config.split_k)
         found[f"{config.reduction} area"] = area
@@ -108,6 +121,9 @@ def features(config: Config, problem: Problem) -> dict[str, float]:
         found["ragged swap" if config.swap else "ragged"] = 1
         found[f"ragged {config.schedule}"] = 1
         found["ragged log area"] = found["log area"]
+    if problem.family != "linear":
+        functor = FAMILIES[problem.family].functor
+        found |= {f"{functor} {config.schedule}": 1, f"{functor} log area": found["log area"]}
     if problem.dtype in FLOATS:
         group = (
             config.schedule

@@ -14,6 +14,7 @@ from .._spec.copies import Copy, copies
 from .._spec.dtypes import DTYPES, FLOATS, HALVES, element_bytes
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.problem import Device, Problem
+from .._spec.retired import successor
 from .._spec.staging import Staging
 from .._spec.tilings import FORWARD, kernel_name
 from . import cost_model
@@ -23,6 +24,7 @@ from .candidates import (
     is_on_menu,
     refusal,
     staging_of,
+    stream_parts,
     tiling_of,
     workspace_slices,
 )
@@ -54,6 +56,7 @@ class Plan(NamedTuple):
     cluster: tuple[int, int]
     cluster_splits: int
     slices: int
+    stream_parts: int
     band: int
     column_bands: bool
     a: Caching
@@ -103,15 +106,11 @@ def has_every_family(index: int) -> bool:
 has_every_family._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _bands(
-    clusters: tuple[int, int], sides: tuple[int, int], row_bytes: int, has_sources: bool
-) -> tuple[int, bool]:
-    """Cuts the output's shorter side into equal bands, whose operand rows stay in L2."""
-    column_bands = clusters[1] * sides[1] < clusters[0] * sides[0]
-    across, side = clusters[column_bands], sides[column_bands]
+def _band(across: int, side: int, row_bytes: int, has_sources: bool) -> int:
+    """Cuts one side of the output into equal bands, whose operand rows stay in L2."""
     least, room = BAND_BESIDE_SOURCES if has_sources else BAND
     width = max(least, room // max(row_bytes, 1))
-    return -(-across // max(1, round(across * side / width))), column_bands
+    return -(-across // max(1, round(across * side / width)))
 
 
 def lower(config: Config, problem: Problem, device: Device) -> Plan:
@@ -121,9 +120,14 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     size = element_bytes(problem.dtype)
     sides = tile_m * cluster_m, tile_n * cluster_n
     clusters = -(-problem.m // sides[0]), -(-n // sides[1])
-    band, column_bands = _bands(clusters, sides, size * k, family.usually_has_sources)
-    steps = k // (depth * config.split_k)
+    steps = k // (depth * splits * workspace_slices(config))
     waves = problem.batch * clusters[0] * clusters[1] * cluster_m * cluster_n / device.sms
+    # Neighbours' plain loads of one tile merge on their way to L2, and multicast ones do not.
+    if cluster_m != cluster_n and waves <= 2:
+        column_bands = cluster_m > cluster_n
+    else:
+        column_bands = clusters[1] * sides[1] < clusters[0] * sides[0]
+    band = _band(clusters[column_bands], sides[column_bands], size * k, family.usually_has_sources)
 
     # An operand that only one cluster reads comes from DRAM, and is not needed again.
     streamed = Caching(min(PREFETCH_BYTES // (size * depth * (tile_m + tile_n)), steps // 4), True)
@@ -134,6 +138,7 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         cluster=config.cluster,
         cluster_splits=splits,
         slices=workspace_slices(config),
+        stream_parts=stream_parts(config),
         band=band,
         column_bands=column_bands,
         a=streamed if clusters[1] == 1 and problem.m > n else Caching(),
@@ -157,6 +162,9 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
     invariant, requested = requested.startswith(INVARIANT), requested.removeprefix(INVARIANT)
     if requested:
         config = parse_config(requested)
+        # The nearest tile may not allow the same cluster, which is no fault of the program's.
+        if nearest := successor(config):
+            config, required = nearest, False
         rule = refusal(config, problem, device)
         if rule is None and invariant and not is_invariant(config, problem, device):
             rule = "batch_invariant=True rules out the order in which it sums k"

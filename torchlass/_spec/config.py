@@ -16,12 +16,13 @@ class Config:
         kernel: "hopper" or "portable".
         tile: One block's tile: output rows, output columns, and depth along K.
         schedule: For Hopper, "cooperative", "pingpong" or "streaming". For the portable kernel,
-            "multistage", or "gather", which reads any strides without an aligned copy. float32
-            also has "fma" and "dot", which use no tensor cores.
+            "multistage", or "gather" and "thin", which read any strides without an aligned copy.
+            float32 also has "fma" and "dot", which use no tensor cores.
         swap: Whether the kernel computes the transpose, which allows tiles of few rows.
         cluster: Blocks along the output's rows and columns that share their loads.
         split_k: Parts that K is cut into. Their fp32 sums are added in a fixed order.
-        reduction: Where those parts meet: in the "cluster" or in a "workspace".
+        reduction: Where those parts meet: in the "cluster" or in a "workspace". With "stream", only
+            the last wave's tiles are cut, into at most `split_k` parts.
     """
 
     kernel: str

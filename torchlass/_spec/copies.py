@@ -22,7 +22,7 @@ class Copy(enum.IntEnum):
 def copies(config: Config, problem: Problem) -> tuple[Copy, Copy]:
     """For A and for B."""
     if problem.dtype not in FLOATS:
-        copy = Copy.NONE if config.schedule == "gather" else Copy.ALIGN
+        copy = Copy.NONE if config.schedule in ("gather", "thin") else Copy.ALIGN
         return copy, copy
     if config.kernel == "portable":
         return Copy.NONE, Copy.NONE

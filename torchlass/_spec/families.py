@@ -46,20 +46,23 @@ _FUSED_FLOAT = (*_floats(128, 128, 256), *_floats(128, 16, 128, swap=True), *_PO
 _TF32_PINGPONG = HopperTiling("pingpong", 128, 192, dtypes=(TFLOAT32,))
 _DOT = PortableTiling("dot", (4, 8, 64), (1, 1, 16), 0, dtypes=FLOATS)
 _PLAIN = (
-    *_hopper("cooperative", 192, 128, 192),
-    *_hopper("cooperative", 128, 96, 112, 128, 192, 224, 256),
-    *_hopper("cooperative", 64, 128, 192),
+    *_hopper("cooperative", 192, 96, 128, 192),
+    *_hopper("cooperative", 128, 96, 224, 256),
+    *_hopper("cooperative", 64, 64, 128, 192),
     *_hopper("pingpong", 128, 128, 160, 192),
     *_hopper("pingpong", 64, 128),
-    *_hopper("streaming", 64, 16, 32, 64, 96),
-    *_hopper("cooperative", 128, 96, 112, 144, 160, 176, 208, 224, swap=True),
-    *_hopper("cooperative", 64, 16, 96, 112, 128, 160, swap=True),
-    *_hopper("streaming", 64, 8, 16, 32, 64, 80, swap=True),
+    *_hopper("streaming", 64, 16, 32, 64),
+    *_hopper("cooperative", 192, 96, 144, 176, swap=True),
+    *_hopper("cooperative", 128, 96, 112, 144, 160, 208, 224, 256, swap=True),
+    *_hopper("cooperative", 64, 16, 96, 128, 160, swap=True),
+    *_hopper("streaming", 64, 16, 32, 64, 80, swap=True),
     *_hopper("streaming", 128, 8, swap=True),
     *_deep(16, 32),
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
-    PortableTiling("gather", (64, 64, 32), (2, 2, 1), 3),
+    PortableTiling("gather", (64, 64, 32), (2, 2, 1), 2),
+    PortableTiling("gather", (64, 64, 64), (4, 2, 1), 2),
+    PortableTiling("thin", (8, 16, 256), (1, 1, 8), 0, (FORWARD,)),
     *_FUSED_FLOAT,
     *_floats(128, 96, 192),
     *_floats(128, 32, 64, 192, swap=True),
@@ -279,13 +282,10 @@ FAMILIES |= {
 }
 # These read an expert's rows from the tokens', by index.
 FAMILIES |= {
-    f"gathered_{name}": replace(
-        FAMILIES[f"grouped_{name}"], tilings=tuple(tilings), gathers=operand
-    )
-    for name, operand, tilings in [
-        ("gated", "a", [*_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)]),
-        ("gated_biased", "a", [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)]),
-        ("depth", "b", _hopper("cooperative", 128, 256, swap=True)),
+    f"gathered_{name}": replace(FAMILIES[f"grouped_{name}"], tilings=tuple(tilings), gathers=True)
+    for name, tilings in [
+        ("gated", [*_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)]),
+        ("gated_biased", [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)]),
     ]
 }
 BUILT_IN = tuple(FAMILIES)

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from .dtypes import FLOAT32, torch_dtype_name
-from .tilings import FORWARD, Majors, Tiling
+from .tilings import FORWARD, HopperTiling, Majors, Tiling
 
 # A tensor's type is one of these two, or "float32", "int32_t" or "int64_t". The second is the
 # operands' too, unless the call asks for float32 outputs.
@@ -65,8 +65,8 @@ class Family:
     can_skip: bool = False
     # "rows" or "depth", if that comes in groups whose sizes only the device knows.
     ragged: str = ""
-    # "a" or "b", if that operand's rows are picked from a matrix by index.
-    gathers: str = ""
+    # Whether A's rows are picked from a matrix by index.
+    gathers: bool = False
 
     paths: Paths = Paths(0)  # noqa: RUF009
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.
@@ -84,6 +84,12 @@ class Family:
     @property
     def usually_has_sources(self) -> bool:
         return self.paths in (Paths.SOURCES, Paths.ALL_SOURCES)
+
+    def streams_k(self, tiling: Tiling) -> bool:
+        """Smaller tiles lose more in handing their sums over than an even last wave gains."""
+        is_dense = not (self.ragged or self.can_skip or self.segments_n > 1)
+        is_large = isinstance(tiling, HopperTiling) and tiling.rows == 128 <= tiling.cols
+        return is_dense and is_large
 
     def k_majors(self, is_b: bool) -> set[bool]:
         return {majors[is_b] for majors in self.majors}

@@ -7,7 +7,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from .dtypes import HALVES, element_bytes
+from .dtypes import element_bytes
 from .family import Family, resolve
 from .tilings import HopperTiling, Tiling
 
@@ -35,9 +35,8 @@ def _element_bytes(family: Family, dtype: str) -> int:
     return max((element_bytes(resolve(kind, dtype)) for kind in tiles), default=2)
 
 
-def _fewest_store_slots(tensors: int, realigns: bool) -> int:
-    """Unaligned 16-bit rows begin in the previous subtile, which must still be there."""
-    return 2 if realigns or tensors == 1 else 1
+def _fewest_store_slots(tensors: int) -> int:
+    return 2 if tensors == 1 else 1
 
 
 def _divide(
@@ -92,14 +91,7 @@ def subtile_cols(family: Family, tiling: Tiling, dtype: str) -> int:
     def stages(width: int) -> int:
         buffer, launches = STRIP_ROWS * width * size, {1, len(family.outputs)}
         found = [
-            _divide(
-                tiling,
-                dtype,
-                buffer,
-                count,
-                sources,
-                _fewest_store_slots(count + sources, is_portable),
-            )
+            _divide(tiling, dtype, buffer, count, sources, _fewest_store_slots(count + sources))
             for count in launches
         ]
         return sum(staging.stages if staging else -MAX_STAGES for staging in found)
@@ -108,17 +100,14 @@ def subtile_cols(family: Family, tiling: Tiling, dtype: str) -> int:
 
 
 @functools.cache
-def staging(
-    family: Family, tiling: Tiling, dtype: str, outputs: int, sources: int, out_aligned: bool
-) -> Staging:
+def staging(family: Family, tiling: Tiling, dtype: str, outputs: int, sources: int) -> Staging:
     """For a launch that stages this many outputs and sources."""
     if _goes_direct(tiling):
         return Staging(0, 0, 0)
     size = _element_bytes(family, dtype)
     buffer = STRIP_ROWS * subtile_cols(family, tiling, dtype) * size
-    realigns = dtype in HALVES and not (out_aligned and tiling.kernel == "hopper")
-    stores = _fewest_store_slots(outputs + sources, realigns)
-    if tiling.schedule == "pingpong" and not family.is_linear and not realigns:
+    stores = _fewest_store_slots(outputs + sources)
+    if tiling.schedule == "pingpong" and not family.is_linear:
         stores = 1  # A slot empties while the functor computes the next subtile.
     found = _divide(tiling, dtype, buffer, outputs, sources, stores)
     assert found, f"{family.functor} does not fit in the shared memory of {tiling}"

@@ -32,17 +32,6 @@ def gate_of(activation: str) -> Any:
     return gate
 
 
-def _routed(
-    matrix: Tensor, slots: Tensor, sources: Tensor, in_loads: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The tokens' rows in the order of the experts: a matrix, and any picks of its rows."""
-    return (matrix, sources) if in_loads else (binding.spread_tokens(matrix, slots), None)
-
-
-def _family(name: str, picks: Tensor | None) -> str:
-    return f"grouped_{name}" if picks is None else f"gathered_{name}"
-
-
 def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     """The output, and the pre-activations if the last argument asks for them."""
     first_weight, last_weight, first_bias, last_bias, indices, activation, config, keeps = arguments
@@ -53,13 +42,12 @@ def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, T
     hidden = input.new_empty(count + _LEAD, width)
     pre = input.new_empty((_LEAD + count) * keeps, 2 * width)
     gathers = width <= WIDEST_GATHERING or count <= FEW_ROWS * experts
-    x, picks = _routed(input, slots, sources, gathers)
     binding.grouped_gemm(
-        _family("gated" if first_bias is None else "gated_biased", picks),
-        x,
+        ("gathered_gated" if gathers else "grouped_gated") + "_biased" * (first_bias is not None),
+        input if gathers else binding.spread_tokens(input, slots),
         first_weight.chunk(2, 1),
         ends,
-        picks,
+        sources if gathers else None,
         [hidden[:count], *pre[_LEAD:].chunk(2, 1)] if keeps else [hidden[:count]],
         [] if first_bias is None else first_bias.chunk(2, 1),
         [],
@@ -67,7 +55,6 @@ def _forward(input: Tensor, weights: Tensor, *arguments: Any) -> tuple[Tensor, T
         activation,
         config,
     )
-    del x
     rows = input.new_empty(count, features)
     binding.grouped_gemm(
         "grouped", hidden, [last_weight], ends, None, [rows], [last_bias], [], [], "", config
@@ -97,17 +84,18 @@ def _(input: Tensor, weights: Tensor, first_weight: Tensor, *others: Any) -> tup
 def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     """Those that are wanted, in the order of the arguments."""
     input, weights, first_weight, last_weight, _, last_bias, indices, activation, config = arguments
-    ends, slots, order, sources = binding.sort_choices(indices, first_weight.size(0))
+    ends, slots, order, _ = binding.sort_choices(indices, first_weight.size(0))
     by_slot, dtype = weights.flatten()[order].float(), input.dtype
     found: list[Any] = [None] * 6
 
-    def summed(left: Tensor, right: Tensor, picks: Tensor | None = None) -> Tensor:
+    def summed(left: Tensor, right: Tensor) -> Tensor:
         sums = left.new_empty(ends.size(0), left.size(1), right.size(1))
-        family = _family("depth", picks)
-        binding.grouped_gemm(family, left.t(), [right.t()], ends, picks, [sums], [], [], [], "", "")
+        binding.grouped_gemm(
+            "grouped_depth", left.t(), [right.t()], ends, None, [sums], [], [], [], "", ""
+        )
         return sums
 
-    # Two GEMMs read these rows, so one copy costs less than gathering them twice.
+    # Rows along K are copied, since gathering them anew at every step is slower.
     grads, of_pre = binding.spread_tokens(grad, slots), torch.empty_like(pre[_LEAD:])
     weighted_hidden = input.new_empty(order.size(0), last_weight.size(2)) if wanted[3] else None
     (of_slots,) = binding.grouped_gemm(
@@ -139,8 +127,7 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
     del grads, weighted_hidden
 
     if wanted[2]:
-        gathers = last_weight.size(2) <= WIDEST_GATHERING
-        found[2] = summed(of_pre, *_routed(input, slots, sources, gathers))
+        found[2] = summed(of_pre, binding.spread_tokens(input, slots))
     if wanted[4]:
         found[4] = summed(input.new_ones(order.size(0), 8), of_pre)[:, 0].contiguous()
     if wanted[0]:

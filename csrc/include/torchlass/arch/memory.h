@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "torchlass/core/array.h"
+#include "torchlass/core/chunk.h"
 
 namespace torchlass::arch {
 
@@ -56,6 +57,24 @@ TORCHLASS_DEVICE void load_if(bool valid, Array<float, kCount>& x, const float* 
   }
 }
 
+TORCHLASS_DEVICE uint16_t load_or_zero(bool valid, const uint16_t* global) {
+  uint16_t x = 0;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b16 %0, [%1]; }"
+               : "+h"(x)
+               : "l"(global), "r"(int{valid}));
+  return x;
+}
+
+TORCHLASS_HOST_DEVICE void load_if(bool valid, Chunk& x, const Chunk* global) {
+#ifdef __CUDA_ARCH__
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(x.words[0]), "+r"(x.words[1]), "+r"(x.words[2]), "+r"(x.words[3])
+               : "l"(global), "r"(int{valid}));
+#else
+  if (valid) x = *global;
+#endif
+}
+
 template <int kCount>
 TORCHLASS_DEVICE void store_if(bool valid, float* global, const Array<float, kCount>& x) {
   if constexpr (kCount == 4) {
@@ -67,6 +86,23 @@ TORCHLASS_DEVICE void store_if(bool valid, float* global, const Array<float, kCo
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%1], %0; }" ::"f"(x[0]),
                  "l"(global), "r"(int{valid}));
   }
+}
+
+// A release and an acquire. It returns what was there, or else `expected`.
+TORCHLASS_DEVICE uint64_t compare_and_swap_if(bool wanted, uint64_t* global, uint64_t expected,
+                                              uint64_t value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %3, 0; @p atom.acq_rel.gpu.global.cas.b64 %0, [%1], %0, %2; }"
+      : "+l"(expected)
+      : "l"(global), "l"(value), "r"(int{wanted})
+      : "memory");
+  return expected;
+}
+
+TORCHLASS_DEVICE uint64_t load_acquiring(const uint64_t* global) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.b64 %0, [%1];" : "=l"(value) : "l"(global) : "memory");
+  return value;
 }
 
 TORCHLASS_DEVICE void prefetch_l1(const void* global) {

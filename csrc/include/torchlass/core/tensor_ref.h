@@ -20,7 +20,7 @@ struct TensorRef {
   TORCHLASS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
   TORCHLASS_HOST_DEVICE Element* pointer(int batch, Coord at) const {
-    return data + (batch * stride.batch + at.row * stride.row + at.col * stride.col);
+    return data + (unsigned(batch) * stride.batch + at.row * stride.row + at.col * stride.col);
   }
 
   template <class Other>

@@ -6,7 +6,7 @@
 
 namespace torchlass::epilogue {
 
-// One warp's accumulators in shared memory, for another warp that holds the same output tile and a
+// One warp's accumulators in memory, for another warp that holds the same output tile and a
 // different part of K. Both have the same fragment map, so the values stay in register order.
 template <class Accumulators>
 struct PartialSums {

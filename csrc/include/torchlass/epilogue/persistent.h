@@ -108,6 +108,12 @@ class Persistent {
     backlog_ = {};
   }
 
+  // Frees the registers that deferred stores hold.
+  TORCHLASS_DEVICE void drain() {
+    flush();
+    backlog_ = {};
+  }
+
   // Shared memory must outlive the stores that read it.
   TORCHLASS_DEVICE void finish() {
     flush();

@@ -96,9 +96,6 @@ struct StagingParams : Tensors<typename Traits::Op> {
         sources_offset(out.slots * out.slot_bytes),
         warp_bytes(sources_offset + in.slots * in.slot_bytes) {
     require(warp_bytes <= warp_budget, "the epilogue's slots do not fit in shared memory");
-    const bool realigns =
-        !out.by_tma && out.slot_bytes && Traits::kWideStores + 1 != 1u << Traits::kStores;
-    require(!realigns || out.slots > 1, "16-bit stores without TMA need two slots");
   }
 };
 
@@ -169,7 +166,7 @@ struct StagingRing {
     if (!kByTma) __syncwarp();
     if (with_sources && !by_tma(params.in))
       copy_sources(subtile + params.in.slots, now.source_slot);
-    if (!by_tma(params.out)) copy_stores(index, at);
+    if (!by_tma(params.out)) copy_stores(at);
 
     now.store_offset += params.out.slot_bytes;
     if (now.store_offset == params.sources_offset) now.store_offset = 0;
@@ -218,15 +215,10 @@ struct StagingRing {
     arch::cp_async_commit();
   }
 
-  TORCHLASS_DEVICE void copy_stores(int index, Coord at) const {
-    // Transposed subtiles lie below each other, so each is a strip of its own.
-    constexpr int kPerStrip = Traits::kTransposed ? 1 : Traits::kSubtilesPerStrip;
-    const int previous =
-        (now.store_offset ? now.store_offset : params.sources_offset) - params.out.slot_bytes;
+  TORCHLASS_DEVICE void copy_stores(Coord at) const {
     params.out.for_each_tensor(params.extent, [&]<class Layout>(auto view, Layout, int offset) {
-      tile::store_in_strip<Layout, !Traits::kOnHopper>(
-          view, batch, at, Traits::kTransposed ? 0 : index, kPerStrip, start + previous + offset,
-          start + now.store_offset + offset, arch::lane_index());
+      tile::store_tile<Layout, !Traits::kOnHopper>(
+          view, batch, at, start + now.store_offset + offset, arch::lane_index());
     });
   }
 };

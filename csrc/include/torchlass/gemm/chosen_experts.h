@@ -66,7 +66,9 @@ __global__ void __launch_bounds__(kChosenThreads)
     pass::Pack<Element> xs[kInFlight], rows[kInFlight][kChosenCols];
     float factors[kInFlight];
     int experts[kInFlight];
-    const auto place = [&](int i) { return start + i * kStep + int(threadIdx.x) * pass::kPackWidth; };
+    const auto place = [&](int i) {
+      return start + i * kStep + int(threadIdx.x) * pass::kPackWidth;
+    };
     TORCHLASS_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       const int nth = place(i) / args.width, k = place(i) % args.width;

@@ -80,7 +80,7 @@ constexpr Kernel hopper_kernel(const char* name) {
             launch(hopper<H>, params,
                    {clusters * size, H::kThreads, params.shared_bytes(), size, true}, stream);
           },
-          H::Epilogue::kReductionSpan};
+          H::Epilogue::kReductionSpan, H::Scheduler::kCutsTiles * H::Pieces::kWorkspaceBytes};
 }
 
 }  // namespace torchlass::gemm

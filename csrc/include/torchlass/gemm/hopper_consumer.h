@@ -31,8 +31,10 @@ class HopperConsumer : public H::Block {
           break;
         epilogue_.request_sources(target_);
       }
-      auto sums = warp::unstack_columns<typename Mainloop::Mma::Map, Mainloop::kStackedB>(d);
-      epilogue_.run(sums, target_, scheduler.units > arch::cluster_count());
+      if (!is_piece() || completes_tile(d)) {
+        auto sums = warp::unstack_columns<typename Mainloop::Mma::Map, Mainloop::kStackedB>(d);
+        epilogue_.run(sums, target_, scheduler.units > arch::cluster_count());
+      }
       // The next wgmma ignores the accumulators but names them as inputs, which would leave a
       // functor no registers to interleave its work in.
       if constexpr (!Mainloop::kPingPong && H::Epilogue::kWantsRegisters) d = {};
@@ -43,6 +45,7 @@ class HopperConsumer : public H::Block {
   // The rest of the public part is for the mainloop to call.
 
   TORCHLASS_DEVICE void prepare_epilogue() const {
+    if (is_piece()) return;
     if (!is_split()) epilogue_.request_sources(target_);
     // Ping-pong can afford to wait for its sources, and prefetches would delay its operands.
     epilogue_.prefetch(target_, !Mainloop::kPingPong);
@@ -63,6 +66,21 @@ class HopperConsumer : public H::Block {
 
   TORCHLASS_DEVICE bool is_split() const {
     return !Mainloop::kPingPong && scheduler.cluster_splits > 1;
+  }
+
+  TORCHLASS_DEVICE bool is_piece() const { return Scheduler::kCutsTiles && target_.batch < 0; }
+
+  // Whether this warp brought a tile's last piece, and so has all of its sums.
+  TORCHLASS_DEVICE bool completes_tile(typename Mainloop::Accumulators& d) {
+    if constexpr (Scheduler::kCutsTiles) {
+      epilogue_.drain();
+      if (!H::Pieces::meet(d, params.stream, scheduler, scheduler.piece_of(target_.batch),
+                           arch::warp_index() % Mainloop::kWarpsPerTile))
+        return false;
+      target_.batch = scheduler.plane_of(scheduler.piece_of(target_.batch));
+      epilogue_.request_sources(target_);
+    }
+    return true;
   }
 
   // Moves on to this consumer's next tile, and returns its steps: none if there is no more.

@@ -24,12 +24,12 @@ class HopperGatherer : H::Block {
     arch::wait_for_previous_kernel();
     for (int unit; scheduler.reach(unit = queue.next(), progress);) {
       const auto work = scheduler.work(unit, scheduler.seats[arch::cluster_rank()], progress);
-      typename Loader::Copier copier(operand(), warp, work.batch,
-                                     kOfB ? work.origin.col : work.origin.row, work.shift);
+      const typename Loader::Copier copier(operand(), warp,
+                                           kOfB ? work.origin.col : work.origin.row);
       TORCHLASS_NO_UNROLL
       for (int step = 0; step < work.steps; ++step, ring.advance(cursor)) {
         ring.wait_empty(cursor);
-        copier.start_step(ring.stage(cursor) + kOfB * Mainloop::LoaderA::kBytes);
+        copier.start_step(step, ring.stage(cursor) + kOfB * Mainloop::LoaderA::kBytes);
         control.ring.full[cursor.stage].arrive_after_copies();
       }
     }

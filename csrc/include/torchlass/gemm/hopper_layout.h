@@ -3,6 +3,7 @@
 
 #include "torchlass/mainloop/cluster_split.h"
 #include "torchlass/mainloop/operand_sums.h"
+#include "torchlass/mainloop/piece_sums.h"
 #include "torchlass/mainloop/tiling.h"
 #include "torchlass/scheduler/work_queue.h"
 
@@ -17,6 +18,7 @@ struct Hopper {
   using Scheduler = Scheduler_;
   using Epilogue = Epilogue_;
   using Split = mainloop::ClusterSplit<typename Mainloop::Accumulators, Mainloop::kConsumerWarps>;
+  using Pieces = mainloop::PieceSums<typename Mainloop::Accumulators, Mainloop::kWarpsPerTile>;
 
   static constexpr int kConsumerWarps = Mainloop::kConsumerWarps;
   static constexpr int kThreads = (Mainloop::kConsumers + 1) * arch::kWarpgroupSize;
@@ -48,6 +50,7 @@ struct Hopper {
     unsigned* tile_counter;
     int stages, staging_offset, prefetch_a, prefetch_b, admit_next_steps;
     Divisor splits;
+    StreamSchedule stream;
     mainloop::SumParams sums;
     // One of each for every segment along N.
     Array<typename Mainloop::Params, Scheduler::kSegments> operands;
@@ -63,6 +66,7 @@ struct Hopper {
           prefetch_b((Mainloop::kSwap ? schedule.a : schedule.b).prefetch_steps),
           admit_next_steps(schedule.admit_next_steps),
           splits(schedule.cluster_splits),
+          stream(schedule.stream),
           sums(args, {Mainloop::Tile::kM, Mainloop::Tile::kN}, Mainloop::kSwap) {
       require(stages >= 2 && stages <= Mainloop::kMaxStages && staging_offset <= kSharedLimit,
               "this kernel cannot have that many stages");
@@ -70,6 +74,7 @@ struct Hopper {
                   (!Mainloop::kPingPong && !tile_counter &&
                    Split::shared_bytes(schedule.cluster_splits) <= stages * Mainloop::kStageBytes),
               "this kernel cannot sum that many parts of K in a cluster");
+      require(stream.most_parts == 1 || Scheduler::kCutsTiles, "this kernel has no stream-K");
       require(!sums.destination || Mainloop::kSumsOperand, "this kernel cannot sum an operand");
       require(!Mainloop::kGatheringWarps || !tile_counter,
               "gathering needs tiles in a fixed order");

@@ -51,7 +51,8 @@ class HopperProducer : H::Block {
     bool first = true;
     Cursor cursor;
     typename H::Scheduler::Progress progress{};
-    for (int unit; scheduler.reach(unit = queue.next(), progress); first = false) {
+    for (int unit = -1; scheduler.continues(unit) || scheduler.reach(unit = queue.next(), progress);
+         first = false) {
       // Read for each tile, since this thread has few registers to keep it in.
       const Seat seat = scheduler.seats[arch::opaque_copy(arch::cluster_rank())];
       const WorkTile work = scheduler.work(unit, seat, progress);
@@ -129,8 +130,8 @@ class HopperProducer : H::Block {
         __syncwarp();
         if (release_to >= 0) control.ring.empty[cursor.stage].release_to_block(release_to);
       }
-      summer.store(work.output_plane * scheduler.cluster_splits + this->own_split(),
-                   arch::lane_index());
+      summer.store(scheduler.share_of(work.output_plane, this->own_split()), arch::lane_index(),
+                   params.stream.most_parts);
     }
   }
 };

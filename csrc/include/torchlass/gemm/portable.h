@@ -5,6 +5,7 @@
 #include "torchlass/gemm/dot.h"
 #include "torchlass/gemm/portable_float.h"
 #include "torchlass/gemm/portable_half.h"
+#include "torchlass/gemm/thin.h"
 #include "torchlass/launch/launch.h"
 
 namespace torchlass::gemm {
@@ -26,11 +27,11 @@ struct InFull<Config> : Config {
   static constexpr int kSegmentsK = Config::kProducts, kSubtileCols = 16;
 };
 
-template <class Given, class Config = InFull<Given>>
+template <class Given, class Config = InFull<Given>, bool kHasRing = (Config::kStages > 0)>
 using PortableGemm =
-    std::conditional_t<Config::kStages == 0, DotGemm<Config>,
-                       std::conditional_t<sizeof(typename Config::ElementA) == 4,
-                                          PortableFloatGemm<Config>, PortableHalfGemm<Config>>>;
+    std::conditional_t<sizeof(typename Config::ElementA) == 4,
+                       std::conditional_t<kHasRing, PortableFloatGemm<Config>, DotGemm<Config>>,
+                       std::conditional_t<kHasRing, PortableHalfGemm<Config>, ThinGemm<Config>>>;
 
 template <class Config>
 __global__ void __launch_bounds__(PortableGemm<Config>::kThreads,

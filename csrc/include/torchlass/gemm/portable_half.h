@@ -1,53 +1,12 @@
-// The portable 16-bit kernel: a cp.async ring, ldmatrix and mma.sync.
+// The portable 16-bit kernel: a ring of stages, ldmatrix and mma.sync.
 #pragma once
 
 #include "torchlass/gemm/warp_grid.h"
 #include "torchlass/mainloop/operand_sums.h"
+#include "torchlass/tile/operand_stream.h"
 #include "torchlass/warp/mma_tensor_op.h"
 
 namespace torchlass::gemm {
-
-// Moves one operand's tiles from global memory into the ring, a K tile at a time. Unless kAligned,
-// it reads single elements, and so takes any strides.
-template <class Element, class Layout, int kThreads, bool kAligned>
-class OperandStream {
-  using Traits = tile::TileTraits<Layout::kRows, Layout::kCols, kThreads>;
-  using Load =
-      tile::TileLoadIterator<Traits, Element,
-                             Layout::kTransposed ? tile::Advance::kRow : tile::Advance::kCol,
-                             tile::Space::kGlobal>;
-  using Store =
-      tile::TileStoreIterator<Traits, Element, tile::Advance::kStage, tile::Space::kShared, Layout>;
-  static_assert(Traits::active(kThreads - 1));
-
- public:
-  using Params = typename Load::Params;
-
-  static Params lower(const Operand& operand) {
-    const Params params(operand.view.as<const Element>().transposed_if(Layout::kTransposed));
-    require(!kAligned || params.aligned || operand.view.extent.col == 0,
-            "this kernel needs operands with 16-byte aligned rows");
-    return params;
-  }
-
-  TORCHLASS_DEVICE OperandStream(const Params& params, const typename Store::Params& ring,
-                                 int batch, int mn, int k)
-      : from_(params, batch, Layout::stored_at(mn, k), threadIdx.x), to_(ring, threadIdx.x) {}
-
-  TORCHLASS_DEVICE void load_next() {
-    if constexpr (kAligned) {
-      tile::copy_async(from_, to_);
-    } else {
-      tile::copy(from_, to_);
-    }
-    ++from_;
-    ++to_;
-  }
-
- private:
-  Load from_;
-  Store to_;
-};
 
 // Config gives ElementA, ElementB, Op, FloatOp, kSubtileCols, Tile, Warps (along M, N and K),
 // kSegmentsK, kStages, kMajorA, kMajorB and kAligned.
@@ -58,12 +17,17 @@ struct PortableHalfGemm : WarpGrid<Config> {
   using Grid::kPartitionsK, Grid::kSegmentsK, Grid::kStages, Grid::kThreads, Grid::kTilesB;
   using Grid::kSharedBytes, Grid::kStageBytes, Grid::kWarpsPerPartition, Grid::offset_of_b;
   using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
-  static constexpr int kBlocksPerSm = 2;
+  // Loads that pass through registers have only other warps to hide behind.
+  static constexpr int kBlocksPerSm = Config::kAligned ? 2 : larger(384 / kThreads, 2);
 
   using TileA = tile::OperandTile<Element, Tile::kM, Tile::kK, Config::kMajorA>;
   using TileB = tile::OperandTile<Element, Tile::kN, Tile::kK, Config::kMajorB>;
-  using StreamA = OperandStream<Element, TileA, kThreads, Config::kAligned>;
-  using StreamB = OperandStream<Element, TileB, kThreads, Config::kAligned>;
+  template <class Layout>
+  using Stream =
+      std::conditional_t<Config::kAligned, tile::AlignedStream<Element, Layout, kThreads>,
+                         tile::UnalignedStream<Element, Layout, kThreads>>;
+  using StreamA = Stream<TileA>;
+  using StreamB = Stream<TileB>;
   // With equal tiles, one summer serves either operand.
   static constexpr bool kSumsOperand = TileA::kTransposed && std::is_same_v<TileA, TileB>;
 
@@ -87,8 +51,11 @@ struct PortableHalfGemm : WarpGrid<Config> {
           segments(args, Tile::kK),
           epilogue(args, schedule) {
       require(!sums.destination || kSumsOperand, "this kernel cannot sum an operand");
-      for (int i = 0; i < a.kSize; ++i) a[i] = StreamA::lower(args.operand(false, i));
-      for (int i = 0; i < b.kSize; ++i) b[i] = StreamB::lower(args.operand(true, i));
+      const auto view = [&](bool is_b, int i) {
+        return args.operand(is_b, i).view.template as<const Element>();
+      };
+      for (int i = 0; i < a.kSize; ++i) a[i] = StreamA::lower(view(false, i));
+      for (int i = 0; i < b.kSize; ++i) b[i] = StreamB::lower(view(true, i));
     }
   };
 
@@ -110,9 +77,9 @@ struct PortableHalfGemm : WarpGrid<Config> {
     // Commits even when nothing is left, so that the count of pending groups stays the same.
     const auto load_stage = [&](int step) {
       if (step < work.steps) {
-        a.load_next();
-        b.load_next();
-        if constexpr (kTilesB > 1) second_b.load_next();
+        a.request(), b.request();
+        if constexpr (kTilesB > 1) second_b.request(), second_b.hand_over();
+        a.hand_over(), b.hand_over();
       }
       arch::cp_async_commit();
     };
@@ -161,7 +128,7 @@ struct PortableHalfGemm : WarpGrid<Config> {
         if (substep == 0) load_stage(step + kStages - 1);
       }
     }
-    if (summing) summer.store(work.output_plane, lane);
+    if (summing) summer.store({work.output_plane}, lane);
   }
 };
 

@@ -20,7 +20,7 @@ struct Operand {
   bool has_any_origin = false;
   // Rows past the last that may be read, which is quicker than having TMA fill them with zeros.
   int spare_rows = 0;
-  // For a kernel that gathers, in device memory: which row of the view's memory each stored row is.
+  // For a kernel that gathers, in device memory: which row of the view's memory each row is.
   const int64_t* picks = nullptr;
 };
 
@@ -111,6 +111,18 @@ struct Caching {
   bool evict_first = false;
 };
 
+// See scheduler::StreamK.
+struct StreamSchedule {
+  // A tile may be cut into this many parts of K. With one, the rest is not needed.
+  int most_parts = 1;
+  // That run at once.
+  int clusters = 1;
+  // The kernel's `stream_bytes` for each of their blocks.
+  void* workspace = nullptr;
+  // Random but for its low byte, which is zero.
+  uint64_t token = 0;
+};
+
 // The run-time choices, all in the output's orientation.
 struct Schedule {
   // Blocks along M and N that share operand tiles by multicast.
@@ -134,6 +146,7 @@ struct Schedule {
   bool start_early = false;
   // If set, tiles go to whichever block is free. Zero before and after, and private to the stream.
   unsigned* tile_counter = nullptr;
+  StreamSchedule stream;
 };
 
 // What the host can do with one compiled kernel.
@@ -145,6 +158,7 @@ struct Kernel {
   void (*launch)(const Arguments&, const Schedule&, int resident_clusters, cudaStream_t);
   // A reduction leaves one partial result for each stretch of this many rows, or columns.
   Coord reduction_span;
+  int stream_bytes = 0;
 };
 
 }  // namespace torchlass::gemm

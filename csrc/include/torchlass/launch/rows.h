@@ -43,7 +43,8 @@ struct Rows {
     return value;
   }
   TORCHLASS_HOST_DEVICE void set_element(int64_t offset, float value) const {
-    with_elements(offset, [&]<class Element>(Element* to) { *to = Numeric<Element>::round(value); });
+    with_elements(offset,
+                  [&]<class Element>(Element* to) { *to = Numeric<Element>::round(value); });
   }
 };
 

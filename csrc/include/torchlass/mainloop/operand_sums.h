@@ -6,7 +6,7 @@
 #include "torchlass/core/divisor.h"
 #include "torchlass/core/numeric.h"
 #include "torchlass/core/status.h"
-#include "torchlass/launch/arguments.h"
+#include "torchlass/scheduler/dense.h"
 
 namespace torchlass::mainloop {
 
@@ -63,8 +63,9 @@ class OperandSummer {
     });
   }
 
-  // Each part of a split K has its own row of the destination.
-  TORCHLASS_DEVICE void store(int part, int lane) {
+  // Each part of a split K has its own row of the destination. The first also clears those up to
+  // `rows` that its tile has no part for.
+  TORCHLASS_DEVICE void store(scheduler::Share own, int lane, int rows = 1) {
     for_each_block([&](int share, int block) {
       TORCHLASS_UNROLL
       for (int half = 0; half < 2; ++half) {
@@ -74,7 +75,11 @@ class OperandSummer {
         const int row = first_row_ + block * 16 + half * 8 + lane / 4;
         if (lane % 4 > 0 || row >= params_.extent) continue;
         if (params_.is_float) {
-          static_cast<float*>(params_.destination)[int64_t{part} * params_.part_stride + row] = sum;
+          float* const column = static_cast<float*>(params_.destination) + row;
+          column[int64_t{own.part} * params_.part_stride] = sum;
+          TORCHLASS_NO_UNROLL
+          for (int part = own.part == 0 ? own.parts : rows; part < rows; ++part)
+            column[int64_t{part} * params_.part_stride] = 0;
         } else {
           static_cast<Element*>(params_.destination)[row] = Numeric<Element>::round(sum);
         }

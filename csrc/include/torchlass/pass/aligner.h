@@ -2,71 +2,58 @@
 #pragma once
 
 #include "torchlass/arch/thread.h"
-#include "torchlass/core/chunk.h"
-#include "torchlass/core/tensor_ref.h"
+#include "torchlass/core/divisor.h"
 #include "torchlass/launch/launch.h"
+#include "torchlass/tile/unaligned_chunk.h"
 
 namespace torchlass::pass {
 
-// Eight elements of a row, from `col` on. A contiguous row is read in aligned chunks and shifted,
-// except at its ends, where a whole chunk would reach outside it.
-TORCHLASS_HOST_DEVICE Chunk load_unaligned(const uint16_t* row, int64_t stride, int col, int cols) {
-  constexpr int kElements = Chunk::kElements;
-  const int skip = reinterpret_cast<uintptr_t>(row) / sizeof(uint16_t) % kElements;
-  if (stride != 1 || col < skip || col - skip + 2 * kElements > cols) {
-    return Chunk::gather(row + col * stride, stride, cols - col);
-  }
-  const Chunk* chunks = reinterpret_cast<const Chunk*>(row + col - skip);
-  return Chunk::straddling(Chunk(chunks[0]), Chunk(chunks[1]), skip);
-}
-
 struct AlignerParams {
-  static constexpr int kChunksPerLane = 4;
-  static constexpr int kSegmentCols = kChunksPerLane * kWarpSize * Chunk::kElements;
-  static constexpr int kWarps = 4;
+  static constexpr int kThreads = 256, kInFlight = 2;
 
   TensorView<const uint16_t> from;
+  tile::UnalignedChunk::Source source;
   TensorRef<uint16_t> to;
-  unsigned segments_per_row, segments;
+  int chunks;
+  Divisor chunks_per_row, rows;
 };
 
-// Each warp copies one segment of one row. The padding up to a whole chunk becomes zeros.
+// Threads take the chunks of all rows in turn, so short rows keep them as busy as long ones. The
+// padding up to a whole chunk becomes zeros.
 template <class Params = AlignerParams>
 __global__ void align_rows(const __grid_constant__ Params params) {
-  const unsigned segment = blockIdx.x * Params::kWarps + threadIdx.x / kWarpSize;
-  const unsigned flat_row = segment / params.segments_per_row, rows = params.from.extent.row;
-  const int batch = flat_row / rows, row = flat_row % rows, cols = params.from.extent.col;
-  const int first = segment % params.segments_per_row * Params::kSegmentCols +
-                    threadIdx.x % kWarpSize * Chunk::kElements;
-  const uint16_t* from = params.from.ref.pointer(batch, {row, 0});
-  uint16_t* to = params.to.pointer(batch, {row, 0});
+  tile::UnalignedChunk chunks[Params::kInFlight];
+  uint16_t* to[Params::kInFlight];
   arch::wait_for_previous_kernel();
   arch::admit_next_kernel();
-  if (segment >= params.segments) return;
-
-  Chunk chunks[Params::kChunksPerLane];
   TORCHLASS_UNROLL
-  for (int i = 0; i < Params::kChunksPerLane; ++i) {
-    const int col = first + i * kWarpSize * Chunk::kElements;
-    if (col < cols) chunks[i] = load_unaligned(from, params.from.ref.stride.col, col, cols);
+  for (int i = 0; i < Params::kInFlight; ++i) {
+    const int index = (blockIdx.x * Params::kInFlight + i) * Params::kThreads + threadIdx.x;
+    const auto [flat_row, chunk] = params.chunks_per_row.divide(index);
+    const auto [batch, row] = params.rows.divide(flat_row);
+    const Coord at{row, chunk * Chunk::kElements};
+    const int count = smaller(params.from.extent.col - at.col, int{Chunk::kElements});
+    to[i] = index < params.chunks ? params.to.pointer(batch, at) : nullptr;
+    chunks[i] = {params.source, params.from.ref.pointer(batch, at), to[i] ? count : 0};
   }
   TORCHLASS_UNROLL
-  for (int i = 0; i < Params::kChunksPerLane; ++i) {
-    const int col = first + i * kWarpSize * Chunk::kElements;
-    if (col < cols) *reinterpret_cast<Chunk*>(to + col) = chunks[i];
+  for (int i = 0; i < Params::kInFlight; ++i) {
+    if (to[i]) *reinterpret_cast<Chunk*>(to[i]) = chunks[i].shifted(params.source.stride);
   }
 }
 
 inline void launch_aligner(const TensorView<const uint16_t>& from, const TensorRef<uint16_t>& to,
                            bool start_early, cudaStream_t stream) {
-  const unsigned per_row = ceil_div(from.extent.col, AlignerParams::kSegmentCols);
-  const int64_t segments = int64_t{from.batches} * from.extent.row * per_row;
-  require(segments <= INT32_MAX, "an unaligned operand may have at most 2**31 rows");
-  const int blocks = ceil_div<int64_t>(segments, AlignerParams::kWarps);
-  gemm::launch(
-      align_rows<>, {from, to, per_row, unsigned(segments)},
-      {.blocks = blocks, .threads = AlignerParams::kWarps * kWarpSize, .start_early = start_early},
-      stream);
+  using P = AlignerParams;
+  const int per_row = ceil_div(from.extent.col, Chunk::kElements);
+  const int64_t chunks = int64_t{from.batches} * from.extent.row * per_row;
+  require(chunks <= INT32_MAX - P::kInFlight * P::kThreads,
+          "an aligned copy of an operand must be under 32 GiB");
+  const int blocks = ceil_div<int>(chunks, P::kInFlight * P::kThreads);
+  gemm::launch(align_rows<>,
+               {from, tile::UnalignedChunk::Source(from), to, int(chunks), Divisor(per_row),
+                Divisor(from.extent.row)},
+               {.blocks = blocks, .threads = P::kThreads, .start_early = start_early}, stream);
 }
 
 }  // namespace torchlass::pass

@@ -27,7 +27,8 @@ static __global__ void __launch_bounds__(CasterParams::kThreads)
 
   AnyPack packs[P::kInFlight];
   TORCHLASS_UNROLL
-  for (int i = 0; i < P::kInFlight; ++i) packs[i].load(cast.from, offset(i), offset(i) < cast.count);
+  for (int i = 0; i < P::kInFlight; ++i)
+    packs[i].load(cast.from, offset(i), offset(i) < cast.count);
   TORCHLASS_UNROLL
   for (int i = 0; i < P::kInFlight; ++i) {
     if (offset(i) < cast.count) AnyPack::write(cast.to, offset(i), packs[i].widen(cast.from));

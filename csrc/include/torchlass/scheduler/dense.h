@@ -24,6 +24,11 @@ struct WorkTile {
   int shift = 0;
 };
 
+// Which part of a tile's K a block has. Only a scheduler that cuts some tiles says of how many.
+struct Share {
+  int part, parts = 1;
+};
+
 // Numbers the work of a GEMM. A unit is what one cluster does at a time. Consecutive units walk a
 // band of the output, so that those in flight together cover a compact patch and share L2.
 class Dense {
@@ -31,6 +36,8 @@ class Dense {
   static constexpr int kMaxClusterSize = 8, kSegments = 1;
   // Whether it reads what the previous kernel may have written.
   static constexpr bool kReadsMemory = false;
+  // Whether some tiles may come in pieces, which blocks add up in a workspace.
+  static constexpr bool kCutsTiles = false;
   // What a producer keeps from one unit to the next, which come in rising order.
   struct Progress {};
 
@@ -97,6 +104,13 @@ class Dense {
 
   // Whether the unit exists.
   TORCHLASS_HOST_DEVICE bool reach(int unit, Progress&) const { return unit < units; }
+
+  // Moves on to a further tile of the unit's, if it has one.
+  static TORCHLASS_HOST_DEVICE bool continues(int&) { return false; }
+
+  TORCHLASS_HOST_DEVICE Share share_of(int plane, int split) const {
+    return {plane * cluster_splits + split};
+  }
 
   // What a tile's output plane stands for.
   static TORCHLASS_HOST_DEVICE int segment_of(int) { return 0; }

@@ -1,8 +1,8 @@
 // One warp moves a small tile between shared memory and a tensor that may lie anywhere.
 #pragma once
 
-#include "torchlass/tile/realigning_store.h"
 #include "torchlass/tile/tile_iterator.h"
+#include "torchlass/tile/unaligned_store.h"
 
 namespace torchlass::tile {
 
@@ -41,12 +41,10 @@ TORCHLASS_DEVICE void start_loading(const TensorView<Element>& view, int batch, 
   }
 }
 
-// Writes tile number `index` of a strip of `count`. See store_realigned. `kOftenAligned` adds a
-// quicker way for 16-bit rows that need none of that.
+// `kOftenAligned` adds a quicker way for 16-bit rows that start on 16 bytes.
 template <class Layout, bool kOftenAligned, class Element>
-TORCHLASS_DEVICE void store_in_strip(const TensorView<Element>& view, int batch, Coord origin,
-                                     int index, int count, char* previous_tile, char* tile,
-                                     int lane) {
+TORCHLASS_DEVICE void store_tile(const TensorView<Element>& view, int batch, Coord origin,
+                                 char* tile, int lane) {
   const auto store = [&]<class Traits>(Traits) {
     using Store = TileStoreIterator<Traits, Element, Advance::kCol, Space::kGlobal>;
     const typename Store::Params params(view);
@@ -57,10 +55,11 @@ TORCHLASS_DEVICE void store_in_strip(const TensorView<Element>& view, int batch,
     with_float_traits<Layout>(view, store);
   } else {
     using Traits = TileTraits<Layout::kRows, Layout::kCols, kWarpSize>;
-    if (!Traits::active(lane)) return;
-    if (kOftenAligned && view.ref.rows_aligned_to(Chunk::kElements, sizeof(Element)))
-      return store(Traits{});
-    store_realigned<Traits, Layout>(view, batch, origin, index, count, previous_tile, tile, lane);
+    if (kOftenAligned && view.ref.rows_aligned_to(Chunk::kElements, sizeof(Element))) {
+      if (Traits::active(lane)) store(Traits{});
+    } else {
+      store_unaligned<Layout>(view, batch, origin, tile, lane);
+    }
   }
 }
 

@@ -9,19 +9,17 @@
 
 namespace torchlass::tile {
 
-// Loads the tiles of an operand whose stored rows are picked from a matrix by index. TMA cannot do
+// Loads the tiles of an operand whose rows are picked from a matrix by index. TMA cannot do
 // that on Hopper, so warps copy them with cp.async, into the layout that TMA would give.
-//
-// The rows of an MN-major operand run along K, and its batch is the row at which K starts.
 template <class Element_, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
 class GatherLoader {
-  static_assert(kMajors != Majors::kEither && kSegments * kStacked == 1);
+  static_assert(kMajors == Majors::kK && kSegments * kStacked == 1);
 
  public:
   using Element = Element_;
   template <Major kMajor>
   using Tile = OperandTile<Element, kExtent, kDepth, kMajor>;
-  using Layout = Tile<kMajors == Majors::kK ? Major::kK : Major::kMN>;
+  using Layout = Tile<Major::kK>;
   using Views = Array<TensorView<const Element>, 1>;
   static constexpr int kBytes = Layout::kBytes;
   static constexpr int kGatheringWarps = 2;
@@ -29,7 +27,7 @@ class GatherLoader {
  private:
   static constexpr int kChunkCols = 16 / sizeof(Element), kRowBytes = Layout::Swizzle::kBytes;
   static constexpr int kLanesPerRow = 8, kRowsPerAccess = kWarpSize / kLanesPerRow;
-  static_assert(kRowBytes == 16 * kLanesPerRow);
+  static_assert(kRowBytes == 16 * kLanesPerRow && Layout::kBoxes == 1);
 
  public:
   struct Params {
@@ -37,34 +35,35 @@ class GatherLoader {
     const char* matrix;
     const int64_t* picks;
     uint32_t row_bytes;
-    Coord stored;
+    Coord extent;
 
     Params() = default;
     Params(const Views& views, const int64_t* picks, int sharers) : picks(picks) {
-      const auto view = views[0].transposed_if(Layout::kTransposed);
+      const auto& view = views[0];
       require(picks && sharers == 1, "a gathered operand needs indices, and cannot be multicast");
       require(view.extent.col % kChunkCols == 0 && view.ref.stride.row < 1 << 30,
               "a gathered row must be a multiple of 16 bytes, and under 2**30 elements");
       matrix = reinterpret_cast<const char*>(view.ref.pointer(0, {0, 0}));
-      row_bytes = view.ref.stride.row * sizeof(Element), stored = view.extent;
+      row_bytes = view.ref.stride.row * sizeof(Element), extent = view.extent;
     }
   };
 
-  // One warp's rows of a tile, for one step after another from `k` on.
+  // One warp's rows of a tile.
   class Copier {
    public:
-    TORCHLASS_DEVICE Copier(const Params& params, int warp, int batch, int mn, int k)
-        : params_(params),
-          first_row_(Layout::kTransposed ? batch : 0),
-          at_(Layout::stored_at(mn, k) + Coord{warp * kRows, 0}),
-          offset_(warp * kRows * kRowBytes) {
-      read_picks();
+    TORCHLASS_DEVICE Copier(const Params& params, int warp, int first_row)
+        : params_(params), offset_(warp * kRows * kRowBytes) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < picks_.kSize; ++i) {
+        const int row = first_row + warp * kRows + i * kWarpSize + arch::lane_index();
+        picks_[i] = row >= 0 && row < params.extent.row ? params.picks[row] : -1;
+      }
     }
 
     // What lies outside the operand becomes zeros.
-    TORCHLASS_DEVICE void start_step(char* tile) {
+    TORCHLASS_DEVICE void start_step(int step, char* tile) const {
       const int lane = arch::lane_index(), own_row = lane / kLanesPerRow;
-      const int own_col = lane % kLanesPerRow * kChunkCols, col = at_.col + own_col;
+      const int own_col = lane % kLanesPerRow * kChunkCols, col = step * kDepth + own_col;
       const char* const first = params_.matrix + int64_t{col} * sizeof(Element);
       // The swizzle repeats after eight rows, which is two accesses.
       char* const places[] = {tile + offset_ + Layout::offset({own_row, own_col}),
@@ -74,33 +73,15 @@ class GatherLoader {
         const int pick = __shfl_sync(~0u, picks_[row / kWarpSize], row % kWarpSize + own_row);
         const char* const from = first + uint64_t{params_.row_bytes} * uint32_t(larger(pick, 0));
         char* const to = places[row / kRowsPerAccess % 2] + row / 8 * 8 * kRowBytes;
-        TORCHLASS_UNROLL
-        for (int box = 0; box < Layout::kBoxes; ++box) {
-          const bool exists = pick >= 0 && col + box * Layout::kBoxCols < params_.stored.col;
-          arch::cp_async<16>(to + box * Layout::kBoxBytes, from + box * kRowBytes, exists ? 16 : 0);
-        }
+        arch::cp_async<16>(to, from, pick >= 0 && col < params_.extent.col ? 16 : 0);
       }
-      at_ = at_ + Layout::stored_at(0, kDepth);
-      // They arrive while the warp waits for the next stage.
-      if (Layout::kTransposed) read_picks();
     }
 
    private:
     static constexpr int kRows = Layout::kRows / kGatheringWarps;
     static_assert(kRows % 8 == 0);
 
-    TORCHLASS_DEVICE void read_picks() {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < picks_.kSize; ++i) {
-        const int row = at_.row + i * kWarpSize + arch::lane_index();
-        const bool exists = row >= 0 && first_row_ + row < params_.stored.row;
-        picks_[i] = exists ? params_.picks[first_row_ + row] : -1;
-      }
-    }
-
     const Params& params_;
-    int first_row_;
-    Coord at_;
     int offset_;
     Array<int, ceil_div(kRows, kWarpSize)> picks_;
   };

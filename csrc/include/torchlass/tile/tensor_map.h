@@ -39,11 +39,14 @@ constexpr CUtensorMapDataType tensor_map_type() {
   const cuuint32_t box_extents[] = {cuuint32_t(box.col), cuuint32_t(box.row), 1},
                    steps[] = {1, 1, 1};
 
+  // Where rows straddle lines, fetching pairs of lines costs up to a fifth of the speed.
+  const auto promotion = view.ref.stride.row * element_bytes % 128 == 0
+                             ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                             : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
-  const CUresult status =
-      tensor_map_encoder()(&map, type, 3, const_cast<void*>(view.ref.data), extents, strides,
-                           box_extents, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = tensor_map_encoder()(
+      &map, type, 3, const_cast<void*>(view.ref.data), extents, strides, box_extents, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("torchlass: driver error " + std::to_string(status) +
                              " in the tensor map of a " + std::to_string(view.extent.row) + " x " +

@@ -125,8 +125,10 @@ class TileCursor<Traits, Element, Advance::kStage, Space::kShared, Layout> {
     const int offset = kPeriodic ? Layout::offset(Traits::coord(thread_)) +
                                        Layout::offset(Traits::coord(0, access))
                                  : Layout::offset(Traits::coord(thread_, access));
-    return reinterpret_cast<typename Traits::Access*>(params_.storage + stage_offset_ + offset);
+    return reinterpret_cast<typename Traits::Access*>(stage() + offset);
   }
+
+  TORCHLASS_HOST_DEVICE char* stage() const { return params_.storage + stage_offset_; }
 
   TORCHLASS_HOST_DEVICE void operator++() {
     stage_offset_ += params_.stage_bytes;
