@@ -5,7 +5,9 @@ import itertools
 import json
 import random
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +34,16 @@ def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float
     config = next(c for c in torchlass.configs(*sets[0]) if c.kernel == kernel) if kernel else None
     with torchlass.record() as calls:
         check_product(torchlass.matmul(*sets[0], config=config), *sets[0])
-    torch_us, torchlass_us = time_calls(
-        [
-            lambda i: torch.matmul(*sets[i % len(sets)]),
-            lambda i: torchlass.matmul(*sets[i % len(sets)], config=config),
-        ],
-        len(sets),
+    sides: list[Callable[..., Any]] = [partial(torchlass.matmul, config=config), torch.matmul]
+    if workload.suite == "ragged" and workload.name != "random":
+        # The compiler pads such sizes.
+        torch.compiler.reset()
+        sides.append(torch.compile(torch.matmul, dynamic=False))
+    torchlass_us, *peers = time_calls(
+        [partial(lambda side, i: side(*sets[i % len(sets)]), side) for side in sides], len(sets)
     )
-    return (
-        torch_us,
-        torchlass_us,
-        f"{workload.flops / torchlass_us / 1e6:3.0f} TFLOP/s, {calls[0].config}",
-    )
+    detail = f"{workload.flops / torchlass_us / 1e6:3.0f} TFLOP/s, {calls[0].config}"
+    return min(peers), torchlass_us, detail + f", eager {peers[0]:.1f}" * (len(peers) > 1)
 
 
 def measure_fused(workload: Workload) -> tuple[float, float, str]:

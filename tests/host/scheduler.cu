@@ -1,10 +1,13 @@
 // The tile scheduler covers every tile and K step once, and keeps a cluster's blocks in step.
+#include <algorithm>
 #include <map>
 #include <tuple>
+#include <vector>
 
 #include "harness.h"
 #include "torchlass/mainloop/ring.h"
 #include "torchlass/scheduler/side_by_side.h"
+#include "torchlass/scheduler/stream_k.h"
 
 using namespace torchlass;
 using namespace torchlass::gemm;
@@ -79,7 +82,43 @@ void covers_every_segment(Coord cluster, bool swap) {
   CHECK(segment == 1 && step == 2);
 }
 
+// Every step is taken once, a cut tile has each of its parts once, and no cluster has much more to
+// do than an even share.
+void streams_evenly(int tiles, int steps, int clusters, int most_parts) {
+  Arguments args;
+  args.a.view = {{}, {128, 64 * steps}, tiles}, args.b.view = {{}, {128, 64 * steps}, tiles};
+  const StreamK scheduler(args, {.stream = {most_parts, clusters}}, {128, 128}, 64, false);
+  std::vector<int> visits(tiles * steps), loads(clusters), pieces(2 * clusters), parts(tiles);
+  for (int drawn = 0; drawn < scheduler.units; ++drawn) {
+    int unit = drawn;
+    do {
+      const WorkTile work = scheduler.work(unit, {});
+      CHECK(work.steps > 0 && work.first_step + work.steps <= steps);
+      for (int step = 0; step < work.steps; ++step)
+        ++visits.at(work.batch * steps + work.first_step + step);
+      loads[drawn % clusters] += work.steps;
+      if (work.output_plane >= 0) continue;
+      const StreamK::Piece piece = scheduler.piece_of(work.output_plane);
+      CHECK(scheduler.plane_of(piece) == work.batch && piece.tile < clusters);
+      CHECK(piece.part < scheduler.parts && ++pieces.at(scheduler.number_of(piece)) == 1);
+      ++parts[work.batch];
+    } while (scheduler.continues(unit));
+  }
+  CHECK(std::ranges::count(visits, 1) == tiles * steps && scheduler.parts <= most_parts);
+  for (const int count : parts) CHECK(count == 0 || count == scheduler.parts);
+  const int busiest = std::ranges::max(loads);
+  CHECK(busiest <= ceil_div(tiles, clusters) * steps);
+  if (steps >= 1000 && most_parts * (tiles % clusters) > clusters)
+    CHECK(busiest <= 1.35 * tiles * steps / clusters);
+}
+
 int main() {
+  for (int tiles = 1; tiles < 300; ++tiles) {
+    for (const int steps : {5, 40, 1000}) {
+      for (const int most_parts : {1, 2, 5})
+        streams_evenly(tiles, steps, tiles % 2 ? 132 : 66, most_parts);
+    }
+  }
   for (const Coord cluster : {Coord{1, 1}, {2, 1}, {1, 4}}) {
     for (const bool swap : {false, true}) covers_every_segment(cluster, swap);
   }

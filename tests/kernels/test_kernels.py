@@ -82,6 +82,21 @@ def test_unaligned_and_float32_outputs(config):
         check_matmul(config, m, n, k, batch=(2,), out_dtype=out_dtype, offset=offset, pad=pad)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_operands_at_every_misalignment(config, dtype):
+    """Most kernels get an aligned copy. The others read these rows in place, between NaNs."""
+    tile_m, tile_n, depth = config.tile
+    m, n, k = tile_m + 3, tile_n + 5, 7 * depth + 13
+    for offset, majors in zip(range(8), itertools.cycle(layouts_for(config))):
+        a = embed(integers(2, m, k, dtype=dtype), transposed=not majors[0], offset=offset, pad=1)
+        b = embed(
+            integers(2, k, n, dtype=dtype), transposed=majors[1], offset=7 - offset, pad=offset
+        )
+        assert_exact(torchlass.matmul(a, b, config=config), a.double() @ b.double())
+    a, b = integers(m, 2 * k, dtype=dtype)[:, ::2], integers(n, 3 * k, dtype=dtype)[:, 1::3].T
+    assert_exact(torchlass.matmul(a, b, config=config), a.double() @ b.double())
+
+
 def test_clusters_and_splits(config):
     family = [
         c

@@ -50,6 +50,7 @@ def test_every_listed_config_runs():
         ({"split_k": 64}, "each of 64 parts needs"),
         ({"split_k": 0}, "split_k must be positive"),
         ({"cluster": (2, 1)}, "no clusters"),
+        ({"split_k": 2, "reduction": "stream"}, "no stream-K"),
         ({"split_k": 2, "reduction": "atomic"}, "reduction must be"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -11,10 +12,11 @@ from torchlass._build.codegen import kernels
 from torchlass._plan import cost_model
 from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.cost_terms import tensor_core_rate
-from torchlass._plan.planner import lower
+from torchlass._plan.planner import _choose, lower
 from torchlass._runtime import native
 from torchlass._spec.config import parse_config
-from torchlass._spec.dtypes import DTYPES, HALVES
+from torchlass._spec.copies import Copy
+from torchlass._spec.dtypes import DTYPES
 from torchlass._spec.families import BUILT_IN, CUSTOM_PREFIX, FAMILIES
 from torchlass._spec.problem import Device, Problem
 from torchlass._spec.staging import staging, subtile_cols
@@ -49,15 +51,37 @@ def test_every_launch_has_room_for_its_stages_and_slots(name):
     )
     family = FAMILIES[name.replace("fullest", fullest._family)]
     counts = range(1, len(family.outputs) + 1), range(len(family.sources) + 1)
-    for tiling, *launch in itertools.product(family.tilings, *counts, [True, False]):
+    for tiling, *launch in itertools.product(family.tilings, *counts):
         for dtype in tiling.dtypes if subtile_cols(family, tiling, tiling.dtypes[0]) else ():
             stages, stores, sources = staging(family, tiling, dtype, *launch)
-            assert 2 <= stages <= staging(family, tiling, dtype, 0, 0, True).stages
-            assert sources >= 1 and stores >= 1 + (dtype in HALVES and not launch[2])
+            assert 2 <= stages <= staging(family, tiling, dtype, 0, 0).stages
+            assert sources >= 1 and stores >= 1
 
 
 def test_configs_survive_as_text():
     assert all(parse_config(str(config)) == config for config in all_configs())
+
+
+@pytest.mark.parametrize(
+    ("stored", "nearest"),
+    [
+        ("128x112x64 cooperative cluster=2x1", (128, 96, 64)),
+        ("128x128x64 cooperative cluster=1x2 split_k=2 in cluster", (192, 128, 64)),
+        ("128x192x64 cooperative split_k=7 in workspace", (128, 224, 64)),
+        ("64x96x64 streaming", (64, 64, 64)),
+        ("112x64x64 cooperative swap", (128, 64, 64)),
+        ("176x128x64 cooperative swap", (160, 128, 64)),
+        ("8x64x64 streaming swap split_k=4 in cluster", (16, 64, 64)),
+    ],
+)
+def test_a_config_of_a_retired_tile_runs_on_the_nearest(stored, nearest):
+    config = _choose(0, Problem(1, 1, 512, 512, 4096), H100, f"hopper {stored}", required=True)
+    assert config == replace(parse_config(f"hopper {stored}"), tile=nearest)
+
+
+def test_it_still_runs_if_the_nearest_cannot_have_its_cluster():
+    problem, stored = Problem(1, 1, 512, 512, 4096), "hopper 128x128x64 cooperative cluster=1x16"
+    assert _choose(0, problem, H100, stored, required=True) == cost_model.choose(problem, H100)
 
 
 @pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
@@ -137,6 +161,18 @@ def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):
         ]
         assert {config.split_k for config in chosen} == {1}
         assert len({(config.kernel, config.schedule in FMA_SCHEDULES) for config in chosen}) == 1
+
+
+def test_a_last_wave_that_is_nearly_empty_is_streamed():
+    assert (
+        cost_model.choose(Problem(1, 1, 3840, 1280, 30000, False, False), H100).reduction
+        == "stream"
+    )
+
+
+def test_decoding_reads_an_unaligned_weight_in_place():
+    problem = Problem(1, 1, 2, 5120, 5122, a_aligned=False, b_aligned=False)
+    assert lower(cost_model.choose(problem, H100), problem, H100).copies == (Copy.NONE, Copy.NONE)
 
 
 def test_an_h20_multiplies_float32_on_its_fma_units():

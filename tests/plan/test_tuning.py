@@ -130,6 +130,12 @@ def test_saving_keeps_the_files_mode_and_its_version_1_entries(path):
     assert tuning_file.load(path) == tuning_file.load(VERSION_1) | {("GPU", launch): PORTABLE}
 
 
+def test_a_winner_whose_tile_is_retired_loads_as_the_nearest(path):
+    path.write_text(VERSION_1.read_text().replace("128x256x64", "128x192x64"))
+    tiles = [config.tile for config in tuning_file.load(path).values()]
+    assert tiles == [(128, 128, 32), (128, 224, 64)]
+
+
 def test_a_version_1_winner_serves_every_launch_of_its_shape():
     with torchlass.tune(VERSION_1):
         pass

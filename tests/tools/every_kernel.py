@@ -36,6 +36,7 @@ def exercise(name, tiling, dtype, many_tiles):
         (replace(config, cluster=(2, 1)), (2 * tile_m + 8, tile_n, two_laps), False),
         (replace(config, split_k=2, reduction="cluster"), edges, True),
         (replace(config, split_k=2), edges, True),
+        (replace(config, split_k=3, reduction="stream"), edges, True),
     ]
     layouts = itertools.cycle(FAMILIES[name].majors)
     launched = 0

@@ -54,8 +54,8 @@ FAULTS = {
     ),
     "a 32-bit offset": Fault(
         "core/tensor_ref.h",
-        "data + (batch",
-        "data + int(batch",
+        "data + (unsigned(batch)",
+        "data + int(unsigned(batch)",
         "portable",
         "64x64x32",
         ["tests/kernels/test_hard_inputs.py", "-k", "past_32_bits and bfloat16"],

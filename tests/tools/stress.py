@@ -17,7 +17,14 @@ import torch
 
 import torchlass
 from torchlass._plan import planner
-from torchlass._plan.candidates import all_configs, cluster_size, kernel_key, refusal
+from torchlass._plan.candidates import (
+    all_configs,
+    cluster_size,
+    kernel_key,
+    refusal,
+    stream_parts,
+    workspace_slices,
+)
 from torchlass._spec.dtypes import DTYPES, HALVES
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem
@@ -28,7 +35,7 @@ WALKERS, STORMERS = 4, 3
 HANG_SECONDS = 120
 MANY_STEPS = 14
 # Tiles along each side of the output. An odd count leaves part of a cluster outside it.
-GRID, SPLIT_GRID = (27, 21), (5, 5)
+GRID, SPLIT_GRID, TAILED_GRID = (27, 21), (5, 5), (17, 11)
 # Stores that miss the TLB back up a block's memory queue, and its shared loads wait in there too.
 STORM = 12000, 50257
 
@@ -52,10 +59,13 @@ def every_case():
     for name, tiling, dtype in kernels():
         for config in variants(name, tiling):
             is_split, depths = config.split_k > 1, [1, 2, MANY_STEPS]
-            if config.split_k > 2 and cluster_size(config) == 1:
+            if workspace_slices(config) > 2 or stream_parts(config) == 2:
                 continue
+            # With more than a wave of tiles, and a long K, some clusters take the others' tails.
+            has_tails = stream_parts(config) > 3
+            depths = [MANY_STEPS] if has_tails else depths
             for steps in [rng.choice(depths)] if is_split else depths:
-                rows, cols = SPLIT_GRID if is_split else GRID
+                rows, cols = TAILED_GRID if has_tails else SPLIT_GRID if is_split else GRID
                 m, n = rows * config.tile[0], cols * config.tile[1] - rng.choice([0, 0, 2])
                 size = m, n, steps * config.split_k * config.tile[2]
                 layouts = FAMILIES[name].majors

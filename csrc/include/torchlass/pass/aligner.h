@@ -1,6 +1,8 @@
 // Copies an operand with any strides to rows that TMA and cp.async can read.
 #pragma once
 
+#include <utility>
+
 #include "torchlass/arch/thread.h"
 #include "torchlass/core/divisor.h"
 #include "torchlass/launch/launch.h"
@@ -47,8 +49,20 @@ inline void launch_aligner(const TensorView<const uint16_t>& from, const TensorR
   using P = AlignerParams;
   const int per_row = ceil_div(from.extent.col, Chunk::kElements);
   const int64_t chunks = int64_t{from.batches} * from.extent.row * per_row;
-  require(chunks <= INT32_MAX - P::kInFlight * P::kThreads,
-          "an aligned copy of an operand must be under 32 GiB");
+  if (chunks > 1 << 30) {
+    // Too many to number in one launch.
+    const bool by_batch = from.batches > 1;
+    const int count = by_batch ? from.batches : from.extent.row;
+    for (const auto& [first, end] : {std::pair{0, count / 2}, {count / 2, count}}) {
+      const int batch = by_batch * first;
+      const Coord at{!by_batch * first, 0};
+      TensorView<const uint16_t> half = from;
+      half.ref.data = from.ref.pointer(batch, at);
+      (by_batch ? half.batches : half.extent.row) = end - first;
+      launch_aligner(half, {to.pointer(batch, at), to.stride}, start_early, stream);
+    }
+    return;
+  }
   const int blocks = ceil_div<int>(chunks, P::kInFlight * P::kThreads);
   gemm::launch(align_rows<>,
                {from, tile::UnalignedChunk::Source(from), to, int(chunks), Divisor(per_row),
