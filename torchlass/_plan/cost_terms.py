@@ -33,6 +33,11 @@ def tensor_core_rate(name: str) -> float:
     return 0.25 if re.search(r"\bH20\b", name) else 1
 
 
+def _dram_bytes(device: Device) -> float:
+    """An H200 has an H100's SMs, and 4.8 TB/s of memory where that has 3.35."""
+    return DRAM_BYTES * (1.43 if "H200" in device.name else 1)
+
+
 def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, float]:
     """Microseconds to multiply one tile of K, and to feed it."""
     tiling, (tile_m, tile_n, depth) = tiling_of(config), config.tile
@@ -61,7 +66,7 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
     multiply, feed = _step_limits(config, problem.dtype, device)
     size, needed = element_bytes(problem.dtype), copies(config, problem)
     share_of_chip = cluster_size(config) / device.sms
-    slices = workspace_slices(config)
+    slices, dram = workspace_slices(config), _dram_bytes(device)
     # These read any strides, and wait for each step's loads.
     gathers = config.schedule in ("gather", "thin", *FMA_SCHEDULES)
     waits = gathers and problem.dtype in HALVES
@@ -84,11 +89,11 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
         "l2": l2,
         "straddling": l2 / 2,
         "narrow": (config.kernel == "hopper") / LINE_REQUESTS,
-        "read": size / DRAM_BYTES,
-        "reread": 0.3 * size / DRAM_BYTES,
-        "write": size / DRAM_BYTES,
-        "workspace": (slices > 1) * slices * 4 / DRAM_BYTES,
-        "align": (not gathers) * 2 * size / DRAM_BYTES,
+        "read": size / dram,
+        "reread": 0.3 * size / dram,
+        "write": size / dram,
+        "workspace": (slices > 1) * slices * 4 / dram,
+        "align": (not gathers) * 2 * size / dram,
     }
 
 

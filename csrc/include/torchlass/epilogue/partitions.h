@@ -23,12 +23,13 @@ struct PartialSums {
     for (int i = 0; i < kQuads; ++i) quads[i][lane] = quad(d, i);
   }
 
+  static TORCHLASS_HOST_DEVICE void add(Accumulators& d, int i, float4 sums) {
+    d[4 * i] += sums.x, d[4 * i + 1] += sums.y, d[4 * i + 2] += sums.z, d[4 * i + 3] += sums.w;
+  }
+
   TORCHLASS_HOST_DEVICE void add_to(Accumulators& d, int lane) const {
     TORCHLASS_UNROLL
-    for (int i = 0; i < kQuads; ++i) {
-      const float4 sums = quads[i][lane];
-      d[4 * i] += sums.x, d[4 * i + 1] += sums.y, d[4 * i + 2] += sums.z, d[4 * i + 3] += sums.w;
-    }
+    for (int i = 0; i < kQuads; ++i) add(d, i, quads[i][lane]);
   }
 };
 

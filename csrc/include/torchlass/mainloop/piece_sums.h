@@ -52,7 +52,10 @@ struct PieceSums {
     for (int i = 0; i < d.kSize; ++i) d[i] = stays ? d[i] : -0.f;
     TORCHLASS_NO_UNROLL
     for (int part = 0; part < scheduler.parts; ++part) {
-      if (!stays || part != own.part) partial(part).add_to(d, arch::lane_index());
+      if (stays && part == own.part) continue;
+      const float4* const from = &partial(part).quads[0][arch::lane_index()];
+      TORCHLASS_UNROLL
+      for (int i = 0; i < Partial::kQuads; ++i) Partial::add(d, i, __ldcg(from + i * kWarpSize));
     }
     return true;
   }

@@ -11,7 +11,11 @@ class Skippable : public Dense {
  public:
   Skippable(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord tile, int tile_depth,
             bool swap)
-      : Dense(args, schedule, tile, tile_depth, swap), is_needed_(args.is_needed) {}
+      : Dense(args, schedule, tile, tile_depth, swap), is_needed_(args.is_needed) {
+    require(args.a.view.batches * schedule.slices == 1, "this kernel has no batches");
+  }
+
+  static TORCHLASS_HOST_DEVICE int batch_of(int) { return 0; }
 
   TORCHLASS_DEVICE bool is_skipped() const {
     if (!is_needed_) return false;
