@@ -1,4 +1,4 @@
-"""Fits the cost model to sweeps, with no GPU: python -m benchmarks.fit [FILE ...] [--write]"""
+"""Fits the cost model to sweeps, with no GPU: python -m benchmarks.fit FILE ... [--write]"""
 
 import argparse
 import collections
@@ -18,10 +18,10 @@ from torchlass._plan.cost_terms import features, physical_terms
 from torchlass._spec.config import parse_config
 from torchlass._spec.problem import Device, Problem
 
-SWEEPS = Path(__file__).with_name("sweeps")
 ITERATIONS = 600
-# Pulls corrections back to where they start, one kernel's own more than the shared ones.
-RIDGE, KERNEL_RIDGE = 0.012, 0.36
+# Pulls corrections back to where they start, one kernel's own more than the shared ones, and
+# new ones least.
+RIDGE, KERNEL_RIDGE = 0.1, 0.5
 
 
 class Sweep:
@@ -76,13 +76,15 @@ class Sweep:
         return self.per_shape(values * weights, "sum") / self.per_shape(weights, "sum")
 
     def may_correct(self) -> Tensor:
-        """By feature and term. No tile or cluster changes the pass that aligns an operand."""
-        return torch.tensor(
-            [
-                [term != "align" or name.split()[0] == "all" for term in self.terms]
-                for name in self.names
-            ]
-        )
+        """By feature and term."""
+
+        def may(name: str, term: str) -> bool:
+            if name.startswith("with "):  # A functor leaves the main loop alone.
+                return term in ("launch", "epilogue", "write")
+            # No tile or cluster changes the pass that aligns an operand.
+            return term != "align" or name.split()[0] == "all"
+
+        return torch.tensor([[may(name, term) for term in self.terms] for name in self.names])
 
     def log_estimate(self, weights: Tensor) -> Tensor:
         corrections = (self.features @ weights).exp().T
@@ -119,7 +121,10 @@ def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
     kept = sweep.may_correct() | ~is_free
     change = torch.zeros_like(start, requires_grad=True)
     ridge = torch.tensor(
-        [KERNEL_RIDGE if name.startswith("kernel") else RIDGE for name in sweep.names]
+        [
+            (KERNEL_RIDGE if name.startswith("kernel") else RIDGE) * (1 if name in stored else 0.1)
+            for name in sweep.names
+        ]
     )
     optimizer = torch.optim.Adam([change], 0.02)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, ITERATIONS)
@@ -167,13 +172,7 @@ def report_wins(sweep: Sweep) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "files",
-        nargs="*",
-        type=Path,
-        default=sorted(SWEEPS.glob("*.xz")),
-        help="written by benchmarks.sweep; by default the stored ones",
-    )
+    parser.add_argument("files", nargs="+", type=Path, help="written by benchmarks.sweep")
     parser.add_argument("--folds", type=int, default=4, help="for the held-out error; 0 skips it")
     parser.add_argument("--only", default="", metavar="PREFIX", help="of the corrections to fit")
     parser.add_argument(

@@ -1,4 +1,7 @@
-"""Fitting the cost model, on sweeps with made-up times."""
+"""Fitting the cost model, on the stored sweeps and on made-up times."""
+
+import itertools
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,11 +26,19 @@ def sweep(monkeypatch):
 
 def stored(sweep):
     weights = fit.stored_weights()
-    return torch.tensor([weights[name] for name in sweep.names])
+    return torch.tensor([weights.get(name, [0.0] * len(sweep.terms)) for name in sweep.names])
 
 
 def fitted(sweep, only):
     return fit.fit(sweep, torch.ones(sweep.shapes, dtype=torch.bool), only)
+
+
+@pytest.mark.parametrize(
+    "file", sorted(Path(fit.__file__).parent.glob("sweeps/*.xz")), ids=lambda f: f.name
+)
+def test_the_model_picks_near_the_best_of_each_stored_sweep(file):
+    sweep = fit.Sweep(fit.read_sweeps([file]))
+    assert sweep.shapes > 50 and sweep.regret(stored(sweep)).mean() < 0.03
 
 
 def test_a_fit_improves_the_choice(sweep):
@@ -39,6 +50,15 @@ def test_only_the_corrections_asked_for_change(sweep, monkeypatch):
     monkeypatch.setattr(fit, "stored_weights", lambda: none_zero)
     changed = (fitted(sweep, "ragged") != stored(sweep)).any(1).tolist()
     assert changed == [name.startswith("ragged") for name in sweep.names]
+
+
+def test_a_functor_changes_no_term_of_the_main_loop():
+    problem = Problem(0, 1, 512, 512, 512, family="gated", outputs=3)
+    sweep = fit.Sweep(
+        [{"device": H100, "problem": problem, "us": {str(ranked(problem, H100)[0]): 9}}]
+    )
+    of_functor = sweep.may_correct()[[name.startswith("with ") for name in sweep.names]].any(0)
+    assert set(itertools.compress(sweep.terms, of_functor)) == {"launch", "epilogue", "write"}
 
 
 def test_aligning_an_operand_costs_the_same_under_every_config(sweep):

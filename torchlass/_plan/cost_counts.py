@@ -35,6 +35,7 @@ def geometry(config: Config, problem: Problem, device: Device) -> dict[str, floa
         # Two blocks on one SM take turns, so they count as two waves.
         "per_wave": by_size[cluster_size(config) - 1] / blocks_per_sm,
         "blocks_per_sm": blocks_per_sm,
+        "waits_for_sources": config.schedule != "pingpong",
         "repacks_a": copy_a >= Copy.FLOAT_ROWS,
         "repacks_b": copy_b >= Copy.FLOAT_ROWS,
     }
@@ -64,7 +65,7 @@ def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
     a, b, outputs = float(batch * m * k), float(batch * n * k), float(batch * m * problem.n)
     tensors = max(problem.outputs, 1) + problem.sources
     widening = 1 + (problem.dtype in HALVES and problem.float_output)
-    unaligned = straddling = narrow = copied = 0
+    unaligned = straddling = narrow = copied = 0.0
     for extent, k_major, is_aligned, share, readers in (
         (m, problem.a_k_major, problem.a_aligned, c["share_of_a"], along_n),
         (n, problem.b_k_major, problem.b_aligned, 1 - c["share_of_a"], along_m),
@@ -83,7 +84,7 @@ def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
         "step": own_steps,
         "unaligned": own_steps * unaligned,
         "latency": np.ceil(waves / c["blocks_per_sm"]) * steps,
-        "epilogue": waves,
+        "epilogue": waves * (1 + problem.sources * c["waits_for_sources"]),
         "hand_over": (pieces > 1) + (pieces - 1),
         "power": units * steps,
         "l2": units * steps,

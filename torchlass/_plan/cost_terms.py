@@ -128,7 +128,10 @@ def features(config: Config, problem: Problem) -> dict[str, float]:
         found["ragged log area"] = found["log area"]
     if problem.family != "linear":
         functor = FAMILIES[problem.family].functor
-        found |= {f"{functor} {config.schedule}": 1, f"{functor} log area": found["log area"]}
+        found |= {
+            f"with {functor} {config.schedule}": 1,
+            f"with {functor} log area": found["log area"],
+        }
     if problem.dtype in FLOATS:
         group = (
             config.schedule
