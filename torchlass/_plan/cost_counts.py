@@ -80,12 +80,15 @@ def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
         if not k_major and row_bytes < LINE_BYTES:
             narrow += readers * (LINE_BYTES / max(row_bytes, 16) - 1) * k / c["parts_of_k"]
     own_steps = (waves - 1) * steps + last_steps
+    rounds = np.ceil(waves / c["blocks_per_sm"])
+    # A cluster that splits K ends with its tile, so each further round waits for new blocks.
+    restarts = (rounds - 1) * (c["parts_of_k"] > c["slices"])
     return {
         "step": own_steps,
         "unaligned": own_steps * unaligned,
-        "latency": np.ceil(waves / c["blocks_per_sm"]) * steps,
+        "latency": rounds * steps,
         "epilogue": waves * (1 + problem.sources * c["waits_for_sources"]),
-        "hand_over": (pieces > 1) + (pieces - 1),
+        "hand_over": (pieces > 1) + (pieces - 1) + 2 * restarts,
         "power": units * steps,
         "l2": units * steps,
         "straddling": units * steps * straddling,

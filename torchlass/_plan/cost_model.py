@@ -24,8 +24,9 @@ WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
 # read. A sweep repeats one kernel, so the fit cannot see that.
 LONG_READ_ELEMENTS = 30e6
 CROWDING = 0.5 / DRAM_BYTES
-# At the power limit, idle SMs give the others a higher clock. A sweep's races are too short for it.
-STREAM_MARGIN = 0.02
+# What evening out the waves must gain. At the power limit idle SMs give the others a higher clock,
+# which a sweep's races are too short to show.
+EVENING_MARGIN = 0.02
 
 
 def estimate(terms: Mapping[str, Any], counts: Mapping[str, Any]) -> Any:
@@ -87,7 +88,7 @@ def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[C
     times = estimate(columns, counts)
     times += max(counts["read"] - LONG_READ_ELEMENTS, 0) * columns["crowding"]
     # Stream-K that finds nothing to cut is the plain config with a workspace.
-    times *= 1 + (columns["stream_parts"] > 1) * np.where(counts["hand_over"], STREAM_MARGIN, 1)
+    times *= np.where(counts["hand_over"], 1 + EVENING_MARGIN, 1 + (columns["stream_parts"] > 1))
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = times.argmin()
