@@ -5,7 +5,7 @@ import collections
 import json
 import lzma
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -100,9 +100,16 @@ class Sweep:
         return self.per_shape(self.behind_best * chosen, "amax")
 
 
-def read_sweeps(files: list[Path]) -> list[dict[str, Any]]:
-    texts = (lzma.decompress(file.read_bytes()) for file in files)
-    return [json.loads(line) for text in texts for line in text.splitlines()]
+def open_sweep(path: Path, mode: str) -> IO[Any]:
+    return lzma.open(path, mode) if path.suffix == ".xz" else path.open(mode)
+
+
+def read_sweeps(paths: list[Path]) -> list[dict[str, Any]]:
+    shapes: list[dict[str, Any]] = []
+    for path in paths:
+        with open_sweep(path, "rb") as file:
+            shapes += map(json.loads, file.read().splitlines())
+    return shapes
 
 
 def stored_weights() -> dict[str, list[float]]:

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import lzma
 import random
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,8 @@ from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Device, Problem
 
 from .drawn import drawn_workloads
-from .workloads import DTYPES, Workload, random_workloads
+from .fit import open_sweep
+from .workloads import DTYPES, RANDOM_SUITES, Workload, random_workloads
 
 # The families that a layer's GEMM may have in a block, with their sources and outputs.
 FUSED = {
@@ -82,31 +82,32 @@ def time_configs(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="JSON lines are appended to it, compressed")
+    parser.add_argument("file", type=Path, help="JSON lines are appended; .xz compresses them")
     parser.add_argument("--shapes", type=int, default=400)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--per-kernel", type=int, default=3, help="favourites of each kernel")
     parser.add_argument("--configs", type=int, default=60, help="at most this many for a shape")
     parser.add_argument(
-        "--rounds", type=int, default=12, help="of the final race; enough to reach the power limit"
+        "--rounds", type=int, default=30, help="of the final race; enough to reach the power limit"
     )
     parser.add_argument("--batch-invariant", action="store_true", help="only configs that are")
     parser.add_argument("--fused", action="store_true", help="with a block's epilogues; 16 bits")
-    parser.add_argument("--random", action="store_true", help="made-up layers, not real models'")
+    parser.add_argument("--suites", nargs="+", choices=RANDOM_SUITES, help="random layers instead")
     options = parser.parse_args()
     if options.fused and DTYPES[options.dtype].itemsize != 2:
         parser.error("--fused needs a dtype of 16 bits")
 
     device, rng = describe_device(torch.cuda.current_device()), random.Random(options.seed)
     # The benchmark's seeds are numbers, so its shapes stay a test of the model.
-    workloads = (random_workloads if options.random else drawn_workloads)(
-        f"sweep {options.seed}", options.dtype
-    )
+    seed = f"sweep {options.seed}"
+    workloads = drawn_workloads(seed, options.dtype)
+    if options.suites:
+        workloads = (w for w in random_workloads(seed, options.dtype) if w.suite in options.suites)
     problems = filter(None, (problem_of(w, rng, options.fused) for w in workloads))
-    with lzma.open(options.file, "at") as file:
+    with open_sweep(options.file, "at") as file:
         for problem in tqdm(itertools.islice(problems, options.shapes), total=options.shapes):
-            print(json.dumps(time_configs(problem, device, rng, options)), file=file)
+            print(json.dumps(time_configs(problem, device, rng, options)), file=file, flush=True)
 
 
 if __name__ == "__main__":

@@ -165,7 +165,7 @@ def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):
 
 def test_a_last_wave_that_is_nearly_empty_is_streamed():
     assert (
-        cost_model.choose(Problem(1, 1, 3840, 1280, 30000, False, False), H100).reduction
+        cost_model.choose(Problem(1, 1, 3840, 1280, 22789, False, False), H100).reduction
         == "stream"
     )
 

@@ -41,6 +41,14 @@ def test_the_model_picks_near_the_best_of_each_stored_sweep(file):
     assert sweep.shapes > 50 and sweep.regret(stored(sweep)).mean() < 0.03
 
 
+@pytest.mark.parametrize("name", ["sweep.jsonl", "sweep.jsonl.xz"])
+def test_a_sweep_can_be_added_to(name, tmp_path):
+    for number in range(2):
+        with fit.open_sweep(tmp_path / name, "at") as file:
+            print(f'{{"us": {number}}}', file=file)
+    assert fit.read_sweeps([tmp_path / name]) == [{"us": 0}, {"us": 1}]
+
+
 def test_a_fit_improves_the_choice(sweep):
     assert sweep.regret(fitted(sweep, "")).mean() < sweep.regret(stored(sweep)).mean() / 2
 
