@@ -43,11 +43,11 @@ def geometry(config: Config, problem: Problem, device: Device) -> dict[str, floa
 
 def _last_wave(tiles: Any, steps: Any, clusters: Any, most_parts: Any) -> tuple[Any, Any]:
     """The steps of its longest piece, and the pieces of a tile, as scheduler::StreamK cuts it."""
-    mains = np.minimum(np.maximum(np.floor(clusters / tiles), 1), most_parts)
+    mains = np.clip(clusters // tiles, 1, most_parts)
     spare = clusters - mains * tiles
     has_helpers = (mains < most_parts) & (spare >= 1)
     turns = mains * np.ceil(tiles / np.maximum(spare, 1))
-    tail = np.floor(np.maximum(steps - turns * HAND_OVER_STEPS, 0) / (turns + 1)) * has_helpers
+    tail = np.maximum(steps - turns * HAND_OVER_STEPS, 0) // (turns + 1) * has_helpers
     return np.ceil((steps - tail) / mains), mains + (tail > 0)
 
 
