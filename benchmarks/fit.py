@@ -30,13 +30,13 @@ class Sweep:
     def __init__(self, shapes: list[dict[str, Any]]) -> None:
         columns: dict[str, list[Any]] = collections.defaultdict(list)
         counts: dict[str, list[Any]] = collections.defaultdict(list)
-        described, self.configs, self.problems = [], [], []
+        described, self.configs, self.shapes = [], [], 0
         for shape in shapes:
             device, problem = Device(*shape["device"]), Problem(*shape["problem"])
             times = {parse_config(text): time for text, time in shape["us"].items()}
             configs = [config for config in times if find_tiling(config, problem.family)]
             rows = [
-                {"shape": len(self.problems), "time": times[config]}
+                {"shape": self.shapes, "time": times[config]}
                 | geometry(config, problem, device)
                 | (terms := physical_terms(config, problem, device))
                 for config in configs
@@ -50,8 +50,8 @@ class Sweep:
                 counts[name].append(np.broadcast_to(count, len(rows)))
             described += [features(config, problem) for config in configs]
             self.configs += configs
-            self.problems.append(problem)
-        self.shapes, self.terms = len(self.problems), list(terms)
+            self.shapes += 1
+        self.terms = list(terms)
         self.columns, self.counts = (
             {name: torch.tensor(np.concatenate(parts)).float() for name, parts in table.items()}
             for table in (columns, counts)
@@ -74,6 +74,10 @@ class Sweep:
 
     def weighted_mean(self, values: Tensor, weights: Tensor) -> Tensor:
         return self.per_shape(values * weights, "sum") / self.per_shape(weights, "sum")
+
+    def corrections(self, stored: dict[str, list[float]]) -> Tensor:
+        """By feature and term, and zero for a feature that has none stored."""
+        return torch.tensor([stored.get(name, [0.0] * len(self.terms)) for name in self.names])
 
     def may_correct(self) -> Tensor:
         """By feature and term."""
@@ -123,7 +127,7 @@ def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
     It starts from the stored corrections, so that a small sweep adds to the earlier ones.
     """
     stored = stored_weights()
-    start = torch.tensor([stored.get(name, [0.0] * len(sweep.terms)) for name in sweep.names])
+    start = sweep.corrections(stored)
     is_free = torch.tensor([[name.startswith(only)] for name in sweep.names])
     kept = sweep.may_correct() | ~is_free
     change = torch.zeros_like(start, requires_grad=True)

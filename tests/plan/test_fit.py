@@ -25,8 +25,7 @@ def sweep(monkeypatch):
 
 
 def stored(sweep):
-    weights = fit.stored_weights()
-    return torch.tensor([weights.get(name, [0.0] * len(sweep.terms)) for name in sweep.names])
+    return sweep.corrections(fit.stored_weights())
 
 
 def fitted(sweep, only):
