@@ -5,7 +5,6 @@ logits. Any other use could tell a stand-in from a tensor, and raises `Unprovabl
 """
 
 import ast
-import inspect
 import sys
 import textwrap
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from torch import nn
 
 from ..guards import Child
 from ..purity import Binding, Unprovable, binding_of
+from ..source.reading import definition_of
 
 _QUERIES = ("shape", "size", "dtype", "device")
 _OPAQUE = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Global, ast.Yield)
@@ -44,12 +44,7 @@ class _Function:
         self.name = getattr(function, "__qualname__", repr(function))
         if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
             raise Unprovable(f"its logits go to {self.name}, which cannot be followed")
-        try:
-            definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        except (OSError, SyntaxError):
-            raise Unprovable(f"the source of {self.name} cannot be read") from None
-        if not isinstance(definition, ast.FunctionDef):
-            raise Unprovable(f"{self.name} is no plain function")
+        definition = definition_of(function)
         self.nodes = [node for statement in definition.body for node in ast.walk(statement)]
         self.parents = {child: node for node in self.nodes for child in ast.iter_child_nodes(node)}
         for node in self.nodes:
