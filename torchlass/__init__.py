@@ -2,7 +2,7 @@
 
 from . import _moved  # noqa: F401
 from ._build.toolkit import get_include
-from ._convert import convert, explain, revert
+from ._convert import convert, explain, quantize, revert
 from ._nn.linear import Linear
 from ._ops.block.linears import linears
 from ._ops.block.norm import norm
@@ -10,6 +10,7 @@ from ._ops.block.rope import rope
 from ._ops.epilogue import Epilogue
 from ._ops.experts.grouped import grouped_mm
 from ._ops.experts.layer import moe
+from ._ops.fp8.scaled_mm import scaled_mm
 from ._ops.linear import addmm, configs, linear, matmul
 from ._ops.loss.function import linear_cross_entropy
 from ._ops.mlp import gated_mlp, mlp
@@ -39,9 +40,11 @@ __all__ = [
     "mlp",
     "moe",
     "norm",
+    "quantize",
     "record",
     "revert",
     "rope",
+    "scaled_mm",
     "set_flags",
     "tune",
 ]

@@ -12,8 +12,10 @@
 #include "torchlass/launch/chosen_experts.h"
 #include "torchlass/launch/logits.h"
 #include "torchlass/launch/normed.h"
+#include "torchlass/launch/quantization.h"
 #include "torchlass/launch/routing.h"
 #include "torchlass/launch/rows.h"
+#include "torchlass/launch/unpacked.h"
 
 #pragma GCC visibility push(default)
 namespace torchlass::runtime {
@@ -99,6 +101,11 @@ void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> str
 // With no stream, the host runs the same code.
 void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);
 void cast_tensors(const pass::Casts& casts, std::optional<Stream> stream);
+
+void unpack(DType dtype, const pass::Unpacked& work, std::optional<Stream> stream);
+
+// Hopper only. With no stream, the host reference runs.
+void quantize(const pass::Quantization& work, std::optional<Stream> stream);
 
 // The passes around an expert layer's GEMMs. With no stream, the host reference runs.
 void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream);

@@ -128,8 +128,7 @@ TORCH_LIBRARY_IMPL(torchlass, Autograd, library) {
   library.impl("activation_gradient", torch::autograd::autogradNotImplementedFallback());
   library.impl("gemm_with_sums", torch::autograd::autogradNotImplementedFallback());
   library.impl("gemm_fused", torch::autograd::autogradNotImplementedFallback());
-  for (const char* name :
-       {"normalize", "normalize_backward", "rotate", "rotate_backward", "normed_linears"})
+  for (const char* name : {"normalize", "normalize_backward", "rotate", "rotate_backward"})
     library.impl(name, torch::autograd::autogradNotImplementedFallback());
 }
 

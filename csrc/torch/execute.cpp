@@ -7,9 +7,9 @@ namespace torchlass::binding {
 void check(const GemmCall& call) {
   const at::Tensor& a = call.a;
   const Family& family = *call.family;
-  check_kernel_dtype(a);
+  if (!call.half_dtype) check_kernel_dtype(a);
   if (call.stacked_b.defined()) {
-    check_like_input("a second operand", call.stacked_b, a);
+    if (!family.is_packed) check_like_input("a second operand", call.stacked_b, a);
     TORCH_CHECK(call.stacked_b.sym_sizes() == call.b.sym_sizes(),
                 "torchlass: a second operand must have shape ", call.b.sym_sizes(), ", but has ",
                 call.stacked_b.sym_sizes());
@@ -19,7 +19,7 @@ void check(const GemmCall& call) {
     for (size_t i = 0; i < types.size(); ++i) {
       if (!tensors[i].defined()) continue;
       check_same_device(name, tensors[i], a);
-      check_dtype(name, tensors[i], types[i].resolve(a.scalar_type(), call.float_output));
+      check_dtype(name, tensors[i], types[i].resolve(call.dtype(), call.float_output));
       check_shape(name, tensors[i]);
     }
   };

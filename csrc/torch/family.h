@@ -29,6 +29,9 @@ struct Family {
   std::vector<runtime::Reduction> reductions;
   bool has_float_output;
   int stacked, segments_k, segments_n;
+  // Negative unless its operands are FP8.
+  int scale_rows;
+  bool is_packed;
 };
 
 void define_family(Family family);

@@ -25,7 +25,7 @@ TensorView<const void> folded_view(const at::Tensor& tensor, std::vector<at::Ten
 gemm::Operand as_major(TensorView<const void> view, Major major) {
   view = view.transposed_if(major == Major::kMN);
   if (view.extent.col == 1) view.ref.stride.col = 1;
-  if (view.extent.row == 1) view.ref.stride.row = aligned_stride(view.extent.col);
+  if (view.extent.row == 1) view.ref.stride.row = round_up<int64_t>(view.extent.col, 128);
   return {view.transposed_if(major == Major::kMN), major};
 }
 
@@ -37,6 +37,13 @@ gemm::Operand classify(const TensorView<const void>& view, std::optional<Major> 
   if (is_aligned(by_mn, element_bytes) && view.extent.row > 1) return by_mn;
   const bool k_is_nearer = view.extent.col > 1 && view.ref.stride.col <= view.ref.stride.row;
   return view.extent.row == 1 || k_is_nearer ? by_k : by_mn;
+}
+
+void set_format(gemm::Operand& operand, const at::Tensor& values, const at::Tensor& scales,
+                int scale_rows) {
+  operand.is_e5m2 = values.scalar_type() == at::kFloat8_e5m2;
+  if (!scales.defined()) return;
+  operand.scales = matrix_view(scales).ref.as<const float>(), operand.scale_rows = scale_rows;
 }
 
 }  // namespace
@@ -74,6 +81,11 @@ static gemm::Arguments lower(const GemmCall& call, std::optional<Major> major_b,
     args.a.view.extent.row = checked_extent(call.picks.size(0));
     args.a.picks = call.picks.const_data_ptr<int64_t>();
   }
+  if (call.half_dtype) {
+    set_format(args.a, call.a, call.a_scales, 1);
+    set_format(args.b, call.b, call.b_scales, call.family->scale_rows);
+  }
+  args.b.packing = call.packings[0], args.stacked_b.packing = call.packings[1];
   args.segments = call.segments;
   args.is_needed = call.is_needed;
   for (int i = 0; i < call.segments - 1; ++i) {

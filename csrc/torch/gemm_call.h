@@ -39,7 +39,14 @@ struct GemmCall {
   // With these, each row vector has a row for each group. See grouped.h.
   at::Tensor group_ends, picks;
   int spare_rows = 0;
+  // For FP8 operands: the scales of their blocks, and the dtype that stands in for theirs.
+  at::Tensor a_scales, b_scales;
+  std::optional<at::ScalarType> half_dtype;
+  // For a packed `b` and `stacked_b`, which are then bytes.
+  Array<Packing, 2> packings;
   ConfigRequest config;
+
+  at::ScalarType dtype() const { return half_dtype.value_or(a.scalar_type()); }
 
   c10::SymInt rows() const {
     return c10::multiply_integers(c10::SymIntArrayRef(sizes).slice(0, sizes.size() - 1));

@@ -30,6 +30,8 @@ void run_groups_on_cpu(GemmCall whole) {
     for (at::Tensor& vector : call.row_vectors.items) select(vector);
     if (of_rows) {
       narrow(call.a), select(call.b), select(call.stacked_b);
+      narrow(call.a_scales), select(call.b_scales);
+      call.packings[0] = call.packings[0].of_batch(group);
       for (auto* tensors : {&call.outputs, &call.sources})
         std::ranges::for_each(tensors->items, narrow);
       std::ranges::for_each(call.column_vectors.items, narrow);
@@ -56,6 +58,16 @@ pass::Rows as_it_lies(const at::Tensor& matrix) {
 }
 
 }  // namespace
+
+void execute_with_groups(GemmCalls& calls, const OptionalTensor& ends) {
+  if (!is_given(ends)) return execute(calls);
+  GemmCall& call = calls[0];
+  check_matrix("a", call.a), check_same_device("ends", *ends, call.a);
+  check_length("ends", *ends, call.b.sym_size(0));
+  if (call.a.is_meta() || call.outputs[0].numel() == 0) return;
+  call.group_ends = ends->contiguous();
+  call.a.is_cuda() ? run_on_cuda(calls) : run_groups_on_cpu(call);
+}
 
 int64_t window_rows() { return epilogue::GroupWindow<false>::kRows; }
 

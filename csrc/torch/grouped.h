@@ -2,9 +2,13 @@
 // on real tensors that they have checked, and that are not empty.
 #pragma once
 
+#include "gemm_call.h"
 #include "primitives.h"
 
 namespace torchlass::binding {
+
+// `execute`, or with `ends` one call whose rows come in groups.
+void execute_with_groups(GemmCalls& calls, const OptionalTensor& ends);
 
 // The rows of memory that a source must have before its first.
 int64_t window_rows();

@@ -83,7 +83,9 @@ void define_family_from_spec(const std::string& name, const py::object& spec) {
   const auto number = [&](const char* field) { return spec.attr(field).cast<int>(); };
   define_family({name, major(false), major(true), types("row_vectors"), types("column_vectors"),
                  types("sources"), types("outputs"), reductions, bool(number("has_float_output")),
-                 number("stacked"), number("segments_k"), number("segments_n")});
+                 number("stacked"), number("segments_k"), number("segments_n"),
+                 spec.attr("scale_rows").cast<std::optional<int>>().value_or(-1),
+                 bool(number("is_packed"))});
 }
 
 Problem matmul_problem(const at::Tensor& input, const at::Tensor& other) {

@@ -54,6 +54,11 @@ runtime::DType kernel_dtype(const at::Tensor& operand) {
              : runtime::DType::kFloat32;
 }
 
+runtime::DType kernel_dtype(const GemmCall& call) {
+  if (!call.half_dtype) return kernel_dtype(call.a);
+  return call.half_dtype == at::kHalf ? runtime::DType::kFloat16 : runtime::DType::kBFloat16;
+}
+
 Problem describe(const GemmCall& call, const gemm::Arguments& first) {
   const epilogue::Arguments& io = first.epilogue;
   const int bytes = call.a.element_size();
@@ -67,7 +72,7 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
       b_aligned &= is_aligned(args->operand(true, i), bytes);
     }
     for (const auto& output : args->epilogue.outputs.items) {
-      if (output && bytes == 2)
+      if (output && bytes <= 2)
         out_aligned &= args->epilogue.writable_cols() % 8 == 0 && output.rows_aligned_to(8, 2);
     }
   }
@@ -80,7 +85,7 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
   } else if (first.groups) {
     depth = ceil_div<int64_t>(depth, first.groups);
   }
-  return {static_cast<int>(kernel_dtype(call.a)),
+  return {static_cast<int>(kernel_dtype(call)),
           batches,
           rows,
           checked_extent(cols),

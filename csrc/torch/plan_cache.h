@@ -14,6 +14,7 @@ using Problem = std::tuple<int, int, int, int, int, bool, bool, bool, bool, bool
                            bool, bool, std::string, int, int>;
 
 runtime::DType kernel_dtype(const at::Tensor& operand);
+runtime::DType kernel_dtype(const GemmCall& call);
 
 Problem describe(const GemmCall& call, const gemm::Arguments& first);
 

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
 
 #include <optional>
 #include <string_view>
@@ -33,6 +35,14 @@ struct Operator<kKernel> {
     return handle.call(args...);
   }
 };
+
+// For a kernel that takes real and fake tensors alike, and runs only inside other autograd nodes.
+void define_everywhere(torch::Library& library, const char* name, auto kernel) {
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta})
+    library.impl(name, torch::dispatch(key, torch::CppFunction(kernel)));
+  library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,
+                                     torch::autograd::autogradNotImplementedFallback()));
+}
 
 // alpha * a @ b.mT + bias + beta * source. See GemmCall for the shapes. With `b_is_k_by_n` it
 // is a @ b: a transposed view would come between a parameter and its float32 gradient.

@@ -9,7 +9,7 @@ void run_on_cpu(const GemmCalls& calls) {
   const std::string& family = calls[0].family->name;
   TORCH_CHECK(!family.starts_with(kCustomPrefix), "torchlass: an Epilogue runs only on a GPU");
   if (calls[0].is_needed && !*calls[0].is_needed) return;
-  runtime::run_reference(family, kernel_dtype(calls[0].a), LoweredCalls(calls).segments[0]);
+  runtime::run_reference(family, kernel_dtype(calls[0]), LoweredCalls(calls).segments[0]);
 }
 
 void activation_gradient_on_cpu(const at::Tensor& grad, const at::Tensor& pre,

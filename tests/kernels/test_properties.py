@@ -15,7 +15,11 @@ from hypothesis import strategies as st
 import torchlass
 from support.checking import assert_exact, choosing, precision
 from support.converting import kernels_on
+from support.fp8 import E4M3, E5M2, decoded, powers_of_two
+from support.packing import SCHEMES, random_weight
 from torchlass._ops.activations import ACTIVATIONS
+from torchlass._ops.block.encoded import run_layer
+from torchlass._ops.block.layers import Layer
 from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.invariance import is_invariant
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name
@@ -291,8 +295,51 @@ def moe_case(case, _):
     )
 
 
+def fp8_case(case, _):
+    """Such small integers are exact in FP8, and the scales are powers of two."""
+    rows, n, k = case.rows(), case.size(), case.size()
+    case.check(
+        lambda x, weight, bias, added: torchlass.linear(x, weight, bias, residual=added, fp8=True),
+        lambda x, weight, bias, added: F.linear(x, weight, bias) + (0 if added is None else added),
+        case.tensor(*rows, k),
+        case.tensor(n, k),
+        case.maybe(n),
+        case.maybe(*rows, n),
+    )
+
+
+def scaled_case(case, _):
+    m, n, k = case.size(), case.size(), case.size()
+    columns, steps = case.choose(None, 1, 128), -(-k // 128)
+    a, b = (case.tensor(*shape, dtype=case.choose(E4M3, E5M2)) for shape in [(m, k), (k, n)])
+    shapes = [(m, steps), (steps, -(-n // columns))] if columns else [(m, 1), (1, n)]
+    of_a, of_b = (powers_of_two(*shape, device=case.device) for shape in shapes)
+    if columns and steps > 1:
+        exact = decoded(a, of_a, 1) @ decoded(b.T, of_b.T, columns).T
+    else:
+        exact = a.double() @ b.double() * of_a.sum(1, True)
+        exact *= of_b.sum(0).repeat_interleave(columns or 1)[:n]
+    bias = case.maybe(n)
+    options = {"bias": bias, "out_dtype": case.dtype, "use_fast_accum": case.choose(False, True)}
+    with random_configs(case.rng):
+        actual = torchlass.scaled_mm(a, b, of_a, of_b, **options)
+    assert_exact(actual, exact + (0 if bias is None else bias))
+
+
+def packed_case(case, _):
+    scheme, rows, n, k = case.choose(*SCHEMES), case.rows(), 1 + case.size(), 1 + case.size()
+    k += -k % (scheme[1] or 1)
+    weight, wide = random_weight(scheme, n, k, dtype=case.dtype, device=case.device)
+    case.check(
+        lambda x, bias: run_layer(x, Layer(weight, bias)),
+        lambda x, bias: F.linear(x, wide.cpu(), bias),
+        case.tensor(*rows, k),
+        case.maybe(n),
+    )
+
+
 CASES = [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case]
-CASES += [linears_case, grouped_case, moe_case]
+CASES += [linears_case, grouped_case, moe_case, fp8_case, scaled_case, packed_case]
 
 
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "any layout"])

@@ -58,7 +58,9 @@ def test_make_run_trains_both_models_alike(device):
 
 
 @pytest.mark.filterwarnings("ignore:torchlass is running on torch's own ops")
-@pytest.mark.parametrize("page", ["README.md", "blocks.md", "convert.md", "experts.md"])
+@pytest.mark.parametrize(
+    "page", sorted(EXAMPLES.keys() - {"api.md", "epilogues.md", "loss.md", "numerics.md"})
+)
 def test_on_the_cpu(page):
     source = "\n".join(EXAMPLES[page]).replace('"cuda"', '"cpu"').replace("8192", "2")
     with torchlass.record() as calls:

@@ -45,10 +45,14 @@ class Gemms(TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         name = func.name()
-        if name == "torchlass::gemm_fused":
+        if name == "torchlass::gemm_fused" or name == "torchlass::packed_gemm":
             self.counts[args[0]] += 1
+        elif name == "torchlass::scaled_gemm":
+            self.counts["fp8"] += 1
         elif name == "torchlass::normed_linears":
             self.counts["normed"] += 1
+        elif name == "torchlass::packed_rows":
+            self.counts["packed_rows"] += 1
         elif name.startswith("torchlass::gemm"):
             self.counts["plain"] += 1
         elif name in ("torchlass::normalize", "torchlass::rotate"):

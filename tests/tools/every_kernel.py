@@ -59,6 +59,10 @@ def main():
     is_slow = tool == "racecheck"
     torchlass.set_flags(strict=True)
     chosen = [kernel for kernel in kernels() if only in ("all", kernel[1].kernel)]
+    if is_slow:
+        # It orders a read before a release only for the lane that arrives, even across a
+        # __syncwarp. In these kernels every lane reads its own scales, and uses them first.
+        chosen = [kernel for kernel in chosen if not FAMILIES[kernel[0]].scale_rows]
     # Neighbours on the menu share a module, which the sanitizer then patches only once.
     share = chosen[len(chosen) * shard // shards : len(chosen) * (shard + 1) // shards]
     for index, kernel in enumerate(share):

@@ -9,6 +9,7 @@ from torchlass._plan.planner import describe_device
 from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
 from torchlass._spec.families import FAMILIES
+from torchlass._spec.family import resolve
 from torchlass._spec.tilings import kernel_dtype
 
 
@@ -42,6 +43,10 @@ def launches(problem, config, with_inputs, make=torch.empty):
             return torch.randint(n, (length,), device="cuda")
         return new(length).float() if kind == "float32" else new(length)
 
+    if family.is_packed:
+        return [_packed_launch(problem, text, with_inputs, new)]
+    if family.scale_rows is not None:
+        return [_scaled_launch(problem, text, with_inputs, new)]
     if family.ragged:
         return [_grouped_launch(problem, text, with_inputs, new)]
     biases = [vector(n, kind) for kind in family.row_vectors]
@@ -67,6 +72,64 @@ def launches(problem, config, with_inputs, make=torch.empty):
     if problem.majors == (False, False) and dtype != torch.float32:
         found.append(lambda: ops.gemm_with_sums(a.T, b.T, with_inputs, 1, False, False, text))
     return found
+
+
+def _scaled_launch(problem, config, with_inputs, new):
+    family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
+    dtype = getattr(torch, resolve(family.outputs[0], problem.dtype))
+    groups, steps, ends = (5,) * bool(family.ragged), -(-k // 128), None
+    a, b = (new(*shape).to(torch.float8_e4m3fn) for shape in [(m, k), (*groups, n, k)])
+    if family.ragged:
+        ends = (torch.tensor([0.1, 0.1, 0.47, 0.5, 1], device="cuda") * m).int()
+    if not family.scale_rows:
+        of_a, of_b = new(m).float(), new(n).float()
+    else:
+        of_a, of_b = new(m, steps).float(), new(*groups, -(-n // family.scale_rows), steps).float()
+    adds, count = with_inputs and not family.ragged, 1 if with_inputs else family.segments_n
+    added = [new(n).to(dtype)] * adds, new(m, n).to(dtype) if adds and family.sources else None
+    arguments = a, of_a, [b] * count, [of_b] * count, *added, ends, dtype, config
+    return lambda: torch.ops.torchlass.scaled_gemm(problem.family, *arguments)
+
+
+def _packed_launch(problem, config, with_inputs, new):
+    """With inputs, it has small groups and zero points. Its depth picks its bits."""
+    family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
+    batch, bits, k = (5,) * bool(family.ragged), 4 << k // 128 % 2, k + -k % 32 * with_inputs
+    groups, count = (
+        k // 32 if with_inputs else 1,
+        family.stacked * (1 if with_inputs else family.segments_n),
+    )
+
+    def words(rows, cols):
+        return torch.randint(2**31, (*batch, rows, cols), device="cuda", dtype=torch.int32)
+
+    weight = words(n, -(-k * bits // 32)), new(*batch, n, groups) / 256
+    zero_points = words(-(-n * bits // 32), groups) if with_inputs else None
+    ends = (torch.tensor([0.1, 0.1, 0.47, 0.5, 1], device="cuda") * m).int() if batch else None
+    bias = new(n) if with_inputs and not batch else None
+    source = new(m, n) if with_inputs and family.sources else None
+    lists = [[tensor] * count for tensor in (*weight, zero_points)]
+    arguments = new(m, k), *lists, bits, [bias] * count, source, ends, "gelu", config
+    return lambda: torch.ops.torchlass.packed_gemm(problem.family, *arguments)
+
+
+def fp8_launches():
+    """An MLP with biases, which has each of the quantiser's formulas."""
+
+    def launch(dtype):
+        shapes = [(700, 264), (520, 264), (520, 264), (264, 520), (520,), (520,), (264,)]
+        leaves = [
+            torch.randn(s, device="cuda", dtype=dtype).div_(8).requires_grad_() for s in shapes
+        ]
+
+        def run():
+            y = torchlass.gated_mlp(*leaves, fp8=True)
+            return [y.detach(), *torch.autograd.grad(y, leaves, y.detach())]
+
+        return run
+
+    dtypes = (torch.bfloat16, torch.float16, torch.float32) * describe_device(0).is_hopper
+    return {f"an MLP in FP8, from {dtype}": launch(dtype) for dtype in dtypes}
 
 
 def _grouped_launch(problem, config, with_inputs, new):
@@ -139,7 +202,38 @@ def expert_launches():
 
 
 def pass_launches():
-    return loss_launches() | row_launches() | expert_launches()
+    return (
+        loss_launches()
+        | row_launches()
+        | packed_row_launches()
+        | expert_launches()
+        | fp8_launches()
+    )
+
+
+def packed_row_launches():
+    def launch(dtype, bits):
+        depth, rows = 2048 + 96, 5002
+
+        def words(*shape):
+            return [torch.randint(2**31, shape, device="cuda", dtype=torch.int32)] * 2
+
+        x, scales = (
+            torch.randn(s, device="cuda", dtype=dtype) for s in [(5, depth), (rows, depth // 32)]
+        )
+        weights = (
+            words(rows, depth * bits // 32),
+            [scales / 256] * 2,
+            words(-(-rows * bits // 32), depth // 32),
+        )
+        options = [None] * 2, None, "", None, 1e-6, 0, None, None, False
+        return lambda: torch.ops.torchlass.packed_rows(x, *weights, bits, *options)
+
+    return {
+        f"five rows in {dtype} by weights of {bits} bits": launch(dtype, bits)
+        for dtype in (torch.bfloat16, torch.float16)
+        for bits in (4, 8)
+    }
 
 
 def row_launches():

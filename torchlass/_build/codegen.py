@@ -29,8 +29,16 @@ _HEADERS = {
     "portable": ["gemm/portable"],
     "reference": ["reference/gemm"],
 }
-# Each file costs seconds of headers, but a long one leaves other cores idle. Past this many
-# kernels, the swapped ones get a file of their own.
+# Only the files that name these need them.
+_HEADERS_BY_NAME = {
+    "::Ragged": "scheduler/grouped",
+    "::Float8": "mainloop/promoting",
+    "::BlockScaled": "mainloop/block_scaled",
+    "::Unpacking": "mainloop/unpacking",
+}
+# By the output's type: steps whose FP8 sums lose less than its own rounding does.
+_PROMOTION_STEPS = {"bfloat16": 4, "float16": 2, FLOAT32: 1}
+# Each file costs seconds of headers, but a long one leaves other cores idle.
 MAX_KERNELS_PER_FILE = 24
 
 
@@ -98,11 +106,20 @@ def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b
 def _mainloop(config: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     if tiling.is_through_registers(dtype):
         return f"mainloop::ThroughRegisters<{config}>"
-    loaders = [
-        "tile::GatherLoader" if family.gathers and operand == "a" else "tile::TmaLoader"
-        for operand in ("ba" if tiling.swap else "ab")
-    ]
-    return f"mainloop::FromShared<{config}, {_template('mainloop::Loaders', loaders)}>"
+    if family.is_packed:
+        return f"mainloop::Unpacking<{config}>"
+    loaders = ["tile::GatherLoader" if family.gathers else "tile::TmaLoader", "tile::TmaLoader"]
+    if (rows := family.scale_rows) is not None:
+        loaders = [f"tile::Float8<{scale_rows}>::Loader" for scale_rows in (min(rows, 1), rows)]
+    by = _template("mainloop::Loaders", loaders[:: -1 if tiling.swap else 1])
+    if family.promotes and not rows:
+        steps = _PROMOTION_STEPS[resolve(family.outputs[0], dtype)]
+        return f"mainloop::Promoting<{config}, {by}, {steps}>"
+    return f"mainloop::{'BlockScaled' if rows else 'FromShared'}<{config}, {by}>"
+
+
+def _element(family: Family, dtype: str) -> str:
+    return dtype if family.scale_rows is None else "e4m3"
 
 
 def _scheduler(family: Family, tiling: HopperTiling) -> str:
@@ -121,9 +138,10 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     if family.is_linear and (tiling.swap or tiling.schedule == "streaming"):
         # With few rows a residual is small, and the loop will do for it.
         paths &= ~Paths.SOURCES
+    has_spare_registers = family.is_linear and is_half and family.operand_bytes(dtype) == 2
     members = {
-        "ElementA": dtype,
-        "ElementB": "bfloat16" if dtype == FLOAT32 else dtype,
+        "ElementA": "uint8_t" if family.is_packed else _element(family, dtype),
+        "ElementB": "bfloat16" if dtype == FLOAT32 else _element(family, dtype),
         "kMajorsA": majors[0],
         "kMajorsB": majors[1],
         "Tile": _template("Shape", (tiling.rows, tiling.cols, tiling.depth)),
@@ -140,7 +158,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kSubtileCols": subtile_cols(family, tiling, dtype),
         "kPaths": f"{int(paths)}u",
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.
-        "kDefersStores": family.is_linear and is_half and not is_pingpong and tiling.consumers == 2,
+        "kDefersStores": has_spare_registers and not is_pingpong and tiling.consumers == 2,
     }
     mainloop = _mainloop(f"{name}_config", family, tiling, dtype)
     policies = (
@@ -176,7 +194,7 @@ def kernels(label: str, target: str, dtype: str) -> list[Kernel]:
     family, found = FAMILIES[label], []
     if target == "reference":
         name = f"reference_{label}_{torch_dtype_name(dtype)}"
-        members = {"Element": torch_dtype_name(dtype), **_ops(family, dtype)}
+        members = {"Element": _element(family, torch_dtype_name(dtype)), **_ops(family, dtype)}
         return [Kernel(name, _struct(name, members), family.header)]
     for tiling in family.tilings:
         if tiling.kernel != target or dtype not in tiling.dtypes:
@@ -197,7 +215,11 @@ def source_file(target: str, chosen: Sequence[Kernel], functor: str = "") -> str
     factory = "reference::host" if target == "reference" else f"gemm::{target}"
     functors = dict.fromkeys(f"epilogue/{kernel.header}" for kernel in chosen)
     headers = [*functors, "launch/registry", *_HEADERS[target]]
-    headers += ["scheduler/grouped"] * any("::Ragged" in code for code in by_name.values())
+    headers += [
+        header
+        for name, header in _HEADERS_BY_NAME.items()
+        if any(name in code for code in by_name.values())
+    ]
     lines = [
         "// Generated from torchlass/_spec/families.py.",
         *(f'#include "torchlass/{header}.h"' for header in headers),
@@ -214,23 +236,24 @@ def source_file(target: str, chosen: Sequence[Kernel], functor: str = "") -> str
     return "\n".join(lines) + "\n"
 
 
+def _divide(stem: str, group: list[Kernel], words: Sequence[str]) -> dict[str, list[Kernel]]:
+    """While there are too many for a file, those with the next word in their name get their own."""
+    if len(group) <= MAX_KERNELS_PER_FILE or not words:
+        return {stem: group} if group else {}
+    word, *others = words
+    named = [kernel for kernel in group if f"_{word}" in kernel.name]
+    rest = [kernel for kernel in group if kernel not in named]
+    return _divide(f"{stem}_{word}", named, others) | _divide(stem, rest, others)
+
+
 def source_files(target: str) -> Iterator[tuple[str, str]]:
-    """The name and text of each. An edit to the spec changes only the files of what it touches."""
+    """The name and text of each. Families whose names begin alike share them."""
     groups: defaultdict[str, dict[str, Kernel]] = defaultdict(dict)
     for label in BUILT_IN:
+        stem = target if target == "reference" else f"{target}_{label.partition('_')[0]}"
         for dtype in DTYPES:
-            # A family has too few portable kernels, or references, to repay a file for each dtype.
-            names = {"hopper": [label, torch_dtype_name(dtype)], "portable": [label]}.get(
-                target, []
-            )
-            stem = "_".join([target, *names])
-            for kernel in kernels(label, target, dtype):
-                groups[stem][kernel.name] = kernel
+            groups[stem] |= {kernel.name: kernel for kernel in kernels(label, target, dtype)}
+    words = [*HALVES, "swap"] if target == "hopper" else []
     for stem, group in groups.items():
-        parts: defaultdict[str, list[Kernel]] = defaultdict(list)
-        for kernel in group.values():
-            parts[
-                "_swap" * (kernel.name.endswith("_swap") and len(group) > MAX_KERNELS_PER_FILE)
-            ].append(kernel)
-        for suffix, chosen in parts.items():
-            yield stem + suffix, source_file(target, chosen)
+        for name, chosen in _divide(stem, list(group.values()), words).items():
+            yield name, source_file(target, chosen)

@@ -2,5 +2,6 @@
 
 from .explanation import explain
 from .model import convert, revert
+from .quantizing import quantize
 
-__all__ = ["convert", "explain", "revert"]
+__all__ = ["convert", "explain", "quantize", "revert"]

@@ -13,7 +13,12 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
 from .._nn.linear import Linear
+from .._nn.quantized import QuantizedLinear
+from .._ops.block.encoded import run_layer
+from .._ops.block.layers import Layer
+from .._ops.fp8.selection import wants_fp8
 from .._ops.linear import addmm, linear
+from .encodings import FP8, fp8_layer_class
 from .wrapping import forward_setters, in_place_of
 
 
@@ -84,7 +89,7 @@ def conv1d_class() -> type[nn.Module] | None:
 
 def layer_classes() -> tuple[type[nn.Module] | None, ...]:
     """The second is `nn.MultiheadAttention`'s, and differs only in its name."""
-    return nn.Linear, NonDynamicallyQuantizableLinear, conv1d_class()
+    return nn.Linear, NonDynamicallyQuantizableLinear, conv1d_class(), fp8_layer_class()
 
 
 LAYER = "a linear layer"
@@ -92,14 +97,21 @@ LAYER = "a linear layer"
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
     weight, bias = self.weight, self.bias
-    if bias is None or type(weight).__name__ == "DTensor":
-        return linear(x, weight.t(), bias)
+    fp8 = wants_fp8(self, x)
+    if bias is None or fp8 or type(weight).__name__ == "DTensor":
+        return linear(x, weight.t(), bias, fp8=fp8)
     # Backward must save the parameter itself: a view would pin the memory that ZeRO-3 lends it.
     return addmm(bias, x.reshape(-1, x.size(-1)), weight).view(*x.shape[:-1], weight.size(1))
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    return linear(input, self.weight, self.bias)
+    return linear(input, self.weight, self.bias, fp8=wants_fp8(self, input))
+
+
+def _encoded_forward(self: Any, input: Tensor) -> Any:
+    if self._encoding.obstacle(self):
+        return self._stock_class.forward(self, input)
+    return run_layer(input, Layer(self._encoding.weight_of(self), self.bias))
 
 
 @functools.cache
@@ -107,7 +119,10 @@ def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
     if stock is nn.Linear:
         return Linear
     forward = _linear_forward if issubclass(stock, nn.Linear) else _conv1d_forward
-    return _derive(stock, LAYER, in_place_of(stock.forward)(forward), __module__=stock.__module__)
+    members: dict[str, Any] = {"__module__": stock.__module__}
+    if stock is fp8_layer_class():
+        forward, members["_encoding"] = _encoded_forward, FP8
+    return _derive(stock, LAYER, in_place_of(stock.forward)(forward), **members)
 
 
 _fused_classes: list[tuple[tuple[Any, ...], type[nn.Module]]] = []
@@ -127,7 +142,7 @@ def fused_class(
 
 
 def stock_class(kind: type) -> Any:
-    return nn.Linear if kind is Linear else vars(kind).get("_stock_class", kind)
+    return nn.Linear if kind in (Linear, QuantizedLinear) else vars(kind).get("_stock_class", kind)
 
 
 def is_converted_layer(module: nn.Module) -> bool:

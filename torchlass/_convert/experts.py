@@ -1,7 +1,6 @@
 """transformers' experts implementation "torchlass", and how `convert` selects it."""
 
 import sys
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,16 +10,17 @@ from .._ops.block.nodes import autocast_dtype
 from .._ops.experts.composed import Experts, composed_layer
 from .._ops.experts.layer import moe
 from .._plan.planner import has_every_family
-from .._runtime.import_hook import when_imported
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
 from .algebra import activation_in
+from .encodings import FP8_SOURCE
 from .guards import Report, Trace
 from .recognition import trace_of
 from .symbolic import INPUT, Tracer, half
 
 NAME = "torchlass"
-_SOURCE = "transformers.integrations.moe"
+SOURCE = "transformers.integrations.moe"
+_TABLES = (SOURCE, "ALL_EXPERTS_FUNCTIONS"), (FP8_SOURCE, "ALL_FP8_EXPERTS_FUNCTIONS")
 # On the module, since whatever a config holds is saved with it.
 _PREVIOUS = "_experts_implementation_before_torchlass"
 # For each gate function and class of activation: its activation's name, and what that relies on.
@@ -28,12 +28,22 @@ _gates: dict[tuple[Any, type], tuple[str, Trace] | None] = {}
 
 
 def has_experts(module: nn.Module) -> bool:
-    """Whether its forward asks transformers' own table, and not that of a quantised format."""
+    return table_of(module) is not None
+
+
+def table_of(module: nn.Module) -> Any:
+    """The table of implementations that its forward asks, if ours is in it."""
     forward = type(module).forward
-    if getattr(forward, "__globals__", {}).get("__name__") != _SOURCE:
-        return False
-    table = sys.modules[_SOURCE].ALL_EXPERTS_FUNCTIONS
-    return any(cell.cell_contents is table for cell in forward.__closure__ or ())
+    if getattr(forward, "__globals__", {}).get("__name__") != SOURCE:
+        return None
+    tables = [getattr(sys.modules.get(source), name, None) for source, name in _TABLES]
+    cells = [cell.cell_contents for cell in forward.__closure__ or ()]
+    return next((table for table in tables if table and any(c is table for c in cells)), None)
+
+
+def previous_forward(module: Any, table: Any) -> Any:
+    previous = module.__dict__.get(_PREVIOUS) or "eager"
+    return table.get_interface(previous, type(module).forward.__wrapped__)
 
 
 def select(modules: list[Any]) -> None:
@@ -72,7 +82,7 @@ def _recognise_gate(module: Any) -> None:
         _gates[key] = None
 
 
-def _fused_activation(module: Any) -> str | None:
+def fused_activation(module: Any) -> str | None:
     """None if its gate has to run between two grouped GEMMs."""
     if not module.has_gate or module.is_transposed or "_apply_gate" in module.__dict__:
         return None
@@ -105,11 +115,9 @@ def experts_forward(
 ) -> Tensor:
     experts = _experts_of(self)
     if not _has_kernels(self, hidden_states, experts):
-        own = type(self).forward.__wrapped__
-        previous = self.__dict__.get(_PREVIOUS) or "eager"
-        forward = sys.modules[_SOURCE].ALL_EXPERTS_FUNCTIONS.get_interface(previous, own)
+        forward = previous_forward(self, sys.modules[SOURCE].ALL_EXPERTS_FUNCTIONS)
         output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
-    elif activation := as_in_forward(self, _fused_activation(self)):
+    elif activation := as_in_forward(self, fused_activation(self)):
         output = moe(hidden_states, top_k_index, top_k_weights, *experts, activation=activation)
     else:
         if self.is_transposed:
@@ -124,14 +132,7 @@ def report(module: Any) -> Report:
         yield "experts", f"the experts implementation is {chosen!r}"
     elif getattr(module, "has_post_expert_norm", False):
         yield "experts", "each expert's output has a norm"
-    elif activation := _fused_activation(module):
+    elif activation := fused_activation(module):
         yield f"experts with {activation}", None
     else:
         yield "grouped GEMMs around the experts' own activation", None
-
-
-def _register(source: ModuleType) -> None:
-    source.ExpertsInterface.register(NAME, experts_forward)
-
-
-when_imported(_SOURCE, _register)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from .._runtime.routing import fallback_reason
-from . import classes, experts
+from . import classes, encoded_experts, experts, fp8
+from .encodings import encoding_of
 from .guards import Report, fusion_of
 from .layers import is_layer, layer_obstacle
 from .lora import is_lora
@@ -19,6 +20,8 @@ from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_
 from .wrapping import replacement_of_forward
 
 _NOT_CONVERTED = "convert has not been applied to it"
+# An attribute in which `quantize` leaves its reason.
+NOT_QUANTIZED = "_not_quantized_as"
 
 
 class Row(NamedTuple):
@@ -31,7 +34,7 @@ class Explanation(list[Row]):
         rows = []
         for outcome, names in self:
             groups = listing(names)
-            is_long = outcome == "converted" and len(groups) > 1
+            is_long = outcome.startswith("converted") and " as " not in outcome and len(groups) > 1
             groups = [f"{len(names)} layers"] if is_long else groups
             rows += [(group, outcome) for group in groups]
         width = max((len(group) for group, _ in rows), default=0)
@@ -43,6 +46,13 @@ class Explanation(list[Row]):
 def check_model(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"torchlass: {function} takes an nn.Module, got {type(model).__name__}")
+
+
+def check_filter(function: object) -> None:
+    if function is not None and not callable(function):
+        raise TypeError(
+            f"torchlass: module_filter_fn must be a function of (module, name), got {function!r}"
+        )
 
 
 def listing(names: list[str]) -> list[str]:
@@ -65,6 +75,13 @@ def _of_fused(module: classes.Converted) -> Iterator[str]:
         yield "not fused, as its class's forward has been replaced"
     else:
         yield from _outcomes(fusion.report(module))
+
+
+def _of_converted(layer: nn.Module) -> str:
+    if (encoding := encoding_of(layer)) is None:
+        return fp8.outcome(layer)
+    obstacle = encoding.obstacle(layer)
+    return f"skipped, as {obstacle}" if obstacle else f"converted, in {encoding.describe(layer)}"
 
 
 def _outcomes(report: Report) -> Iterator[str]:
@@ -105,16 +122,18 @@ def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
     for name, module in _without_adapters(model):
         reason = (reasons or {}).get(name)
+        if whole := vars(module).get(NOT_QUANTIZED):
+            outcomes[f"not quantised, as {whole}"].append(name)
         if is_layer(module):
             is_converted = classes.reverted_class(module) is not type(module)
             why = None if is_converted else reason or conversion_obstacle(module) or _NOT_CONVERTED
             why = why or replacement_of_forward(module)
-            outcomes[f"skipped, as {why}" if why else "converted"].append(name)
+            outcomes[f"skipped, as {why}" if why else _of_converted(module)].append(name)
         elif is_lora(module):
             if obstacle := layer_obstacle(module):
                 outcomes[f"left to PEFT, as it {obstacle}"].append(name)
         elif experts.has_experts(module):
-            for outcome in _outcomes(experts.report(module)):
+            for outcome in _outcomes(encoded_experts.report(module)):
                 outcomes[outcome].append(name)
         elif isinstance(module, classes.Converted):
             for outcome in _of_fused(module):
@@ -130,6 +149,8 @@ def _without_kernels(model: nn.Module) -> dict[str, list[str]]:
     found = defaultdict(list)
     for name, layer in layers:
         weight = layer._parameters.get("weight")
+        if (encoding := encoding_of(layer)) and not encoding.obstacle(layer):
+            weight = encoding.weight_of(layer)[0].new_empty(0, dtype=torch.bfloat16)
         # FSDP2 gathers a DTensor before the call, and `linear` runs on tensor parallelism's shards.
         if (
             weight is not None

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._ops.activations import torch_activation
-from .._ops.block.feed_forward import hidden_of
+from .._ops.block.encoded import hidden_of
 from .._ops.block.layers import Layer
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason

@@ -6,12 +6,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._nn.linear import Linear
+from .._nn.quantized import QuantizedLinear
 from .._ops.block.layers import Layer
 from .._ops.block.nodes import autocast_dtype
+from .._ops.fp8.selection import MARK, wants_fp8
+from .._ops.fp8.weights import RoundedWeight
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
 from . import lora
 from .classes import LAYER, conv1d_class, is_converted_layer
+from .encodings import encoding_of
 from .guards import fusion_of, is_hooked
 from .wrapping import moves
 
@@ -33,10 +37,12 @@ def is_fusable_layer(module: Any) -> bool:
 
 def _base_obstacle(layer: Any) -> str | None:
     is_linear = type(layer) is Linear and Linear.forward is _LINEAR_FORWARD
-    if not is_linear and fusion_of(layer) is not LAYER:
+    if not is_linear and type(layer) is not QuantizedLinear and fusion_of(layer) is not LAYER:
         return "is not a converted layer"
     if is_hooked(layer):
         return "is hooked"
+    if not is_linear and (encoding := encoding_of(layer)):
+        return "keeps its own forward" if encoding.obstacle(layer) else None
     parameters = layer._parameters
     return None if "weight" in parameters and "bias" in parameters else "has a computed weight"
 
@@ -64,22 +70,30 @@ def layers_of(modules: list[Any], input: Tensor) -> list[Layer] | None:
     if not as_in_forward(modules[0], can_skip):
         return None
     bases = modules if are_linear else [base_of(module) for module in modules]
-    tensors, layers = [], []
+    tensors, layers, dtype = [], [], None
     for base in bases:
-        weight, bias = base._parameters["weight"], base._parameters["bias"]
-        tensors += [weight, bias]
-        layers.append(Layer(weight, bias))
-    if fallback_reason(input, *tensors):
-        return None
-    # The layer's own error names what the user has, and accelerate's hook moves the input.
-    if tensors[0].dtype is not input.dtype and not autocast_dtype(input):
-        return None
-    for base in bases:
+        # accelerate's hook moves the input.
         if "_hf_hook" in base.__dict__ and moves(base, input):
             return None
+        bias = base._parameters["bias"]
+        if not are_linear and (encoding := encoding_of(base)):
+            weight = encoding.weight_of(base)
+            tensors += [weight[0], bias]
+        else:
+            weight = base._parameters["weight"]
+            tensors += [weight, bias]
+            dtype = dtype or weight.dtype
+            if not are_linear and not isinstance(base, nn.Linear):
+                weight = weight.t()
+            if MARK in base.__dict__ and wants_fp8(base, input):
+                weight = RoundedWeight(weight)
+        layers.append(Layer(weight, bias))
+    # The layer's own error names what the user has.
+    if fallback_reason(input, *tensors) or not (
+        dtype in (None, input.dtype) or autocast_dtype(input)
+    ):
+        return None
     for i, (module, base) in enumerate(() if are_linear else zip(modules, bases, strict=True)):
-        if not isinstance(base, nn.Linear):
-            layers[i] = layers[i]._replace(weight=layers[i].weight.t())
         if base is not module:
             layers[i] = lora.adapted(module, layers[i], input)
     return layers

@@ -9,8 +9,9 @@ from typing import TypeVar
 from torch import nn
 
 from .._runtime.routing import warn_of_untuned_gpus
-from . import classes, experts
-from .explanation import check_model, listing, outcomes_of
+from . import classes, compressed, experts, quantizing
+from . import fp8 as fp8_marks
+from .explanation import check_filter, check_model, listing, outcomes_of
 from .layers import is_layer
 from .loss.forward import head_of
 from .purity import Unprovable
@@ -29,6 +30,7 @@ def convert(
     module_filter_fn: ModuleFilter | None = None,
     fuse: bool = True,
     keep_logits: bool = True,
+    fp8: bool = False,
 ) -> Model:
     """Moves a model's linear layers to torchlass's kernels, in place, and returns the model.
 
@@ -41,13 +43,11 @@ def convert(
             recognised, and the loss of a transformers language model.
         keep_logits: If false, a training call with labels never stores its logits, and returns
             None for them.
+        fp8: Run forward's and backward's GEMMs in FP8, in the layers that gain from it, until
+            `revert`. The parameters stay as they are.
     """
     check_model("convert", model)
-    if module_filter_fn is not None and not callable(module_filter_fn):
-        raise TypeError(
-            "torchlass: module_filter_fn must be a function of (module, name), got "
-            f"{module_filter_fn!r}"
-        )
+    check_filter(module_filter_fn)
     if not fuse and not keep_logits:
         raise ValueError("torchlass: keep_logits=False fuses the loss, so it needs fuse=True")
     modules = dict(model.named_modules())
@@ -60,11 +60,16 @@ def convert(
         and not conversion_obstacle(module)
     }
     for name, is_wanted in wanted.items():
-        if is_wanted:
+        if is_wanted and compressed.is_compressed(modules[name]):
+            compressed.adopt(modules[name])
+        elif is_wanted:
             classes.change_class(
                 modules[name], classes.layer_class(classes.stock_class(type(modules[name])))
             )
+    compressed.take_over_hook(model)
     failures = _fuse(modules, keep_logits) if fuse else {}
+    if fp8:
+        fp8_marks.mark(model)
 
     if _logger.isEnabledFor(logging.INFO):
         refused = {
@@ -104,12 +109,18 @@ def _fuse(modules: dict[str, nn.Module], keep_logits: bool) -> dict[str, str]:
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place, and returns the model. Any `torchlass.Linear` becomes torch's."""
+    """Undoes `convert`, in place, and returns the model. Any `torchlass.Linear` becomes torch's.
+
+    Quantised layers get their decoded weights.
+    """
     check_model("revert", model)
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
+    was_quantized = False
     for name, module in model.named_modules():
+        was_quantized |= quantizing.restore(module)
         if experts.restore(module):
             outcomes["reverted"].append(name)
+        fp8_marks.unmark(module)
         stock = classes.reverted_class(module)
         if stock is type(module):
             continue
@@ -118,6 +129,8 @@ def revert(model: Model) -> Model:
         else:
             outcomes["reverted"].append(name)
         classes.change_class(module, stock)
+    if was_quantized:
+        quantizing.update_configs(model)
     _log(outcomes)
     return model
 

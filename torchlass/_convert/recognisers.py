@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from . import classes
+from . import classes, compressed
 from .block.rewrite import block_method, recognise_block
 from .experts import has_experts
 from .fusion import mlp_forward
@@ -27,6 +27,8 @@ def _class_obstacle(module: nn.Module) -> str | None:
 
 
 def conversion_obstacle(layer: nn.Module) -> str | None:
+    if compressed.is_compressed(layer):
+        return compressed.obstacle(layer)
     if obstacle := _class_obstacle(layer):
         return obstacle
     if type(layer) not in classes.layer_classes():

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.block.feed_forward import feed_forward, hidden_of
+from .._ops.block.encoded import feed_forward, hidden_of, project
 from .._ops.block.layers import Layer
-from .._ops.block.linears import project
 from .._ops.block.nodes import autocast_dtype
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import is_plain

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch._jit_internal import is_scripting
 from torch.fx import Proxy
 
+from .._ops.fp8.selection import wants_fp8
 from .._ops.linear import linear
 
 
@@ -33,4 +34,4 @@ class Linear(torch.nn.Linear):
         elif isinstance(input, Proxy) and _can_be_a_leaf(self, input):
             return _call_as_a_leaf(self, input)
         else:
-            return linear(input, self.weight, self.bias)
+            return linear(input, self.weight, self.bias, fp8=wants_fp8(self, input))

@@ -1,5 +1,6 @@
 """linear, matmul and addmm."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from .._spec.config import Config
 from .._spec.problem import Problem
 from .activations import torch_activation
 from .epilogue import Epilogue
+from .fp8.training import fp8_linears, suits_fp8
 
 
 def _config_text(config: Config | None) -> str:
@@ -56,6 +58,7 @@ def linear(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     config: Config | None = None,
+    fp8: bool = False,
 ) -> Tensor:
     """`activation(input @ weight.T + bias) + residual`, in one kernel.
 
@@ -64,6 +67,7 @@ def linear(
         residual: Broadcasts to the output. If it is float32, so is the output.
         out_dtype: `torch.float32` returns the fp32 results of 16-bit inputs unrounded.
         config: Forces a kernel. Backward uses it too, wherever it can.
+        fp8: Rounds the operands of forward's and backward's GEMMs to FP8, on an H100 or H200.
     """
     if reason := fallback_reason(input, weight, bias, residual):
         if isinstance(activation, Epilogue):
@@ -76,7 +80,14 @@ def linear(
 
             if can_shard(input, weight, bias):
                 return sharded_linear(
-                    linear, input, weight, bias, activation, residual, out_dtype, config
+                    functools.partial(linear, fp8=fp8),
+                    input,
+                    weight,
+                    bias,
+                    activation,
+                    residual,
+                    out_dtype,
+                    config,
                 )
         announce_fallback(reason, input, weight, is_weight=True)
         result = _run_in_torch(torch.nn.functional.linear, (input, weight, bias), out_dtype)
@@ -86,6 +97,10 @@ def linear(
             result = result + residual
         return result
 
+    if fp8 and (config is not None or isinstance(activation, Epilogue)):
+        raise ValueError("torchlass: fp8=True takes neither a config nor an Epilogue")
+    if fp8 and out_dtype in (None, torch.float32, input.dtype) and suits_fp8(input, [weight, bias]):
+        return _fp8_linear(input, [weight, bias], activation, residual, out_dtype)
     text = _config_text(config)
     if activation is None and residual is None:
         plain: Tensor = operators().linear(input, weight, bias, out_dtype, text)
@@ -95,6 +110,16 @@ def linear(
         input, weight, bias, residual, out_dtype, text, *extras
     )
     return fused
+
+
+def _fp8_linear(
+    input: Tensor, parameters: list[Any], activation: Any, residual: Any, out_dtype: Any
+) -> Tensor:
+    if activation is None:
+        output: Tensor = fp8_linears(input, parameters, residual, False, out_dtype)[0]
+        return output
+    output = torch_activation(activation)(fp8_linears(input, parameters, None, False, out_dtype)[0])
+    return output if residual is None else output + residual
 
 
 def _fused_arguments(

@@ -10,6 +10,7 @@ from .._runtime.flags import config_prefix
 from .._runtime.native import operators
 from .._runtime.routing import fallback_reason
 from .activations import torch_activation
+from .fp8.training import fp8_mlp, suits_fp8
 from .linear import linear
 
 # A weight and a bias. Both are None for a layer that is absent.
@@ -26,10 +27,12 @@ def mlp(
     activation: str = "gelu",
     residual: Tensor | None = None,
     recompute: bool = False,
+    fp8: bool = False,
 ) -> Tensor:
     """`down(activation(up(input))) + residual`, where up and down are linear layers.
 
-    Backward keeps one hidden tensor, or none with `recompute`, which runs `up` again.
+    Backward keeps one hidden tensor, or none with `recompute`, which runs `up` again. For
+    `fp8`, see `linear`.
     """
     return _run(
         input,
@@ -42,6 +45,7 @@ def mlp(
         residual,
         activation,
         recompute,
+        fp8,
     )
 
 
@@ -57,10 +61,12 @@ def gated_mlp(
     activation: str = "silu",
     residual: Tensor | None = None,
     recompute: bool = False,
+    fp8: bool = False,
 ) -> Tensor:
     """`down(activation(gate(input)) * up(input)) + residual`; SwiGLU by default.
 
     Backward keeps two hidden tensors, or none with `recompute`, which runs gate and up again.
+    For `fp8`, see `linear`.
     """
     return _run(
         input,
@@ -73,6 +79,7 @@ def gated_mlp(
         residual,
         activation,
         recompute,
+        fp8,
     )
 
 
@@ -94,14 +101,20 @@ def _run(
     residual: Tensor | None,
     activation: str,
     recompute: bool,
+    fp8: bool,
 ) -> Tensor:
     torch_activation(activation)
     tensors = input, up, gate, down, up_bias, gate_bias, down_bias, residual
-    if not fallback_reason(*tensors):
+    has_kernels = not fallback_reason(*tensors)
+    first, last = [gate, gate_bias] * (gate is not None) + [up, up_bias], [down, down_bias]
+    is_fp8 = fp8 and has_kernels and suits_fp8(input, first, last)
+    if has_kernels and not is_fp8:
         fused: Tensor = operators().mlp(*tensors, activation, recompute, config_prefix())
         return fused
 
-    def layers() -> Tensor:
+    def layers() -> Any:
+        if is_fp8:
+            return fp8_mlp(input, first + last, activation, residual)[0]
         hidden = hidden_layer(input, (gate, gate_bias), (up, up_bias), activation)
         return linear(hidden, down, down_bias, residual=residual)
 
@@ -109,4 +122,5 @@ def _run(
     if recompute and not torch._C._are_functorch_transforms_active():
         recomputed: Tensor = torch.utils.checkpoint.checkpoint(layers, use_reentrant=False)
         return recomputed
-    return layers()
+    output: Tensor = layers()
+    return output

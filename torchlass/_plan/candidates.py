@@ -49,6 +49,7 @@ def find_tiling(config: Config, family: str) -> Tiling | None:
 
 
 def tiling_of(config: Config) -> Tiling:
+    """Any family's. Those that share its key agree in their schedule and shape."""
     return _TILINGS[kernel_key(config)]
 
 
@@ -95,6 +96,9 @@ def _variants(family: Family, tiling: Tiling) -> Iterator[Config]:
         # float32 loads too little per product for wider multicast to pay.
         if max(cluster) > 2 and tiling.dtypes != HALVES:
             continue
+        # Nor does a tile of few rows beside a packed weight.
+        if family.is_packed and max(cluster) > 1 + (tiling.tile[0] >= 128):
+            continue
         yield Config(
             kernel=tiling.kernel,
             tile=tiling.tile,
@@ -120,6 +124,8 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
     family, sharers = FAMILIES[problem.family], config.cluster[::-1]
     if family.gathers and sharers[0] > 1:
         return "blocks cannot share a gathered operand"
+    if family.is_packed and sharers[1] > 1:
+        return "blocks cannot share a packed weight"
     extents = config.tile[0], config.tile[1] // family.stacked
     for extent, k_major, copy, blocks in zip(
         extents, problem.majors, copies(config, problem), sharers, strict=True

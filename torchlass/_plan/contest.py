@@ -13,6 +13,8 @@ from torch import Tensor
 from .._spec.config import Config
 from .._spec.dtypes import HALVES, torch_dtype_name
 from .._spec.families import FAMILIES
+from .._spec.family import resolve
+from .._spec.float8_families import SCALE_BLOCK
 from .._spec.problem import Problem
 from .candidates import kernel_key
 from .timing import ROTATION_BYTES, Call, Stopwatch
@@ -31,6 +33,12 @@ def entrants(ranked: Sequence[Config], per_kernel: int, limit: int) -> list[Conf
         if taken[kernel_key(config)] <= per_kernel:
             chosen.append(config)
     return chosen[:limit]
+
+
+def _fp8_dtype(problem: Problem) -> torch.dtype:
+    name = resolve(FAMILIES[problem.family].outputs[0], problem.dtype)
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
 
 
 def stand_ins(problem: Problem) -> list[list[Tensor]]:
@@ -65,11 +73,23 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
         tensors = [a[0], *b[: family.stacked], *itertools.chain(*further), *sources]
         return tensors if p.family == "linear" else [tensor[0] for tensor in tensors]
 
-    first = one_set()
+    def one_set_in_fp8() -> list[Tensor]:
+        scale_rows, steps = FAMILIES[problem.family].scale_rows, -(-problem.k // SCALE_BLOCK)
+        tensors = []
+        for rows, sharing in ((problem.m, 1), (problem.n, scale_rows)):
+            values = normal(rows, problem.k + -problem.k % 16)[0].to(torch.float8_e4m3fn)
+            count = -(-rows // (4 * sharing)) * 4 if sharing and scale_rows else rows
+            scales = normal(steps, count, dtype=torch.float32)[0].t()
+            tensors += [values[:, : problem.k], scales if scale_rows else scales[:, 0]]
+        outputs = [_fp8_dtype(problem)] * problem.sources
+        return tensors + [normal(problem.m, problem.n, dtype=dtype)[0] for dtype in outputs]
+
+    new_set = one_set if FAMILIES[problem.family].scale_rows is None else one_set_in_fp8
+    first = new_set()
     set_bytes = max(1, sum(tensor.untyped_storage().nbytes() for tensor in first))
     return [
         first,
-        *(one_set() for _ in range(1, min(MAX_SETS, math.ceil(ROTATION_BYTES / set_bytes)))),
+        *(new_set() for _ in range(1, min(MAX_SETS, math.ceil(ROTATION_BYTES / set_bytes)))),
     ]
 
 
@@ -83,6 +103,12 @@ def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
             *operands, None, source, 1, 1, problem.float_output, config
         )
     family = FAMILIES[problem.family]
+    if family.scale_rows is not None:
+        a, of_a, b, of_b = operands
+        others: Any = [], sources[0] if sources else None, None, _fp8_dtype(problem), config
+        return torch.ops.torchlass.scaled_gemm.default(
+            problem.family, a, of_a, [b], [of_b], *others
+        )
     stores = len(family.outputs)
     unused_stores = 2**stores - 2**problem.outputs
     results = stores + len(family.reductions)

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._spec.config import Config
 from .._spec.copies import Copy, copies
-from .._spec.dtypes import HALVES, element_bytes
+from .._spec.dtypes import HALVES
 from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .candidates import cluster_size, stream_parts, tiling_of, workspace_slices
@@ -53,7 +53,8 @@ def _last_wave(tiles: Any, steps: Any, clusters: Any, most_parts: Any) -> tuple[
 
 def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
     """For columns of `geometry`. Each count has a term of the same name."""
-    family, size = FAMILIES[problem.family], element_bytes(problem.dtype)
+    family = FAMILIES[problem.family]
+    size = family.operand_bytes(problem.dtype)
     batch, m, n = problem.batch, problem.m, problem.n * family.stacked
     k = problem.k * family.segments_k
     along_m, along_n = np.ceil(m / c["unit_m"]), np.ceil(n / c["unit_n"])

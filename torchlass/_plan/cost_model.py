@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from .._spec.config import Config
-from .._spec.dtypes import FLOAT32, FLOATS
+from .._spec.dtypes import DTYPES, FLOAT32, FLOATS
+from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .candidates import MIN_DEPTH_IN_PIECES, all_configs, keeps_float_promises, refusal
 from .cost_counts import count_work, geometry
@@ -21,7 +22,7 @@ from .invariance import is_invariant
 
 WEIGHTS_FILE = Path(__file__).with_name("cost_model.json")
 # Behind a different kernel, half-SM blocks may crowd into part of the chip, which slows a long
-# read. A sweep repeats one kernel, so the fit cannot see that.
+# read. A sweep repeats one kernel, so the fit cannot see that. Packed weights are not bound by it.
 LONG_READ_ELEMENTS = 30e6
 CROWDING = 0.5 / DRAM_BYTES
 # What evening out the waves must gain. At the power limit idle SMs give the others a higher clock,
@@ -48,7 +49,8 @@ def estimate(terms: Mapping[str, Any], counts: Mapping[str, Any]) -> Any:
 
 def _kind_of(problem: Problem) -> Problem:
     """The problem without what the columns do not depend on. Any size of output suits it."""
-    dtype_index = problem.dtype_index if problem.dtype in FLOATS else 0
+    # Every 16-bit tile is built for bfloat16.
+    dtype_index = DTYPES.index(problem.dtype if problem.dtype in FLOATS else "bfloat16")
     is_short = problem.dtype == FLOAT32 and problem.k < MIN_DEPTH_IN_PIECES
     depth = (MIN_DEPTH_IN_PIECES - 1 if is_short else 2**20) * (problem.k > 0)
     majors, aligned = problem.majors, (True, True, problem.out_aligned)
@@ -78,7 +80,8 @@ def _table(device: Device, kind: Problem, invariant: bool) -> tuple[list[Config]
     columns = {name: np.array([row[name] for row in rows], float) for name in rows[0]}
     for term, correction in zip(fitted["terms"], corrections.T, strict=True):
         columns[term] *= correction
-    columns["crowding"] = np.array([CROWDING * (c.schedule == "streaming") for c in configs])
+    crowding = CROWDING * (not FAMILIES[kind.family].is_packed)
+    columns["crowding"] = np.array([crowding * (c.schedule == "streaming") for c in configs])
     return configs, columns
 
 

@@ -9,7 +9,7 @@ from .._spec.dtypes import FLOAT32, FLOATS, HALVES, TFLOAT32, element_bytes
 from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .._spec.tilings import FMA_SCHEDULES, HopperTiling
-from .candidates import cluster_size, tiling_of, workspace_slices
+from .candidates import cluster_size, find_tiling, workspace_slices
 
 # An H100's rates, per microsecond.
 SM_CLOCKS = 1800
@@ -24,6 +24,8 @@ SM_HAND_OVER_BYTES = 50e3
 LINE_REQUESTS, LATENCY = 37e3, 0.7
 # What a float32 consumer does between its products, for each strip of 64 rows, in clocks.
 FLOAT_STRIP_CLOCKS = {FLOAT32: 500, TFLOAT32: 250}
+# To decode 64 values of each of a strip's rows.
+UNPACKING_CLOCKS = 175
 # Against their FMA units, a consumer card's tensor cores are this much slower.
 CONSUMER_HANDICAP = {FLOAT32: 4, TFLOAT32: 2}
 
@@ -38,9 +40,10 @@ def _dram_bytes(device: Device) -> float:
     return DRAM_BYTES * (1.43 if "H200" in device.name else 1)
 
 
-def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, float]:
+def _step_limits(config: Config, problem: Problem, device: Device) -> tuple[float, float]:
     """Microseconds to multiply one tile of K, and to feed it."""
-    tiling, (tile_m, tile_n, depth) = tiling_of(config), config.tile
+    tiling, dtype = find_tiling(config, problem.family), problem.dtype
+    tile_m, tile_n, depth = config.tile
     if isinstance(tiling, HopperTiling):
         multiply = tile_m * tile_n / 32 * (3 if dtype == FLOAT32 else 1) / device.tensor_core_rate
         # Shared memory moves a 128-byte row per clock, whether wgmma reads it or TMA writes it.
@@ -48,6 +51,8 @@ def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, flo
         if dtype in FLOATS and config.schedule != "pingpong":
             serial = multiply + tiling.rows // 64 * FLOAT_STRIP_CLOCKS[dtype]
             feed = max(feed, serial / tiling.consumers)
+        if tiling.is_packed:
+            feed = tiling.rows // 64 * (UNPACKING_CLOCKS + tiling.cols / 2)
         microseconds = tiling.row_bytes / 128 / SM_CLOCKS
         return multiply * microseconds, feed * microseconds
     rate = SM_FLOPS[config.schedule]
@@ -63,15 +68,16 @@ def _step_limits(config: Config, dtype: str, device: Device) -> tuple[float, flo
 def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str, float]:
     """Microseconds per unit of each kind of work. `count_work` counts the units."""
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
-    multiply, feed = _step_limits(config, problem.dtype, device)
-    size, needed = element_bytes(problem.dtype), copies(config, problem)
+    multiply, feed = _step_limits(config, problem, device)
+    family, needed = FAMILIES[problem.family], copies(config, problem)
+    size, output_size = family.operand_bytes(problem.dtype), element_bytes(problem.dtype)
     share_of_chip = cluster_size(config) / device.sms
     slices, dram = workspace_slices(config), _dram_bytes(device)
     # These read any strides, and wait for each step's loads.
     gathers = config.schedule in ("gather", "thin", *FMA_SCHEDULES)
     waits = gathers and problem.dtype in HALVES
     l2 = share_of_chip * (tile_m / cluster_n + tile_n / cluster_m) * size * depth / 600e3
-    functor = FAMILIES[problem.family].cost * tile_m * tile_n / 128**2
+    functor = family.cost * tile_m * tile_n / 128**2
     # Ping-pong hides most of a functor, but for the last tile's.
     hidden = 0.85 * functor * (config.schedule == "pingpong")
     return {
@@ -83,7 +89,7 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
         "step": max(multiply, feed, SHORTEST_STEP * (config.schedule not in ("dot", "thin"))),
         "unaligned": waits * feed,
         "latency": waits * LATENCY / 2,
-        "epilogue": size * tile_m * tile_n / 100e3 + functor - hidden,
+        "epilogue": output_size * tile_m * tile_n / 100e3 + functor - hidden,
         "hand_over": 4 * tile_m * tile_n / SM_HAND_OVER_BYTES,
         "power": share_of_chip * multiply,
         "l2": l2,
@@ -91,7 +97,7 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
         "narrow": (config.kernel == "hopper") / LINE_REQUESTS,
         "read": size / dram,
         "reread": 0.3 * size / dram,
-        "write": size / dram,
+        "write": output_size / dram,
         "workspace": (slices > 1) * slices * 4 / dram,
         "align": (not gathers) * 2 * size / dram,
     }
@@ -99,6 +105,8 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
 
 def features(config: Config, problem: Problem) -> dict[str, float]:
     """What a correction may depend on. Its logarithm is linear in these."""
+    if FAMILIES[problem.family].is_packed:
+        return {}  # No sweep has these kernels, and the others' corrections mislead.
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
     area = tile_m * tile_n / 128**2
     found = {

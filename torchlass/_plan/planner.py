@@ -11,7 +11,7 @@ from .._runtime.native import architectures, binding
 from .._runtime.record import note_kernel
 from .._spec.config import Config, parse_config
 from .._spec.copies import Copy, copies
-from .._spec.dtypes import DTYPES, FLOATS, HALVES, element_bytes
+from .._spec.dtypes import DTYPES, FLOATS, HALVES
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.problem import Device, Problem
 from .._spec.retired import successor
@@ -117,7 +117,7 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     family, tiling, splits = FAMILIES[problem.family], tiling_of(config), cluster_splits(config)
     n, k = problem.n * family.stacked, problem.k * family.segments_k
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
-    size = element_bytes(problem.dtype)
+    size = family.operand_bytes(problem.dtype)
     sides = tile_m * cluster_m, tile_n * cluster_n
     clusters = -(-problem.m // sides[0]), -(-n // sides[1])
     steps = k // (depth * splits * workspace_slices(config))

@@ -13,6 +13,8 @@ _GEMMS = (
     "gemm",
     "gemm_fused",
     "grouped_mm",
+    "scaled_gemm",
+    "packed_gemm",
     "experts",
     "head_losses",
     "head_losses_and_exponentials",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._spec.config import Config, parse_config
+from .._spec.families import FAMILIES
 from .._spec.problem import Problem
 from .native import binding
 
@@ -58,7 +59,8 @@ def note(call: Call) -> None:
 
 def note_kernel(fields: tuple[Any, ...], config: str) -> None:
     p = Problem(*fields)
-    note(Call(batch=p.batch, m=p.m, n=p.n, k=p.k, dtype=p.dtype, config=parse_config(config)))
+    dtype = p.dtype if FAMILIES[p.family].scale_rows is None else "float8"
+    note(Call(batch=p.batch, m=p.m, n=p.n, k=p.k, dtype=dtype, config=parse_config(config)))
 
 
 def _tell_binding() -> None:

@@ -4,7 +4,7 @@ import enum
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
-from .dtypes import FLOAT32, torch_dtype_name
+from .dtypes import FLOAT32, element_bytes, torch_dtype_name
 from .tilings import FORWARD, HopperTiling, Majors, Tiling
 
 # A tensor's type is one of these two, or "float32", "int32_t" or "int64_t". The second is the
@@ -67,6 +67,13 @@ class Family:
     ragged: str = ""
     # Whether A's rows are picked from a matrix by index.
     gathers: bool = False
+    # For FP8 operands: the rows of B that share a block's scale, or 0 if there are no blocks. The
+    # dtype is then that of the outputs.
+    scale_rows: int | None = None
+    # Whether their sums leave the tensor cores for fp32 on the way.
+    promotes: bool = False
+    # Whether B is a weight of 4 or 8 bits.
+    is_packed: bool = False
 
     paths: Paths = Paths(0)  # noqa: RUF009
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.
@@ -74,7 +81,7 @@ class Family:
 
     @property
     def is_linear(self) -> bool:
-        return self.functor in ("LinearCombination", "Biased")
+        return self.functor in ("LinearCombination", "Biased", "Scaled")
 
     @property
     def can_slice(self) -> bool:
@@ -85,11 +92,18 @@ class Family:
     def usually_has_sources(self) -> bool:
         return self.paths in (Paths.SOURCES, Paths.ALL_SOURCES)
 
+    @property
+    def has_scales(self) -> bool:
+        return self.is_packed or self.scale_rows is not None
+
+    def operand_bytes(self, dtype: str) -> int:
+        return 1 if self.has_scales else element_bytes(dtype)
+
     def streams_k(self, tiling: Tiling) -> bool:
         """Smaller tiles lose more in handing their sums over than an even last wave gains."""
         is_dense = not (self.ragged or self.can_skip or self.segments_n > 1)
         is_large = isinstance(tiling, HopperTiling) and tiling.rows == 128 <= tiling.cols
-        return is_dense and is_large
+        return is_dense and is_large and not self.has_scales
 
     def k_majors(self, is_b: bool) -> set[bool]:
         return {majors[is_b] for majors in self.majors}

@@ -24,12 +24,16 @@ class HopperTiling:
     swap: bool = False
     dtypes: tuple[str, ...] = HALVES
     row_bytes: int = 128  # along K, in one stage
+    # For FP8 operands, whatever the dtype: the room that a stage has for their scales.
+    scale_bytes: int | None = None
+    # Whether wgmma's A has a byte for each value, or less.
+    is_packed: bool = False
 
     kernel = "hopper"
 
     @property
     def depth(self) -> int:
-        return self.row_bytes // element_bytes(self.dtypes[0])
+        return self.row_bytes // (element_bytes(self.dtypes[0]) if self.scale_bytes is None else 1)
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -50,7 +54,8 @@ class HopperTiling:
     def stage_bytes(self, dtype: str) -> int:
         # Three bfloat16 pieces take half as much room again as a float.
         cols = 3 * self.cols // 2 if dtype == FLOAT32 else self.cols
-        return self.row_bytes * (self.rows + cols)
+        rows = self.rows // 2 if self.is_packed else self.rows
+        return self.row_bytes * (rows + cols) + (self.scale_bytes or 0)
 
     @property
     def accumulators(self) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._ops.block.encoded import project
 from ..._ops.block.layers import Layer
-from ..._ops.block.linears import project
 from ..._ops.block.nodes import is_recorded
 from ..._ops.block.rope import MAX_HEAD_WIDTH, Rotation
 from ..._runtime.recomputation import as_in_forward

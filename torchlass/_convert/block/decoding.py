@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._nn.linear import Linear
+from ..._nn.quantized import QuantizedLinear
 from ..._ops.block.decoding import can_fold, can_rotate, normed_linears
 from ..._ops.block.layers import Layer
 from ..._ops.block.norm import Norm
@@ -31,8 +32,9 @@ _ROTATING_START = (
 
 def _foldable(modules: list[Any], input: Tensor) -> list[Layer] | None:
     """An adapter's wrapper is not asked, since that would run its dropout."""
+    kind = type(modules[0])
     for module in modules:
-        if type(module) is not Linear:
+        if type(module) is not kind or (kind is not Linear and kind is not QuantizedLinear):
             return None
     return layers_of(modules, input)
 

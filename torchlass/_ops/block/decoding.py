@@ -1,6 +1,7 @@
 """The few rows of decoding: a norm, the layers after it, and RoPE or a gate, as one launch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,17 +28,20 @@ def is_decoding(input: Tensor) -> bool:
         or not input.dim()
     ):
         return False
-    has_few_rows = input.numel() <= MAX_ROWS * input.size(-1)
+    return may_choose(input.numel() <= MAX_ROWS * input.size(-1)) and not autocast_dtype(input)
+
+
+def may_choose(by_size: Any) -> bool:
+    """Whether a condition on the rows holds, and may decide how their sums are rounded."""
     if torch.compiler.is_compiling():
         # A size that is symbolic has to stay so. The import is too slow to be made earlier.
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-        has_few_rows = statically_known_true(has_few_rows)
-    return bool(has_few_rows) and not flags.current.batch_invariant and not autocast_dtype(input)
+        by_size = statically_known_true(by_size)
+    return bool(by_size) and not flags.current.batch_invariant
 
 
-def can_fold(input: Tensor, norm: Norm, layers: Sequence[Layer]) -> bool:
-    """For an input that `is_decoding`, and layers that have kernels."""
+def _are_paired(input: Tensor, layers: Sequence[Layer]) -> bool:
     dtype, width = input.dtype, input.size(-1)
     for weight, bias, down, *_ in layers:
         rows, cols = weight.shape
@@ -51,8 +55,15 @@ def can_fold(input: Tensor, norm: Norm, layers: Sequence[Layer]) -> bool:
             return False
         if down is not None or (bias is not None and bias.dtype is not dtype):
             return False
+    return True
+
+
+def can_fold(input: Tensor, norm: Norm, layers: Sequence[Layer]) -> bool:
+    """For an input that `is_decoding`, and layers that have kernels and are all packed, or none."""
+    first, dtype = layers[0].weight, input.dtype
     return (
-        not norm.centers
+        (_are_paired if isinstance(first, Tensor) else first.takes_few_rows)(input, layers)
+        and not norm.centers
         and norm.bias is None
         and norm.dtype is dtype
         and (norm.weight is None or norm.weight.dtype is dtype)
@@ -81,17 +92,22 @@ def normed_linears(
     rotation: Rotation | None = None,
 ) -> list[Tensor]:
     """Each layer's output, of which a rotation turns the first two. An activation gates two."""
-    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    if not torch.compiler.is_compiling() and record.active and input.is_cuda:
-        k, n = (
-            input.size(-1),
-            sum(weight.size(0) for weight in weights[: 1 if activation else None]),
-        )
-        record.note(
-            record.Call(batch=1, m=input.numel() // k, n=n, k=k, dtype="bfloat16", config=_CONFIG)
-        )
     angles = (rotation.cos, rotation.sin, rotation.interleaved) if rotation else (None, None, False)
+    fields = norm.weight, norm.eps, norm.weight_offset
+    if not isinstance(first := layers[0].weight, Tensor):
+        return list(first.run_few_rows(input, layers, None, activation, (*fields, *angles)))
+    weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
+    note_call(input, layers, activation)
     outputs: list[Tensor] = operators().normed_linears(
-        input, norm.weight, norm.eps, norm.weight_offset, weights, biases, activation, *angles
+        input, *fields, weights, biases, activation, *angles
     )
     return outputs
+
+
+def note_call(input: Tensor, layers: Sequence[Layer], activation: str) -> None:
+    if not torch.compiler.is_compiling() and record.active and input.is_cuda:
+        k, dtype = input.size(-1), str(input.dtype).removeprefix("torch.")
+        n = sum(layer.weight.size(0) for layer in layers[: 1 if activation else None])
+        record.note(
+            record.Call(batch=1, m=input.numel() // k, n=n, k=k, dtype=dtype, config=_CONFIG)
+        )

@@ -37,7 +37,7 @@ from .nodes import (
 )
 
 
-def _activated(activation: str, pre: Sequence[Tensor]) -> Tensor:
+def activated(activation: str, pre: Sequence[Tensor]) -> Tensor:
     first = torch_activation(activation)(pre[0])
     return first * pre[1] if len(pre) > 1 else first
 
@@ -45,7 +45,7 @@ def _activated(activation: str, pre: Sequence[Tensor]) -> Tensor:
 def hidden_of(input: Tensor, first: Sequence[Layer], activation: str) -> Tensor:
     """The last layer's input, for when that layer has to be run by itself."""
     if any(layer.down is not None for layer in first):
-        return _activated(activation, project(input, first))
+        return activated(activation, project(input, first))
     gate = first[0][:2] if len(first) > 1 else (None, None)
     return hidden_layer(input, gate, first[-1][:2], activation)
 
@@ -102,7 +102,7 @@ class _FeedForwardNode(torch.autograd.Function):
 
             def composition(input: Tensor, *tensors: Any) -> list[Tensor]:
                 *first, last = [layer.to(input.dtype) for layer in unflatten(tensors, scales)]
-                hidden = _activated(activation, [layer.composed(input) for layer in first])
+                hidden = activated(activation, [layer.composed(input) for layer in first])
                 return [last.composed(hidden)] + [input] * forks
 
             inputs = input, *saved[:count]

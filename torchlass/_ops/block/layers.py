@@ -18,7 +18,8 @@ TENSORS_PER_LAYER = 5
 class Layer(NamedTuple):
     """`x @ weight.T + bias + scale * x @ down.T @ up.T`. Dropout gives the adapter its own x."""
 
-    weight: Tensor
+    # A tensor, but for the functions of `encoded`.
+    weight: Any
     bias: Tensor | None = None
     down: Any = None
     up: Any = None
@@ -34,13 +35,17 @@ class Layer(NamedTuple):
         parts: Any = zip(weights, biases, ups, strict=True)
         return [self._replace(weight=weight, bias=bias, up=up) for weight, bias, up in parts]
 
+    def adapter(self, input: Tensor, residual: Tensor | None) -> Tensor | None:
+        """The residual, plus the adapter's result if there is one."""
+        if self.down is None:
+            return residual
+        own = input if self.dropped is None else self.dropped
+        low = linear(own, self.down.to(own.dtype)) * self.scale
+        return linear(low, self.up.to(low.dtype), residual=residual)
+
     def composed(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """By calls of `linear`, which runs anywhere and can be differentiated again."""
-        if self.down is not None:
-            own = input if self.dropped is None else self.dropped
-            low = linear(own, self.down.to(own.dtype)) * self.scale
-            residual = linear(low, self.up.to(low.dtype), residual=residual)
-        return linear(input, self.weight, self.bias, residual=residual)
+        return linear(input, self.weight, self.bias, residual=self.adapter(input, residual))
 
     def to(self, dtype: torch.dtype) -> "Layer":
         return Layer._make((*(t if t is None else t.to(dtype) for t in self[:-1]), self.scale))

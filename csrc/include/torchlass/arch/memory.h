@@ -75,6 +75,16 @@ TORCHLASS_HOST_DEVICE void load_if(bool valid, Chunk& x, const Chunk* global) {
 #endif
 }
 
+// For what no other thread wants.
+TORCHLASS_DEVICE Chunk load_once(const Chunk* global) {
+  Chunk x;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
+               : "l"(global)
+               : "memory");
+  return x;
+}
+
 template <int kCount>
 TORCHLASS_DEVICE void store_if(bool valid, float* global, const Array<float, kCount>& x) {
   if constexpr (kCount == 4) {
@@ -97,6 +107,15 @@ TORCHLASS_DEVICE uint64_t compare_and_swap_if(bool wanted, uint64_t* global, uin
       : "l"(global), "l"(value), "r"(int{wanted})
       : "memory");
   return expected;
+}
+
+// Of 16 or 32 bits. It stays where it is written, however much later its value is used.
+template <class Word>
+TORCHLASS_DEVICE void load_word_if(bool valid, uint32_t& x, const Word* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"
+               : "+r"(x)
+               : "l"(global), "r"(int{valid}), "n"(8 * sizeof(Word))
+               : "memory");
 }
 
 TORCHLASS_DEVICE uint64_t load_acquiring(const uint64_t* global) {

@@ -9,6 +9,8 @@ namespace torchlass::arch {
 
 // Tells the compiler that all lanes hold the same value, so that it can use uniform registers.
 TORCHLASS_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// For a value that only lane 0 has.
 TORCHLASS_DEVICE uint64_t of_first_lane(uint64_t value) { return __shfl_sync(~0u, value, 0); }
 
 TORCHLASS_DEVICE char* uniform_shared(char* pointer) {

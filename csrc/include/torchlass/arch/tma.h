@@ -40,6 +40,25 @@ TORCHLASS_DEVICE void tma_load_multicast(void* shared, const CUtensorMap& map, i
       : "memory");
 }
 
+// With no map. Both addresses and the size are multiples of 16.
+TORCHLASS_DEVICE void bulk_load(void* shared, const void* global, int bytes, Mbarrier& full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(full.address())
+      : "memory");
+}
+
+// Into L2, but for what lies outside whole units of 16 bytes.
+TORCHLASS_DEVICE void bulk_prefetch(const void* global, int bytes) {
+  const int skipped = -reinterpret_cast<uintptr_t>(global) & 15, rest = (bytes - skipped) & ~15;
+  if (rest > 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     static_cast<const char*>(global) + skipped),
+                 "r"(rest)
+                 : "memory");
+}
+
 TORCHLASS_DEVICE void tma_prefetch(const CUtensorMap& map, int batch, Coord at) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(at.col), "r"(at.row), "r"(batch)

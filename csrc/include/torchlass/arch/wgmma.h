@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "torchlass/core/array.h"
-#include "torchlass/core/numeric.h"
+#include "torchlass/core/float8.h"
 #include "torchlass/core/shape.h"
 
 namespace torchlass::arch {
@@ -37,7 +37,12 @@ TORCHLASS_DEVICE void pin_registers(Array<uint32_t, kCount>& registers) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
-// D = A * B (+ D) on a tile of 64 x kN x 32 bytes. With A in registers, B is K-major.
+template <class TileA, class TileB, class A, class B>
+inline constexpr bool kHold =
+    std::is_same_v<typename TileA::Element, A> && std::is_same_v<typename TileB::Element, B>;
+
+// D = A * B (+ D) on a tile of 64 x kN x 32 bytes. With A in registers, B is K-major. In FP8, each
+// operand's tile says which format it has.
 template <class Element, int kN>
 struct Wgmma;
 
@@ -88,15 +93,24 @@ struct Wgmma;
   template <class Element>                                                                      \
   struct Wgmma<Element, n> {                                                                    \
     using WarpShape = Shape<16, n, 32 / sizeof(Element)>;                                       \
-    template <Major kMajorA, Major kMajorB>                                                     \
+    template <class TileA, class TileB>                                                         \
     static TORCHLASS_DEVICE void mma(float* d, uint64_t a, uint64_t b, bool accumulate) {       \
-      if constexpr (std::is_same_v<Element, float16>) {                                         \
+      constexpr Major kMajorA = TileA::kMajor, kMajorB = TileB::kMajor;                         \
+      static_assert(sizeof(Element) == 2 || (kMajorA == Major::kK && kMajorB == Major::kK));    \
+      if constexpr (kHold<TileA, TileB, e4m3, e4m3>) {                                          \
+        TORCHLASS_WGMMA_ASM(n, "k32.f32.e4m3.e4m3", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);     \
+      } else if constexpr (kHold<TileA, TileB, e4m3, e5m2>) {                                   \
+        TORCHLASS_WGMMA_ASM(n, "k32.f32.e4m3.e5m2", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);     \
+      } else if constexpr (kHold<TileA, TileB, e5m2, e4m3>) {                                   \
+        TORCHLASS_WGMMA_ASM(n, "k32.f32.e5m2.e4m3", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);     \
+      } else if constexpr (kHold<TileA, TileB, e5m2, e5m2>) {                                   \
+        TORCHLASS_WGMMA_ASM(n, "k32.f32.e5m2.e5m2", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);     \
+      } else if constexpr (std::is_same_v<Element, float16>) {                                  \
         TORCHLASS_WGMMA_ASM(n, "k16.f32.f16.f16", TORCHLASS_WITH_MAJORS, __VA_ARGS__);          \
       } else if constexpr (std::is_same_v<Element, bfloat16>) {                                 \
         TORCHLASS_WGMMA_ASM(n, "k16.f32.bf16.bf16", TORCHLASS_WITH_MAJORS, __VA_ARGS__);        \
       } else {                                                                                  \
         static_assert(std::is_same_v<Element, tfloat32>, "wgmma has no such type");             \
-        static_assert(kMajorA == Major::kK && kMajorB == Major::kK);                            \
         TORCHLASS_WGMMA_ASM(n, "k8.f32.tf32.tf32", TORCHLASS_WITHOUT_MAJORS, __VA_ARGS__);      \
       }                                                                                         \
     }                                                                                           \
@@ -104,6 +118,8 @@ struct Wgmma;
                                                     bool accumulate) {                          \
       if constexpr (std::is_same_v<Element, tfloat32>) {                                        \
         TORCHLASS_WGMMA_FROM_REGISTERS(n, "k8.f32.tf32.tf32", "", __VA_ARGS__);                 \
+      } else if constexpr (std::is_same_v<Element, float16>) {                                  \
+        TORCHLASS_WGMMA_FROM_REGISTERS(n, "k16.f32.f16.f16", ", 0", __VA_ARGS__);               \
       } else {                                                                                  \
         static_assert(std::is_same_v<Element, bfloat16>);                                       \
         TORCHLASS_WGMMA_FROM_REGISTERS(n, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__);             \

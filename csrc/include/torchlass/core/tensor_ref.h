@@ -19,6 +19,7 @@ struct TensorRef {
 
   TORCHLASS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  // A signed batch would keep its upper half in a register, which the largest tiles lack.
   TORCHLASS_HOST_DEVICE Element* pointer(int batch, Coord at) const {
     return data + (unsigned(batch) * stride.batch + at.row * stride.row + at.col * stride.col);
   }

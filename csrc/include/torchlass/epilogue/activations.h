@@ -75,6 +75,7 @@ struct NormalGate {
   }
 };
 
+#pragma nv_exec_check_disable
 template <class Body>
 TORCHLASS_HOST_DEVICE void with_activation(Activation activation, Body body) {
   if (activation <= Activation::kRelu2) {

@@ -235,6 +235,7 @@ class StagedEpilogue {
   // A loop frees no accumulators as it goes, so a long functor gets only a few values at a time.
   TORCHLASS_DEVICE void run_looped(Strip& strip, int index, const Accumulators& d,
                                    const StagingRing<Traits>& rings) const {
+    // More would spill.
     constexpr int kFew = kIsLargest ? 8 / Op::kAccumulators : 8;
     constexpr int kCount = smaller(kRegisters, !Op::Functor::kCheap ? kFew : kIsLargest ? 16 : 32);
     constexpr bool kMayBeBare = Op::Functor::kCheap && Op::Reductions::kSize == 0;

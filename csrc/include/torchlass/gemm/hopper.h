@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
 
   // A lone consumer has all the registers it can address without taking the producer's.
   constexpr bool kMoveRegisters = Mainloop::kConsumers > 1;
-  constexpr int kProducerRegisters = 40, kConsumerRegisters = Mainloop::kConsumers == 2 ? 232 : 152;
-  static_assert(kProducerRegisters + Mainloop::kConsumers * kConsumerRegisters <= 504);
+  constexpr int kProducerRegisters = Mainloop::kProducerRegisters;
+  constexpr int kConsumerRegisters = (504 - kProducerRegisters) / Mainloop::kConsumers / 8 * 8;
   if (warp >= H::kConsumerWarps) {
     if constexpr (kMoveRegisters) arch::shrink_registers<kProducerRegisters>();
     // Otherwise each step would find the block's shared window again, in a slow special register.

@@ -51,6 +51,11 @@ class HopperConsumer : public H::Block {
     epilogue_.prefetch(target_, !Mainloop::kPingPong);
   }
 
+  TORCHLASS_DEVICE const epilogue::Target& target() const { return target_; }
+  TORCHLASS_DEVICE const auto& operands() const { return params.operands[target_.segment]; }
+  // Unless K is cut in a workspace.
+  TORCHLASS_DEVICE int first_step() const { return scheduler.first_step_of(this->own_split()); }
+
   TORCHLASS_DEVICE void after_step(int step) { epilogue_.after_step(step); }
   TORCHLASS_DEVICE void after_last_step() const { pass_tile_turn(cursor_); }
 

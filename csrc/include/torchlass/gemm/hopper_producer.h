@@ -20,7 +20,7 @@ class HopperProducer : H::Block {
   using Block::params, Block::scheduler, Block::control, Block::ring;
   // A small tile goes at this one thread's pace, so its loop has no branch between its loads.
   static constexpr bool kIsSmall =
-      Mainloop::Tile::kM * Mainloop::Tile::kN < 128 * 128 && sizeof(typename LoaderA::Element) == 2;
+      Mainloop::Tile::kM * Mainloop::Tile::kN < 128 * 128 && sizeof(typename LoaderA::Element) <= 2;
 
  public:
   using Block::Block;

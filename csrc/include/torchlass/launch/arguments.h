@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "torchlass/core/packing.h"
 #include "torchlass/core/status.h"
 #include "torchlass/epilogue/arguments.h"
 
@@ -22,6 +23,13 @@ struct Operand {
   int spare_rows = 0;
   // For a kernel that gathers, in device memory: which row of the view's memory each row is.
   const int64_t* picks = nullptr;
+  // For FP8: its format, and the scales of its blocks, if any. A block is 128 along K by
+  // `scale_rows`.
+  bool is_e5m2 = false;
+  TensorRef<const float> scales;
+  int scale_rows = 1;
+  // For a packed weight, whose view's columns are then bytes.
+  Packing packing;
 };
 
 // Asks for one operand's sums along K too. If K is split, they are float, and each part fills its

@@ -1,6 +1,8 @@
 // What a caller says of the layers that follow an RMSNorm, for the few rows of decoding.
 #pragma once
 
+#include "torchlass/core/divisor.h"
+#include "torchlass/core/packing.h"
 #include "torchlass/epilogue/activations.h"
 #include "torchlass/launch/rows.h"
 
@@ -10,19 +12,24 @@ inline constexpr int kMaxNormedRows = 8;
 
 // Its outputs are computed in pairs that lie `distance` apart, within runs of twice that.
 struct NormedLayer {
+  // A packed weight's rows are counted in 16 bits too.
   pass::Rows weight, bias, output;
-  int pairs, distance;
+  int pairs, distance = 1;
   // If not zero, each pair is rotated, and this is the width of a head.
   int head_width;
-
-  TORCHLASS_HOST_DEVICE int first_of(int pair) const { return pair + pair / distance * distance; }
+  // It has a depth if the weight is packed. The layers agree in format and groups.
+  Packing packing;
+  Divisor by_distance{distance};
 };
 
-// All but the angles are bfloat16. With `is_gated`, the layers are gate and up, each pair has one
-// output of either, and the first layer's output gets their product.
+// All but the angles have the input's type, which is bfloat16 unless the weights are packed. With
+// `is_gated`, the layers are gate and up, each pair has one output of either, and the first layer's
+// output gets their product.
 struct NormedLayers {
   int rows, depth, count;
-  pass::Rows input, norm_weight;
+  // The residual is for one plain layer.
+  pass::Rows input, norm_weight, residual;
+  bool has_norm;
   float epsilon, weight_offset;
   Array<NormedLayer, 3> layers;
   // A row for each of the input's.
@@ -30,36 +37,40 @@ struct NormedLayers {
   bool is_gated;
   epilogue::Activation activation;
 
-  // Where one half of a layer's pair comes from.
+  // Where the halves of a layer's pair come from.
   struct Place {
-    const NormedLayer& layer;
-    int col;
+    int layer, col;
   };
+  using Places = Array<Place, 2>;
 
-  TORCHLASS_HOST_DEVICE Place place(int index, int pair, int half) const {
-    if (is_gated) return {layers[half], pair};
-    return {layers[index], layers[index].first_of(pair) + half * layers[index].distance};
+  TORCHLASS_HOST_DEVICE Places places(int index, int pair) const {
+    if (is_gated) return {{{0, pair}, {1, pair}}};
+    const int first = 2 * pair - layers[index].by_distance.divide(pair).remainder;
+    return {{{index, first}, {index, first + layers[index].distance}}};
   }
 
   // Takes a pair's products with the normalised row, and writes what comes of them.
   TORCHLASS_HOST_DEVICE void finish(int index, int pair, int row, float first, float second) const {
-    const Place a = place(index, pair, 0), b = place(index, pair, 1);
-    first += a.layer.bias.element(a.col), second += b.layer.bias.element(b.col);
+    const auto [a, b] = places(index, pair).items;
+    first += layers[a.layer].bias.element(a.col), second += layers[b.layer].bias.element(b.col);
     const auto write = [&](int col, float value) {
-      const pass::Rows& output = a.layer.output;
-      static_cast<bfloat16*>(output.data)[output.offset(row) + col] =
-          Numeric<bfloat16>::round(value);
+      const pass::Rows& output = layers[index].output;
+      const uint32_t bits = output.type == pass::Type::kBFloat16 ? Numeric<bfloat16>::pack(value, 0)
+                                                                 : Numeric<float16>::pack(value, 0);
+      static_cast<uint16_t*>(output.data)[output.offset(row) + col] = bits;
     };
     if (is_gated) {
       return epilogue::with_activation(
           activation, [&](auto function) { write(pair, function(first).value * second); });
     }
-    if (const int width = a.layer.head_width) {
+    if (const int width = layers[a.layer].head_width) {
       const int i = a.col % width, j = b.col % width;
       const int64_t c = cos.offset(row), s = sin.offset(row);
       write(a.col, first * cos.element(c + i) - second * sin.element(s + i));
       write(b.col, second * cos.element(c + j) + first * sin.element(s + j));
     } else {
+      const int64_t start = residual.offset(row);
+      first += residual.element(start + a.col), second += residual.element(start + b.col);
       write(a.col, first), write(b.col, second);
     }
   }

@@ -30,6 +30,7 @@ struct Tiling : Config {
   using typename Config::Tile;
   static_assert(!kPingPong || kConsumers == 2);
   static constexpr int kConsumerWarps = kConsumers * arch::kWarpgroupWarps;
+  static constexpr int kProducerRegisters = 40;
   static constexpr int kWarpsPerTile = kPingPong ? arch::kWarpgroupWarps : kConsumerWarps;
 
   // A functor with two accumulators has the two weights' rows stacked in one operand tile. Each
@@ -68,9 +69,8 @@ struct Tiling : Config {
   // Only the two short K loops depend on the majors, so one kernel holds a copy for each.
   template <class Body>
   static TORCHLASS_DEVICE void with_layouts(const Params& params, Body body) {
-    LoaderA::with_tile(params.a.major, [&](auto a) {
-      LoaderB::with_tile(params.b.major, [&](auto b) { body(a, b); });
-    });
+    LoaderA::with_layout(
+        params.a, [&](auto a) { LoaderB::with_layout(params.b, [&](auto b) { body(a, b); }); });
   }
 
   // The first row of the warp's warpgroup, in the tile.
@@ -91,14 +91,20 @@ struct Tiling : Config {
       if (kPieces > 1) depth = kPieces * round_up(depth, int{Tile::kK});
     }
     const gemm::Operand& first = args.operand(callers_b, 0);
+    const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
+    const auto hint = evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal;
     if constexpr (Loader::kGatheringWarps > 0) {
       return {views, first.picks, sharers};
+    } else if constexpr (requires { typename Loader::Packings; }) {
+      typename Loader::Packings packings;
+      for (int i = 0; i < packings.kSize; ++i) packings[i] = args.operand(callers_b, i).packing;
+      return {views, packings, sharers, hint};
     } else {
       require(!first.picks, "this kernel cannot gather that operand");
-      const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;
-      return {views, first.major, sharers,
-              evict_first ? arch::CacheHint::kEvictFirst : arch::CacheHint::kNormal,
-              first.has_any_origin};
+      typename Loader::Params params{views, first.major, sharers, hint, first.has_any_origin};
+      if constexpr (sizeof(typename Loader::Element) == 1)
+        params.set_format(first.scales, first.scale_rows, first.view.extent.row, first.is_e5m2);
+      return params;
     }
   }
 };

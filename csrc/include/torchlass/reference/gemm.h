@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "torchlass/core/float8.h"
 #include "torchlass/core/status.h"
 #include "torchlass/epilogue/arity.h"
 #include "torchlass/launch/arguments.h"
@@ -11,13 +12,33 @@
 
 namespace torchlass::reference {
 
-// A float copy of a view, in packed rows.
+// A float copy of an operand, in packed rows. As `Element`, e4m3 stands for either kind of FP8.
 template <class Element>
-std::vector<float> packed_floats(const TensorView<const Element>& view) {
+std::vector<float> packed_floats(const gemm::Operand& operand) {
+  auto view = operand.view.as<const Element>();
+  const Packing& packing = operand.packing;
+  if (packing.depth > 0) view.extent.col = packing.depth;
   const int64_t cols = view.extent.col, plane = view.extent.row * cols;
   std::vector<float> values(view.batches * plane);
-  tensor_copy(TensorView<float>{{values.data(), {plane, cols, 1}}, view.extent, view.batches},
-              view);
+  const TensorView<float> packed{{values.data(), {plane, cols, 1}}, view.extent, view.batches};
+  if constexpr (sizeof(Element) == 1) {
+    for_each_coord(view.batches, view.extent, [&](int batch, Coord at) {
+      const e4m3 x = view.at(batch, at);
+      const Coord block{at.row / operand.scale_rows, at.col / kScaleBlock};
+      packed.at(batch, at) =
+          (operand.is_e5m2 ? Numeric<e5m2>::widen({x.bits}) : Numeric<e4m3>::widen(x)) *
+          (operand.scales ? *operand.scales.pointer(batch, block) : 1);
+    });
+  } else if (packing.depth > 0) {
+    for_each_coord(view.batches, view.extent, [&](int batch, Coord at) {
+      const uint8_t byte =
+          operand.view.as<const uint8_t>().at(batch, {at.row, at.col * packing.bits() / 8});
+      packed.at(batch, at) =
+          to_float(packing.decoder<Element>(batch, at)(packing.field(byte * 0x01010101u, at.col)));
+    });
+  } else {
+    tensor_copy(packed, view);
+  }
   return values;
 }
 
@@ -27,9 +48,8 @@ std::vector<float> products(const gemm::Arguments& args, int accumulator, int ac
   const epilogue::Arguments& io = args.epilogue;
   std::vector<double> sums(size_t(io.batches) * io.extent.row * io.extent.col);
   for (int segment = 0; segment < args.segments; ++segment) {
-    const auto a = packed_floats(args.operand(false, segment).view.as<const Element>());
-    const auto b = packed_floats(
-        args.operand(true, segment * accumulators + accumulator).view.as<const Element>());
+    const auto a = packed_floats<Element>(args.operand(false, segment));
+    const auto b = packed_floats<Element>(args.operand(true, segment * accumulators + accumulator));
     const int64_t depth = args.depth(segment);
     double* sum = sums.data();
     for_each_coord(io.batches, io.extent, [&](int64_t batch, Coord at) {
@@ -98,9 +118,9 @@ void gemm(const gemm::Arguments& args) {
 
   const gemm::OperandSums& sums = args.sums;
   if (!sums.destination) return;
-  const auto summed = args.operand(sums.of_b, 0).view.as<const Element>();
-  const std::vector<float> rows = packed_floats(summed);
-  for (int64_t i = 0, depth = args.depth(); i < summed.extent.row; ++i) {
+  const gemm::Operand& summed = args.operand(sums.of_b, 0);
+  const std::vector<float> rows = packed_floats<Element>(summed);
+  for (int64_t i = 0, depth = args.depth(); i < summed.view.extent.row; ++i) {
     const float* row = rows.data() + i * depth;
     const float sum = std::accumulate(row, row + depth, 0.0);
     if (sums.is_float) {

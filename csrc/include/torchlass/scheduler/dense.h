@@ -116,6 +116,10 @@ class Dense {
   static TORCHLASS_HOST_DEVICE int segment_of(int) { return 0; }
   static TORCHLASS_HOST_DEVICE int batch_of(int plane) { return plane; }
 
+  TORCHLASS_HOST_DEVICE int first_step_of(int part) const {
+    return part * steps_per_part_ + smaller(part, longer_parts_);
+  }
+
   // A cluster that hangs over an edge still gives all its blocks the same K loop.
   TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat, Progress = {}) const {
     const auto [plane, in_plane] = per_plane_.divide(unit);
@@ -133,7 +137,7 @@ class Dense {
              (at.col * cluster.col + seat.col) * tile_.col},
             batch,
             plane,
-            part * steps_per_part_ + smaller(part, longer_parts_),
+            first_step_of(part),
             steps_per_part_ + (part < longer_parts_)};
   }
 

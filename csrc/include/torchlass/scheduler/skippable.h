@@ -15,6 +15,7 @@ class Skippable : public Dense {
     require(args.a.view.batches * schedule.slices == 1, "this kernel has no batches");
   }
 
+  // A constant frees the register that these kernels would spill.
   static TORCHLASS_HOST_DEVICE int batch_of(int) { return 0; }
 
   TORCHLASS_DEVICE bool is_skipped() const {

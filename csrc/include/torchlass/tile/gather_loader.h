@@ -31,7 +31,6 @@ class GatherLoader {
 
  public:
   struct Params {
-    static constexpr Major major = Layout::kMajor;
     const char* matrix;
     const int64_t* picks;
     uint32_t row_bytes;
@@ -99,7 +98,7 @@ class GatherLoader {
   };
   static TORCHLASS_DEVICE void prefetch_maps(const Params&) {}
 
-  static TORCHLASS_DEVICE void with_tile(Major, auto body) { body(Layout{}); }
+  static TORCHLASS_DEVICE void with_layout(const Params&, auto body) { body(Layout{}); }
 };
 
 }  // namespace torchlass::tile

@@ -27,9 +27,10 @@ struct SharedTile {
 
 // A GEMM operand's tile of `Extent` (M or N) by `Depth` (K), stored the way it lies in global
 // memory.
-template <class Element, int Extent, int Depth, Major kMajorOfTile>
-struct OperandTile : SharedTile<Element, kMajorOfTile == Major::kK ? Extent : Depth,
+template <class Element_, int Extent, int Depth, Major kMajorOfTile>
+struct OperandTile : SharedTile<Element_, kMajorOfTile == Major::kK ? Extent : Depth,
                                 kMajorOfTile == Major::kK ? Depth : Extent> {
+  using Element = Element_;
   static constexpr Major kMajor = kMajorOfTile;
   static constexpr bool kTransposed = kMajor == Major::kMN;
 

@@ -17,6 +17,8 @@ template <class Element>
 constexpr CUtensorMapDataType tensor_map_type() {
   if constexpr (std::is_same_v<Element, tfloat32>) {
     return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+  } else if constexpr (sizeof(Element) == 1) {
+    return CU_TENSOR_MAP_DATA_TYPE_UINT8;
   } else {
     static_assert(sizeof(Element) == 2 || sizeof(Element) == 4, "no tensor map has this type");
     return sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;

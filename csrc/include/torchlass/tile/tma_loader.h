@@ -143,11 +143,11 @@ class TmaLoader {
       }
     }
 
-    TORCHLASS_DEVICE void prefetch(int segment, int step) const {
+    TORCHLASS_DEVICE void prefetch(int segment, int step, int shift = 0) const {
       with_tile(params_.major, [&]<class Layout>(Layout) {
-        for_each_box<Layout>(segment, step * kDepth, [&](const CUtensorMap& map, Coord at, int) {
-          arch::tma_prefetch(map, batch_, at);
-        });
+        for_each_box<Layout>(
+            segment, step * kDepth + shift,
+            [&](const CUtensorMap& map, Coord at, int) { arch::tma_prefetch(map, batch_, at); });
       });
     }
 
@@ -173,6 +173,10 @@ class TmaLoader {
     int batch_, first_row_, mn_, boxes_ = 1, bytes_ = 0;
     uint16_t blocks_;
   };
+
+  static TORCHLASS_DEVICE void with_layout(const Params& params, auto body) {
+    with_tile(params.major, body);
+  }
 
   // Calls `body` with the tile layout of a major that is known only at run time.
 #pragma nv_exec_check_disable

@@ -81,9 +81,9 @@ struct MmaTensorOp<WarpShape, Policy, arch::Wgmma<Element, kN>> {
     for (int k = 0; k < WarpShape::kK; k += Policy::MmaShape::kK) {
       TORCHLASS_UNROLL
       for (int i = 0; i < Map::kStrips; ++i) {
-        Policy::Operator::template mma<TileA::kMajor, TileB::kMajor>(
-            &d[i * Map::kStripRegisters], first_a.at(i * Map::kStripDelta, k), first_b.at(0, k),
-            accumulate || k > 0);
+        Policy::Operator::template mma<TileA, TileB>(&d[i * Map::kStripRegisters],
+                                                     first_a.at(i * Map::kStripDelta, k),
+                                                     first_b.at(0, k), accumulate || k > 0);
       }
     }
     arch::wgmma_commit();

@@ -1,0 +1,259 @@
+// How the weights of decoding's kernel reach mma.sync.
+//
+// Each lane loads just the weights that it multiplies, so it needs no barrier for them, and can
+// have any two rows: it takes a pair that RoPE or the gate combines. A unit is eight pairs, and a
+// block's warps take its K in turn. Their loads run on into the block's next unit.
+#pragma once
+
+#include "torchlass/arch/memory.h"
+#include "torchlass/arch/mma.h"
+#include "torchlass/launch/normed.h"
+#include "torchlass/pass/pack.h"
+#include "torchlass/warp/pair_decoder.h"
+
+namespace torchlass::gemm {
+
+struct NormedParams : NormedLayers {
+  static constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kPairs = 8;
+
+  // The stride is of the input in shared memory, in chunks. Its padding keeps two rows on other
+  // banks.
+  int units = 0, steps, row_stride;
+
+  NormedParams(const NormedLayers& args, int step_depth)
+      : NormedLayers(args),
+        steps(ceil_div(args.depth, step_depth)),
+        row_stride(steps * step_depth / Chunk::kElements + 4) {
+    for (int i = 0; i < (is_gated ? 1 : count); ++i) units += ceil_div(layers[i].pairs, kPairs);
+  }
+
+  struct Unit {
+    int layer, first_pair;
+  };
+
+  TORCHLASS_HOST_DEVICE Unit unit(int index) const {
+    Unit found{0, index * kPairs};
+    while (found.first_pair >= layers[found.layer].pairs)
+      found.first_pair -= round_up(layers[found.layer++].pairs, kPairs);
+    return found;
+  }
+
+  // Past the last pair, a lane repeats that one.
+  TORCHLASS_DEVICE Places own_rows(int unit_index) const {
+    const auto [index, first_pair] = unit(unit_index);
+    const int pair = first_pair + threadIdx.x % kWarpSize / 4;
+    return places(index, smaller(pair, layers[index].pairs - 1));
+  }
+};
+
+// In a step a lane has two chunks of each of its rows. Each meets `kRun` chunks of the input.
+template <int kRun>
+struct LaneSteps {
+  static constexpr int kValues = kRun * Chunk::kElements;
+  static constexpr int kStep = NormedParams::kWarps * 8 * kValues;
+
+  // The place along K of one of a lane's two chunks.
+  static TORCHLASS_DEVICE int depth_of(int step, int chunk) {
+    return step * kStep + (threadIdx.x / kWarpSize * 8 + chunk * 4 + threadIdx.x % 4) * kValues;
+  }
+
+  // The input's chunks that a quad reads at once lie side by side.
+  static TORCHLASS_DEVICE int slot_of(unsigned chunk) {
+    return chunk - chunk % (4 * kRun) + chunk % kRun * 4 + chunk / kRun % 4;
+  }
+
+  // The order of K within a step does not matter, as long as both operands have it.
+  template <class Element>
+  static TORCHLASS_DEVICE void multiply_chunks(float* sums, Chunk top, Chunk bottom, Chunk input) {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t a[] = {top.words[i], bottom.words[i], top.words[i + 1], bottom.words[i + 1]};
+      arch::MmaSync<Element>::mma(sums, a, input.words + i);
+    }
+  }
+};
+
+// They pass through the lane's own slots of a ring.
+class WideWeights : public LaneSteps<1> {
+  using P = NormedParams;
+  static constexpr int kStages = 4, kChunks = 4;
+
+ public:
+  using Element = bfloat16;
+  static constexpr int kRingBytes = kStages * kChunks * P::kThreads * Chunk::kBytes;
+
+  TORCHLASS_DEVICE WideWeights(const P& params, Chunk* ring)
+      : params_(params), slots_(ring + threadIdx.x) {
+    locate();
+  }
+
+  TORCHLASS_DEVICE void prefetch() const {
+    for (int i = 0; i < 2 * kStages; ++i) {
+      const int k = depth_of(i / 2, threadIdx.x % 2);
+      if (k < params_.depth && threadIdx.x % 4 < 2) arch::prefetch_l2(rows_[i % 2] + k);
+    }
+  }
+
+  TORCHLASS_DEVICE void start() {
+    TORCHLASS_NO_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) request();
+  }
+
+  TORCHLASS_DEVICE void multiply(float* sums, const Chunk* input, int step) {
+    arch::cp_async_wait<kStages - 1>();
+    const Array<Chunk, kChunks> chunks{*slot(0), *slot(1), *slot(2), *slot(3)};
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 2; ++i)
+      multiply_chunks<Element>(sums, chunks[i], chunks[2 + i], input[depth_of(step, i) / kValues]);
+    request();
+  }
+
+ private:
+  // It commits past the last unit too, so that the count of pending groups stays the same.
+  TORCHLASS_DEVICE void request() {
+    if (unit_ < params_.units) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kChunks; ++i) {
+        const int k = depth_of(step_, i % 2);
+        const bool is_inside = k < params_.depth;
+        arch::cp_async<Chunk::kBytes>(slot(i), rows_[i / 2] + (is_inside ? k : 0),
+                                      is_inside ? Chunk::kBytes : 0);
+      }
+      if (++step_ == params_.steps) step_ = 0, unit_ += gridDim.x, locate();
+    }
+    arch::cp_async_commit();
+    stage_ = (stage_ + 1) % kStages;
+  }
+
+  TORCHLASS_DEVICE Chunk* slot(int chunk) const {
+    return slots_ + (stage_ * kChunks + chunk) * P::kThreads;
+  }
+
+  TORCHLASS_DEVICE void locate() {
+    if (unit_ >= params_.units) return;
+    const auto places = params_.own_rows(unit_);
+    TORCHLASS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const NormedLayer& layer = params_.layers[places[half].layer];
+      const unsigned col = places[half].col;
+      rows_[half] = static_cast<const Element*>(layer.weight.data) + layer.weight.offset(col);
+    }
+  }
+
+  const P& params_;
+  Chunk* slots_;
+  const Element* rows_[2];
+  int unit_ = blockIdx.x, step_ = 0, stage_ = 0;
+};
+
+// They come a step ahead, straight into registers, which takes room in L1. A chunk lies within one
+// group.
+template <class Element_, int kBits>
+class PackedWeights : public LaneSteps<16 / kBits> {
+  using P = NormedParams;
+  using Steps = LaneSteps<16 / kBits>;
+  using Steps::depth_of, Steps::kValues;
+
+ public:
+  using Element = Element_;
+  static constexpr int kRingBytes = 0;
+
+  TORCHLASS_DEVICE PackedWeights(const P& params, Chunk*)
+      : params_(params), decoder_(params.layers[0].packing.format) {
+    locate();
+  }
+
+  TORCHLASS_DEVICE void prefetch() const {
+    const int k = depth_of(threadIdx.x % 4, 0);
+    if (k >= params_.depth) return;
+    TORCHLASS_UNROLL
+    for (const Row& row : rows_) {
+      arch::prefetch_l2(row.values + k / kValues);
+      arch::prefetch_l2(row.scales + (k >> params_.layers[0].packing.group_bits));
+    }
+  }
+
+  TORCHLASS_DEVICE void start() { request(); }
+
+  TORCHLASS_DEVICE void multiply(float* sums, const Chunk* input, int step) {
+    Array<typename Decoder::Group, 4> groups;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t zero = words_[i] >> (shifts_[i / 2] & 31) & ((1 << kBits) - 1);
+      groups[i] = decoder_.group(zero | scales_[i] << 16);
+    }
+    const Array<Chunk, 4> chunks = chunks_;
+    if (unit_ < params_.units) request();
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const Chunk* const run = input + Steps::slot_of(depth_of(0, 0) / Chunk::kElements) +
+                               (step * Steps::kStep + i * 4 * kValues) / Chunk::kElements;
+      TORCHLASS_UNROLL
+      for (int j = 0; j < 16 / kBits; ++j) {
+        Steps::template multiply_chunks<Element>(sums, decode(chunks[i], j, groups[i]),
+                                                 decode(chunks[2 + i], j, groups[2 + i]),
+                                                 run[4 * j]);
+      }
+    }
+  }
+
+ private:
+  using Decoder = warp::PairDecoder<Element>;
+
+  struct Row {
+    const Chunk* values;
+    const uint16_t* scales;
+    const uint32_t* zero_points;
+    unsigned shift;
+  };
+
+  TORCHLASS_DEVICE Chunk decode(const Chunk& from, int part, typename Decoder::Group group) const {
+    const uint32_t* const words = from.words + part * kBits / 4;
+    Chunk decoded;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 4; ++i)
+      decoded.words[i] = decoder_.template decode<kBits>(words[0], words[kBits / 8], i, group);
+    return decoded;
+  }
+
+  // Past the end of K, where the input is zero, it repeats the last chunk.
+  TORCHLASS_DEVICE void request() {
+    const Packing& packing = params_.layers[0].packing;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const Row& row = rows_[i / 2];
+      const unsigned k = smaller(depth_of(step_, i % 2), params_.depth - kValues);
+      chunks_[i] = arch::load_once(row.values + k / kValues);
+      scales_[i] = 0, words_[i] = packing.middle();
+      arch::load_word_if(true, scales_[i], row.scales + (k >> packing.group_bits));
+      arch::load_word_if(row.zero_points, words_[i], row.zero_points + (k >> packing.group_bits));
+      shifts_[i / 2] = row.shift;
+    }
+    if (++step_ == params_.steps) step_ = 0, unit_ += gridDim.x, locate();
+  }
+
+  TORCHLASS_DEVICE void locate() {
+    if (unit_ >= params_.units) return;
+    const auto places = params_.own_rows(unit_);
+    TORCHLASS_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const NormedLayer& layer = params_.layers[places[half].layer];
+      const unsigned col = places[half].col;
+      const Packing& packing = layer.packing;
+      const unsigned groups = packing.scales.stride.row, words = packing.zero_points.stride.row;
+      rows_[half] = {pass::Pack<Element>::address(layer.weight, layer.weight.offset(col)),
+                     static_cast<const uint16_t*>(packing.scales.data) + col * groups,
+                     packing.zero_points.data + col / (32 / kBits) * words, col * kBits};
+    }
+  }
+
+  const P& params_;
+  Decoder decoder_;
+  Row rows_[2];
+  int unit_ = blockIdx.x, step_ = 0;
+  // What was asked for last: both chunks of the first row, and then of the second.
+  Array<Chunk, 4> chunks_;
+  uint32_t scales_[4], words_[4], shifts_[2];
+};
+
+}  // namespace torchlass::gemm

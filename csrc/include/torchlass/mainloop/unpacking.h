@@ -1,0 +1,146 @@
+#pragma once
+
+#include "torchlass/mainloop/group_readers.h"
+#include "torchlass/mainloop/tiling.h"
+#include "torchlass/tile/packed_loader.h"
+
+namespace torchlass::mainloop {
+
+// For a packed weight, which is swapped in as wgmma's A and decoded in registers. A step is four
+// quarters, each within one group. Two sets of registers take turns, so that one is decoded while
+// the tensor cores read the other.
+template <class Config>
+struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config::Tile::kN>, 1,
+                          Loaders<tile::PackedLoader>> {
+  using T = typename Unpacking::Tiling;
+  using Element = typename Config::ElementB;
+  using Map = typename T::Mma::Map;
+  using Decoder = warp::PairDecoder<Element>;
+  static constexpr bool kTakesTurns = false;
+  static constexpr int kQuarter = 32, kStrips = Map::kStrips;
+  static constexpr int kProducerRegisters = T::Accumulators::kSize < 96 ? 56 : 40;
+  static_assert(T::kSwap && !T::kPingPong && Config::Tile::kK == 4 * kQuarter && kStrips <= 2);
+
+  struct Params : T::Params {
+    Decoder decoder;
+
+    Params() = default;
+    Params(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord cluster)
+        : T::Params(args, schedule, cluster), decoder(args.b.packing.format) {}
+  };
+
+  // Every segment along N has the first's format and groups.
+  static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d, const Params& params,
+                                        typename T::Ring ring, Cursor& cursor, int steps, int warp,
+                                        auto& consumer) {
+    const bool is_narrow = params.a.is_narrow();
+    if constexpr (std::is_same_v<Element, bfloat16>) {
+      if (Centred<4>::suits(consumer.operands().a)) {
+        return is_narrow ? run<Centred<4>>(d, params, ring, cursor, steps, warp, consumer)
+                         : run<Centred<8>>(d, params, ring, cursor, steps, warp, consumer);
+      }
+    }
+    if (!is_narrow) {
+      run<Any<8, true>>(d, params, ring, cursor, steps, warp, consumer);
+    } else if (1 << params.a.packings[0].group_bits < Config::Tile::kK) {
+      run<Any<4, true>>(d, params, ring, cursor, steps, warp, consumer);
+    } else {
+      run<Any<4, false>>(d, params, ring, cursor, steps, warp, consumer);
+    }
+  }
+
+ private:
+  using Rows = OwnRows<Map, T::kStacked>;
+  template <int kBits, bool kHasSmallGroups>
+  using Any = AnyGroups<Rows, typename T::LoaderA::Params, kBits, kHasSmallGroups>;
+  template <int kBits>
+  using Centred = CentredGroups<Rows, typename T::LoaderA::Params, kBits>;
+
+  // One quarter of a row. `own` is where the thread's first row starts. The others lie in the same
+  // phase of the swizzle.
+  template <int kBits>
+  static TORCHLASS_DEVICE auto read(const char* stage, int own, int row, int quarter) {
+    Array<Chunk, kBits / 4> chunks;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < chunks.kSize; ++i) {
+      chunks[i] = *reinterpret_cast<const Chunk*>(
+          stage + (own ^ (quarter * chunks.kSize + i) * Chunk::kBytes) +
+          T::LoaderA::template offset<kBits>(Rows::part_of(row), Rows::distance_of(row)));
+    }
+    return bit_cast<Array<uint32_t, kBits>>(chunks);
+  }
+
+  template <class Groups, int kBits = Groups::kBits>
+  static TORCHLASS_DEVICE void run(typename T::Accumulators& d, const Params& params,
+                                   typename T::Ring ring, Cursor& cursor, int steps, int warp,
+                                   auto& consumer) {
+    using TileB = typename T::LoaderB::template Tile<Major::kK>;
+    // A piece is a quarter of one strip. A set of registers holds as many as there is room for.
+    constexpr bool kHasRoom = T::kConsumers > 1 || Groups::kIsLean;
+    constexpr int kPieces = T::Accumulators::kSize < 96 && kHasRoom ? 2 : 1;
+    constexpr bool kReadsAhead =
+        Groups::kIsLean && kStrips == 1 && (T::kConsumers > 1 || kBits == 4);
+    const int lane = arch::lane_index(), in_quad = lane % 4;
+    const int row = T::first_row(warp) + warp % arch::kWarpgroupWarps * Map::kStripRows + lane / 4;
+    const int own = T::LoaderA::template offset<kBits>(0, row);
+    const auto target = consumer.target();
+    Groups groups(consumer.operands().a, Config::Window::vector_plane(target.batch),
+                  target.origin.row + lane / 4, consumer.first_step());
+    consumer.prepare_epilogue();
+    const int release_to = consumer.rank_to_release();
+    int previous = -1;
+    d = {};
+    TORCHLASS_NO_UNROLL
+    do {
+      const auto decoder_of = groups.next(params.decoder, steps > 1);
+      ring.wait_full(cursor);
+      const char* const stage = ring.stage(cursor);
+      const warp::Descriptor<TileB> b(arch::shared_address(stage) + T::LoaderA::kBytes);
+      // Each piece has two rows, and those of two sets may be in registers.
+      Array<uint32_t, kBits> words[8 * kStrips];
+      const auto read_set = [&](int first) {
+        TORCHLASS_UNROLL
+        for (int i = 2 * first; i < 2 * smaller(first + kPieces, 4 * kStrips); ++i)
+          words[i] = read<kBits>(stage, own, i % Rows::kCount, i / Rows::kCount);
+      };
+      if (kReadsAhead) read_set(0);
+      TORCHLASS_UNROLL
+      for (int first = 0; first < 4 * kStrips; first += kPieces) {
+        read_set(first + kReadsAhead * kPieces);
+        // A piece is two instructions' registers, of which a row has every other one.
+        Array<uint32_t, 8 * kPieces> a;
+        TORCHLASS_UNROLL
+        for (int i = 0; i < 2 * kPieces; ++i) {
+          const int at = 2 * first + i;
+          const auto decode = decoder_of(at % Rows::kCount, at / Rows::kCount);
+          TORCHLASS_UNROLL
+          for (int j = 0; j < 4; ++j)
+            a[i / 2 * 8 + 2 * j + i % 2] =
+                decode(words[at][j * kBits / 4], words[at][j * kBits / 4 + kBits / 8], in_quad);
+        }
+        arch::pin_registers(a);
+        arch::wgmma_fence();
+        TORCHLASS_UNROLL
+        for (int i = 0; i < 2 * kPieces; ++i) {
+          const int piece = first + i / 2;
+          T::Policy::Operator::mma_from_registers(
+              &d[piece % kStrips * Map::kStripRegisters], &a[4 * i],
+              b.at(0, piece / kStrips * kQuarter + i % 2 * 16), true);
+        }
+        arch::wgmma_commit();
+        arch::wgmma_wait<1>();
+        if (first == 0 && previous >= 0) ring.release(previous, release_to);
+      }
+      previous = cursor.stage;
+      ring.advance(cursor);
+    } while (--steps > 0);
+    arch::wgmma_wait<0>();
+    arch::pin_registers<T::Accumulators::kSize>(&d[0]);
+    ring.release(previous, release_to);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < d.kSize; ++i) d[i] *= Groups::kShortfall;
+    arch::pin_registers<T::Accumulators::kSize>(&d[0]);
+  }
+};
+
+}  // namespace torchlass::mainloop

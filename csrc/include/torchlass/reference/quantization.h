@@ -1,0 +1,58 @@
+// What the quantizer must compute.
+#pragma once
+
+#include <vector>
+
+#include "torchlass/core/shape.h"
+#include "torchlass/launch/quantization.h"
+
+namespace torchlass::reference {
+
+// `value(row, col)` is zero past the extent.
+inline void write_copy(const pass::Float8Copy& copy, Coord extent, auto value) {
+  if (!copy.values) return;
+  for (int first = 0; first < round_up(extent.row, kScaleBlock); first += copy.scale_rows) {
+    for (int start = 0; start < extent.col; start += kScaleBlock) {
+      const auto for_each = [&](auto body) {
+        for (int i = 0; i < copy.scale_rows * kScaleBlock; ++i)
+          body(first + i / kScaleBlock, start + i % kScaleBlock);
+      };
+      float largest = 0;
+      for_each([&](int row, int col) { largest = std::fmax(largest, std::fabs(value(row, col))); });
+      const BlockScale scale(largest);
+      copy.scales[start / kScaleBlock * copy.scale_stride + first / copy.scale_rows] = scale.value;
+      for_each([&](int row, int col) {
+        if (row < copy.rows)
+          copy.values[row * copy.stride + col] =
+              Numeric<e4m3>::round(value(row, col) * scale.inverse);
+      });
+    }
+  }
+}
+
+inline void quantize(const pass::QuantizedMatrix& matrix, epilogue::Activation activation) {
+  const int rows = round_up(matrix.rows, kScaleBlock), cols = round_up(matrix.cols, kScaleBlock);
+  std::vector<float> values(size_t(rows) * cols);
+  const auto value = [&](int64_t row, int col) -> float& { return values[row * cols + col]; };
+  epilogue::with_activation(activation, [&](auto function) {
+    for (int row = 0; row < matrix.rows; ++row) {
+      for (int col = 0; col < matrix.cols; ++col) {
+        const auto read = [&](const pass::Rows& of) { return of.element(of.offset(row) + col); };
+        const epilogue::Activated result = function(read(matrix.pre), 1);
+        float& x = value(row, col);
+        x = !matrix.pre ? 1 : matrix.takes_slope ? result.gradient : result.value;
+        for (const pass::Rows& factor : matrix.factors.items) x *= factor ? read(factor) : 1;
+      }
+    }
+  });
+  for (int first = 0; matrix.sums && first < rows; first += pass::kSummedRows) {
+    for (int col = 0; col < cols; ++col) {
+      float& sum = matrix.sums[first / pass::kSummedRows * matrix.sums_stride + col] = 0;
+      for (int row = first; row < first + pass::kSummedRows; ++row) sum += value(row, col);
+    }
+  }
+  write_copy(matrix.plain, {rows, cols}, value);
+  write_copy(matrix.transposed, {cols, rows}, [&](int row, int col) { return value(col, row); });
+}
+
+}  // namespace torchlass::reference

@@ -1,0 +1,39 @@
+#include "passes.h"
+#include "torchlass/pass/quantizer.h"
+#include "torchlass/pass/unpacker.h"
+#include "torchlass/reference/quantization.h"
+
+namespace torchlass::runtime {
+
+void quantize(const pass::Quantization& work, std::optional<Stream> stream) {
+  Coord squares{};
+  for (const pass::QuantizedMatrix& matrix : std::span(work.matrices.items, work.count)) {
+    if (!stream) reference::quantize(matrix, work.activation);
+    squares = {larger(squares.row, ceil_div(matrix.rows, kScaleBlock)),
+               larger(squares.col, ceil_div(matrix.cols, kScaleBlock))};
+  }
+  const int64_t blocks = int64_t{squares.row} * squares.col * work.count;
+  if (!stream || blocks == 0) return;
+  require(has_hopper_kernels(stream->device), "FP8 needs a GPU of compute capability 9.0");
+  require(blocks <= INT_MAX, "a quantised matrix may have fewer than 2**29 blocks");
+  const pass::QuantizerParams params{work, Divisor(work.count), Divisor(squares.col)};
+  const auto& [a, b, c] = work.matrices.items;
+  with_common_type({a.pre, a.factors[0], a.factors[1], b.factors[0], c.factors[0]},
+                   [&]<class Element>(Element) {
+                     launch_pass(pass::quantize<Element>, params, blocks, params.kThreads, *stream);
+                   });
+}
+
+void unpack(DType dtype, const pass::Unpacked& work, std::optional<Stream> stream) {
+  const int rows = work.words.batches * work.words.extent.row;
+  const auto run = [&]<class Element>(Element) {
+    if (stream)
+      return launch_pass(pass::unpack<Element>, work, rows, pass::kUnpackerThreads, *stream);
+    for (int row = 0; row < rows; ++row) {
+      for (int chunk = 0; chunk < work.chunks_per_row(); ++chunk) work.write<Element>(row, chunk);
+    }
+  };
+  dtype == DType::kFloat16 ? run(float16{}) : run(bfloat16{});
+}
+
+}  // namespace torchlass::runtime

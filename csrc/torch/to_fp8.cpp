@@ -1,0 +1,198 @@
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "activations.h"
+#include "float8.h"
+#include "row_pass.h"
+
+namespace torchlass::binding {
+namespace {
+
+c10::SymInt blocks_in(const c10::SymInt& size) { return (size + kScaleBlock - 1) / kScaleBlock; }
+
+c10::SymInt rows_of(const at::Tensor& matrix) {
+  return c10::multiply_integers(matrix.sym_sizes().slice(0, matrix.dim() - 1));
+}
+
+// One copy of a quantised matrix, of `down` by `across` blocks. The values have `sizes` before
+// their last dimension.
+struct Float8Tensors {
+  at::Tensor values, scales;
+  int64_t scale_rows;
+
+  Float8Tensors(const at::Tensor& like, int64_t scale_rows, c10::SymDimVector sizes,
+                const c10::SymInt& down, const c10::SymInt& across)
+      : scale_rows(scale_rows) {
+    TORCH_CHECK(scale_rows == 0 || scale_rows == 1 || scale_rows == kScaleBlock,
+                "torchlass: a scale is for 1 row or 128, got ", scale_rows);
+    const auto float8 = like.options().dtype(at::kFloat8_e4m3fn), wide = float8.dtype(at::kFloat);
+    const c10::SymInt count = scale_rows == 1 ? down * kScaleBlock : down;
+    sizes.push_back(across * kScaleBlock);
+    values = scale_rows ? at::empty_symint(sizes, float8) : at::empty({0}, float8);
+    scales = scale_rows ? at::empty_strided_symint({count, across}, {1, count}, wide)
+                        : at::empty({0}, wide);
+  }
+
+  // From the block `at` on.
+  pass::Float8Copy lower(Coord at) const {
+    if (values.numel() == 0) return {};
+    const int64_t stride = values.size(-1), first = int64_t{at.row} * kScaleBlock;
+    return {static_cast<e4m3*>(values.mutable_data_ptr()) + first * stride + at.col * kScaleBlock,
+            scales.mutable_data_ptr<float>() + at.col * scales.size(0) + first / scale_rows,
+            stride,
+            scales.size(0),
+            checked_extent(values.numel() / stride - first),
+            int(scale_rows)};
+  }
+};
+
+// Both copies of matrices that are joined into one, and its columns' sums.
+struct Joined {
+  Float8Tensors plain, transposed;
+  at::Tensor sums;
+
+  static Joined of(at::TensorList matrices, bool stacks, int64_t plain, int64_t transposed,
+                   bool sums) {
+    TORCH_CHECK(!matrices.empty() && matrices.size() <= pass::kMaxQuantized,
+                "torchlass: 1 to 3 matrices are quantised together, got ", matrices.size());
+    const at::Tensor& first = matrices[0];
+    c10::SymInt down = 0, across = 0;
+    for (const at::Tensor& matrix : matrices) {
+      check_same_device("a matrix", matrix, first), check_kernel_dtype(matrix);
+      TORCH_CHECK(matrix.dim() > 0 && (stacks ? matrix.sym_size(-1) == first.sym_size(-1)
+                                              : rows_of(matrix) == rows_of(first)),
+                  "torchlass: matrices of shapes ", first.sym_sizes(), " and ", matrix.sym_sizes(),
+                  " cannot be joined");
+      down = (stacks ? down : 0) + blocks_in(rows_of(matrix));
+      across = (stacks ? 0 : across) + blocks_in(matrix.sym_size(-1));
+    }
+    const c10::SymDimVector leading(first.sym_sizes().slice(0, first.dim() - 1));
+    const c10::SymInt summed = sums ? down * (kScaleBlock / pass::kSummedRows) : 0;
+    return {{first, plain, stacks ? c10::SymDimVector{down * kScaleBlock} : leading, down, across},
+            {first, transposed, {across * kScaleBlock}, across, down},
+            at::empty_symint({summed, across * kScaleBlock}, first.options().dtype(at::kFloat))};
+  }
+
+  std::vector<at::Tensor> tensors() const {
+    return {plain.values, plain.scales, transposed.values, transposed.scales, sums};
+  }
+};
+
+// See pass::QuantizedMatrix.
+struct Formula {
+  at::Tensor pre, first, second;
+  bool takes_slope = false;
+};
+
+class QuantizerCall {
+ public:
+  QuantizerCall(const at::Tensor& like, std::string_view activation = "relu")
+      : like_(like), work_{.activation = parse_activation(activation)} {
+    if (!like.is_meta()) lowering_.emplace(like);
+  }
+
+  // Each formula gives one of the joined matrices.
+  void add(c10::ArrayRef<Formula> formulas, const Joined& to, bool stacks) {
+    if (!lowering_) return;
+    Coord at{};
+    for (const auto& [pre, first, second, takes_slope] : formulas) {
+      const at::Tensor& like = pre.defined() ? pre : first;
+      const int rows = checked_extent(rows_of(like).expect_int());
+      const int cols = round_up(checked_extent(like.size(-1)), 8);
+      const int64_t stride = to.sums.size(1);
+      float* const sums = to.sums.numel() ? to.sums.mutable_data_ptr<float>() : nullptr;
+      work_.matrices[work_.count++] = {
+          rows,
+          cols,
+          rows_in_packs(pre),
+          {rows_in_packs(first), rows_in_packs(second)},
+          takes_slope,
+          to.plain.lower(at),
+          to.transposed.lower(at.transposed_if(true)),
+          sums ? sums + (at.row * stride / pass::kSummedRows + at.col) * kScaleBlock : nullptr,
+          stride};
+      (stacks ? at.row : at.col) += ceil_div(stacks ? rows : cols, kScaleBlock);
+    }
+  }
+
+  void run() const {
+    if (lowering_) runtime::quantize(work_, stream_if_on_cuda(like_));
+  }
+
+ private:
+  pass::Rows rows_in_packs(const at::Tensor& matrix) {
+    if (!matrix.defined() || matrix.size(-1) % 8 == 0) return lowering_->folded(matrix);
+    return lowering_->folded(
+        padded_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
+  }
+
+  const at::Tensor& like_;
+  std::optional<RowPass> lowering_;
+  std::vector<at::Tensor> padded_;
+  pass::Quantization work_;
+};
+
+Formula hidden_of(at::TensorList pre) {
+  TORCH_CHECK(pre.size() == 1 || pre.size() == 2, "torchlass: a hidden layer has 1 or 2 inputs");
+  check_like_input("up", pre.back(), pre[0]);
+  check_beside(pre[0], "up", pre.back(), pre[0].sym_sizes());
+  return {pre[0], pre.size() > 1 ? pre[1] : at::Tensor()};
+}
+
+}  // namespace
+
+std::vector<at::Tensor> to_fp8_kernel(at::TensorList matrices, bool stacks, int64_t plain,
+                                      int64_t transposed, bool sums) {
+  const Joined joined = Joined::of(matrices, stacks, plain, transposed, sums);
+  c10::SmallVector<Formula, pass::kMaxQuantized> formulas;
+  for (const at::Tensor& matrix : matrices) formulas.push_back({.first = matrix});
+  QuantizerCall call(matrices[0]);
+  call.add(formulas, joined, stacks);
+  call.run();
+  return joined.tensors();
+}
+
+std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_view activation) {
+  const Formula formula = hidden_of(pre);
+  const Joined hidden = Joined::of(pre[0], false, 1, 0, false);
+  QuantizerCall call(pre[0], activation);
+  call.add(formula, hidden, false);
+  call.run();
+  return {hidden.plain.values, hidden.plain.scales};
+}
+
+std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const at::Tensor& grad, at::TensorList pre,
+                                                       std::string_view activation, bool plain,
+                                                       bool transposed, bool sums, bool hidden) {
+  const Formula of_hidden = hidden_of(pre);
+  check_like_input("the gradient", grad, pre[0]);
+  check_beside(pre[0], "the gradient", grad, pre[0].sym_sizes());
+  const Formula formulas[] = {{pre[0], grad, of_hidden.first, true}, {pre[0], grad}};
+  const Joined gradients = Joined::of(pre, false, plain, transposed, sums);
+  const Joined layer = Joined::of(pre[0], false, 0, hidden * kScaleBlock, false);
+  QuantizerCall call(grad, activation);
+  if (plain || transposed || sums) call.add({formulas, pre.size()}, gradients, false);
+  if (hidden) call.add(of_hidden, layer, false);
+  call.run();
+  std::vector<at::Tensor> results = gradients.tensors();
+  results.insert(results.end(), {layer.transposed.values, layer.transposed.scales});
+  return results;
+}
+
+TORCH_LIBRARY_FRAGMENT(torchlass, library) {
+  const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
+  library.def(
+      "to_fp8(Tensor[] matrices, bool stacks, int plain, int transposed, bool sums) -> Tensor[]",
+      tags);
+  library.def("hidden_to_fp8(Tensor[] pre, str activation) -> Tensor[]", tags);
+  library.def(
+      "hidden_gradients_to_fp8(Tensor grad, Tensor[] pre, str activation, bool plain, "
+      "bool transposed, bool sums, bool hidden) -> Tensor[]",
+      tags);
+  define_everywhere(library, "to_fp8", TORCH_FN(to_fp8_kernel));
+  define_everywhere(library, "hidden_to_fp8", TORCH_FN(hidden_to_fp8_kernel));
+  define_everywhere(library, "hidden_gradients_to_fp8", TORCH_FN(hidden_gradients_to_fp8_kernel));
+}
+
+}  // namespace torchlass::binding

@@ -1,0 +1,60 @@
+"""Layers whose weights are stored in few bits, and how to read those."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from .._nn.quantized import QuantizedLinear, describe
+from .._ops.fp8.blocks import SQUARES, STRIPS, blocks_in
+from .._ops.fp8.weights import ScaledWeight
+
+FP8_SOURCE = "transformers.integrations.finegrained_fp8"
+
+
+class Encoding(NamedTuple):
+    describe: Callable[[Any], str]
+    # Why a layer's weight cannot be read as it is now, if it cannot.
+    obstacle: Callable[[Any], str | None]
+    weight_of: Callable[[Any], Any]
+
+
+def fp8_layer_class() -> Any:
+    return getattr(sys.modules.get(FP8_SOURCE), "FP8Linear", None)
+
+
+def _fp8_obstacle(layer: Any) -> str | None:
+    weight, scales, block = layer.weight, layer.weight_scale_inv, layer.block_size
+    if weight.dtype is not torch.float8_e4m3fn:
+        return f"its weight is {weight.dtype}"
+    if block is None:
+        return None if scales.numel() == 1 else "it has several scales but no blocks"
+    if block[0] not in (STRIPS, SQUARES) or block[1] != SQUARES:
+        return f"its blocks are {block[0]}x{block[1]}, and not 128x128 or 1x128"
+    shape = -(-weight.size(0) // block[0]), blocks_in(weight.size(1))
+    return None if scales.shape == shape else "its scales do not match its weight"
+
+
+def _fp8_weight(layer: Any) -> ScaledWeight:
+    weight, scales, block = layer.weight, layer.weight_scale_inv, layer.block_size
+    input_scale = layer.activation_scale
+    if block is None:
+        scales = scales.reshape(1, 1).expand(blocks_in(weight.size(0)), blocks_in(weight.size(1)))
+    return ScaledWeight(
+        weight.detach(),
+        scales.detach().float(),
+        SQUARES if block is None else block[0],
+        input_scale if input_scale is None else input_scale.detach().float(),
+    )
+
+
+FP8 = Encoding(lambda _: "FP8 with its own scales", _fp8_obstacle, _fp8_weight)
+_PACKED = Encoding(lambda layer: describe(layer.packed()), lambda _: None, QuantizedLinear.packed)
+
+
+def encoding_of(layer: Any) -> Encoding | None:
+    """Of a layer that is converted."""
+    return (
+        _PACKED if isinstance(layer, QuantizedLinear) else getattr(type(layer), "_encoding", None)
+    )

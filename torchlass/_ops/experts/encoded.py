@@ -1,0 +1,102 @@
+"""A layer of experts whose weights are packed, or FP8 in squares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from ..._runtime.flags import config_prefix
+from ..._runtime.native import binding
+from ..._runtime.routing import fallback_reason
+from ..block.layers import Layer
+from ..block.nodes import is_recorded
+from ..fp8.blocks import STRIPS, Blocks, has_fp8_kernels, hidden_to_fp8, to_fp8
+from ..packed.gemms import has_packed_kernels, multiply
+from ..packed.weight import PackedWeight
+from .composed import Experts, composed_layer
+from .fused import gate_of
+
+# Any function, or the name of the activation of a plain gate.
+Between = str | Callable[[Tensor], Tensor]
+
+
+@torch.library.custom_op("torchlass::rows_by_expert", mutates_args=())
+def _rows_by_expert(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each choice's token in the order of the experts, where each one's end, and their places."""
+    ends, slots, *_ = binding.sort_choices(indices, experts)
+    return binding.spread_tokens(input, slots), ends, slots
+
+
+@_rows_by_expert.register_fake
+def _(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    ends, slots = (indices.new_empty(s, dtype=torch.int32) for s in (experts, indices.shape))
+    return input.new_empty(indices.numel(), input.size(1)), ends, slots
+
+
+@torch.library.custom_op("torchlass::combine_slots", mutates_args=())
+def _combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    output: Tensor = binding.combine_slots(rows, slots, weights)
+    return output
+
+
+@_combine.register_fake
+def _(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    return rows.new_empty(slots.size(0), rows.size(1))
+
+
+def _in_fp8(rows: Tensor, ends: Tensor, first: Blocks, last: Blocks, between: Between) -> Tensor:
+    def grouped(a: Blocks, b: Blocks) -> Any:
+        operands = a.values[:, : b.values.size(2)], a.scales, [b.values], [b.scales]
+        return torch.ops.torchlass.scaled_gemm.default(
+            "fp8_grouped", *operands, [], None, ends, rows.dtype, config_prefix()
+        )[0]
+
+    pre = grouped(to_fp8([rows], STRIPS).plain, first)
+    if isinstance(between, str):
+        hidden = hidden_to_fp8(pre.chunk(2, 1), between)
+    else:
+        hidden = to_fp8([between(pre)], STRIPS).plain
+    output: Tensor = grouped(hidden, last)
+    return output
+
+
+def _packed(rows: Tensor, ends: Tensor, first: Any, last: Any, between: Between) -> Tensor:
+    (pre,) = multiply("packed_grouped", rows, [Layer(first)], ends=ends)
+    return multiply("packed_grouped", _function(between)(pre), [Layer(last)], ends=ends)[0]
+
+
+def _function(between: Between) -> Any:
+    return gate_of(between) if isinstance(between, str) else between
+
+
+def encoded_layer(
+    input: Tensor, indices: Tensor, weights: Tensor, first: Any, last: Any, between: Between
+) -> Tensor:
+    """The rows of choices that name no expert hold anything, which no other row meets."""
+    is_packed = isinstance(first, PackedWeight)
+
+    def decoded(input: Tensor, weights: Tensor) -> Tensor:
+        experts = Experts(first.decoded(input.dtype), last.decoded(input.dtype), None, None)
+        return composed_layer(input, indices, weights, experts, _function(between))
+
+    if is_recorded((input, weights)):
+        # Backward decodes the weights again, so that no wide copy of them is kept.
+        output: Tensor = torch.utils.checkpoint.checkpoint(
+            decoded, input, weights, use_reentrant=False
+        )
+        return output
+    if (
+        fallback_reason(input, first.values, last.values, indices, weights)
+        or input.dtype is torch.float32
+        or input.size(1) % 8
+        or indices.numel() == 0
+        or not (has_packed_kernels if is_packed else has_fp8_kernels)(input)
+    ):
+        return decoded(input, weights)
+    rows, ends, slots = _rows_by_expert(input, indices, first.values.size(0))
+    output = _combine(
+        (_packed if is_packed else _in_fp8)(rows, ends, first, last, between), slots, weights
+    )
+    return output

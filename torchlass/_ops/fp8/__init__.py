@@ -1,0 +1,1 @@
+"""FP8: the scaled GEMM, training, and the layers of FP8 checkpoints."""
