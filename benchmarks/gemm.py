@@ -22,11 +22,12 @@ from .drawn import drawn_workloads
 from .experts import time_experts
 from .fused import time_fused
 from .loss import time_loss
+from .scaled import time_fp8, time_packed
 from .workloads import DTYPES, Workload, load_workloads, random_workloads
 
-TIMERS = {"fused": time_fused, "loss": time_loss} | dict.fromkeys(
-    ["grouped", "moe", "skewed"], time_experts
-)
+TIMERS = {"fused": time_fused, "loss": time_loss, "fp8": time_fp8}
+TIMERS |= dict.fromkeys(["grouped", "moe", "skewed"], time_experts)
+TIMERS |= dict.fromkeys(["int4", "int8", "int-prefill"], time_packed)
 
 
 def measure_matmul(workload: Workload, kernel: str | None) -> tuple[float, float, str]:

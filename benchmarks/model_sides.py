@@ -13,15 +13,36 @@ import torchlass
 
 from .model_zoo import CACHE_LENGTH, DEVICE, NEW_TOKENS, Entry, blocks_of, build
 
-SIDES = ("stock", "compiled", "liger", "torchlass", "no_logits", "torchlass_compiled")
+SIDES = (
+    "stock",
+    "compiled",
+    "liger",
+    "torchao",
+    "torchlass",
+    "no_logits",
+    "fp8",
+    "int4",
+    "torchlass_compiled",
+)
+# These change the model for good, so each has a process of its own. Each needs this package.
+APART = {"liger": "liger_kernel", "torchao": "torchao"}
 
 
 def applies(side: str, entry: Entry) -> bool:
     if side in ("stock", "torchlass"):
         return True
+    if side == "torchao":
+        return entry.work == "train" and entry.architecture == "llama" and not entry.lora
+    if side in ("fp8", "int4"):
+        work = "train" if side == "fp8" else "token"
+        return entry.work == work and entry.architecture in ("llama", "qwen3")
     if side == "liger":
         return entry.work == "train" and entry.architecture in ("llama", "qwen3", "gemma3_text")
     return entry.work == "train" and (side != "no_logits" or entry.architecture != "vit")
+
+
+def is_compiled(side: str) -> bool:
+    return side.endswith("compiled") or side == "torchao"
 
 
 def _synchronise() -> None:
@@ -30,30 +51,40 @@ def _synchronise() -> None:
 
 
 class Contest:
-    """All sides but Liger's take turns on the same weights. Liger's patches cannot be undone."""
+    """The sides take turns on the same weights."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.model, self.inputs = build(entry)
         self.inner = self.model.get_base_model() if entry.lora else self.model
 
-    def apply_liger(self) -> None:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+    def apply(self, side: str) -> None:
+        if side == "liger":
+            from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-        _apply_liger_kernel_to_instance(self.inner)
+            _apply_liger_kernel_to_instance(self.inner)
+        if side == "torchao":
+            from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+            config = Float8LinearConfig.from_recipe_name("rowwise")
+            convert_to_float8_training(self.inner.model, config=config)
 
     @contextlib.contextmanager
     def side(self, side: str) -> Iterator[Callable[[], Any]]:
         """Gives a step. A compiled side has each block compiled, and the stock model's loss."""
         with contextlib.ExitStack() as undo:
-            if side.startswith("torchlass") or side == "no_logits":
-                torchlass.convert(self.model, keep_logits=side != "no_logits")
+            if side == "int4":
+                weights = [weight.data for weight in self.model.parameters()]
+                undo.callback(self._restore, weights)
+                torchlass.quantize(self.model, "int4")
+            if side not in ("stock", "compiled", *APART):
+                torchlass.convert(self.model, keep_logits=side != "no_logits", fp8=side == "fp8")
                 undo.callback(torchlass.revert, self.model)
                 undo.enter_context(torchlass.flags(strict=DEVICE == "cuda"))
-            for block in blocks_of(self.model) if side.endswith("compiled") else ():
+            for block in blocks_of(self.model) if is_compiled(side) else ():
                 block.compile(dynamic=False)
                 undo.callback(delattr, block, "_compiled_call_impl")
-            if side == "compiled" and hasattr(self.inner, "loss_function"):
+            if side in ("compiled", "torchao") and hasattr(self.inner, "loss_function"):
                 self.inner.loss_function = torch.compile(self.inner.loss_function, dynamic=False)
                 undo.callback(delattr, self.inner, "_loss_function")
             undo.callback(self.model.zero_grad)
@@ -65,6 +96,10 @@ class Contest:
                 if work == "generate"
                 else self._token()
             )
+
+    def _restore(self, weights: list[Tensor]) -> None:
+        for parameter, weight in zip(self.model.parameters(), weights, strict=True):
+            parameter.data = weight
 
     def _train(self) -> None:
         self.model.zero_grad()

@@ -1,9 +1,10 @@
-"""Whole models: stock, compiled, with Liger if it is installed, and converted.
+"""Whole models: stock, compiled, with Liger and torchao if they are installed, and converted.
 
 python -m benchmarks.models [--sides SIDE ...] [--json PATH] [NAME ...]
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import multiprocessing
@@ -17,11 +18,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from .model_sides import SIDES, Contest, applies
+from .model_sides import APART, SIDES, Contest, applies, is_compiled
 from .model_zoo import DEVICE, MODELS, Entry, shrunk
 
 # bfloat16 gradients from two correct implementations differ by a few percent.
 LARGEST_DIFFERENCE = 0.1
+# Rounding to few bits moves a model of random weights much further. Unrelated values give 1.4.
+LARGEST_DIFFERENCES = {"fp8": 0.7, "torchao": 0.7, "int4": 1.0}
 # Each of these processes holds a one-layer model and its logits.
 WARMING_PROCESSES = 5
 
@@ -29,8 +32,7 @@ WARMING_PROCESSES = 5
 def race(entry: Entry, sides: list[str], rounds: int, steps: int) -> dict[str, dict[str, Any]]:
     torch.compiler.reset()
     contest = Contest(entry)
-    if sides == ["liger"]:
-        contest.apply_liger()
+    contest.apply(sides[0])
     results: dict[str, dict[str, Any]] = {side: {"laps_ms": [], "gib": 0.0} for side in sides}
     for number in range(rounds):
         for side in sides[:: -1 if number % 2 else 1]:
@@ -61,6 +63,7 @@ def summary(entry: Entry, results: dict[str, dict[str, Any]]) -> dict[str, dict[
 
 def _warm(entry: Entry, side: str) -> None:
     contest = Contest(shrunk(entry))
+    contest.apply(side)
     with contest.side(side) as step:
         step()
     del contest, step
@@ -70,12 +73,7 @@ def _warm(entry: Entry, side: str) -> None:
 def warm_compiler(entries: list[Entry], sides: list[str]) -> None:
     """Fills the compiler's cache from several processes at once."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    jobs = [
-        (e, side)
-        for e in entries
-        for side in sides
-        if side.endswith("compiled") and applies(side, e)
-    ]
+    jobs = [(e, side) for e in entries for side in sides if is_compiled(side) and applies(side, e)]
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(WARMING_PROCESSES, context) as pool:
         # A failure shows again when that model's turn comes.
@@ -103,8 +101,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("the full sizes need a GPU; --tiny runs without one")
     options.names = list(dict.fromkeys(options.names or MODELS))
     wanted = {"stock", *options.sides, *["torchlass_compiled"] * options.compile}
-    if DEVICE != "cuda" or importlib.util.find_spec("liger_kernel") is None:
-        wanted.discard("liger")
+    for side, package in APART.items():
+        if DEVICE != "cuda" or importlib.util.find_spec(package) is None:
+            wanted.discard(side)
     options.sides = [side for side in SIDES if side in wanted]
     return options
 
@@ -122,13 +121,15 @@ def main() -> None:
     print(" " * 22 + "".join(f"{side:>19}" for side in options.sides))
 
     failed, laps = [], (options.rounds, options.steps)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+    with contextlib.ExitStack() as pools:
+        spawn = multiprocessing.get_context("spawn")
+        apart = {side: pools.enter_context(ProcessPoolExecutor(1, spawn)) for side in APART}
         for name, entry in entries.items():
             sides = [side for side in options.sides if applies(side, entry)]
             try:
-                results = race(entry, [side for side in sides if side != "liger"], *laps)
-                if "liger" in sides:
-                    results |= apart.submit(race, entry, ["liger"], *laps).result()
+                results = race(entry, [side for side in sides if side not in APART], *laps)
+                for side in APART.keys() & sides:
+                    results |= apart[side].submit(race, entry, [side], *laps).result()
             except Exception:
                 traceback.print_exc()
                 failed.append(name)
@@ -141,7 +142,8 @@ def main() -> None:
             failed += [
                 f"{name} ({side})"
                 for side in row
-                if not (row[side]["difference"] or 0) <= LARGEST_DIFFERENCE
+                if not (row[side]["difference"] or 0)
+                <= LARGEST_DIFFERENCES.get(side, LARGEST_DIFFERENCE)
             ]
             if options.json:
                 options.json.write_text(json.dumps(report, indent=1) + "\n")
