@@ -39,7 +39,7 @@ _HEADERS_BY_NAME = {
 # By the output's type: steps whose FP8 sums lose less than its own rounding does.
 _PROMOTION_STEPS = {"bfloat16": 4, "float16": 2, FLOAT32: 1}
 # Each file costs seconds of headers, but a long one leaves other cores idle.
-MAX_KERNELS_PER_FILE = 24
+MIN_KERNELS_PER_FILE, MAX_KERNELS_PER_FILE = 16, 34
 
 
 class Kernel(NamedTuple):
@@ -247,12 +247,14 @@ def _divide(stem: str, group: list[Kernel], words: Sequence[str]) -> dict[str, l
 
 
 def source_files(target: str) -> Iterator[tuple[str, str]]:
-    """The name and text of each. Families whose names begin alike share them."""
+    """The name and text of each. Families whose names begin alike share them, as do small ones."""
     groups: defaultdict[str, dict[str, Kernel]] = defaultdict(dict)
     for label in BUILT_IN:
         stem = target if target == "reference" else f"{target}_{label.partition('_')[0]}"
         for dtype in DTYPES:
             groups[stem] |= {kernel.name: kernel for kernel in kernels(label, target, dtype)}
+    for stem in [stem for stem, group in groups.items() if len(group) < MIN_KERNELS_PER_FILE]:
+        groups[f"{target}_others"] |= groups.pop(stem)
     words = [*HALVES, "swap"] if target == "hopper" else []
     for stem, group in groups.items():
         for name, chosen in _divide(stem, list(group.values()), words).items():

@@ -13,9 +13,9 @@ from .toolkit import (
     BINDING_NAME,
     CXX_FLAGS,
     NVCC_FLAGS,
-    binding_source,
     check_version,
     get_include,
+    joined_source,
     source_root,
     target_flags,
 )
@@ -84,7 +84,7 @@ def build_libraries(
     described = cpp_extension.CUDAExtension(BINDING_NAME, [])
     includes = [*described.include_dirs, sysconfig.get_path("include")]
     binding = compile(
-        _write(folder / "binding.cpp", binding_source()),
+        _write(folder / "binding.cpp", joined_source("torch/*.cpp")),
         "runtime",
         f"-DTORCH_EXTENSION_NAME={BINDING_NAME}",
         *(f"-isystem{path}" for path in includes),
@@ -92,7 +92,7 @@ def build_libraries(
     built_for = f"-DTORCHLASS_ARCHITECTURES={','.join(architectures)}"
     runtime = source_root() / "runtime"
     objects = [compile(source, "runtime", built_for) for source in sorted(runtime.glob("*.cpp"))]
-    objects += map(compile, sorted(runtime.glob("*.cu")))
+    objects.append(compile(_write(folder / "runtime.cu", joined_source("runtime/*.cu"))))
     for target in ["hopper"] * ("90" in architectures) + ["portable", "reference"]:
         suffix = ".cpp" if target == "reference" else ".cu"
         for stem, text in codegen.source_files(target):

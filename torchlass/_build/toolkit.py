@@ -63,10 +63,10 @@ def get_include() -> str:
     return str(source_root() / "include")
 
 
-def binding_source() -> str:
-    """All of the binding as one file, since torch's headers take longer to compile than it does."""
-    names = sorted(path.name for path in source_root().glob("torch/*.cpp"))
-    return "".join(f'#include "../torch/{name}"\n' for name in names)
+def joined_source(pattern: str) -> str:
+    """These sources as one file, since their headers take longer to compile than they do."""
+    paths = sorted(path.relative_to(source_root()) for path in source_root().glob(pattern))
+    return "".join(f'#include "../{path.as_posix()}"\n' for path in paths)
 
 
 def requested_architectures() -> tuple[str, ...]:

@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_compiling
 
 from .._build.cache import cached_library, compile_library
-from .._build.toolkit import BINDING_NAME, CXX_FLAGS, binding_source, source_root, target_flags
+from .._build.toolkit import BINDING_NAME, CXX_FLAGS, joined_source, source_root, target_flags
 from .._spec.families import BUILT_IN, FAMILIES
 
 REINSTALL = "run `pip install --no-build-isolation .` in the torchlass source folder"
@@ -30,7 +30,7 @@ def _rebuilt_binding() -> importlib.machinery.ModuleSpec | None:
         # There is no CUDA source, but without a target torch would ask the GPU for one.
         flags = {"extra_cflags": CXX_FLAGS, "extra_cuda_cflags": target_flags("runtime")}
         source = folder / "binding.cpp"
-        source.write_text(binding_source())
+        source.write_text(joined_source("torch/*.cpp"))
         return compile_library(BINDING_NAME, [source], folder, **flags)
 
     inputs = sorted([*source_root().glob("torch/*.cpp"), *source_root().glob("*/*.h")])
