@@ -44,6 +44,23 @@ def test_logits_and_gradients(name, device):
     )
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
+def test_a_routers_gemm_is_ours_unless_f_linear_is_patched(name, device, monkeypatch):
+    ours, stock = pair(name, device)
+    (row,) = [row for row in torchlass.explain(ours) if row.outcome == "fused as a router's GEMM"]
+    router, expected = (model.get_submodule(row.modules[0]) for model in (ours, stock))
+    x = torch.randint(-2, 3, (9, ours.config.hidden_size), device=device).bfloat16()
+    with Gemms() as gemms:
+        logits = router(x)[0]
+    assert gemms.counts == {"plain": 1}
+    torch.testing.assert_close(logits, expected(x)[0])
+
+    real = torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *tensors: -real(*tensors))
+    assert torch.equal(router(x)[0], expected(x)[0])
+    assert "not fused (a router's GEMM), as F.linear is patched" in str(torchlass.explain(ours))
+
+
 def test_convert_selects_it_and_revert_restores_the_old_one(reference_kernels, tmp_path):
     stock, run = mixture_of_experts("qwen3_moe", num_hidden_layers=2), logits_on("cpu")
     stock.set_experts_implementation("batched_mm")

@@ -15,6 +15,7 @@ from .guards import Report, fusion_of
 from .layers import is_layer, layer_obstacle
 from .lora import is_lora
 from .loss.forward import head_of
+from .norms import may_be_a_norm
 from .purity import Unprovable
 from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_layers
 from .wrapping import replacement_of_forward
@@ -106,7 +107,7 @@ def _is_missed(module: nn.Module) -> bool:
     """Whether a reader would look for it among the fused modules."""
     if not is_candidate(module):
         return False
-    has_norm = any(not child._modules and is_candidate(child) for child in module.children())
+    has_norm = any(map(may_be_a_norm, module.children()))
     is_block = has_norm and sum(own_layers(child) > 0 for child in module.children()) > 1
     return not module._modules or is_block or own_layers(module) > 1 or head_of(module) is not None
 

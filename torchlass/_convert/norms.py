@@ -16,6 +16,7 @@ from .guards import Report, unhooked_fusion_of
 from .purity import Unprovable
 from .source.formula import Premises, formula_of, has_casts, without_casts
 from .source.patterns import Found, match
+from .source.reading import names_used_by
 from .wrapping import in_place_of, moves
 
 _CENTRED = "(x - x.mean(-1, keepdim=True))"
@@ -86,10 +87,7 @@ def skippable_norm(module: Any, input: Any) -> Norm | None:
 
 
 def may_be_a_norm(module: nn.Module) -> bool:
-    """Quick, since it reads no source."""
-    code = getattr(getattr(type(module), "_stock_forward", type(module).forward), "__code__", None)
-    names = getattr(code, "co_names", ())
-    return not module._modules and not _TELLTALES.isdisjoint(names)
+    return not module._modules and not _TELLTALES.isdisjoint(names_used_by(module))
 
 
 def _find(bare: ast.expr) -> tuple[Found, bool, bool]:

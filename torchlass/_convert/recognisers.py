@@ -7,6 +7,7 @@ from torch import nn
 
 from . import classes, compressed
 from .block.rewrite import block_method, recognise_block
+from .block.routers import may_be_a_router
 from .experts import has_experts
 from .fusion import mlp_forward
 from .layers import base_of, is_layer
@@ -51,7 +52,7 @@ def is_candidate(module: nn.Module) -> bool:
         or has_experts(module)
     ):
         return False
-    return bool(module._modules) or may_be_a_norm(module)
+    return bool(module._modules) or may_be_a_norm(module) or may_be_a_router(module)
 
 
 def _resized_head(model: Any, head: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +74,7 @@ def fused_class_of(module: nn.Module, keep_logits: bool = True) -> type[nn.Modul
     # Other libraries look a module's source up by these.
     members: dict[str, Any] = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
 
-    if not module._modules:
+    if may_be_a_norm(module):
         return classes.fused_class(
             stock, norm_forward, recognise_norm(module, stock.forward), **members
         )

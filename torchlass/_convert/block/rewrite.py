@@ -22,6 +22,7 @@ from .attention import Rotate, SharedInput
 from .decoding import Opening, rotating_start
 from .editor import Editor, child_called, is_dead, names_in
 from .inline import fuse_mlps
+from .routers import use_own_linear
 from .summary import Block
 from .torch_attention import use_own_projections
 from .wrappers import is_checkpointing, rewrapped, unwrapped, with_wrappers_of
@@ -84,6 +85,7 @@ def _apply_rules(editor: Editor) -> None:
     for body in list(editor.bodies()):
         fuse_mlps(editor, body)
     use_own_projections(editor)
+    use_own_linear(editor)
 
 
 def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:

@@ -55,3 +55,9 @@ class _Unannotate(ast.NodeTransformer):
 
 def parameters_of(definition: ast.FunctionDef) -> list[str]:
     return [argument.arg for argument in (*definition.args.posonlyargs, *definition.args.args)]
+
+
+def names_used_by(module: Any) -> tuple[str, ...]:
+    """The globals and attributes in its stock forward. Quick, since it reads no source."""
+    code = getattr(getattr(type(module), "_stock_forward", type(module).forward), "__code__", None)
+    return getattr(code, "co_names", ())
