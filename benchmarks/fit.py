@@ -4,6 +4,7 @@ import argparse
 import collections
 import json
 import lzma
+import re
 from pathlib import Path
 from typing import IO, Any
 
@@ -128,7 +129,7 @@ def fit(sweep: Sweep, training: Tensor, only: str) -> Tensor:
     """
     stored = stored_weights()
     start = sweep.corrections(stored)
-    is_free = torch.tensor([[name.startswith(only)] for name in sweep.names])
+    is_free = torch.tensor([[bool(re.match(only, name))] for name in sweep.names])
     kept = sweep.may_correct() | ~is_free
     change = torch.zeros_like(start, requires_grad=True)
     ridge = torch.tensor(
@@ -185,7 +186,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="written by benchmarks.sweep")
     parser.add_argument("--folds", type=int, default=4, help="for the held-out error; 0 skips it")
-    parser.add_argument("--only", default="", metavar="PREFIX", help="of the corrections to fit")
+    parser.add_argument(
+        "--only",
+        default="",
+        metavar="PATTERN",
+        help="how the names of the corrections to fit begin",
+    )
     parser.add_argument(
         "--write", action="store_true", help=f"fit all shapes, into {WEIGHTS_FILE.name}"
     )

@@ -151,6 +151,14 @@ def test_float32_takes_tensor_cores_only_where_they_win(device, dtype, schedule)
     assert cost_model.choose(problem, device).schedule == schedule
 
 
+@pytest.mark.parametrize("a_k_major", [True, False])
+def test_attentions_unaligned_batches_in_tf32_are_read_as_they_lie(a_k_major):
+    problem = Problem(DTYPES.index("tfloat32"), 300, 197, 64, 197, a_k_major, False, False)
+    plan = lower(cost_model.choose(problem, H100), problem, H100)
+    assert plan.kernel.endswith(f"gather_{'k' if a_k_major else 'mn'}_mn")
+    assert plan.copies == (Copy.NONE, Copy.NONE)
+
+
 @pytest.mark.parametrize("device", [H100, A100, RTX_4090], ids=lambda device: device.name)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):

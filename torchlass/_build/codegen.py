@@ -181,11 +181,13 @@ def _portable(name: str, family: Family, tiling: PortableTiling, dtype: str, maj
         **_ops(family, dtype),
         "kSubtileCols": subtile_cols(family, tiling, dtype),
     }
+    major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
     if dtype in HALVES:
-        major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
         members |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}
     else:
         members["kTensorCores"] = tiling.schedule == "gather"
+        if is_built_per_major(tiling):
+            members |= {"kTileMajorA": major_a, "kTileMajorB": major_b}
     return _struct(name, members)
 
 

@@ -71,6 +71,7 @@ _PLAIN = (
     *_floats(64, 64),
     _TF32_PINGPONG,
     PortableTiling("gather", (64, 32, 32), (4, 1, 1), 3, dtypes=(TFLOAT32,)),
+    PortableTiling("gather", (64, 64, 16), (2, 2, 1), 4, dtypes=(TFLOAT32,)),
     _DOT,
     _fma((64, 64, 32), (4, 2, 1), 3),
     _fma((128, 64, 32), (4, 2, 1), 3),

@@ -71,7 +71,7 @@ class HopperTiling:
 
 @dataclass(frozen=True)
 class PortableTiling:
-    """One portable kernel per dtype and, if that has 16 bits, per pair of majors."""
+    """One portable kernel per dtype and, unless it serves float32, per pair of majors."""
 
     schedule: str
     tile: tuple[int, int, int]
@@ -89,7 +89,7 @@ Tiling = HopperTiling | PortableTiling
 
 
 def is_built_per_major(tiling: Tiling) -> TypeGuard[PortableTiling]:
-    return isinstance(tiling, PortableTiling) and tiling.dtypes == HALVES
+    return isinstance(tiling, PortableTiling) and FLOAT32 not in tiling.dtypes
 
 
 def kernel_dtype(tiling: Tiling, dtype: str) -> str:

@@ -1,5 +1,5 @@
-// The portable float32 kernel: a cp.async ring, and mma.sync or FMA. Its tiles are always K-major,
-// so one kernel takes any major, stride and alignment.
+// The portable float32 kernel: a cp.async ring, and mma.sync or FMA. Every one takes any major,
+// stride and alignment, but is quickest if its tiles lie as the operands do.
 #pragma once
 
 #include "torchlass/gemm/warp_grid.h"
@@ -7,8 +7,8 @@
 
 namespace torchlass::gemm {
 
-// Moves one operand's tiles into the ring: by quads if it is K-major and aligned, and otherwise by
-// single elements.
+// Moves one operand's tiles into the ring: by quads if it is aligned and has their major, and
+// otherwise by single elements.
 template <class Layout, int kThreads>
 class FloatLoader {
   template <int kCols, int kElements>
@@ -34,10 +34,11 @@ class FloatLoader {
  public:
   FloatLoader() = default;
   explicit FloatLoader(const TensorView<const float>& view)
-      : quads_{typename Quads::Load::Params(view)},
-        elements_{typename Elements::Load::Params(view)} {}
+      : quads_{typename Quads::Load::Params(view.transposed_if(Layout::kTransposed))},
+        elements_{typename Elements::Load::Params(view.transposed_if(Layout::kTransposed))} {}
 
-  TORCHLASS_DEVICE void load(char* tile, int batch, Coord origin, int thread) const {
+  TORCHLASS_DEVICE void load(char* tile, int batch, Coord mn_and_k, int thread) const {
+    const Coord origin = mn_and_k.transposed_if(Layout::kTransposed);
     if (quads_.params.aligned) {
       quads_.copy(tile, batch, origin, thread);
     } else {
@@ -52,7 +53,8 @@ class FloatLoader {
 };
 
 // Config gives ElementA and ElementB (float32 or tfloat32), Op, FloatOp, kSubtileCols, Tile, Warps
-// (along M, N and K), kSegmentsK, kStages and kTensorCores.
+// (along M, N and K), kSegmentsK, kStages and kTensorCores. Tiles are K-major, unless one for
+// TF32's tensor cores also gives kTileMajorA and kTileMajorB.
 template <class Config>
 struct PortableFloatGemm : WarpGrid<Config> {
   using Grid = WarpGrid<Config>;
@@ -61,8 +63,15 @@ struct PortableFloatGemm : WarpGrid<Config> {
   using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
   static constexpr int kBlocksPerSm = Config::kTensorCores ? 1 : 2;
 
-  using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, Major::kK>;
-  using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, Major::kK>;
+  static constexpr Major tile_major(bool is_b) {
+    if constexpr (requires { Config::kTileMajorA; }) {
+      return is_b ? Config::kTileMajorB : Config::kTileMajorA;
+    } else {
+      return Major::kK;
+    }
+  }
+  using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, tile_major(false)>;
+  using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, tile_major(true)>;
   using LoaderA = FloatLoader<TileA, kThreads>;
   using LoaderB = FloatLoader<TileB, kThreads>;
 

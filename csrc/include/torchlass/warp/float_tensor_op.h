@@ -15,8 +15,8 @@ namespace torchlass::warp {
 template <class Operator, bool kSwapped = false>
 struct InPieces : Operator {};
 
-// The three portable forms read both operands from K-major tiles. `origin` is the warp's first row
-// of A and of B.
+// The three portable forms read both operands from shared tiles, which for FMA are K-major.
+// `origin` is the warp's first row of A and of B.
 
 template <class WarpShape, class Policy>
 struct MmaTensorOp<WarpShape, Policy, arch::Fma> {
