@@ -1,9 +1,8 @@
 // The primitive that runs any family of kernels.
-#include <ATen/ops/empty.h>
-
 #include <ranges>
 
 #include "activations.h"
+#include "allocation.h"
 #include "checks.h"
 #include "gemm_call.h"
 #include "primitives.h"
@@ -107,15 +106,14 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList 
     for (int i = 0; i < outputs; ++i) {
       if (skipped >> i & 1) continue;
       if (i < stores) {
-        const auto options =
-            input.options().dtype(family.outputs[i].resolve(input.scalar_type(), float_output));
-        results.push_back(call.outputs[i] = pad_rows ? empty_with_aligned_rows(call.sizes, options)
-                                                     : at::empty_symint(call.sizes, options));
+        const auto dtype = family.outputs[i].resolve(input.scalar_type(), float_output);
+        results.push_back(call.outputs[i] = pad_rows
+                                                ? allocate_aligned_rows(input, call.sizes, dtype)
+                                                : allocate(input, call.sizes, dtype));
       } else {
         const c10::SymInt length =
             family.reductions[i - stores].of_rows ? call.rows() : call.sizes.back();
-        results.push_back(call.reductions[i - stores] =
-                              at::empty_symint({length}, input.options().dtype(at::kFloat)));
+        results.push_back(call.reductions[i - stores] = allocate(input, {length}, at::kFloat));
       }
     }
   }

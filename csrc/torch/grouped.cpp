@@ -167,8 +167,9 @@ at::Tensor chosen_experts(const at::Tensor& input, const at::Tensor& routing_wei
                           const at::Tensor& choices, std::string_view activation) {
   RowPass lowering(input);
   const at::Tensor dense = choices.to(at::kLong).contiguous();
-  const at::Tensor hidden = at::empty({dense.numel(), last_weight.size(2)}, input.options());
-  const at::Tensor output = at::empty(input.sizes(), input.options());
+  const at::Tensor hidden =
+      allocate(input, {dense.numel(), last_weight.size(2)}, input.scalar_type());
+  const at::Tensor output = allocate(input, input.sym_sizes(), input.scalar_type());
   runtime::run_chosen_experts(
       {checked_extent(dense.size(0)), checked_extent(dense.size(1)),
        checked_extent(last_weight.size(0)), checked_extent(last_weight.size(1)),

@@ -148,6 +148,12 @@ std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const 
   return {found.weight, found.bias};
 }
 
+// For a primitive that has no derivative. Its stand-in for one boxes every argument, which is slow.
+struct BelowAutogradIfOff {
+  c10::impl::ExcludeDispatchKeyGuard guard{
+      at::GradMode::is_enabled() ? c10::DispatchKeySet() : c10::autograd_dispatch_keyset};
+};
+
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
 template <const auto& kOperator>
 struct Released;
@@ -179,15 +185,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("logit_statistics", torch::wrap_pybind_function_no_gil(logit_statistics));
   module.def("logit_gradient_into", torch::wrap_pybind_function_no_gil(logit_gradient_into));
 
+  const py::call_guard<BelowAutogradIfOff> primitive;
   module.def("weight_copies", torch::wrap_pybind_function_no_gil(weight_copies));
   module.def("gemm", Released<ops::gemm>::function());
-  module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused));
+  module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
   module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
-  module.def("normed_linears", torch::wrap_pybind_function_no_gil(normed_linears));
-  module.def("normalize", Released<ops::normalize>::function());
-  module.def("normalize_backward", Released<ops::normalize_backward>::function());
-  module.def("rotate", Released<ops::rotate>::function());
-  module.def("rotate_backward", Released<ops::rotate_backward>::function());
+  module.def("normed_linears", torch::wrap_pybind_function_no_gil(normed_linears), primitive);
+  module.def("normalize", Released<ops::normalize>::function(), primitive);
+  module.def("normalize_backward", Released<ops::normalize_backward>::function(), primitive);
+  module.def("rotate", Released<ops::rotate>::function(), primitive);
+  module.def("rotate_backward", Released<ops::rotate_backward>::function(), primitive);
 
   module.def("window_rows", window_rows);
   module.def("grouped_gemm", torch::wrap_pybind_function_no_gil(grouped_gemm));

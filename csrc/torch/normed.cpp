@@ -1,6 +1,5 @@
 #include "normed.h"
 
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "activations.h"
@@ -48,7 +47,7 @@ std::vector<at::Tensor> run_layers(const at::Tensor& input, const OptionalTensor
                 weights[i].sym_sizes());
     check_beside(input, "a bias", biases.get(i), cols);
     sizes.back() = cols;
-    if (!is_gated || i == 0) outputs.push_back(at::empty_symint(sizes, input.options()));
+    if (!is_gated || i == 0) outputs.push_back(allocate(input, sizes, input.scalar_type()));
   }
   TORCH_CHECK(!is_given(residual) || (count == 1 && !is_given(cos)),
               "torchlass: a residual is for one plain layer");

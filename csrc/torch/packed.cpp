@@ -1,11 +1,11 @@
 // The primitives of packed weights. See Packing for their tensors. Neither is differentiable.
 #include "packed.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
 #include "activations.h"
+#include "allocation.h"
 #include "grouped.h"
 
 namespace torchlass::binding {
@@ -18,7 +18,7 @@ at::Tensor unpack_kernel(const at::Tensor& values, const at::Tensor& scales,
   weight.check();
   c10::SymDimVector sizes(values.sym_sizes());
   sizes.back() = round_up<int64_t>(depth, Chunk::kElements);
-  const at::Tensor output = at::empty_symint(sizes, scales.options());
+  const at::Tensor output = allocate(scales, sizes, scales.scalar_type());
   if (!values.is_meta() && output.numel() > 0) {
     const c10::DeviceGuard guard(values.device());
     const Packing packing = weight.lower();
@@ -60,7 +60,7 @@ std::vector<at::Tensor> packed_gemm_kernel(std::string_view name, const at::Tens
     if (!activation.empty()) call.scalars.activation = parse_activation(activation);
     call.sizes = c10::SymDimVector(input.sym_sizes());
     call.sizes.back() = values[i].sym_size(-2);
-    outputs.push_back(call.outputs[0] = at::empty_symint(call.sizes, input.options()));
+    outputs.push_back(call.outputs[0] = allocate(input, call.sizes, input.scalar_type()));
   }
   execute_with_groups(calls, ends);
   return outputs;

@@ -3,10 +3,10 @@
 #include "primitives.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include "activations.h"
+#include "allocation.h"
 #include "checks.h"
 #include "gemm_call.h"
 
@@ -53,8 +53,8 @@ void drop_idle_product(GemmCall& call) {
   call.config.required = false;
 }
 
-at::TensorOptions options_of(const at::Tensor& a, bool is_float) {
-  return a.options().dtype(is_float ? at::kFloat : a.scalar_type());
+at::Tensor allocate_result(const at::Tensor& a, c10::SymIntArrayRef sizes, bool is_float) {
+  return allocate(a, sizes, is_float ? at::kFloat : a.scalar_type());
 }
 
 bool shares_storage(const at::Tensor& out, const OptionalTensor& other) {
@@ -63,11 +63,12 @@ bool shares_storage(const at::Tensor& out, const OptionalTensor& other) {
 
 }  // namespace
 
-at::Tensor empty_with_aligned_rows(c10::SymIntArrayRef sizes, at::TensorOptions options) {
-  if (TORCH_GUARD_OR_TRUE((sizes.back() % 8).sym_eq(0))) return at::empty_symint(sizes, options);
+at::Tensor allocate_aligned_rows(const at::Tensor& beside, c10::SymIntArrayRef sizes,
+                                 at::ScalarType dtype) {
+  if (TORCH_GUARD_OR_TRUE((sizes.back() % 8).sym_eq(0))) return allocate(beside, sizes, dtype);
   c10::SymDimVector padded(sizes);
   padded.back() = aligned_stride(sizes.back().guard_int(__FILE__, __LINE__));
-  at::Tensor tensor = at::empty_symint(padded, options);
+  at::Tensor tensor = allocate(beside, padded, dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes,
                                                       c10::SymDimVector(tensor.sym_strides()));
   return tensor;
@@ -106,8 +107,7 @@ at::Tensor gemm_kernel(const at::Tensor& a, const at::Tensor& b, const OptionalT
                        false);
   GemmCalls calls =
       linear_combination(a, b, bias, source, alpha, beta, float_output, {config, config_required});
-  at::Tensor out = calls[0].outputs[0] =
-      at::empty_symint(calls[0].sizes, options_of(a, float_output));
+  at::Tensor out = calls[0].outputs[0] = allocate_result(a, calls[0].sizes, float_output);
   drop_idle_product(calls[0]);
   execute(calls);
   return out;
@@ -152,8 +152,8 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
   const at::Tensor a = left.t(), b = right.t();
   GemmCalls calls = linear_combination(a, b, {}, {}, alpha, 0, float_output, {config, false});
   GemmCall& call = calls[0];
-  call.outputs[0] = at::empty_symint(call.sizes, options_of(a, float_output));
-  call.sums = at::empty_symint({(sums_of_right ? b : a).sym_size(0)}, options_of(a, float_sums));
+  call.outputs[0] = allocate_result(a, call.sizes, float_output);
+  call.sums = allocate_result(a, {(sums_of_right ? b : a).sym_size(0)}, float_sums);
   call.sums_of_b = sums_of_right;
   const std::tuple results{call.outputs[0], call.sums};
   execute(calls);
@@ -164,7 +164,7 @@ at::Tensor align_kernel(const at::Tensor& tensor) {
   check_sixteen_bits(tensor);
   TORCH_CHECK(tensor.dim() == 2 || tensor.dim() == 3,
               "torchlass: align takes 2 or 3 dimensions, got ", tensor.sym_sizes());
-  at::Tensor copy = empty_with_aligned_rows(tensor.sym_sizes(), tensor.options());
+  at::Tensor copy = allocate_aligned_rows(tensor, tensor.sym_sizes(), tensor.scalar_type());
   if (tensor.is_cuda() && tensor.numel() > 0) align_on_cuda(tensor, copy);
   if (tensor.is_cpu()) copy.copy_(tensor);
   return copy;
@@ -177,7 +177,7 @@ at::Tensor activation_gradient_kernel(const at::Tensor& grad, const at::Tensor& 
   TORCH_CHECK(grad.sym_sizes() == pre.sym_sizes(), "torchlass: the gradient must have shape ",
               pre.sym_sizes(), ", but has ", grad.sym_sizes());
   const epilogue::Activation parsed = parse_activation(activation);
-  at::Tensor result = at::empty_symint(pre.sym_sizes(), pre.options());
+  at::Tensor result = allocate(pre, pre.sym_sizes(), pre.scalar_type());
   if (pre.is_meta() || pre.numel() == 0) return result;
   (pre.is_cuda() ? activation_gradient_on_cuda : activation_gradient_on_cpu)(
       grad.contiguous(), pre.contiguous(), result, parsed);

@@ -131,7 +131,8 @@ struct FusedGemm {
 };
 
 // The last row has its padding too, since kernels write whole chunks.
-at::Tensor empty_with_aligned_rows(c10::SymIntArrayRef sizes, at::TensorOptions options);
+at::Tensor allocate_aligned_rows(const at::Tensor& beside, c10::SymIntArrayRef sizes,
+                                 at::ScalarType dtype);
 
 // A call of the `linear` family that has no tensors but its operands yet.
 struct GemmCall;

@@ -1,9 +1,9 @@
 // Checks tensors for the kernels that take pass::Rows, and lowers them.
 #pragma once
 
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "allocation.h"
 #include "gemm_call.h"
 #include "primitives.h"
 
@@ -44,8 +44,7 @@ class RowPass {
 
   runtime::Scratch scratch() {
     return [this](size_t bytes) {
-      return kept_.emplace_back(at::empty({int64_t(bytes)}, input_.options().dtype(at::kByte)))
-          .mutable_data_ptr();
+      return kept_.emplace_back(allocate(input_, {int64_t(bytes)}, at::kByte)).mutable_data_ptr();
     };
   }
 

@@ -1,7 +1,5 @@
 #include "rows.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include "row_pass.h"
@@ -10,8 +8,8 @@ namespace torchlass::binding {
 namespace {
 
 at::Tensor empty_if(OptionalDType dtype, c10::SymIntArrayRef sizes, const at::Tensor& like) {
-  at::Tensor result = dtype ? at::empty_symint(sizes, like.options().dtype(*dtype))
-                            : at::empty({0}, like.options());
+  at::Tensor result =
+      dtype ? allocate(like, sizes, *dtype) : allocate(like, {0}, like.scalar_type());
   check_kernel_dtype(result);
   return result;
 }
@@ -74,8 +72,8 @@ struct RotationCall {
 
   static at::Tensor empty_heads(const at::Tensor& like, at::ScalarType dtype) {
     const c10::SymInt width = like.sym_size(3), token = like.sym_size(1) * width;
-    at::Tensor result = at::empty_strided_symint(
-        like.sym_sizes(), {like.sym_size(2) * token, width, token, 1}, like.options().dtype(dtype));
+    at::Tensor result =
+        allocate(like, like.sym_sizes(), {like.sym_size(2) * token, width, token, 1}, dtype);
     check_kernel_dtype(result);
     return result;
   }

@@ -1,7 +1,10 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
+#include <span>
+
 #include "plan_cache.h"
+#include "row_classes.h"
 #include "torchlass/core/numeric.h"
 
 namespace torchlass::binding {
@@ -40,19 +43,9 @@ c10::DataPtr replace_with_repacked_copy(gemm::Operand& operand, bool in_pieces,
   return copy;
 }
 
-}  // namespace
-
-runtime::Stream current_stream(const at::Tensor& tensor) {
-  const c10::DeviceIndex device = tensor.get_device();
-  return {device, c10::cuda::getCurrentCUDAStream(device).stream()};
-}
-
-void run_on_cuda(const GemmCalls& calls) {
-  const GemmCall& call = calls[0];
-  const c10::cuda::CUDAGuard guard(call.a.device());
-  const runtime::Stream stream = current_stream(call.a);
-  LoweredCalls lowered(calls);
-  gemm::Arguments& first = lowered.segments[0];
+void plan_and_launch(const GemmCall& call, std::span<gemm::Arguments> segments,
+                     runtime::Stream stream) {
+  gemm::Arguments& first = segments[0];
   const Problem problem = describe(call, first);
   const auto chosen = find_plan(stream.device, problem, call.config);
 
@@ -66,7 +59,7 @@ void run_on_cuda(const GemmCalls& calls) {
     }
   };
   prepare(first.a, chosen->copy_a);
-  for (gemm::Arguments& args : lowered.segments) {
+  for (gemm::Arguments& args : segments) {
     args.a = first.a;
     prepare(args.b, chosen->copy_b), prepare(args.stacked_b, chosen->copy_b);
     for (int i = 0; i < args.segments - 1; ++i) {
@@ -79,6 +72,23 @@ void run_on_cuda(const GemmCalls& calls) {
   c10::DataPtr workspace;
   if (const size_t bytes = runtime::workspace_bytes(launch)) workspace = scratch(bytes);
   runtime::run(launch, workspace.get(), stream);
+}
+
+}  // namespace
+
+runtime::Stream current_stream(const at::Tensor& tensor) {
+  const c10::DeviceIndex device = tensor.get_device();
+  return {device, c10::cuda::getCurrentCUDAStream(device).stream()};
+}
+
+void run_on_cuda(const GemmCalls& calls) {
+  const GemmCall& call = calls[0];
+  const c10::cuda::CUDAGuard guard(call.a.device());
+  const runtime::Stream stream = current_stream(call.a);
+  LoweredCalls lowered(calls);
+  Parts parts = by_row_classes(call, lowered.segments[0]);
+  if (parts.empty()) return plan_and_launch(call, lowered.segments, stream);
+  for (gemm::Arguments& part : parts) plan_and_launch(call, {&part, 1}, stream);
 }
 
 void activation_gradient_on_cuda(const at::Tensor& grad, const at::Tensor& pre,

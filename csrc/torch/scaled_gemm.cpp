@@ -2,6 +2,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include "allocation.h"
 #include "float8.h"
 #include "grouped.h"
 
@@ -110,7 +111,7 @@ std::vector<at::Tensor> scaled_gemm_kernel(std::string_view name, const at::Tens
     (by_rows ? call.row_vectors[1] : call.b_scales) = b_scales[i];
     if (i < biases.size()) call.row_vectors[0] = or_undefined(biases[i]);
     call.sources[0] = or_undefined(source);
-    outputs.push_back(call.outputs[0] = at::empty_symint(call.sizes, a.options().dtype(dtype)));
+    outputs.push_back(call.outputs[0] = allocate(a, call.sizes, dtype));
     if (!a.is_meta()) prepare_operands(call, calls[0]);
   }
   execute_with_groups(calls, ends);

@@ -1,5 +1,4 @@
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
 #include "activations.h"
@@ -26,12 +25,11 @@ struct Float8Tensors {
       : scale_rows(scale_rows) {
     TORCH_CHECK(scale_rows == 0 || scale_rows == 1 || scale_rows == kScaleBlock,
                 "torchlass: a scale is for 1 row or 128, got ", scale_rows);
-    const auto float8 = like.options().dtype(at::kFloat8_e4m3fn), wide = float8.dtype(at::kFloat);
     const c10::SymInt count = scale_rows == 1 ? down * kScaleBlock : down;
     sizes.push_back(across * kScaleBlock);
-    values = scale_rows ? at::empty_symint(sizes, float8) : at::empty({0}, float8);
-    scales = scale_rows ? at::empty_strided_symint({count, across}, {1, count}, wide)
-                        : at::empty({0}, wide);
+    values = allocate(like, scale_rows ? sizes : c10::SymDimVector{0}, at::kFloat8_e4m3fn);
+    scales = scale_rows ? allocate(like, {count, across}, {1, count}, at::kFloat)
+                        : allocate(like, {0}, at::kFloat);
   }
 
   // From the block `at` on.
@@ -71,7 +69,7 @@ struct Joined {
     const c10::SymInt summed = sums ? down * (kScaleBlock / pass::kSummedRows) : 0;
     return {{first, plain, stacks ? c10::SymDimVector{down * kScaleBlock} : leading, down, across},
             {first, transposed, {across * kScaleBlock}, across, down},
-            at::empty_symint({summed, across * kScaleBlock}, first.options().dtype(at::kFloat))};
+            allocate(first, {summed, across * kScaleBlock}, at::kFloat)};
   }
 
   std::vector<at::Tensor> tensors() const {

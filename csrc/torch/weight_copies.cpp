@@ -85,7 +85,7 @@ std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights
   for (const size_t i : chosen) {
     if ((copies[i] = entry(i)).defined()) continue;
     const at::Tensor& weight = *weights[i];
-    copies[i] = at::empty(weight.sizes(), weight.options().dtype(dtype));
+    copies[i] = allocate(weight, weight.sym_sizes(), dtype);
     casts[count++] = {{const_cast<void*>(weight.const_data_ptr()), type_of(weight)},
                       {copies[i].mutable_data_ptr(), type_of(copies[i])},
                       weight.numel()};

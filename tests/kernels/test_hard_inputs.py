@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import math
 
 import pytest
 import torch
@@ -92,6 +93,29 @@ def test_a_vocabulary_of_50257(dtype):
         strict=True,
     ):
         assert_exact(actual, truth)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m", "has_bias"), [(torch.bfloat16, 4096, False), (torch.float16, 4227, True)]
+)
+@pytest.mark.parametrize("n", range(16385, 16392))
+def test_a_wide_unaligned_output_goes_by_classes_of_rows(dtype, m, has_bias, n):
+    x, weight = (embed(integers(rows, 72, dtype=dtype)) for rows in (m, n))
+    tensors = [x, weight] + [integers(2 * n, dtype=dtype)[::2]] * has_bias
+    with torchlass.record() as calls:
+        y = torchlass.linear(*tensors)
+    assert_exact(y, F.linear(*as_float64(*tensors)))
+    assert y.is_contiguous() and calls[0].m == 4096 * math.gcd(n, 8) // 8
+
+
+@pytest.mark.parametrize("offset", [8, 3])
+def test_classes_of_rows_stay_inside_their_output(offset):
+    a, b = integers(4096, 64), integers(16389, 64).t()
+    room = torch.full((4096 * 16389 + 64,), 7.0, device="cuda", dtype=a.dtype)
+    out = room[offset : offset - 64].view(4096, 16389)
+    torchlass.matmul(a, b, out=out)
+    assert_exact(out, a.double() @ b.double())
+    assert (room[:offset] == 7).all() and (room[offset - 64 :] == 7).all()
 
 
 @each_width
