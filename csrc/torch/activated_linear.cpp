@@ -40,7 +40,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
     const std::string_view activation = options[kActivationName].toStringView();
     const at::Tensor &grad = grads[0], &kept = saved.back();
 
-    const UntrackedViews untracked;
+    const BelowAutogradIfOff untracked;
     variable_list result(6);
     if (grad.defined() && traits.needs_grad(ctx, kResidual))
       result[kResidual] = addend_gradient(grad, traits.wants_float(kResidual));

@@ -46,7 +46,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
       return b.defined() && b_is_k_by_n ? b.mT() : b;
     };
 
-    const UntrackedViews untracked;
+    const BelowAutogradIfOff untracked;
     const auto [da, db, dbias] =
         LinearBackward{.grad = grads[0],
                        .x = saved[kA],

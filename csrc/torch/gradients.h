@@ -60,10 +60,11 @@ class InputTraits {
   int64_t bits_ = 0;
 };
 
-// Unless a backward is differentiated again, its views need no tracking, which takes host time.
-class UntrackedViews {
+// With gradients off, skips autograd's keys. Tracking a backward's views takes host time, and so does
+// the stand-in for a primitive's derivative, which boxes every argument.
+class BelowAutogradIfOff {
  public:
-  UntrackedViews() {
+  BelowAutogradIfOff() {
     if (!at::GradMode::is_enabled()) below_autograd_.emplace();
   }
 

@@ -1,6 +1,5 @@
 #include "grouped.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "activations.h"
@@ -102,8 +101,7 @@ std::vector<at::Tensor> grouped_gemm(
 
   std::vector<at::Tensor> reductions;
   for (size_t i = 0; i < call.family->reductions.size(); ++i)
-    reductions.push_back(call.reductions[i] =
-                             at::empty_symint({call.sizes[0]}, a.options().dtype(at::kFloat)));
+    reductions.push_back(call.reductions[i] = allocate(a, {call.sizes[0]}, at::kFloat));
   a.is_cuda() ? run_on_cuda(calls) : run_groups_on_cpu(call);
   return reductions;
 }
@@ -122,10 +120,10 @@ std::vector<at::Tensor> sort_choices(const at::Tensor& choices, int64_t experts)
   TORCH_CHECK(choices.numel() < 1 << 30, "torchlass: tokens times top_k must be under 2**30, got ",
               choices.numel());
   const at::Tensor dense = choices.to(at::kLong).contiguous();
-  const auto narrow = dense.options().dtype(at::kInt);
-  const at::Tensor ends = at::empty({experts}, narrow), slots = at::empty(dense.sizes(), narrow);
-  const at::Tensor order = at::empty({dense.numel()}, dense.options()),
-                   sources = at::empty({dense.numel()}, dense.options());
+  const at::Tensor ends = allocate(dense, {experts}, at::kInt),
+                   slots = allocate(dense, dense.sym_sizes(), at::kInt),
+                   order = allocate(dense, {dense.numel()}, at::kLong),
+                   sources = allocate(dense, {dense.numel()}, at::kLong);
   runtime::sort_choices(
       {int(dense.size(0)), int(dense.size(1)), checked_extent(experts),
        dense.const_data_ptr<int64_t>(), ends.mutable_data_ptr<int>(), slots.mutable_data_ptr<int>(),
@@ -139,7 +137,7 @@ at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
   const c10::DeviceGuard guard(rows.device());
   TORCH_CHECK(rows.is_contiguous() && slots.is_contiguous() && rows.size(1) % 8 == 0,
               "torchlass: slots and their rows must be contiguous, and a row a multiple of 8");
-  const at::Tensor output = at::empty({slots.size(0), rows.size(1)}, rows.options());
+  const at::Tensor output = allocate(rows, {slots.size(0), rows.size(1)}, rows.scalar_type());
   runtime::combine_slots({int(slots.size(0)), int(slots.size(1)), checked_extent(rows.size(1)),
                           slots.const_data_ptr<int>(), as_it_lies(rows),
                           weights ? as_it_lies(*weights) : pass::Rows{}, as_it_lies(output)},
@@ -149,7 +147,7 @@ at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
 
 at::Tensor spread_tokens(const at::Tensor& matrix, const at::Tensor& slots) {
   RowPass lowering(matrix);
-  const at::Tensor rows = at::empty({slots.numel(), matrix.size(1)}, matrix.options());
+  const at::Tensor rows = allocate(matrix, {slots.numel(), matrix.size(1)}, matrix.scalar_type());
   runtime::spread_tokens({int(slots.size(0)),
                           int(slots.size(1)),
                           checked_extent(matrix.size(1)),

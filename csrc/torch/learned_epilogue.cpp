@@ -53,7 +53,7 @@ struct LearnedEpilogue : torch::autograd::Function<LearnedEpilogue> {
     std::vector<double> scalars;
     for (const c10::IValue& scalar : options.slice(kScalars)) scalars.push_back(scalar.toDouble());
 
-    const UntrackedViews untracked;
+    const BelowAutogradIfOff untracked;
     const bool reaches_product = traits.needs_grad(ctx, kX) || traits.needs_grad(ctx, kWeight) ||
                                  traits.needs_grad(ctx, kBias);
     FusedGemm gemm{

@@ -1,6 +1,5 @@
 #include "logits.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "plan_cache.h"
@@ -49,7 +48,7 @@ std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& inp
 
   std::vector<at::Tensor> reductions;
   for (size_t i = 0; i < call.family->reductions.size(); ++i) {
-    call.reductions[i] = at::empty({input.size(0)}, input.options().dtype(at::kFloat));
+    call.reductions[i] = allocate(input, {input.size(0)}, at::kFloat);
     reductions.push_back(call.reductions[i]);
   }
   execute(calls);
@@ -60,7 +59,7 @@ at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,
                            const at::Tensor& targets) {
   check_operands(input, "the weight", weight, -1);
   const c10::DeviceGuard guard(input.device());
-  at::Tensor result = at::empty({input.size(0)}, input.options().dtype(at::kFloat));
+  at::Tensor result = allocate(input, {input.size(0)}, at::kFloat);
   runtime::target_products(kernel_dtype(input),
                            {matrix_view(input), matrix_view(weight).ref,
                             dense_data<int64_t>("the target", targets, input, input.size(0)),
@@ -105,7 +104,7 @@ at::Tensor logit_statistics(const at::Tensor& logits, const at::Tensor& targets,
                             const OptionalTensor& class_weights, double scale, double cap) {
   const c10::DeviceGuard guard(logits.device());
   const pass::Logits described = describe_logits(logits, targets, class_weights, scale, cap);
-  at::Tensor statistics = at::empty({logits.size(0), 3}, logits.options().dtype(at::kFloat));
+  at::Tensor statistics = allocate(logits, {logits.size(0), 3}, at::kFloat);
   runtime::logit_statistics(kernel_dtype(logits), described, statistics.mutable_data_ptr<float>(),
                             stream_if_on_cuda(logits));
   return statistics;

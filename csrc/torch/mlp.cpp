@@ -127,7 +127,7 @@ class MlpBackward {
     const auto given = std::ranges::find_if(grads_, &at::Tensor::defined);
     if (given == grads_.end()) return result_;
 
-    const UntrackedViews untracked;
+    const BelowAutogradIfOff untracked;
     if (grads_[0].defined()) dy_ = as_matrix(grads_[0]).to(dtype_);
     if (options_[kReachesFirstLayer].toBool()) {
       through_activation();

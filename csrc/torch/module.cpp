@@ -148,12 +148,6 @@ std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const 
   return {found.weight, found.bias};
 }
 
-// For a primitive that has no derivative. Its stand-in for one boxes every argument, which is slow.
-struct BelowAutogradIfOff {
-  c10::impl::ExcludeDispatchKeyGuard guard{
-      at::GradMode::is_enabled() ? c10::DispatchKeySet() : c10::autograd_dispatch_keyset};
-};
-
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
 template <const auto& kOperator>
 struct Released;

@@ -1,4 +1,3 @@
-#include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
@@ -39,9 +38,10 @@ at::Tensor as_aligned_rows(const at::Tensor& operand) {
     is_kept &= operand.size(dim) == 1 || (stride % 16 == 0 && stride >= operand.size(-1));
   }
   if (is_kept && (operand.dim() == 2 || operand.size(-1) % 16 == 0)) return operand;
-  at::DimVector sizes(operand.sizes());
-  sizes.back() = round_up<int64_t>(sizes.back(), 16);
-  return at::empty(sizes, operand.options()).narrow(-1, 0, operand.size(-1)).copy_(operand);
+  at::SymDimVector sizes(operand.sym_sizes());
+  sizes.back() = round_up<int64_t>(operand.size(-1), 16);
+  const at::Tensor padded = allocate(operand, sizes, operand.scalar_type());
+  return padded.narrow(-1, 0, operand.size(-1)).copy_(operand);
 }
 
 // A step's strips are read in whole fours.
@@ -50,7 +50,7 @@ at::Tensor as_aligned_strips(const at::Tensor& scales, int64_t rows) {
   if (scales.size(0) >= padded && scales.stride(0) == 1 && scales.stride(1) % 4 == 0 &&
       uintptr_t(scales.const_data_ptr()) % 16 == 0)
     return scales;
-  const at::Tensor copy = at::empty({scales.size(1), padded}, scales.options()).t();
+  const at::Tensor copy = allocate(scales, {scales.size(1), padded}, at::kFloat).t();
   copy.narrow(0, 0, rows).copy_(scales.narrow(0, 0, rows));
   return copy;
 }

@@ -39,7 +39,7 @@ _HEADERS_BY_NAME = {
 # By the output's type: steps whose FP8 sums lose less than its own rounding does.
 _PROMOTION_STEPS = {"bfloat16": 4, "float16": 2, FLOAT32: 1}
 # Each file costs seconds of headers, but a long one leaves other cores idle.
-MIN_KERNELS_PER_FILE, MAX_KERNELS_PER_FILE = 16, 34
+MIN_KERNELS_PER_FILE, MAX_KERNELS_PER_FILE = 16, 40
 
 
 class Kernel(NamedTuple):
@@ -181,13 +181,12 @@ def _portable(name: str, family: Family, tiling: PortableTiling, dtype: str, maj
         **_ops(family, dtype),
         "kSubtileCols": subtile_cols(family, tiling, dtype),
     }
-    major_a, major_b = ("Major::kK" if k_major else "Major::kMN" for k_major in majors)
+    for member, k_major in zip(("kMajorA", "kMajorB"), majors, strict=True):
+        members[member] = "Major::kK" if k_major else "Major::kMN"
     if dtype in HALVES:
-        members |= {"kMajorA": major_a, "kMajorB": major_b, "kAligned": tiling.schedule != "gather"}
+        members["kAligned"] = tiling.schedule != "gather"
     else:
         members["kTensorCores"] = tiling.schedule == "gather"
-        if is_built_per_major(tiling):
-            members |= {"kTileMajorA": major_a, "kTileMajorB": major_b}
     return _struct(name, members)
 
 

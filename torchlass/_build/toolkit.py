@@ -11,7 +11,7 @@ import torch
 CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"]
 NVCC_FLAGS = [
     "-std=c++20",
-    "-O2",
+    "-O1",  # for the host code alone, which only fills in a launch's parameters
     "-Xptxas=-v",
     "-Xfatbin=-compress-all",
     "-Xcompiler=-fvisibility=hidden",

@@ -53,8 +53,8 @@ class FloatLoader {
 };
 
 // Config gives ElementA and ElementB (float32 or tfloat32), Op, FloatOp, kSubtileCols, Tile, Warps
-// (along M, N and K), kSegmentsK, kStages and kTensorCores. Tiles are K-major, unless one for
-// TF32's tensor cores also gives kTileMajorA and kTileMajorB.
+// (along M, N and K), kSegmentsK, kStages, kTensorCores, and the tiles' kMajorA and kMajorB. Only
+// TF32's tensor cores read an MN-major tile.
 template <class Config>
 struct PortableFloatGemm : WarpGrid<Config> {
   using Grid = WarpGrid<Config>;
@@ -63,15 +63,8 @@ struct PortableFloatGemm : WarpGrid<Config> {
   using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
   static constexpr int kBlocksPerSm = Config::kTensorCores ? 1 : 2;
 
-  static constexpr Major tile_major(bool is_b) {
-    if constexpr (requires { Config::kTileMajorA; }) {
-      return is_b ? Config::kTileMajorB : Config::kTileMajorA;
-    } else {
-      return Major::kK;
-    }
-  }
-  using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, tile_major(false)>;
-  using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, tile_major(true)>;
+  using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, Config::kMajorA>;
+  using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, Config::kMajorB>;
   using LoaderA = FloatLoader<TileA, kThreads>;
   using LoaderB = FloatLoader<TileB, kThreads>;
 
