@@ -54,6 +54,9 @@ _QWEN3_MOE = Entry(
         norm_topk_prob=True,
     ),
 )
+_GEMMA3 = Entry(
+    "gemma3_text", _sizes(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512)
+)
 _LORA = {"r": 16, "target_modules": "all-linear"}
 MODELS = {
     "llama_1b": _LLAMA_1B,
@@ -63,10 +66,7 @@ MODELS = {
     "qwen3": _QWEN3,
     "qwen3_autocast": _QWEN3._replace(dtype=torch.float32, autocast=True),
     "qwen3_moe": _QWEN3_MOE,
-    "gemma3_1b": Entry(
-        "gemma3_text",
-        _sizes(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512),
-    ),
+    "gemma3_1b": _GEMMA3,
     "gpt2": Entry(
         "gpt2", dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0), (16, 1024)
     ),
@@ -75,8 +75,10 @@ MODELS = {
     "vit_float32": Entry("vit", {}, (64,), dtype=torch.float32),
     "generate_1b": _LLAMA_1B._replace(batch=(1, 32), work="generate"),
     "generate_moe": _QWEN3_MOE._replace(batch=(1, 32), work="generate"),
+    "generate_gemma3": _GEMMA3._replace(batch=(1, 32), work="generate"),
     "token_1b": _LLAMA_1B._replace(batch=(1, 32), work="token"),
     "token_8b": _LLAMA_8B._replace(batch=(1, 32), work="token"),
+    "token_gemma3": _GEMMA3._replace(batch=(1, 32), work="token"),
 }
 
 

@@ -8,7 +8,7 @@ namespace torchlass::runtime {
 void quantize(const pass::Quantization& work, std::optional<Stream> stream) {
   Coord squares{};
   for (const pass::QuantizedMatrix& matrix : std::span(work.matrices.items, work.count)) {
-    if (!stream) reference::quantize(matrix, work.activation);
+    if (!stream) reference::quantize(matrix, work);
     squares = {larger(squares.row, ceil_div(matrix.rows, kScaleBlock)),
                larger(squares.col, ceil_div(matrix.cols, kScaleBlock))};
   }
@@ -18,7 +18,7 @@ void quantize(const pass::Quantization& work, std::optional<Stream> stream) {
   require(blocks <= INT_MAX, "a quantised matrix may have fewer than 2**29 blocks");
   const pass::QuantizerParams params{work, Divisor(work.count), Divisor(squares.col)};
   const auto& [a, b, c] = work.matrices.items;
-  with_common_type({a.pre, a.factors[0], a.factors[1], b.factors[0], c.factors[0]},
+  with_common_type({a.pre, a.factor, b.factor, c.factor, work.norm.weight, work.norm.bias},
                    [&]<class Element>(Element) {
                      launch_pass(pass::quantize<Element>, params, blocks, params.kThreads, *stream);
                    });

@@ -27,12 +27,21 @@ std::vector<at::Tensor> scaled_gemm_kernel(std::string_view family, const at::Te
 std::vector<at::Tensor> to_fp8_kernel(at::TensorList matrices, bool stacks, int64_t plain,
                                       int64_t transposed, bool sums);
 
-// The plain copy of activation(pre[0]) * pre[1], in strips. The second may be left out.
-std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_view activation);
+// `to_fp8` of a norm's result, with its plain copy in strips. Then the norm's statistics.
+std::vector<at::Tensor> normed_to_fp8_kernel(const at::Tensor& input, const OptionalTensor& weight,
+                                             const OptionalTensor& bias, double epsilon,
+                                             double weight_offset, bool centers,
+                                             at::ScalarType dtype, int64_t transposed);
+
+// The plain copy of activation(pre[0]) * pre[1] and its scales, in strips. The second may be left
+// out. With `keeps_pre`, the same follows for each of `pre`.
+std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_view activation,
+                                             bool keeps_pre);
 
 // `to_fp8` of the gradients of `pre`, in strips, given that of the hidden layer. Then the layer's
-// own transposed copy and its scales, in squares.
-std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const at::Tensor& grad, at::TensorList pre,
+// own transposed copy and its scales, in squares. `kept` is what `keeps_pre` added.
+std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const OptionalTensor& grad,
+                                                       at::TensorList kept,
                                                        std::string_view activation, bool plain,
                                                        bool transposed, bool sums, bool hidden);
 

@@ -60,8 +60,8 @@ class InputTraits {
   int64_t bits_ = 0;
 };
 
-// With gradients off, skips autograd's keys. Tracking a backward's views takes host time, and so does
-// the stand-in for a primitive's derivative, which boxes every argument.
+// With gradients off, skips autograd's keys. Tracking a backward's views takes host time, and so
+// does the stand-in for a primitive's derivative, which boxes every argument.
 class BelowAutogradIfOff {
  public:
   BelowAutogradIfOff() {

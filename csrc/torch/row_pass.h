@@ -9,10 +9,12 @@
 
 namespace torchlass::binding {
 
-inline pass::Type type_of(const at::Tensor& tensor) {
-  if (tensor.scalar_type() == at::kFloat) return pass::Type::kFloat32;
-  return tensor.scalar_type() == at::kHalf ? pass::Type::kFloat16 : pass::Type::kBFloat16;
+inline pass::Type type_of(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return pass::Type::kFloat32;
+  return dtype == at::kHalf ? pass::Type::kFloat16 : pass::Type::kBFloat16;
 }
+
+inline pass::Type type_of(const at::Tensor& tensor) { return type_of(tensor.scalar_type()); }
 
 // Lowers one pass's tensors, and keeps the copies and the workspaces that it needs.
 class RowPass {

@@ -119,6 +119,20 @@ TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weigh
   return {output, statistics};
 }
 
+at::Tensor norm_statistics(const at::Tensor& input, const OptionalTensor& weight,
+                           const OptionalTensor& bias, double epsilon, bool centers) {
+  check_norm(input, weight, {});
+  check_beside(input, "the bias", bias, input.sym_size(-1));
+  const at::Tensor statistics = allocate(input, statistics_sizes(input), at::kFloat);
+  if (!input.is_meta() && input.numel() > 0) {
+    RowPass lowering(input);
+    pass::Norm norm = lower_norm(lowering, input, {}, {}, {}, statistics, 0, centers);
+    norm.epsilon = epsilon;
+    runtime::normalize(norm, stream_if_on_cuda(input));
+  }
+  return statistics;
+}
+
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(
     const at::Tensor& grad, const at::Tensor& input, const at::Tensor& statistics,
     const OptionalTensor& weight, const OptionalTensor& addend, double weight_offset, bool centers,

@@ -14,6 +14,10 @@ TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weigh
                             double epsilon, double weight_offset, bool centers,
                             at::ScalarType dtype, bool for_backward);
 
+// The statistics alone, for a pass that applies the norm itself. It checks the same tensors.
+at::Tensor norm_statistics(const at::Tensor& input, const OptionalTensor& weight,
+                           const OptionalTensor& bias, double epsilon, bool centers);
+
 // The gradients of the input, with `addend` added, of the weight and of the bias.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(
     const at::Tensor& grad, const at::Tensor& input, const at::Tensor& statistics,

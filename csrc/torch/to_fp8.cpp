@@ -4,6 +4,7 @@
 #include "activations.h"
 #include "float8.h"
 #include "row_pass.h"
+#include "rows.h"
 
 namespace torchlass::binding {
 namespace {
@@ -57,7 +58,7 @@ struct Joined {
     const at::Tensor& first = matrices[0];
     c10::SymInt down = 0, across = 0;
     for (const at::Tensor& matrix : matrices) {
-      check_same_device("a matrix", matrix, first), check_kernel_dtype(matrix);
+      check_same_device("a matrix", matrix, first);
       TORCH_CHECK(matrix.dim() > 0 && (stacks ? matrix.sym_size(-1) == first.sym_size(-1)
                                               : rows_of(matrix) == rows_of(first)),
                   "torchlass: matrices of shapes ", first.sym_sizes(), " and ", matrix.sym_sizes(),
@@ -77,10 +78,21 @@ struct Joined {
   }
 };
 
+// See pass::Float8Rows.
+struct Kept {
+  at::Tensor values, scales;
+};
+
 // See pass::QuantizedMatrix.
 struct Formula {
-  at::Tensor pre, first, second;
+  at::Tensor pre, factor;
+  Kept rounded_pre, rounded_factor;
   bool takes_slope = false;
+
+  // What is kept has whole blocks, so it may be wider than the others.
+  const at::Tensor& narrowest() const {
+    return factor.defined() ? factor : pre.defined() ? pre : rounded_pre.values;
+  }
 };
 
 class QuantizerCall {
@@ -94,8 +106,8 @@ class QuantizerCall {
   void add(c10::ArrayRef<Formula> formulas, const Joined& to, bool stacks) {
     if (!lowering_) return;
     Coord at{};
-    for (const auto& [pre, first, second, takes_slope] : formulas) {
-      const at::Tensor& like = pre.defined() ? pre : first;
+    for (const Formula& formula : formulas) {
+      const at::Tensor& like = formula.narrowest();
       const int rows = checked_extent(rows_of(like).expect_int());
       const int cols = round_up(checked_extent(like.size(-1)), 8);
       const int64_t stride = to.sums.size(1);
@@ -103,15 +115,25 @@ class QuantizerCall {
       work_.matrices[work_.count++] = {
           rows,
           cols,
-          rows_in_packs(pre),
-          {rows_in_packs(first), rows_in_packs(second)},
-          takes_slope,
+          rows_in_packs(formula.pre),
+          rows_in_packs(formula.factor),
+          lower(formula.rounded_pre),
+          lower(formula.rounded_factor),
+          formula.takes_slope,
           to.plain.lower(at),
           to.transposed.lower(at.transposed_if(true)),
           sums ? sums + (at.row * stride / pass::kSummedRows + at.col) * kScaleBlock : nullptr,
           stride};
       (stacks ? at.row : at.col) += ceil_div(stacks ? rows : cols, kScaleBlock);
     }
+  }
+
+  void set_norm(const at::Tensor& statistics, const OptionalTensor& weight,
+                const OptionalTensor& bias, float weight_offset, at::ScalarType dtype) {
+    if (!lowering_) return;
+    work_.norm = {static_cast<const pass::Statistics*>(statistics.const_data_ptr()),
+                  lowering_->folded(weight), lowering_->folded(bias), weight_offset,
+                  type_of(dtype)};
   }
 
   void run() const {
@@ -122,20 +144,44 @@ class QuantizerCall {
   pass::Rows rows_in_packs(const at::Tensor& matrix) {
     if (!matrix.defined() || matrix.size(-1) % 8 == 0) return lowering_->folded(matrix);
     return lowering_->folded(
-        padded_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
+        copies_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
+  }
+
+  pass::Float8Rows lower(const Kept& kept) {
+    if (!kept.values.defined()) return {};
+    const pass::Rows values = lowering_->folded(kept.values);
+    const at::Tensor& scales = copies_.emplace_back(kept.scales.t().contiguous());
+    return {static_cast<const e4m3*>(values.data), scales.const_data_ptr<float>(),
+            values.strides[0], scales.size(1)};
   }
 
   const at::Tensor& like_;
   std::optional<RowPass> lowering_;
-  std::vector<at::Tensor> padded_;
+  std::vector<at::Tensor> copies_;
   pass::Quantization work_;
 };
 
-Formula hidden_of(at::TensorList pre) {
-  TORCH_CHECK(pre.size() == 1 || pre.size() == 2, "torchlass: a hidden layer has 1 or 2 inputs");
-  check_like_input("up", pre.back(), pre[0]);
-  check_beside(pre[0], "up", pre.back(), pre[0].sym_sizes());
-  return {pre[0], pre.size() > 1 ? pre[1] : at::Tensor()};
+void check_count_of_pre(size_t count) {
+  TORCH_CHECK(count == 1 || count == 2, "torchlass: a hidden layer has 1 or 2 inputs");
+}
+
+// Checks pairs of values and scales that `hidden_to_fp8` has made.
+std::vector<Kept> kept_inputs(at::TensorList kept) {
+  check_count_of_pre(kept.size() / 2);
+  std::vector<Kept> inputs;
+  for (size_t i = 0; i + 1 < kept.size(); i += 2) {
+    const at::Tensor &values = kept[i], &scales = kept[i + 1];
+    check_dtype("a kept input", values, at::kFloat8_e4m3fn);
+    check_dtype("the scales", scales, at::kFloat);
+    check_same_device("a kept input", values, kept[0]);
+    TORCH_CHECK(values.dim() > 0 && values.sym_sizes() == kept[0].sym_sizes() &&
+                    values.sym_size(-1) % kScaleBlock == 0,
+                "torchlass: kept inputs must have one shape, of whole blocks");
+    check_beside(values, "the scales", scales,
+                 {blocks_in(rows_of(values)) * kScaleBlock, blocks_in(values.sym_size(-1))});
+    inputs.push_back({values, scales});
+  }
+  return inputs;
 }
 
 }  // namespace
@@ -144,34 +190,67 @@ std::vector<at::Tensor> to_fp8_kernel(at::TensorList matrices, bool stacks, int6
                                       int64_t transposed, bool sums) {
   const Joined joined = Joined::of(matrices, stacks, plain, transposed, sums);
   c10::SmallVector<Formula, pass::kMaxQuantized> formulas;
-  for (const at::Tensor& matrix : matrices) formulas.push_back({.first = matrix});
+  for (const at::Tensor& matrix : matrices)
+    check_kernel_dtype(matrix), formulas.push_back({.factor = matrix});
   QuantizerCall call(matrices[0]);
   call.add(formulas, joined, stacks);
   call.run();
   return joined.tensors();
 }
 
-std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_view activation) {
-  const Formula formula = hidden_of(pre);
-  const Joined hidden = Joined::of(pre[0], false, 1, 0, false);
-  QuantizerCall call(pre[0], activation);
-  call.add(formula, hidden, false);
+std::vector<at::Tensor> normed_to_fp8_kernel(const at::Tensor& input, const OptionalTensor& weight,
+                                             const OptionalTensor& bias, double epsilon,
+                                             double weight_offset, bool centers,
+                                             at::ScalarType dtype, int64_t transposed) {
+  const at::Tensor statistics = norm_statistics(input, weight, bias, epsilon, centers);
+  const Joined normed = Joined::of(input, false, 1, transposed, false);
+  QuantizerCall call(input);
+  call.add(Formula{.factor = input}, normed, false);
+  call.set_norm(statistics, weight, bias, weight_offset, dtype);
   call.run();
-  return {hidden.plain.values, hidden.plain.scales};
+  std::vector<at::Tensor> results = normed.tensors();
+  results.push_back(statistics);
+  return results;
 }
 
-std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const at::Tensor& grad, at::TensorList pre,
+std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_view activation,
+                                             bool keeps_pre) {
+  check_count_of_pre(pre.size());
+  check_like_input("up", pre.back(), pre[0]);
+  check_beside(pre[0], "up", pre.back(), pre[0].sym_sizes());
+  std::vector<Formula> formulas{{pre[0], pre.size() > 1 ? pre[1] : at::Tensor()}};
+  for (size_t i = 0; keeps_pre && i < pre.size(); ++i) formulas.push_back({.factor = pre[i]});
+  QuantizerCall call(pre[0], activation);
+  std::vector<at::Tensor> results;
+  for (const Formula& formula : formulas) {
+    const Joined rounded = Joined::of(pre[0], false, 1, 0, false);
+    call.add(formula, rounded, false);
+    results.insert(results.end(), {rounded.plain.values, rounded.plain.scales});
+  }
+  call.run();
+  return results;
+}
+
+std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const OptionalTensor& grad,
+                                                       at::TensorList kept,
                                                        std::string_view activation, bool plain,
                                                        bool transposed, bool sums, bool hidden) {
-  const Formula of_hidden = hidden_of(pre);
-  check_like_input("the gradient", grad, pre[0]);
-  check_beside(pre[0], "the gradient", grad, pre[0].sym_sizes());
-  const Formula formulas[] = {{pre[0], grad, of_hidden.first, true}, {pre[0], grad}};
-  const Joined gradients = Joined::of(pre, false, plain, transposed, sums);
-  const Joined layer = Joined::of(pre[0], false, 0, hidden * kScaleBlock, false);
-  QuantizerCall call(grad, activation);
-  if (plain || transposed || sums) call.add({formulas, pre.size()}, gradients, false);
-  if (hidden) call.add(of_hidden, layer, false);
+  const std::vector<Kept> pre = kept_inputs(kept);
+  const Kept up = pre.size() > 1 ? pre[1] : Kept{};
+  const at::Tensor& like = kept[0];
+  const Joined gradients =
+      Joined::of(std::vector(pre.size(), like), false, plain, transposed, sums);
+  const Joined layer = Joined::of(like, false, 0, hidden * kScaleBlock, false);
+  QuantizerCall call(like, activation);
+  if (plain || transposed || sums) {
+    TORCH_CHECK(is_given(grad) && grad->dim() > 0 && rows_of(*grad) == rows_of(like) &&
+                    blocks_in(grad->sym_size(-1)) == blocks_in(like.sym_size(-1)),
+                "torchlass: the gradient must have the hidden layer's shape");
+    check_same_device("the gradient", *grad, like), check_kernel_dtype(*grad);
+    const Formula formulas[] = {{{}, *grad, pre[0], up, true}, {{}, *grad, pre[0]}};
+    call.add({formulas, pre.size()}, gradients, false);
+  }
+  if (hidden) call.add(Formula{.rounded_pre = pre[0], .rounded_factor = up}, layer, false);
   call.run();
   std::vector<at::Tensor> results = gradients.tensors();
   results.insert(results.end(), {layer.transposed.values, layer.transposed.scales});
@@ -183,12 +262,18 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
       "to_fp8(Tensor[] matrices, bool stacks, int plain, int transposed, bool sums) -> Tensor[]",
       tags);
-  library.def("hidden_to_fp8(Tensor[] pre, str activation) -> Tensor[]", tags);
   library.def(
-      "hidden_gradients_to_fp8(Tensor grad, Tensor[] pre, str activation, bool plain, "
+      "normed_to_fp8(Tensor input, Tensor? weight, Tensor? bias, float epsilon, "
+      "float weight_offset, bool centers, ScalarType dtype, int transposed) -> Tensor[]",
+      tags);
+  library.def("hidden_to_fp8(Tensor[] pre, str activation, bool keeps_pre=False) -> Tensor[]",
+              tags);
+  library.def(
+      "hidden_gradients_to_fp8(Tensor? grad, Tensor[] kept, str activation, bool plain, "
       "bool transposed, bool sums, bool hidden) -> Tensor[]",
       tags);
   define_everywhere(library, "to_fp8", TORCH_FN(to_fp8_kernel));
+  define_everywhere(library, "normed_to_fp8", TORCH_FN(normed_to_fp8_kernel));
   define_everywhere(library, "hidden_to_fp8", TORCH_FN(hidden_to_fp8_kernel));
   define_everywhere(library, "hidden_gradients_to_fp8", TORCH_FN(hidden_gradients_to_fp8_kernel));
 }

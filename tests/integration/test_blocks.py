@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 import sys
 
 import pytest
@@ -76,8 +77,10 @@ def test_a_decoder_is_fused_whole(name, attention, device):
     _, norms, rotations = DECODERS[name]
     with Operators() as ran:
         output_and_gradients(ours, run)
+    # Backward repeats the norm before separate Q, K and V.
+    repeats = name not in ("phi3", "olmo2", "gpt2")
     assert (ran.passes["normalize"], ran.passes["rotate"]) == (
-        LAYERS * norms + 1,
+        LAYERS * (norms + repeats) + 1,
         LAYERS * rotations,
     )
     # GPT-2 adds its position embeddings.
@@ -86,6 +89,25 @@ def test_a_decoder_is_fused_whole(name, attention, device):
     with torch.no_grad(), Gemms() as inference:
         run(ours)
     assert inference.counts.total() == 4 * LAYERS + 1
+
+
+@pytest.mark.parametrize("frozen", ["nothing", "norm", "proj", "embed", "k_proj|embed|norm"])
+def test_the_norm_before_attention_is_not_kept(frozen, device):
+    (ours, stock), run = pair("llama", device), logits_on(device)
+    for model in (ours, stock):
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(not re.search(frozen, key))
+    check_against_stock(ours, stock, run)
+
+    def kept_states():
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            run(ours)
+        return len({t.data_ptr() for t in saved if t.shape == (3, 12, ours.config.hidden_size)})
+
+    joined = kept_states()
+    with ours.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None):
+        assert kept_states() == joined + (frozen != "proj")
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

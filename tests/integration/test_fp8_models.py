@@ -55,6 +55,28 @@ def test_training_keeps_the_fusions(device, small_layers_gain, name):
     assert model.state_dict().keys() == stock.state_dict().keys()
 
 
+@pytest.mark.parametrize(
+    ("name", "apart"), [("llama", 0), ("qwen2", 0), ("gemma3_text", 2), ("phi3", 1)]
+)
+@pytest.mark.parametrize("frozen", ["nothing", "norm", "proj", "embed"])
+def test_the_pass_that_rounds_applies_the_norms(device, small_layers_gain, name, apart, frozen):
+    """Those that follow a layer stay apart, as do a packed QKV's and the model's last."""
+    model, inputs = torchlass.convert(language_model(name, device), fp8=True), labelled(device)
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(frozen not in key)
+    with Gemms() as gemms:
+        loss, grads = step(model, inputs)
+    assert gemms.passes["normalize"] == apart + 1
+    with torch.no_grad():
+        assert torch.equal(model(**inputs).loss, loss)
+    with (
+        mock.patch("torchlass._convert.block.residual.may_open", lambda *_: False),
+        Gemms() as gemms,
+    ):
+        assert torch.equal(grads, step(model, inputs)[1])
+    assert gemms.passes["normalize"] > apart + 1
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_under_autocast(device, small_layers_gain, reentrant):
     model = torchlass.convert(language_model("llama", device, torch.float32), fp8=True)

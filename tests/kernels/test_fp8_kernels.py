@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import torchlass
 from support.checking import assert_exact, assert_repeatable, integers
-from support.fp8 import E4M3, E5M2, decoded, in_blocks, powers_of_two
+from support.fp8 import E4M3, E5M2, decoded, in_blocks, powers_of_two, rounded
 from torchlass._ops.activations import torch_activation
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
 from torchlass._plan.planner import describe_device
@@ -166,8 +166,15 @@ def test_the_quantiser_gives_torchs_bits(backend, dtype, plain, transposed, stac
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_hidden_layer_and_its_gradients(backend, activation, count):
     grad, *pre = torch.randn(1 + count, 150, 136, device=backend.device).bfloat16()
-    wide = [tensor.double().requires_grad_() for tensor in pre]
-    hidden = torch_activation(activation)(wide[0]) * (wide[1] if count > 1 else 1)
+    values, scales, *kept = ops.hidden_to_fp8(pre, activation, True)
+
+    def hidden_of(tensors):
+        return torch_activation(activation)(tensors[0]) * (tensors[1] if count > 1 else 1)
+
+    for i, tensor in enumerate(pre):
+        assert_copy(*kept[2 * i : 2 * i + 2], tensor, 1)
+    wide = [rounded(tensor, 1).requires_grad_() for tensor in pre]
+    hidden = hidden_of(wide)
     of_pre = torch.cat(
         [whole_blocks(g) for g in torch.autograd.grad(hidden, wide, grad.double())], 1
     )
@@ -176,8 +183,8 @@ def test_a_hidden_layer_and_its_gradients(backend, activation, count):
         found = decoded(values, scales, scale_rows)
         torch.testing.assert_close(found, exact[: len(found)], rtol=2**-4, atol=2e-4)
 
-    assert_rounded(*ops.hidden_to_fp8(pre, activation), whole_blocks(hidden), 1)
-    results = ops.hidden_gradients_to_fp8(grad, pre, activation, True, True, True, True)
+    assert_rounded(values, scales, whole_blocks(hidden_of([t.double() for t in pre])), 1)
+    results = ops.hidden_gradients_to_fp8(grad, kept, activation, True, True, True, True)
     assert_rounded(*results[:2], of_pre, 1)
     assert_rounded(*results[2:4], of_pre.T, 1)
     torch.testing.assert_close(results[4].sum(0).double(), of_pre.sum(0), rtol=0, atol=1e-3)

@@ -1,4 +1,4 @@
-"""Random shapes, layouts, dtypes, epilogues, flags and configs, checked bit for bit.
+"""Random shapes, layouts, dtypes, epilogues, flags and configs, checked bit for bit if they can be.
 
 `--cases` and `--seed` give the long mode. Without a GPU the operators run their host reference.
 """
@@ -119,7 +119,13 @@ class Case:
             x.register_hook(lambda grad: self.intermediates.append((grad, LARGEST_STORED)))
         return x
 
-    def check(self, ours, exact, *tensors):
+    def assert_near(self, actual, exact):
+        """For a formula that rounds: within a few roundings of the largest value, or of one."""
+        limit = {"bfloat16": 2**-6, "float32": 2**-15}.get(self.precision, 2**-9)
+        largest = max(exact.abs().max().item(), 1) if exact.numel() else 1
+        torch.testing.assert_close(actual.double(), exact, rtol=0, atol=limit * largest)
+
+    def check(self, ours, exact, *tensors, compare=assert_exact):
         for tensor in tensors:
             if tensor is not None:
                 tensor.requires_grad_(self.choose(True, True, False))
@@ -141,10 +147,10 @@ class Case:
                 expected.backward(grad.cpu().double())
         # An expanded tensor repeats its values, whose sums can then outgrow what is exact.
         assume(all((x.abs() <= limit).all() for x, limit in self.intermediates))
-        assert_exact(actual.detach().cpu(), expected.detach())
+        compare(actual.detach().cpu(), expected.detach())
         for tensor, truth in zip(tensors, wide, strict=True):
             if tensor is not None and tensor.requires_grad:
-                assert_exact(tensor.grad.cpu(), truth.grad)
+                compare(tensor.grad.cpu(), truth.grad)
 
 
 def linear_case(case, ops):
@@ -338,13 +344,95 @@ def packed_case(case, _):
     )
 
 
+def rope_case(case, _):
+    """Any integers will do for the angles."""
+    batch, positions, width = case.choose(1, 3), case.size() // 4, 16 * case.choose(1, 3, 8, 16)
+    interleaved, rotated = case.choose(False, True), case.choose(width, 16)
+    angles = *case.choose((), (batch,)), positions, rotated
+    cos, sin = (case.tensor(*angles) for _ in "cs")
+
+    def exact(*heads):
+        x = torch.cat(heads, 1)
+        a, b = (
+            x[..., :rotated]
+            .unflatten(-1, (-1, 2) if interleaved else (2, -1))
+            .unbind(dim := -1 if interleaved else -2)
+        )
+        turned = torch.stack((-b, a), dim).flatten(-2)
+        c, s = (angle.cpu().unsqueeze(-3) for angle in (cos, sin))
+        return torch.cat([x[..., :rotated] * c + turned * s, x[..., rotated:]], -1)
+
+    case.check(
+        lambda *heads: torch.cat(torchlass.rope(*heads, cos, sin, interleaved=interleaved), 1),
+        exact,
+        *(case.tensor(batch, case.choose(1, 2, 5), positions, width) for _ in "qk"),
+    )
+
+
+def drawn_norm(case):
+    """Its options, and its tensors. The large epsilon tames a row of zeros."""
+    rows, width = case.rows(), 8 * (1 + case.size())
+    options = {"kind": case.choose("rms", "layer"), "weight_offset": case.choose(0, 1), "eps": 0.5}
+
+    def exact(x, weight, bias, residual=None):
+        x = x - x.mean(-1, True) if options["kind"] == "layer" else x
+        y = x * (x.square().mean(-1, True) + options["eps"]).rsqrt()
+        y = y if weight is None else y * (weight + options["weight_offset"])
+        return y + sum(addend for addend in (bias, residual) if addend is not None)
+
+    return options, exact, (case.tensor(*rows, width), case.maybe(width), case.maybe(width))
+
+
+def norm_case(case, _):
+    options, exact, tensors = drawn_norm(case)
+    case.check(
+        lambda *given: torchlass.norm(*given[:3], residual=given[3], **options),
+        exact,
+        *tensors,
+        case.maybe(*tensors[0].shape),
+        compare=case.assert_near,
+    )
+
+
+def normed_fp8_case(case, _):
+    options, exact, tensors = drawn_norm(case)
+    settings = options["eps"], options["weight_offset"], options["kind"] == "layer"
+    copies = torch.ops.torchlass.normed_to_fp8(*tensors, *settings, torch.float32, 128)
+    wide = exact(*(None if t is None else t.double() for t in tensors))
+    wide = wide.reshape(-1, wide.size(-1))
+    for values, scales, rows, matrix in ((*copies[:2], 1, wide), (*copies[2:4], 128, wide.T)):
+        found = decoded(values.flatten(0, -2) if values.dim() > 1 else values[None], scales, rows)
+        padding = 0, found.size(1) - matrix.size(1), 0, found.size(0) - matrix.size(0)
+        torch.testing.assert_close(found, F.pad(matrix, padding), rtol=2**-4, atol=1e-4)
+
+
+def loss_case(case, _):
+    rows, classes, k = case.rows(), 1 + case.size(), 1 + case.size()
+    target = torch.randint(-1, classes, rows, generator=case.generator)
+    options = {"reduction": case.choose("none", "sum"), "label_smoothing": case.choose(0, 0, 0.25)}
+
+    def ours(x, weight, bias):
+        return torchlass.linear_cross_entropy(
+            x, weight, target.to(case.device), linear_bias=bias, ignore_index=-1, **options
+        )
+
+    def exact(x, weight, bias):
+        logits = F.linear(x, weight, bias).reshape(-1, classes)
+        losses = F.cross_entropy(logits, target.flatten(), ignore_index=-1, **options)
+        return losses.view(rows) if losses.dim() else losses
+
+    tensors = case.tensor(*rows, k), case.tensor(classes, k), case.maybe(classes)
+    case.check(ours, exact, *tensors, compare=case.assert_near)
+
+
 CASES = [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case]
 CASES += [linears_case, grouped_case, moe_case, fp8_case, scaled_case, packed_case]
+CASES += [rope_case, norm_case, normed_fp8_case, loss_case]
 
 
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "any layout"])
 @pytest.mark.parametrize("op", CASES)
-def test_results_and_gradients_are_exact(backend, op, aligned, pytestconfig):
+def test_results_and_gradients_are_right(backend, op, aligned, pytestconfig):
     @seed(pytestconfig.getoption("seed"))
     @settings(
         max_examples=pytestconfig.getoption("cases"),

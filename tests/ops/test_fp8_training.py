@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchlass
-from support.fp8 import E4M3, error, product
+from support.fp8 import E4M3, error, product, rounded
 
 # One rounding to bfloat16, and the few FP8 roundings that it tips the other way.
 CLOSE = 6e-3
@@ -49,14 +49,18 @@ def test_linear(device, tokens, n, k):
 
 
 def mlp_by_the_recipe(x, first, last, grad):
-    """The output and every gradient. Pre-activations and the hidden gradient are bfloat16."""
-    pre = [(product(x, w) + b).detach().bfloat16().double().requires_grad_() for w, b in first]
-    hidden = F.silu(pre[0]) * (pre[1] if len(pre) > 1 else 1)
+    """The output and every gradient. Backward has the pre-activations in FP8."""
+
+    def hidden_of(pre):
+        return F.silu(pre[0]) * (pre[1] if len(pre) > 1 else 1)
+
+    pre = [(product(x, w) + b).detach().bfloat16().double() for w, b in first]
+    y = product(hidden_of(pre), last[0]) + last[1] + x
+    hidden = hidden_of(pre := [rounded(tensor, 1).requires_grad_() for tensor in pre])
     of_hidden, *of_last = layer_gradients(grad, hidden, last[0])
     of_pre = torch.autograd.grad(hidden, pre, of_hidden.bfloat16().double())
     of_first = [layer_gradients(g, x, w) for g, (w, _) in zip(of_pre, first, strict=True)]
     of_x, of_weights, of_biases = zip(*of_first, strict=True)
-    y = product(hidden, last[0]) + last[1] + x
     return y, sum(of_x) + grad, *of_weights, of_last[0], *of_biases, of_last[1]
 
 
@@ -99,6 +103,15 @@ def test_the_input_is_saved_in_fp8(device):
         torchlass.linear(x, weight, fp8=True).relu_()
     assert [t.dtype for t in saved[:3]] == [E4M3, torch.float32, weight.dtype]
     assert saved[0].numel() == x.numel() and saved[2] is weight
+
+
+def test_an_mlp_saves_nothing_of_its_own_in_sixteen_bits(device):
+    x, *weights = leaves(device, *GATED)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        torchlass.gated_mlp(x, *weights, fp8=True)
+    own = [t.dtype for t in saved if not any(t is weight for weight in weights)]
+    assert own == [E4M3, torch.float32] * 3
 
 
 def test_autocast_reads_and_writes_float32(device):

@@ -3,6 +3,8 @@
 import torch
 
 import torchlass
+from torchlass._ops.block.norm import Norm
+from torchlass._ops.fp8.normed import normed_fp8_mlp
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
 from torchlass._plan.planner import describe_device
@@ -114,16 +116,19 @@ def _packed_launch(problem, config, with_inputs, new):
 
 
 def fp8_launches():
-    """An MLP with biases, which has each of the quantiser's formulas."""
+    """A norm and an MLP with biases, which have each of the quantiser's formulas."""
 
     def launch(dtype):
         shapes = [(700, 264), (520, 264), (520, 264), (264, 520), (520,), (520,), (264,)]
+        shapes += [(264,), (264,)]
         leaves = [
             torch.randn(s, device="cuda", dtype=dtype).div_(8).requires_grad_() for s in shapes
         ]
 
         def run():
-            y = torchlass.gated_mlp(*leaves, fp8=True)
+            x, *tensors, weight, bias = leaves
+            layers = [tensor for i in range(3) for tensor in tensors[i::3]]
+            y, _ = normed_fp8_mlp(x, Norm(weight, bias, 1e-5, 0, True, dtype), layers, "silu", True)
             return [y.detach(), *torch.autograd.grad(y, leaves, y.detach())]
 
         return run

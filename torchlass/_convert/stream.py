@@ -25,7 +25,7 @@ class Stream:
         self.value = value
         # Whether the child may add `value` to its result, and whether it has.
         self.wants_sum = self.is_added = False
-        # At decode the child gets `value` in place of its norm, and here its first layers' outputs.
+        # The child may get `value` in place of its norm, and then here its first layers' outputs.
         self.skips_norm = self.is_rotated = False
         self.projected: list[Tensor] | None = None
 

@@ -26,7 +26,9 @@ class SharedInput:
 
     def run(self, owner: Any, input: Any, stream: Stream | None) -> Any:
         if stream is not None and stream.projected is not None:
-            return stream.projected
+            # The stream outlives them.
+            outputs, stream.projected = stream.projected, None
+            return outputs
         modules = [getattr(owner, name) for name in self.names]
         layers = layers_of(modules, input)
         return (

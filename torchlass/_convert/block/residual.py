@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..._ops.block.decoding import is_decoding
 from ..._ops.block.nodes import autocast_dtype
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import is_plain
@@ -15,7 +14,7 @@ from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
 from ..norms import NormFusion, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
-from .decoding import run_mlp
+from .openings import may_open, run_mlp
 from .summary import Block
 
 
@@ -72,12 +71,12 @@ class Branch:
             return main
         is_last = not later or as_in_forward(owner, all(map(is_idle, later)))
         stream.wants_sum = is_last and fusion.returns_tuple == self.unpacks
-        if self.norm and is_plain(stream.value) and is_decoding(stream.value):
+        if self.norm and is_plain(stream.value) and may_open(fusion, main, stream.value):
             stream.skips_norm = True
-            return functools.partial(self._decode, owner, main, stream)
+            return functools.partial(self._open, owner, main, stream)
         return functools.partial(main, **{STREAM: stream})
 
-    def _decode(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
+    def _open(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `main`, whose input has not been through the norm yet."""
         fusion, norm = (
             type(main)._fusion,

@@ -19,9 +19,9 @@ from ..source.patterns import match
 from ..wrapping import in_place_of
 from . import attention_rules, residual_rules
 from .attention import Rotate, SharedInput
-from .decoding import Opening, rotating_start
 from .editor import Editor, child_called, is_dead, names_in
 from .inline import fuse_mlps
+from .openings import Opening, rotating_start
 from .routers import use_own_linear
 from .summary import Block
 from .torch_attention import use_own_projections

@@ -6,7 +6,7 @@ from typing import Any
 from ..guards import Report, is_idle
 from ..layers import layer_obstacle, obstacle_among
 from .attention import LastLayer
-from .decoding import Opening
+from .openings import Opening
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ from .nodes import (
 MAX_LAYERS = 3
 
 
-def _run(
+def run_layers(
     operands: list[Tensor], layers: Sequence[Layer], residual: Tensor | None, config: str
 ) -> list[Tensor]:
     if len(layers) == 1:
@@ -58,7 +58,7 @@ class _LinearsNode(torch.autograd.Function):
         given, forks, config = settings
         layers, copies = in_dtype(given, input.dtype)
         operands = forward_operands(input, layers, config)
-        outputs = _run(operands, layers, residual, config)
+        outputs = run_layers(operands, layers, residual, config)
 
         ctx.settings, ctx.dtypes = (scales_of(given), forks, config), gradient_dtypes(tensors)
         ctx.shape, ctx.dtype, low = input.shape, input.dtype, low_rank_of(operands, layers)
@@ -102,7 +102,7 @@ def _linears(
     if torch.is_grad_enabled() and is_recorded(tensors := (input, residual, *tensors_of(layers))):
         return _apply((layers, forks and input.requires_grad, config), *tensors)
     layers, _ = in_dtype(layers, input.dtype)
-    return _run(forward_operands(input, layers, config), layers, residual, config)
+    return run_layers(forward_operands(input, layers, config), layers, residual, config)
 
 
 _apply = applier(_LinearsNode)

@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm in one pass, with the residual stream's sums on either side."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch.compiler import is_compiling
 from ..._runtime.native import binding
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from .nodes import (
+    Gradients,
     applier,
     define_operator,
     differentiate,
@@ -62,20 +64,35 @@ class Norm(NamedTuple):
         results = (_OPERATOR if is_compiling() else _norm)(input, None, *self, True)
         return results[0], results[1] if len(results) > 1 else input
 
+    def gradients(
+        self, grad: Tensor, input: Tensor, statistics: Tensor, addend: Any, dtypes: Sequence[Any]
+    ) -> Gradients:
+        """The input's plus `addend`, the weight's and the bias's. Each needs a dtype."""
+        results = binding.normalize_backward(
+            grad, input, statistics, self.weight, addend, self.weight_offset, self.centers, *dtypes
+        )
+        return [result if dtype else None for result, dtype in zip(results, dtypes, strict=True)]
+
 
 def fits(tensor: Tensor, shape: tuple[int, ...], device: int) -> bool:
     return tensor.shape == shape and tensor.dtype in KERNEL_DTYPES and tensor.get_device() == device
 
 
-class _NormNode(torch.autograd.Function):
+class NormNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, residual: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        weight, bias, *settings, forks = arguments
-        result, statistics = binding.normalize(input, weight, bias, residual, *settings, True)
-        ctx.save_for_backward(input, weight, bias, statistics)
-        ctx.set_materialize_grads(False)
-        ctx.settings, ctx.dtypes = settings, gradient_dtypes((input, weight, bias))
+        *fields, forks = arguments
+        norm = Norm(*fields)
+        result, statistics = binding.normalize(input, *norm[:2], residual, *norm[2:], True)
+        NormNode.save(ctx, input, norm, statistics)
         return (result, input) if forks else (result,)
+
+    @staticmethod
+    def save(ctx: Any, input: Tensor, norm: Norm, statistics: Tensor) -> None:
+        tensors = input, norm.weight, norm.bias
+        ctx.save_for_backward(*tensors, statistics)
+        ctx.set_materialize_grads(False)
+        ctx.settings, ctx.dtypes = norm[2:], gradient_dtypes(tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -91,13 +108,8 @@ class _NormNode(torch.autograd.Function):
 
             found = differentiate(composition, (input, weight, bias), wanted, (grad, addend))
         else:
-            _, offset, centers, _ = ctx.settings
-            results = binding.normalize_backward(
-                grad, input, statistics, weight, addend, offset, centers, *ctx.dtypes
-            )
-            found = [
-                result if dtype else None for result, dtype in zip(results, ctx.dtypes, strict=True)
-            ]
+            norm = Norm(weight, bias, *ctx.settings)
+            found = norm.gradients(grad, input, statistics, addend, ctx.dtypes)
         return found[0], grad if ctx.needs_input_grad[1] else None, *found[1:], *[None] * 5
 
 
@@ -108,7 +120,7 @@ def _norm(input: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
     return binding.normalize(input, weight, bias, residual, *settings, False)[:1]
 
 
-_apply = applier(_NormNode)
+_apply = applier(NormNode)
 _OPERATOR = define_operator(
     "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
     "float weight_offset, bool centers, ScalarType dtype, bool forks) -> Tensor[]",

@@ -1,7 +1,8 @@
 """Layers and MLPs whose three GEMMs run in FP8, from weights and inputs of any kernel dtype.
 
 The left operand of each GEMM is in strips, and the right one in squares. Backward keeps the input
-in FP8, transposed. It rounds the weights again, since a saved copy would outlive FSDP's gathering.
+in FP8, transposed, and an MLP's pre-activations in strips. It rounds the weights again, since a
+saved copy would outlive FSDP's gathering.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,6 @@ from .blocks import (
     Copies,
     copies_of,
     has_fp8_kernels,
-    hidden_to_fp8,
     products,
     starts_of,
     sum_dtype,
@@ -117,9 +117,8 @@ class _LinearsNode(torch.autograd.Function):
     def forward(
         ctx: Any, settings: Any, input: Tensor, residual: Any, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        dtype, forks, config = settings
+        rounded, dtype, forks, config = settings
         ctx.dtypes = gradient_dtypes(parameters)
-        rounded = to_fp8([input], STRIPS, SQUARES * any(ctx.dtypes[::2]))
         outputs = _forward(rounded.plain, parameters, dtype, residual, config)
         ctx.save_for_backward(*rounded.transposed[:2], *parameters)
         ctx.set_materialize_grads(False)
@@ -150,10 +149,13 @@ class _LinearsNode(torch.autograd.Function):
 def _run_mlp(
     input: Blocks, residual: Any, parameters: Parameters, *settings: Any
 ) -> tuple[Tensor, list[Tensor]]:
-    activation, dtype, config = settings
+    """The output, and the pre-activations' values and scales if they are to be kept."""
+    activation, dtype, config, keeps_pre = settings
     pre = _forward(input, parameters[:-2], dtype, None, config)
-    hidden = hidden_to_fp8(pre, activation)
-    return _forward(hidden, parameters[-2:], sum_dtype(dtype, residual), residual, config)[0], pre
+    values, scales, *kept = torch.ops.torchlass.hidden_to_fp8.default(pre, activation, keeps_pre)
+    del pre
+    hidden, dtype = Blocks(values, scales, STRIPS), sum_dtype(dtype, residual)
+    return _forward(hidden, parameters[-2:], dtype, residual, config)[0], kept
 
 
 class _MlpNode(torch.autograd.Function):
@@ -161,13 +163,13 @@ class _MlpNode(torch.autograd.Function):
     def forward(
         ctx: Any, settings: Any, input: Tensor, residual: Any, *parameters: Any
     ) -> tuple[Tensor, ...]:
-        activation, dtype, forks, config = settings
+        rounded, activation, dtype, forks, config = settings
         ctx.dtypes = gradient_dtypes(parameters)
-        rounded = to_fp8([input], STRIPS, SQUARES * any(ctx.dtypes[:-2:2]))
-        output, pre = _run_mlp(rounded.plain, residual, parameters, activation, dtype, config)
+        output, pre = _run_mlp(rounded.plain, residual, parameters, activation, dtype, config, True)
         ctx.save_for_backward(*rounded.transposed[:2], *parameters, *pre)
         ctx.set_materialize_grads(False)
         ctx.settings, ctx.adds_input = (activation, input.dtype, config), residual is input
+        ctx.hidden_dtype = dtype
         return (output, input) if forks else (output,)
 
     @staticmethod
@@ -182,8 +184,7 @@ class _MlpNode(torch.autograd.Function):
         inner = _Backward(saved[: count - 2], ctx.dtypes[:-2], wants_input)
         outer = _Backward(saved[count - 2 : count], ctx.dtypes[-2:], any(inner.needs))
         pre, grad = saved[count:], outer.round([grad])
-        # If nothing needs the hidden layer's gradient, any tensor of its shape will do.
-        of_hidden = outer.of_input(grad, pre[0].dtype, None, config) if outer.needs[0] else pre[0]
+        of_hidden = outer.of_input(grad, ctx.hidden_dtype, None, config) if outer.needs[0] else None
         *results, hidden, hidden_scales = torch.ops.torchlass.hidden_gradients_to_fp8.default(
             of_hidden, pre, activation, *inner.needs, outer.needs[1]
         )
@@ -198,19 +199,40 @@ class _MlpNode(torch.autograd.Function):
         return None, of_input, of_residual, *of_first, *of_last
 
 
-def _linears(input: Tensor, parameters: Parameters, residual: Any, *settings: Any) -> Any:
+def run_linears(
+    input: Tensor, rounded: Copies, parameters: Parameters, residual: Any, *settings: Any
+) -> Any:
+    """Only `rounded` is read. `input` takes the gradient."""
     dtype, forks, config = settings
     if is_recorded(tensors := (input, residual, *parameters)):
-        return _apply_linears((dtype, forks and input.requires_grad, config), *tensors)
-    return _forward(to_fp8([input], STRIPS).plain, parameters, dtype, residual, config)
+        return _apply_linears((rounded, dtype, forks and input.requires_grad, config), *tensors)
+    return _forward(rounded.plain, parameters, dtype, residual, config)
 
 
-def _mlp(input: Tensor, parameters: Parameters, residual: Any, *settings: Any) -> Any:
+def run_mlp(
+    input: Tensor, rounded: Copies, parameters: Parameters, residual: Any, *settings: Any
+) -> Any:
+    """Likewise."""
     activation, dtype, forks, config = settings
     if is_recorded(tensors := (input, residual, *parameters)):
-        return _apply_mlp((activation, dtype, forks and input.requires_grad, config), *tensors)
-    rounded = to_fp8([input], STRIPS).plain
-    return _run_mlp(rounded, residual, parameters, activation, dtype, config)[:1]
+        forks = forks and input.requires_grad
+        return _apply_mlp((rounded, activation, dtype, forks, config), *tensors)
+    return _run_mlp(rounded.plain, residual, parameters, activation, dtype, config, False)[:1]
+
+
+def transposed_for(first: Parameters) -> int:
+    """Only the weights' gradients need the input's transposed copy."""
+    return SQUARES * is_recorded(first[::2])
+
+
+def _linears(input: Tensor, parameters: Parameters, *others: Any) -> Any:
+    rounded = to_fp8([input.detach()], STRIPS, transposed_for(parameters))
+    return run_linears(input, rounded, parameters, *others)
+
+
+def _mlp(input: Tensor, parameters: Parameters, *others: Any) -> Any:
+    rounded = to_fp8([input.detach()], STRIPS, transposed_for(parameters[:-2]))
+    return run_mlp(input, rounded, parameters, *others)
 
 
 _apply_linears, _apply_mlp = applier(_LinearsNode), applier(_MlpNode)

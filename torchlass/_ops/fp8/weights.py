@@ -25,7 +25,7 @@ from .training import fp8_linears, fp8_mlp, suits_fp8
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
-def _parameters(layers: Sequence[Any]) -> list[Tensor | None]:
+def parameters_of(layers: Sequence[Any]) -> list[Tensor | None]:
     return [tensor for layer in layers for tensor in (layer.weight.tensor, layer.bias)]
 
 
@@ -46,12 +46,12 @@ class RoundedWeight(NamedTuple):
         return self.tensor.to(dtype)
 
     def project(self, input: Tensor, layers: Sequence[Layer], residual: Any, forks: bool) -> Any:
-        parameters = _parameters(layers)
+        parameters = parameters_of(layers)
         suits = suits_fp8(input, parameters)
         return fp8_linears(input, parameters, residual, forks) if suits else None
 
     def feed_forward(self, input: Tensor, layers: Sequence[Layer], *settings: Any) -> Any:
-        parameters = _parameters(layers)
+        parameters = parameters_of(layers)
         suits = suits_fp8(input, parameters[:-2], parameters[-2:])
         return fp8_mlp(input, parameters, *settings) if suits else None
 

@@ -39,4 +39,11 @@ TORCHLASS_DEVICE uint32_t round_to_e4m3(float a, float b, float c, float d) {
   return bytes;
 }
 
+// Two e4m3 values as a pair of float16 (sm_89).
+TORCHLASS_DEVICE uint32_t widen_e4m3(uint16_t bytes) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+
 }  // namespace torchlass::arch

@@ -61,7 +61,8 @@ struct Statistics {
 };
 
 // (input - mean) / deviation * (weight + weight_offset) + bias + addend. Without `centers` the mean
-// counts as zero. A weight that is left out is one, and other tensors are zero.
+// counts as zero. A weight that is left out is one, and other inputs are zero. With no output, it
+// finds only the statistics.
 struct Norm {
   int rows, width;
   Rows input, weight, bias, addend, output;

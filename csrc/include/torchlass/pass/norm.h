@@ -52,6 +52,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads) normalize(const __grid_const
   const float scale =
       rsqrtf(mean_of([=](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
   if (norm.statistics && threadIdx.x == 0) norm.statistics[row] = {mean, scale};
+  if (!norm.output) return;
 
   for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
     if (!is_inside) return;

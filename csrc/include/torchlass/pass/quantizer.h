@@ -35,9 +35,14 @@ class QuantizerThread {
   }
 
   TORCHLASS_DEVICE void compute(epilogue::Activation activation) {
-    const bool activates = bool(matrix_.pre);
-    read(activates ? matrix_.pre : matrix_.factors[0], [](float& x, float value) { x = value; });
-    if (!activates) return;
+    const auto assign = [](float& x, float value) { x = value; };
+    const auto multiply = [](float& x, float value) { x *= value; };
+    if (matrix_.rounded_pre) {
+      read(matrix_.rounded_pre, assign);
+    } else {
+      read(matrix_.pre ? matrix_.pre : matrix_.factor, assign);
+      if (!matrix_.pre) return;
+    }
     epilogue::with_activation(activation, [&](auto function) {
       TORCHLASS_UNROLL
       for (int i = 0; i < kSide * kSide; ++i) {
@@ -47,9 +52,25 @@ class QuantizerThread {
       }
     });
     // Past an edge an activation is zero, and a slope meets a factor of zero.
-    TORCHLASS_NO_UNROLL
-    for (int i = 0; i < 2 && matrix_.factors[i]; ++i)
-      read(matrix_.factors[i], [](float& x, float value) { x *= value; });
+    if (matrix_.factor) read(matrix_.factor, multiply);
+    if (matrix_.rounded_factor) read(matrix_.rounded_factor, multiply);
+  }
+
+  TORCHLASS_DEVICE void normalize(const KnownNorm& norm) {
+    const Coord start = first();
+    if (start.col >= matrix_.cols) return;
+    const Floats factors =
+        factors_of(Loaded::read(norm.weight, start.col), norm.weight, norm.weight_offset);
+    const Floats bias = Loaded::read(norm.bias, start.col);
+    TORCHLASS_UNROLL
+    for (int row = 0; row < kSide; ++row) {
+      if (start.row + row >= matrix_.rows) continue;
+      const auto [mean, scale] = norm.statistics[start.row + row];
+      TORCHLASS_UNROLL
+      for (int col = 0; col < kSide; ++col)
+        values_[row][col] =
+            norm.rounded(fmaf((values_[row][col] - mean) * scale, factors[col], bias[col]));
+    }
   }
 
   TORCHLASS_DEVICE void write_sums() const {
@@ -126,6 +147,31 @@ class QuantizerThread {
     return kTransposed ? values_[col][row] : values_[row][col];
   }
 
+  TORCHLASS_DEVICE bool is_inside(int row) const {
+    return first().row + row < matrix_.rows && first().col < matrix_.cols;
+  }
+
+  TORCHLASS_DEVICE void read(const Float8Rows& from, auto combine) {
+    const Coord start = first();
+    uint2 bytes[kSide] = {};
+    float scales[kSide];
+    TORCHLASS_UNROLL
+    for (int row = 0; row < kSide; ++row) {
+      scales[row] = from.scale_at(start.row + row, start.col);
+      if (is_inside(row))
+        bytes[row] = *reinterpret_cast<const uint2*>(from.at(start.row + row, start.col));
+    }
+    TORCHLASS_UNROLL
+    for (int row = 0; row < kSide; ++row) {
+      TORCHLASS_UNROLL
+      for (int col = 0; col < kSide; ++col) {
+        const uint32_t pair =
+            arch::widen_e4m3((col < 4 ? bytes[row].x : bytes[row].y) >> 8 * (col & 2));
+        combine(values_[row][col], Numeric<float16>::unpack(pair, col % 2) * scales[row]);
+      }
+    }
+  }
+
   TORCHLASS_DEVICE void read(const Rows& rows, auto combine) {
     constexpr int kAtOnce = 128 / sizeof(Loaded);
     const Coord start = first();
@@ -134,8 +180,7 @@ class QuantizerThread {
       Loaded packs[kAtOnce];
       TORCHLASS_UNROLL
       for (int i = 0; i < kAtOnce; ++i)
-        packs[i].load(rows, rows.offset(start.row + row + i) + start.col,
-                      start.row + row + i < matrix_.rows && start.col < matrix_.cols);
+        packs[i].load(rows, rows.offset(start.row + row + i) + start.col, is_inside(row + i));
       TORCHLASS_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         const Floats loaded = packs[i].widen(rows);
@@ -150,7 +195,7 @@ class QuantizerThread {
   float values_[kSide][kSide];
 };
 
-// All inputs have this type.
+// All inputs that are not in FP8 have this type.
 template <class Element>
 __global__ void __launch_bounds__(QuantizerParams::kThreads, 2)
     quantize(const __grid_constant__ QuantizerParams params) {
@@ -168,6 +213,7 @@ __global__ void __launch_bounds__(QuantizerParams::kThreads, 2)
 
   Thread thread(matrix, {row, col});
   thread.compute(params.work.activation);
+  if (params.work.norm.statistics) thread.normalize(params.work.norm);
   if (matrix.sums) thread.write_sums();
   if (matrix.plain.values) thread.template find_maxima<false>(matrix.plain, maxima);
   if (matrix.transposed.values) thread.template find_maxima<true>(matrix.transposed, maxima);

@@ -30,18 +30,37 @@ inline void write_copy(const pass::Float8Copy& copy, Coord extent, auto value) {
   }
 }
 
-inline void quantize(const pass::QuantizedMatrix& matrix, epilogue::Activation activation) {
+inline float element(const pass::Rows& of, int row, int col) {
+  return of.element(of.offset(row) + col);
+}
+
+inline float element(const pass::Float8Rows& of, int row, int col) {
+  return to_float(*of.at(row, col)) * of.scale_at(row, col);
+}
+
+inline float normalized(float x, const pass::KnownNorm& norm, int row, int col) {
+  const auto [mean, scale] = norm.statistics[row];
+  const float factor = norm.weight ? norm.weight.element(col) + norm.weight_offset : 1;
+  return norm.rounded(std::fma((x - mean) * scale, factor, norm.bias.element(col)));
+}
+
+inline void quantize(const pass::QuantizedMatrix& matrix, const pass::Quantization& work) {
   const int rows = round_up(matrix.rows, kScaleBlock), cols = round_up(matrix.cols, kScaleBlock);
   std::vector<float> values(size_t(rows) * cols);
   const auto value = [&](int64_t row, int col) -> float& { return values[row * cols + col]; };
-  epilogue::with_activation(activation, [&](auto function) {
+  epilogue::with_activation(work.activation, [&](auto function) {
     for (int row = 0; row < matrix.rows; ++row) {
       for (int col = 0; col < matrix.cols; ++col) {
-        const auto read = [&](const pass::Rows& of) { return of.element(of.offset(row) + col); };
-        const epilogue::Activated result = function(read(matrix.pre), 1);
-        float& x = value(row, col);
-        x = !matrix.pre ? 1 : matrix.takes_slope ? result.gradient : result.value;
-        for (const pass::Rows& factor : matrix.factors.items) x *= factor ? read(factor) : 1;
+        float& x = value(row, col) = 1;
+        const auto activate = [&](const auto& pre) {
+          if (!pre) return;
+          const epilogue::Activated result = function(element(pre, row, col), 1);
+          x = matrix.takes_slope ? result.gradient : result.value;
+        };
+        activate(matrix.pre), activate(matrix.rounded_pre);
+        if (matrix.factor) x *= element(matrix.factor, row, col);
+        if (matrix.rounded_factor) x *= element(matrix.rounded_factor, row, col);
+        if (work.norm.statistics) x = normalized(x, work.norm, row, col);
       }
     }
   });

@@ -1,18 +1,26 @@
-"""At decode, a block runs its child's first layers itself, so that the norm can join them."""
+"""A block runs its child's first layers itself, so that the norm can join them."""
 
 import ast
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ..._nn.linear import Linear
 from ..._nn.quantized import QuantizedLinear
-from ..._ops.block.decoding import can_fold, can_rotate, normed_linears
-from ..._ops.block.layers import Layer
+from ..._ops.block.decoding import can_fold, can_rotate, is_decoding, normed_linears
+from ..._ops.block.layers import Layer, node_dtype
+from ..._ops.block.nodes import autocast_dtype
 from ..._ops.block.norm import Norm
+from ..._ops.block.normed import project_normed
 from ..._ops.block.rope import Rotation
-from ..fusion import Mlp
+from ..._ops.fp8.normed import normed_fp8_linears, normed_fp8_mlp
+from ..._ops.fp8.selection import MARK
+from ..._ops.fp8.training import suits_fp8
+from ..._ops.fp8.weights import RoundedWeight, parameters_of
+from ..._runtime.recomputation import as_in_forward
+from ..fusion import Fusion, Mlp
 from ..layers import layers_of
 from ..source.patterns import Found, match, name_of
 from ..stream import Stream, run_last_layer
@@ -37,6 +45,29 @@ def _foldable(modules: list[Any], input: Tensor) -> list[Layer] | None:
         if type(module) is not kind or (kind is not Linear and kind is not QuantizedLinear):
             return None
     return layers_of(modules, input)
+
+
+def _feeding_gemms(norm: Norm, input: Tensor) -> Norm | None:
+    """The norm with a result that GEMMs read as it is, if it has a kernel."""
+    if (autocast := autocast_dtype(input)) and norm.dtype is not autocast:
+        norm = norm._replace(dtype=autocast)
+    is_read = autocast is not None or norm.dtype is input.dtype
+    return norm if is_read and norm.has_kernel(input) else None
+
+
+def _are_all(kind: type, layers: list[Layer]) -> bool:
+    return all([isinstance(layer.weight, kind) for layer in layers])
+
+
+def _after_norm(input: Tensor, given: Norm, layers: list[Layer]) -> Any:
+    """The layers' outputs, perhaps with an alias of the input. None if no node runs them so."""
+    if (norm := _feeding_gemms(given, input)) is None:
+        return None
+    if _are_all(Tensor, layers):
+        return project_normed(input, norm, layers) if node_dtype(input, layers) else None
+    if _are_all(RoundedWeight, layers) and suits_fp8(input, parameters := parameters_of(layers)):
+        return normed_fp8_linears(input, norm, parameters)
+    return None
 
 
 def rotating_start(body: list[ast.stmt], parameters: list[str]) -> tuple[str, str] | None:
@@ -68,7 +99,13 @@ class Opening:
         """Leaves their outputs with the stream, if it can."""
         input = stream.value
         layers = _foldable([getattr(module, name) for name in self.layers.names], input)
-        if layers is None or not can_fold(input, norm, layers):
+        if layers is None:
+            return False
+        if not is_decoding(input):
+            outputs = _after_norm(input, norm, layers)
+            stream.projected = outputs and stream.keep_alias(outputs, len(layers))
+            return outputs is not None
+        if not can_fold(input, norm, layers):
             return False
         rotation = self._rotation(module, input, layers, keywords)
         stream.projected = normed_linears(input, norm, layers, rotation=rotation)
@@ -99,16 +136,45 @@ class Opening:
         )
 
 
+def may_open(fusion: Any, module: Any, input: Tensor) -> bool:
+    """A quick look at a fused child. A compiler gets the norm apart, except at decode."""
+    if is_decoding(input):
+        return True
+    if is_compiling():
+        return False
+    if not isinstance(fusion, Mlp):
+        return fusion.opening is not None
+    return MARK in getattr(module._modules.get(fusion.fusions[0].up.name), "__dict__", ())
+
+
 def run_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
-    """None, with nothing run, unless it is a gated MLP and nothing more."""
-    input, children = stream.value, module._modules
-    fusion = mlp.current(module, input)
-    if fusion is None or fusion.gate is None or fusion.before or fusion.after != (fusion.down,):
-        return None
-    if fusion.later:
-        return None
-    layers = _foldable([children.get(name) for name in fusion.first_names()], input)
-    if layers is None or not can_fold(input, norm, layers := fusion.gate_and_up(layers)):
+    """None, with nothing run, unless it is an MLP and nothing more."""
+    input = stream.value
+    for fusion in mlp.fusions:
+        is_bare = not (fusion.before or fusion.later) and fusion.after == (fusion.down,)
+        if is_bare and as_in_forward(module, fusion.trace.holds(module, input)):
+            run = _decode_mlp if is_decoding(input) else _fp8_mlp
+            return run(fusion, module._modules, norm, stream)
+    return None
+
+
+def _decode_mlp(fusion: Fusion, children: Any, norm: Norm, stream: Stream) -> Any:
+    input, modules = stream.value, [children.get(name) for name in fusion.first_names()]
+    layers = fusion.gate and _foldable(modules, input)
+    if not layers or not can_fold(input, norm, layers := fusion.gate_and_up(layers)):
         return None
     (hidden,) = normed_linears(input, norm, layers, fusion.activation)
     return run_last_layer(children[fusion.down], hidden, stream, ())
+
+
+def _fp8_mlp(fusion: Fusion, children: Any, given: Norm, stream: Stream) -> Any:
+    input, norm = stream.value, _feeding_gemms(given, stream.value)
+    layers = _foldable([children.get(n) for n in (*fusion.first_names(), fusion.down)], input)
+    if norm is None or layers is None or not _are_all(RoundedWeight, layers):
+        return None
+    parameters = parameters_of([*fusion.gate_and_up(layers[:-1]), layers[-1]])
+    if not suits_fp8(input, parameters[:-2], parameters[-2:]):
+        return None
+    adds_input = stream.take_residual(input, layers[-1], ()) is not None
+    outputs = normed_fp8_mlp(input, norm, parameters, fusion.activation, adds_input)
+    return stream.keep_alias(outputs, 1)[0]
