@@ -18,7 +18,9 @@ void quantize(const pass::Quantization& work, std::optional<Stream> stream) {
   require(blocks <= INT_MAX, "a quantised matrix may have fewer than 2**29 blocks");
   const pass::QuantizerParams params{work, Divisor(work.count), Divisor(squares.col)};
   const auto& [a, b, c] = work.matrices.items;
-  with_common_type({a.pre, a.factor, b.factor, c.factor, work.norm.weight, work.norm.bias},
+  const pass::KnownNorm& norm = work.norm;
+  const pass::Rows normed{norm.statistics ? a.factor.data : nullptr, norm.type};
+  with_common_type({a.pre, a.factor, b.factor, c.factor, norm.weight, norm.bias, normed},
                    [&]<class Element>(Element) {
                      launch_pass(pass::quantize<Element>, params, blocks, params.kThreads, *stream);
                    });

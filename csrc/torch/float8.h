@@ -34,7 +34,7 @@ std::vector<at::Tensor> normed_to_fp8_kernel(const at::Tensor& input, const Opti
                                              at::ScalarType dtype, int64_t transposed);
 
 // The plain copy of activation(pre[0]) * pre[1] and its scales, in strips. The second may be left
-// out. With `keeps_pre`, the same follows for each of `pre`.
+// out. With `keeps_pre`, the values and scales of each of `pre` follow, as a pass::KeptMatrix.
 std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_view activation,
                                              bool keeps_pre);
 

@@ -78,20 +78,38 @@ struct Joined {
   }
 };
 
-// See pass::Float8Rows.
+// See pass::KeptMatrix.
 struct Kept {
   at::Tensor values, scales;
+
+  static c10::SymDimVector scale_sizes(const at::Tensor& matrix) {
+    constexpr int kPerBlock = kScaleBlock / pass::kKeptBlock;
+    return {blocks_in(rows_of(matrix)) * kPerBlock, blocks_in(matrix.sym_size(-1)) * kPerBlock};
+  }
+
+  static Kept empty_for(const at::Tensor& matrix) {
+    c10::SymDimVector sizes(matrix.sym_sizes());
+    sizes.back() = blocks_in(sizes.back()) * kScaleBlock;
+    return {allocate(matrix, sizes, at::kFloat8_e4m3fn),
+            allocate(matrix, scale_sizes(matrix), at::kFloat)};
+  }
+
+  pass::KeptMatrix lower() const {
+    if (!values.defined()) return {};
+    return {static_cast<e4m3*>(values.data_ptr()), scales.data_ptr<float>(), values.size(-1)};
+  }
 };
 
 // See pass::QuantizedMatrix.
 struct Formula {
   at::Tensor pre, factor;
-  Kept rounded_pre, rounded_factor;
+  Kept kept_pre, kept_factor;
   bool takes_slope = false;
+  Kept keeps[2];
 
   // What is kept has whole blocks, so it may be wider than the others.
   const at::Tensor& narrowest() const {
-    return factor.defined() ? factor : pre.defined() ? pre : rounded_pre.values;
+    return factor.defined() ? factor : pre.defined() ? pre : kept_pre.values;
   }
 };
 
@@ -117,9 +135,10 @@ class QuantizerCall {
           cols,
           rows_in_packs(formula.pre),
           rows_in_packs(formula.factor),
-          lower(formula.rounded_pre),
-          lower(formula.rounded_factor),
+          formula.kept_pre.lower(),
+          formula.kept_factor.lower(),
           formula.takes_slope,
+          {formula.keeps[0].lower(), formula.keeps[1].lower()},
           to.plain.lower(at),
           to.transposed.lower(at.transposed_if(true)),
           sums ? sums + (at.row * stride / pass::kSummedRows + at.col) * kScaleBlock : nullptr,
@@ -144,20 +163,12 @@ class QuantizerCall {
   pass::Rows rows_in_packs(const at::Tensor& matrix) {
     if (!matrix.defined() || matrix.size(-1) % 8 == 0) return lowering_->folded(matrix);
     return lowering_->folded(
-        copies_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
-  }
-
-  pass::Float8Rows lower(const Kept& kept) {
-    if (!kept.values.defined()) return {};
-    const pass::Rows values = lowering_->folded(kept.values);
-    const at::Tensor& scales = copies_.emplace_back(kept.scales.t().contiguous());
-    return {static_cast<const e4m3*>(values.data), scales.const_data_ptr<float>(),
-            values.strides[0], scales.size(1)};
+        padded_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
   }
 
   const at::Tensor& like_;
   std::optional<RowPass> lowering_;
-  std::vector<at::Tensor> copies_;
+  std::vector<at::Tensor> padded_;
   pass::Quantization work_;
 };
 
@@ -177,9 +188,9 @@ std::vector<Kept> kept_inputs(at::TensorList kept) {
     TORCH_CHECK(values.dim() > 0 && values.sym_sizes() == kept[0].sym_sizes() &&
                     values.sym_size(-1) % kScaleBlock == 0,
                 "torchlass: kept inputs must have one shape, of whole blocks");
-    check_beside(values, "the scales", scales,
-                 {blocks_in(rows_of(values)) * kScaleBlock, blocks_in(values.sym_size(-1))});
-    inputs.push_back({values, scales});
+    check_beside(values, "the scales", scales, Kept::scale_sizes(values));
+    const bool is_aligned = values.is_meta() || uintptr_t(values.const_data_ptr()) % 8 == 0;
+    inputs.push_back({(is_aligned ? values : values.clone()).contiguous(), scales.contiguous()});
   }
   return inputs;
 }
@@ -218,15 +229,15 @@ std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_vie
   check_count_of_pre(pre.size());
   check_like_input("up", pre.back(), pre[0]);
   check_beside(pre[0], "up", pre.back(), pre[0].sym_sizes());
-  std::vector<Formula> formulas{{pre[0], pre.size() > 1 ? pre[1] : at::Tensor()}};
-  for (size_t i = 0; keeps_pre && i < pre.size(); ++i) formulas.push_back({.factor = pre[i]});
-  QuantizerCall call(pre[0], activation);
-  std::vector<at::Tensor> results;
-  for (const Formula& formula : formulas) {
-    const Joined rounded = Joined::of(pre[0], false, 1, 0, false);
-    call.add(formula, rounded, false);
-    results.insert(results.end(), {rounded.plain.values, rounded.plain.scales});
+  Formula formula{pre[0], pre.size() > 1 ? pre[1] : at::Tensor()};
+  const Joined hidden = Joined::of(pre[0], false, 1, 0, false);
+  std::vector<at::Tensor> results{hidden.plain.values, hidden.plain.scales};
+  for (size_t i = 0; keeps_pre && i < pre.size(); ++i) {
+    const Kept& kept = formula.keeps[i] = Kept::empty_for(pre[i]);
+    results.insert(results.end(), {kept.values, kept.scales});
   }
+  QuantizerCall call(pre[0], activation);
+  call.add(formula, hidden, false);
   call.run();
   return results;
 }
@@ -250,7 +261,7 @@ std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const OptionalTensor& gra
     const Formula formulas[] = {{{}, *grad, pre[0], up, true}, {{}, *grad, pre[0]}};
     call.add({formulas, pre.size()}, gradients, false);
   }
-  if (hidden) call.add(Formula{.rounded_pre = pre[0], .rounded_factor = up}, layer, false);
+  if (hidden) call.add(Formula{.kept_pre = pre[0], .kept_factor = up}, layer, false);
   call.run();
   std::vector<at::Tensor> results = gradients.tensors();
   results.insert(results.end(), {layer.transposed.values, layer.transposed.scales});

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import torchlass
 from support.checking import assert_exact, assert_repeatable, integers
-from support.fp8 import E4M3, E5M2, decoded, in_blocks, powers_of_two, rounded
+from support.fp8 import E4M3, E5M2, as_kept, decoded, in_blocks, powers_of_two
 from torchlass._ops.activations import torch_activation
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
 from torchlass._plan.planner import describe_device
@@ -171,9 +171,10 @@ def test_a_hidden_layer_and_its_gradients(backend, activation, count):
     def hidden_of(tensors):
         return torch_activation(activation)(tensors[0]) * (tensors[1] if count > 1 else 1)
 
-    for i, tensor in enumerate(pre):
-        assert_copy(*kept[2 * i : 2 * i + 2], tensor, 1)
-    wide = [rounded(tensor, 1).requires_grad_() for tensor in pre]
+    for tensor, bits, of_squares in zip(pre, kept[::2], kept[1::2], strict=True):
+        each = of_squares.repeat_interleave(8, 0).repeat_interleave(8, 1)[:150]
+        assert torch.equal(bits.double() * each, whole_blocks(as_kept(tensor))[:150])
+    wide = [as_kept(tensor).requires_grad_() for tensor in pre]
     hidden = hidden_of(wide)
     of_pre = torch.cat(
         [whole_blocks(g) for g in torch.autograd.grad(hidden, wide, grad.double())], 1

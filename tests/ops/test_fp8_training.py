@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torchlass
-from support.fp8 import E4M3, error, product, rounded
+from support.fp8 import E4M3, as_kept, error, product
 
 # One rounding to bfloat16, and the few FP8 roundings that it tips the other way.
 CLOSE = 6e-3
@@ -56,7 +56,7 @@ def mlp_by_the_recipe(x, first, last, grad):
 
     pre = [(product(x, w) + b).detach().bfloat16().double() for w, b in first]
     y = product(hidden_of(pre), last[0]) + last[1] + x
-    hidden = hidden_of(pre := [rounded(tensor, 1).requires_grad_() for tensor in pre])
+    hidden = hidden_of(pre := [as_kept(tensor).requires_grad_() for tensor in pre])
     of_hidden, *of_last = layer_gradients(grad, hidden, last[0])
     of_pre = torch.autograd.grad(hidden, pre, of_hidden.bfloat16().double())
     of_first = [layer_gradients(g, x, w) for g, (w, _) in zip(of_pre, first, strict=True)]

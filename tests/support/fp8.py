@@ -30,6 +30,15 @@ def rounded(matrix, scale_rows):
     return decoded(*in_blocks(matrix, scale_rows), scale_rows)[..., :rows, :cols]
 
 
+def as_kept(matrix):
+    """As backward has it: with a scale for each 8x8."""
+    rows, cols = matrix.shape
+    padded = F.pad(matrix.detach().float(), (0, -cols % 8, 0, -rows % 8))
+    squares = padded.unfold(0, 8, 8).unfold(1, 8, 8)
+    squares = rounded(squares.reshape(-1, 64), 1).view(squares.shape)
+    return squares.transpose(1, 2).reshape(padded.shape)[:rows, :cols]
+
+
 def product(a, b):
     """`a @ b.T` by the training recipe, in float64."""
     return rounded(a, 1) @ rounded(b, 128).T

@@ -1,7 +1,7 @@
 """Layers and MLPs whose three GEMMs run in FP8, from weights and inputs of any kernel dtype.
 
 The left operand of each GEMM is in strips, and the right one in squares. Backward keeps the input
-in FP8, transposed, and an MLP's pre-activations in strips. It rounds the weights again, since a
+in FP8, transposed, and so an MLP's pre-activations too. It rounds the weights again, since a
 saved copy would outlive FSDP's gathering.
 """
 

@@ -19,18 +19,18 @@ struct Float8Copy {
   int scale_rows;
 };
 
-// What a Float8Copy in strips has written.
-struct Float8Rows {
-  const e4m3* values = nullptr;
-  const float* scales;
-  int64_t stride, scale_stride;
+// A matrix that only this pass reads again, with rows of whole blocks. A scale serves a square of
+// kKeptBlock, which is what one thread holds.
+inline constexpr int kKeptBlock = 8;
+struct KeptMatrix {
+  e4m3* values = nullptr;
+  float* scales;
+  int64_t stride;
 
   TORCHLASS_HOST_DEVICE explicit operator bool() const { return values != nullptr; }
-  TORCHLASS_HOST_DEVICE const e4m3* at(int row, int col) const {
-    return values + row * stride + col;
-  }
-  TORCHLASS_HOST_DEVICE float scale_at(int row, int col) const {
-    return scales[col / kScaleBlock * scale_stride + row];
+  TORCHLASS_HOST_DEVICE e4m3* at(int row, int col) const { return values + row * stride + col; }
+  TORCHLASS_HOST_DEVICE float& scale_at(int row, int col) const {
+    return scales[(row / kKeptBlock * stride + col) / kKeptBlock];
   }
 };
 
@@ -41,20 +41,17 @@ struct KnownNorm {
   float weight_offset;
   // The result is rounded to it, so that the bits are those of a norm that runs by itself.
   Type type;
-
-  TORCHLASS_HOST_DEVICE float rounded(float x) const {
-    if (type == Type::kBFloat16) return to_float(Numeric<bfloat16>::round(x));
-    return type == Type::kFloat16 ? to_float(Numeric<float16>::round(x)) : x;
-  }
 };
 
-// The product of two factors and of the activation of either `pre`, or its slope. With no `pre`, it
-// is `factor` alone.
+// The product of `factor`, `kept_factor` and the activation of `pre` or `kept_pre`, or its slope.
+// Without an activation it is `factor` alone.
 struct QuantizedMatrix {
   int rows, cols;
   Rows pre, factor;
-  Float8Rows rounded_pre, rounded_factor;
+  KeptMatrix kept_pre, kept_factor;
   bool takes_slope;
+  // If given, where `pre` and `factor` are kept.
+  Array<KeptMatrix, 2> keeps;
   // Either may be left out.
   Float8Copy plain, transposed;
   // If given, the unrounded sums of each column, in one row for every kSummedRows of the matrix.

@@ -4,6 +4,7 @@
 // is 4 threads high and 8 wide, which fills whole sectors in both copies.
 #pragma once
 
+#include "torchlass/arch/memory.h"
 #include "torchlass/arch/pairs.h"
 #include "torchlass/arch/thread.h"
 #include "torchlass/core/divisor.h"
@@ -22,6 +23,7 @@ struct QuantizerParams {
 template <class Element>
 class QuantizerThread {
   static constexpr int kSide = kPackWidth;
+  static_assert(kSide == kKeptBlock);
   using Loaded = Pack<Element>;
 
  public:
@@ -32,16 +34,22 @@ class QuantizerThread {
       : matrix_(matrix), square_(square) {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     own_ = {(warp / 2 * 4 + lane / 8) * kSide, (warp % 2 * 8 + lane % 8) * kSide};
+    rows_inside_ = first().col < matrix.cols ? matrix.rows - first().row : 0;
   }
 
   TORCHLASS_DEVICE void compute(epilogue::Activation activation) {
     const auto assign = [](float& x, float value) { x = value; };
     const auto multiply = [](float& x, float value) { x *= value; };
-    if (matrix_.rounded_pre) {
-      read(matrix_.rounded_pre, assign);
+    if (matrix_.kept_pre) {
+      read(matrix_.kept_pre, assign);
     } else {
-      read(matrix_.pre ? matrix_.pre : matrix_.factor, assign);
-      if (!matrix_.pre) return;
+      // A factor that is kept is read twice, since the registers cannot hold both.
+      TORCHLASS_NO_UNROLL
+      for (int i = !matrix_.pre || matrix_.keeps[1]; i >= 0; --i) {
+        read(i ? matrix_.factor : matrix_.pre, assign);
+        if (!matrix_.pre) return;
+        if (matrix_.keeps[i]) keep(matrix_.keeps[i]);
+      }
     }
     epilogue::with_activation(activation, [&](auto function) {
       TORCHLASS_UNROLL
@@ -53,7 +61,7 @@ class QuantizerThread {
     });
     // Past an edge an activation is zero, and a slope meets a factor of zero.
     if (matrix_.factor) read(matrix_.factor, multiply);
-    if (matrix_.rounded_factor) read(matrix_.rounded_factor, multiply);
+    if (matrix_.kept_factor) read(matrix_.kept_factor, multiply);
   }
 
   TORCHLASS_DEVICE void normalize(const KnownNorm& norm) {
@@ -64,12 +72,17 @@ class QuantizerThread {
     const Floats bias = Loaded::read(norm.bias, start.col);
     TORCHLASS_UNROLL
     for (int row = 0; row < kSide; ++row) {
-      if (start.row + row >= matrix_.rows) continue;
+      if (!is_inside(row)) continue;
       const auto [mean, scale] = norm.statistics[start.row + row];
       TORCHLASS_UNROLL
       for (int col = 0; col < kSide; ++col)
-        values_[row][col] =
-            norm.rounded(fmaf((values_[row][col] - mean) * scale, factors[col], bias[col]));
+        values_[row][col] = fmaf((values_[row][col] - mean) * scale, factors[col], bias[col]);
+    }
+    if constexpr (std::is_same_v<Element, AnyType>) {
+      if (norm.type == Type::kBFloat16) round_to<bfloat16>();
+      if (norm.type == Type::kFloat16) round_to<float16>();
+    } else {
+      round_to<Element>();
     }
   }
 
@@ -126,14 +139,10 @@ class QuantizerThread {
           scale_of(threadIdx.x).value;
     TORCHLASS_UNROLL
     for (int row = 0; row < kSide; ++row) {
-      const float inverse = scale_of(own.row + row).inverse;
-      const auto four = [&](int col) {
-        const auto scaled = [&](int i) { return at<kTransposed>(row, col + i) * inverse; };
-        return arch::round_to_e4m3(scaled(0), scaled(1), scaled(2), scaled(3));
-      };
+      const uint2 bytes = in_e4m3<kTransposed>(row, scale_of(own.row + row));
       if (start.row + row < copy.rows)
-        *reinterpret_cast<uint2*>(copy.values + (start.row + row) * copy.stride + start.col) = {
-            four(0), four(4)};
+        *reinterpret_cast<uint2*>(copy.values + (start.row + row) * copy.stride + start.col) =
+            bytes;
     }
   }
 
@@ -147,19 +156,50 @@ class QuantizerThread {
     return kTransposed ? values_[col][row] : values_[row][col];
   }
 
-  TORCHLASS_DEVICE bool is_inside(int row) const {
-    return first().row + row < matrix_.rows && first().col < matrix_.cols;
+  TORCHLASS_DEVICE bool is_inside(int row) const { return row < rows_inside_; }
+
+  template <bool kTransposed>
+  TORCHLASS_DEVICE uint2 in_e4m3(int row, BlockScale scale) const {
+    const auto four = [&](int col) {
+      const auto scaled = [&](int i) { return at<kTransposed>(row, col + i) * scale.inverse; };
+      return arch::round_to_e4m3(scaled(0), scaled(1), scaled(2), scaled(3));
+    };
+    return {four(0), four(4)};
   }
 
-  TORCHLASS_DEVICE void read(const Float8Rows& from, auto combine) {
-    const Coord start = first();
-    uint2 bytes[kSide] = {};
-    float scales[kSide];
+  template <class Half>
+  TORCHLASS_DEVICE void round_to() {
     TORCHLASS_UNROLL
-    for (int row = 0; row < kSide; ++row) {
-      scales[row] = from.scale_at(start.row + row, start.col);
-      if (is_inside(row))
-        bytes[row] = *reinterpret_cast<const uint2*>(from.at(start.row + row, start.col));
+    for (int i = 0; i < kSide * kSide; ++i) {
+      float& x = values_[i / kSide][i % kSide];
+      x = to_float(Numeric<Half>::round(x));
+    }
+  }
+
+  TORCHLASS_DEVICE void keep(const KeptMatrix& to) const {
+    const Coord start = first();
+    float largest = 0;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kSide * kSide; ++i)
+      largest = fmaxf(largest, fabsf(values_[i / kSide][i % kSide]));
+    const BlockScale scale(largest);
+    to.scale_at(start.row, start.col) = scale.value;
+    e4m3* bytes = to.at(start.row, start.col);
+    TORCHLASS_UNROLL
+    for (int row = 0; row < kSide; ++row, bytes += to.stride) {
+      if (start.row + row < matrix_.rows)
+        *reinterpret_cast<uint2*>(bytes) = in_e4m3<false>(row, scale);
+    }
+  }
+
+  TORCHLASS_DEVICE void read(const KeptMatrix& from, auto combine) {
+    const Coord start = first();
+    const float scale = from.scale_at(start.row, start.col);
+    const e4m3* next = from.at(start.row, start.col);
+    uint2 bytes[kSide] = {};
+    TORCHLASS_UNROLL
+    for (int row = 0; row < kSide; ++row, next += from.stride) {
+      if (is_inside(row)) bytes[row] = *reinterpret_cast<const uint2*>(next);
     }
     TORCHLASS_UNROLL
     for (int row = 0; row < kSide; ++row) {
@@ -167,20 +207,20 @@ class QuantizerThread {
       for (int col = 0; col < kSide; ++col) {
         const uint32_t pair =
             arch::widen_e4m3((col < 4 ? bytes[row].x : bytes[row].y) >> 8 * (col & 2));
-        combine(values_[row][col], Numeric<float16>::unpack(pair, col % 2) * scales[row]);
+        combine(values_[row][col], Numeric<float16>::unpack(pair, col % 2) * scale);
       }
     }
   }
 
   TORCHLASS_DEVICE void read(const Rows& rows, auto combine) {
     constexpr int kAtOnce = 128 / sizeof(Loaded);
-    const Coord start = first();
+    int64_t offset = rows.offset(first().row) + first().col;
     TORCHLASS_UNROLL
     for (int row = 0; row < kSide; row += kAtOnce) {
       Loaded packs[kAtOnce];
       TORCHLASS_UNROLL
-      for (int i = 0; i < kAtOnce; ++i)
-        packs[i].load(rows, rows.offset(start.row + row + i) + start.col, is_inside(row + i));
+      for (int i = 0; i < kAtOnce; ++i, offset += rows.strides[0])
+        packs[i].load(rows, offset, is_inside(row + i));
       TORCHLASS_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         const Floats loaded = packs[i].widen(rows);
@@ -192,10 +232,22 @@ class QuantizerThread {
 
   const QuantizedMatrix& matrix_;
   Coord square_, own_;
+  int rows_inside_;
   float values_[kSide][kSide];
 };
 
-// All inputs that are not in FP8 have this type.
+// A block reads its inputs one after another, and an SM has too few blocks to hide those waits.
+TORCHLASS_DEVICE void prefetch_square(const QuantizedMatrix& matrix, Coord square) {
+  const int row = square.row * kScaleBlock + threadIdx.x / 2;
+  const int col = square.col * kScaleBlock + threadIdx.x % 2 * (kScaleBlock / 2);
+  if (row >= matrix.rows || col >= matrix.cols) return;
+  if (matrix.pre) arch::prefetch_l2(matrix.pre.at(matrix.pre.offset(row) + col));
+  if (matrix.factor) arch::prefetch_l2(matrix.factor.at(matrix.factor.offset(row) + col));
+  if (matrix.kept_pre) arch::prefetch_l2(matrix.kept_pre.at(row, col));
+  if (matrix.kept_factor) arch::prefetch_l2(matrix.kept_factor.at(row, col));
+}
+
+// All inputs that are not in FP8 have this type, as does a norm's result.
 template <class Element>
 __global__ void __launch_bounds__(QuantizerParams::kThreads, 2)
     quantize(const __grid_constant__ QuantizerParams params) {
@@ -208,6 +260,7 @@ __global__ void __launch_bounds__(QuantizerParams::kThreads, 2)
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
   if (row * kScaleBlock >= matrix.rows || col * kScaleBlock >= matrix.cols) return;
+  prefetch_square(matrix, {row, col});
   if (threadIdx.x <= kScaleBlock) maxima[0][threadIdx.x] = maxima[1][threadIdx.x] = 0;
   __syncthreads();
 

@@ -8,24 +8,29 @@
 
 namespace torchlass::reference {
 
+// Writes the block's part of the first `rows` rows, and returns its scale.
+inline float round_block(Coord first, Coord size, auto value, int rows, e4m3* to, int64_t stride) {
+  const auto for_each = [&](auto body) {
+    for (int i = 0; i < size.row * size.col; ++i)
+      body(first.row + i / size.col, first.col + i % size.col);
+  };
+  float largest = 0;
+  for_each([&](int row, int col) { largest = std::fmax(largest, std::fabs(value(row, col))); });
+  const BlockScale scale(largest);
+  for_each([&](int row, int col) {
+    if (row < rows) to[row * stride + col] = Numeric<e4m3>::round(value(row, col) * scale.inverse);
+  });
+  return scale.value;
+}
+
 // `value(row, col)` is zero past the extent.
 inline void write_copy(const pass::Float8Copy& copy, Coord extent, auto value) {
   if (!copy.values) return;
   for (int first = 0; first < round_up(extent.row, kScaleBlock); first += copy.scale_rows) {
     for (int start = 0; start < extent.col; start += kScaleBlock) {
-      const auto for_each = [&](auto body) {
-        for (int i = 0; i < copy.scale_rows * kScaleBlock; ++i)
-          body(first + i / kScaleBlock, start + i % kScaleBlock);
-      };
-      float largest = 0;
-      for_each([&](int row, int col) { largest = std::fmax(largest, std::fabs(value(row, col))); });
-      const BlockScale scale(largest);
-      copy.scales[start / kScaleBlock * copy.scale_stride + first / copy.scale_rows] = scale.value;
-      for_each([&](int row, int col) {
-        if (row < copy.rows)
-          copy.values[row * copy.stride + col] =
-              Numeric<e4m3>::round(value(row, col) * scale.inverse);
-      });
+      copy.scales[start / kScaleBlock * copy.scale_stride + first / copy.scale_rows] =
+          round_block({first, start}, {copy.scale_rows, kScaleBlock}, value, copy.rows, copy.values,
+                      copy.stride);
     }
   }
 }
@@ -34,14 +39,29 @@ inline float element(const pass::Rows& of, int row, int col) {
   return of.element(of.offset(row) + col);
 }
 
-inline float element(const pass::Float8Rows& of, int row, int col) {
+inline float element(const pass::KeptMatrix& of, int row, int col) {
   return to_float(*of.at(row, col)) * of.scale_at(row, col);
 }
 
 inline float normalized(float x, const pass::KnownNorm& norm, int row, int col) {
   const auto [mean, scale] = norm.statistics[row];
   const float factor = norm.weight ? norm.weight.element(col) + norm.weight_offset : 1;
-  return norm.rounded(std::fma((x - mean) * scale, factor, norm.bias.element(col)));
+  x = std::fma((x - mean) * scale, factor, norm.bias.element(col));
+  if (norm.type == pass::Type::kBFloat16) return to_float(Numeric<bfloat16>::round(x));
+  return norm.type == pass::Type::kFloat16 ? to_float(Numeric<float16>::round(x)) : x;
+}
+
+inline void keep(const pass::Rows& from, Coord extent, const pass::KeptMatrix& to) {
+  constexpr int kSide = pass::kKeptBlock;
+  const auto value = [&](int row, int col) {
+    return row < extent.row && col < extent.col ? element(from, row, col) : 0;
+  };
+  for (int first = 0; to && first < round_up(extent.row, kScaleBlock); first += kSide) {
+    for (int start = 0; start < to.stride; start += kSide) {
+      to.scale_at(first, start) =
+          round_block({first, start}, {kSide, kSide}, value, extent.row, to.values, to.stride);
+    }
+  }
 }
 
 inline void quantize(const pass::QuantizedMatrix& matrix, const pass::Quantization& work) {
@@ -57,9 +77,9 @@ inline void quantize(const pass::QuantizedMatrix& matrix, const pass::Quantizati
           const epilogue::Activated result = function(element(pre, row, col), 1);
           x = matrix.takes_slope ? result.gradient : result.value;
         };
-        activate(matrix.pre), activate(matrix.rounded_pre);
+        activate(matrix.pre), activate(matrix.kept_pre);
         if (matrix.factor) x *= element(matrix.factor, row, col);
-        if (matrix.rounded_factor) x *= element(matrix.rounded_factor, row, col);
+        if (matrix.kept_factor) x *= element(matrix.kept_factor, row, col);
         if (work.norm.statistics) x = normalized(x, work.norm, row, col);
       }
     }
@@ -70,6 +90,8 @@ inline void quantize(const pass::QuantizedMatrix& matrix, const pass::Quantizati
       for (int row = first; row < first + pass::kSummedRows; ++row) sum += value(row, col);
     }
   }
+  keep(matrix.pre, {matrix.rows, matrix.cols}, matrix.keeps[0]);
+  keep(matrix.factor, {matrix.rows, matrix.cols}, matrix.keeps[1]);
   write_copy(matrix.plain, {rows, cols}, value);
   write_copy(matrix.transposed, {cols, rows}, [&](int row, int col) { return value(col, row); });
 }
