@@ -49,10 +49,9 @@ def _foldable(modules: list[Any], input: Tensor) -> list[Layer] | None:
 
 def _feeding_gemms(norm: Norm, input: Tensor) -> Norm | None:
     """The norm with a result that GEMMs read as it is, if it has a kernel."""
-    if (autocast := autocast_dtype(input)) and norm.dtype is not autocast:
+    if autocast := autocast_dtype(input):
         norm = norm._replace(dtype=autocast)
-    is_read = autocast is not None or norm.dtype is input.dtype
-    return norm if is_read and norm.has_kernel(input) else None
+    return norm if norm.dtype is (autocast or input.dtype) and norm.has_kernel(input) else None
 
 
 def _are_all(kind: type, layers: list[Layer]) -> bool:

@@ -52,7 +52,7 @@ def normed_fp8_linears(input: Tensor, norm: Norm, parameters: Parameters) -> lis
 def normed_fp8_mlp(
     input: Tensor, norm: Norm, parameters: Parameters, activation: str, adds_input: bool
 ) -> list[Tensor]:
-    """Likewise."""
+    """The MLP's output, and then an alias of the input."""
     stand_in, copies, alias = _rounded(input, norm, parameters[:-2])
     settings = activation, norm.dtype, False, config_prefix()
     return [*run_mlp(stand_in, copies, parameters, alias if adds_input else None, *settings), alias]

@@ -1,8 +1,8 @@
 """Layers and MLPs whose three GEMMs run in FP8, from weights and inputs of any kernel dtype.
 
-The left operand of each GEMM is in strips, and the right one in squares. Backward keeps the input
-in FP8, transposed, and so an MLP's pre-activations too. It rounds the weights again, since a
-saved copy would outlive FSDP's gathering.
+The left operand of each GEMM is in strips, and the right one in squares. Backward keeps the input,
+transposed, and an MLP's pre-activations in FP8. It rounds the weights again, since a saved copy
+would outlive FSDP's gathering.
 """
 
 from collections.abc import Sequence
@@ -212,7 +212,7 @@ def run_linears(
 def run_mlp(
     input: Tensor, rounded: Copies, parameters: Parameters, residual: Any, *settings: Any
 ) -> Any:
-    """Likewise."""
+    """See `run_linears`."""
     activation, dtype, forks, config = settings
     if is_recorded(tensors := (input, residual, *parameters)):
         forks = forks and input.requires_grad
