@@ -418,8 +418,9 @@ def loss_case(case, _):
 
     def exact(x, weight, bias):
         logits = F.linear(x, weight, bias).reshape(-1, classes)
-        # Most gradients come from stored logits.
-        case.intermediates.append((logits, LARGEST_STORED))
+        # With smoothing, bfloat16's gradients come from stored logits.
+        if options["label_smoothing"] and case.dtype is torch.bfloat16:
+            case.intermediates.append((logits, LARGEST_STORED))
         losses = F.cross_entropy(logits, target.flatten(), ignore_index=-1, **options)
         return losses.view(rows) if losses.dim() else losses
 
