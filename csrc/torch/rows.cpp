@@ -100,10 +100,9 @@ struct RotationCall {
 
 }  // namespace
 
-TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weight,
-                            const OptionalTensor& bias, const OptionalTensor& addend,
-                            double epsilon, double weight_offset, bool centers,
-                            at::ScalarType dtype, bool for_backward) {
+TwoTensors run_norm(const at::Tensor& input, const OptionalTensor& weight,
+                    const OptionalTensor& bias, const OptionalTensor& addend, double epsilon,
+                    double weight_offset, bool centers, OptionalDType dtype, bool for_backward) {
   check_norm(input, weight, addend);
   check_beside(input, "the bias", bias, input.sym_size(-1));
   const at::Tensor output = empty_if(dtype, input.sym_sizes(), input);
@@ -119,18 +118,12 @@ TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weigh
   return {output, statistics};
 }
 
-at::Tensor norm_statistics(const at::Tensor& input, const OptionalTensor& weight,
-                           const OptionalTensor& bias, double epsilon, bool centers) {
-  check_norm(input, weight, {});
-  check_beside(input, "the bias", bias, input.sym_size(-1));
-  const at::Tensor statistics = allocate(input, statistics_sizes(input), at::kFloat);
-  if (!input.is_meta() && input.numel() > 0) {
-    RowPass lowering(input);
-    pass::Norm norm = lower_norm(lowering, input, {}, {}, {}, statistics, 0, centers);
-    norm.epsilon = epsilon;
-    runtime::normalize(norm, stream_if_on_cuda(input));
-  }
-  return statistics;
+TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weight,
+                            const OptionalTensor& bias, const OptionalTensor& addend,
+                            double epsilon, double weight_offset, bool centers,
+                            at::ScalarType dtype, bool for_backward) {
+  return run_norm(input, weight, bias, addend, epsilon, weight_offset, centers, dtype,
+                  for_backward);
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(

@@ -14,9 +14,10 @@ TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weigh
                             double epsilon, double weight_offset, bool centers,
                             at::ScalarType dtype, bool for_backward);
 
-// The statistics alone, for a pass that applies the norm itself. It checks the same tensors.
-at::Tensor norm_statistics(const at::Tensor& input, const OptionalTensor& weight,
-                           const OptionalTensor& bias, double epsilon, bool centers);
+// The same. With no dtype it finds only the statistics, for a pass that applies the norm itself.
+TwoTensors run_norm(const at::Tensor& input, const OptionalTensor& weight,
+                    const OptionalTensor& bias, const OptionalTensor& addend, double epsilon,
+                    double weight_offset, bool centers, OptionalDType dtype, bool for_backward);
 
 // The gradients of the input, with `addend` added, of the weight and of the bias.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(

@@ -213,7 +213,8 @@ std::vector<at::Tensor> normed_to_fp8_kernel(const at::Tensor& input, const Opti
                                              const OptionalTensor& bias, double epsilon,
                                              double weight_offset, bool centers,
                                              at::ScalarType dtype, int64_t transposed) {
-  const at::Tensor statistics = norm_statistics(input, weight, bias, epsilon, centers);
+  const auto [_, statistics] =
+      run_norm(input, weight, bias, {}, epsilon, weight_offset, centers, std::nullopt, true);
   const Joined normed = Joined::of(input, false, 1, transposed, false);
   QuantizerCall call(input);
   call.add(Formula{.factor = input}, normed, false);

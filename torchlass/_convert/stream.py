@@ -58,7 +58,7 @@ class Hidden(NamedTuple):
     activation: str
 
 
-def run_layers(input: Tensor, layers: list[Layer], stream: Stream | None) -> Any:
+def run_first_layers(input: Tensor, layers: list[Layer], stream: Stream | None) -> Any:
     if stream is None or stream.value is not input:
         return project(input, layers)
     return stream.keep_alias(project(input, layers, forks=True), len(layers))

@@ -14,7 +14,7 @@ from ..guards import Report, unhooked_fusion_of
 from ..layers import layers_of, obstacle_among
 from ..norms import NormFusion, skippable_norm
 from ..purity import Binding
-from ..stream import Stream, run_last_layer, run_layers
+from ..stream import Stream, run_last_layer, run_first_layers
 from .rotations import RotaryFunction
 
 
@@ -32,7 +32,9 @@ class SharedInput:
         modules = [getattr(owner, name) for name in self.names]
         layers = layers_of(modules, input)
         return (
-            run_layers(input, layers, stream) if layers else [module(input) for module in modules]
+            run_first_layers(input, layers, stream)
+            if layers
+            else [module(input) for module in modules]
         )
 
     def report(self, owner: Any) -> Report:
@@ -58,7 +60,7 @@ class Packed:
         is_worthwhile = layer.dropped is None and is_recorded((input, *layer[:-1]))
         if is_worthwhile and 0 < first < second < width:
             return list(
-                run_layers(input, layer.rows([first, second - first, width - second]), stream)
+                run_first_layers(input, layer.rows([first, second - first, width - second]), stream)
             )
         return project(input, layers)[0]
 

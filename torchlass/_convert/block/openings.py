@@ -146,7 +146,7 @@ def may_open(fusion: Any, module: Any, input: Tensor) -> bool:
     return MARK in getattr(module._modules.get(fusion.fusions[0].up.name), "__dict__", ())
 
 
-def run_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
+def open_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
     """None, with nothing run, unless it is an MLP and nothing more."""
     input = stream.value
     for fusion in mlp.fusions:

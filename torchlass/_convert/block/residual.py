@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._ops.block.nodes import autocast_dtype
+from ..._ops.block.norm import Norm
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import is_plain
 from ..fusion import Mlp
@@ -14,7 +15,7 @@ from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
 from ..norms import NormFusion, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
-from .openings import may_open, run_mlp
+from .openings import may_open, open_mlp
 from .summary import Block
 
 
@@ -43,10 +44,15 @@ class Branch:
     def enter(self, owner: Any, stream: Stream) -> Any:
         if stream.skips_norm:
             return stream.value
-        module, input = getattr(owner, str(self.norm)), stream.value
-        norm = skippable_norm(module, input)
+        return self._normed(owner, stream, self._norm_of(owner, stream))
+
+    def _norm_of(self, owner: Any, stream: Stream) -> Norm | None:
+        return skippable_norm(getattr(owner, str(self.norm)), stream.value)
+
+    def _normed(self, owner: Any, stream: Stream, norm: Norm | None) -> Any:
+        input = stream.value
         if norm is None or not norm.has_kernel(input):
-            return module(input)
+            return getattr(owner, str(self.norm))(input)
         autocast = autocast_dtype(input)
         if autocast is not None and norm.dtype is torch.float32:
             main = getattr(owner, self.main)
@@ -78,21 +84,17 @@ class Branch:
 
     def _open(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `main`, whose input has not been through the norm yet."""
-        fusion, norm = (
-            type(main)._fusion,
-            skippable_norm(getattr(owner, str(self.norm)), stream.value),
-        )
+        fusion, norm = type(main)._fusion, self._norm_of(owner, stream)
         if norm is not None and self.keyword in (None, fusion.input_name):
             if isinstance(fusion, Block):
                 if fusion.opening is not None and fusion.opening.run(main, norm, stream, kwargs):
                     return main(*args, **kwargs, **{STREAM: stream})
             elif (
                 len(args) + len(kwargs) == 1
-                and (output := run_mlp(fusion, main, norm, stream)) is not None
+                and (output := open_mlp(fusion, main, norm, stream)) is not None
             ):
                 return output
-        stream.skips_norm = False
-        input = self.enter(owner, stream)
+        input = self._normed(owner, stream, norm)
         if self.keyword is None:
             return main(input, *args[1:], **kwargs, **{STREAM: stream})
         return main(**kwargs | {self.keyword: input, STREAM: stream})

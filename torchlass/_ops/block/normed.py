@@ -12,6 +12,7 @@ from .layers import (
     TENSORS_PER_LAYER,
     Backward,
     Layer,
+    forward_operands,
     in_dtype,
     sum_of_products,
     tensors_of,
@@ -33,7 +34,7 @@ class _NormedLinearsNode(torch.autograd.Function):
         norm, given, config = settings
         normed, statistics = binding.normalize(input, *norm[:2], None, *norm[2:], True)
         layers, copies = in_dtype(given, norm.dtype)
-        outputs = run_layers([normed, *[layer.weight for layer in layers]], layers, None, config)
+        outputs = run_layers(forward_operands(normed, layers, config), layers, None, config)
         ctx.settings, ctx.dtypes = (norm[2:], config), gradient_dtypes((input, *tensors))
         ctx.save_for_backward(statistics, input, *tensors, *copies)
         ctx.set_materialize_grads(False)

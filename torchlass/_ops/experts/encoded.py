@@ -55,7 +55,7 @@ def _in_fp8(rows: Tensor, ends: Tensor, first: Blocks, last: Blocks, between: Be
 
     pre = grouped(to_fp8([rows], STRIPS).plain, first)
     if isinstance(between, str):
-        hidden = hidden_to_fp8(pre.chunk(2, 1), between)
+        hidden, _ = hidden_to_fp8(pre.chunk(2, 1), between)
     else:
         hidden = to_fp8([between(pre)], STRIPS).plain
     output: Tensor = grouped(hidden, last)

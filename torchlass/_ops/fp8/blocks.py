@@ -81,9 +81,12 @@ def to_fp8(
     return copies_of(results, plain, transposed)
 
 
-def hidden_to_fp8(pre: Sequence[Tensor], activation: str) -> Blocks:
-    values, scales = torch.ops.torchlass.hidden_to_fp8.default(pre, activation)
-    return Blocks(values, scales, STRIPS)
+def hidden_to_fp8(
+    pre: Sequence[Tensor], activation: str, keeps_pre: bool = False
+) -> tuple[Blocks, list[Tensor]]:
+    """Also the pre-activations' values and scales, if they are to be kept."""
+    values, scales, *kept = torch.ops.torchlass.hidden_to_fp8.default(pre, activation, keeps_pre)
+    return Blocks(values, scales, STRIPS), kept
 
 
 def family_of(scale_rows: int | None, dtype: torch.dtype) -> str:

@@ -29,6 +29,7 @@ from .blocks import (
     Copies,
     copies_of,
     has_fp8_kernels,
+    hidden_to_fp8,
     products,
     starts_of,
     sum_dtype,
@@ -152,10 +153,9 @@ def _run_mlp(
     """The output, and the pre-activations' values and scales if they are to be kept."""
     activation, dtype, config, keeps_pre = settings
     pre = _forward(input, parameters[:-2], dtype, None, config)
-    values, scales, *kept = torch.ops.torchlass.hidden_to_fp8.default(pre, activation, keeps_pre)
+    hidden, kept = hidden_to_fp8(pre, activation, keeps_pre)
     del pre
-    hidden, dtype = Blocks(values, scales, STRIPS), sum_dtype(dtype, residual)
-    return _forward(hidden, parameters[-2:], dtype, residual, config)[0], kept
+    return _forward(hidden, parameters[-2:], sum_dtype(dtype, residual), residual, config)[0], kept
 
 
 class _MlpNode(torch.autograd.Function):
@@ -168,14 +168,14 @@ class _MlpNode(torch.autograd.Function):
         output, pre = _run_mlp(rounded.plain, residual, parameters, activation, dtype, config, True)
         ctx.save_for_backward(*rounded.transposed[:2], *parameters, *pre)
         ctx.set_materialize_grads(False)
-        ctx.settings, ctx.adds_input = (activation, input.dtype, config), residual is input
-        ctx.hidden_dtype = dtype
+        ctx.settings, ctx.adds_input = (activation, input.dtype, dtype, config), residual is input
         return (output, input) if forks else (output,)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         _refuse_composition(grads)
-        (values, scales, *saved), (activation, dtype, config) = ctx.saved_tensors, ctx.settings
+        values, scales, *saved = ctx.saved_tensors
+        activation, dtype, hidden_dtype, config = ctx.settings
         count, (grad, of_input) = len(ctx.dtypes), (*grads, None)[:2]
         _, wants_input, wants_residual, *_ = ctx.needs_input_grad
         of_residual = grad if wants_residual else None
@@ -184,7 +184,7 @@ class _MlpNode(torch.autograd.Function):
         inner = _Backward(saved[: count - 2], ctx.dtypes[:-2], wants_input)
         outer = _Backward(saved[count - 2 : count], ctx.dtypes[-2:], any(inner.needs))
         pre, grad = saved[count:], outer.round([grad])
-        of_hidden = outer.of_input(grad, ctx.hidden_dtype, None, config) if outer.needs[0] else None
+        of_hidden = outer.of_input(grad, hidden_dtype, None, config) if outer.needs[0] else None
         *results, hidden, hidden_scales = torch.ops.torchlass.hidden_gradients_to_fp8.default(
             of_hidden, pre, activation, *inner.needs, outer.needs[1]
         )

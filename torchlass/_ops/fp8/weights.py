@@ -109,7 +109,7 @@ class ScaledWeight(NamedTuple):
             return None
         pre = self.run(input, layers[:-1], None)
         dtype = sum_dtype(pre[0].dtype, residual)
-        return _products(hidden_to_fp8(pre, activation), layers[-1:], dtype, residual)
+        return _products(hidden_to_fp8(pre, activation)[0], layers[-1:], dtype, residual)
 
     def project(self, input: Tensor, layers: Sequence[Layer], residual: Any, forks: bool) -> Any:
         return frozen.project(input, layers, residual, _OPERATOR)
