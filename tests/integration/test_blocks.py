@@ -110,6 +110,25 @@ def test_the_norm_before_attention_is_not_kept(frozen, device):
         assert kept_states() == joined + (frozen != "proj")
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma2", "phi3"])
+@pytest.mark.parametrize(
+    "trained", [".", "embed", "norm", "up_proj", "down_proj", r"1\.mlp\.down", "bias|lm_head"]
+)
+def test_an_mlp_is_one_node_with_its_norm(trained, name, device):
+    (ours, stock), run = pair(name, device), logits_on(device)
+    for model in (ours, stock):
+        for key, parameter in model.named_parameters():
+            parameter.requires_grad_(bool(re.search(trained, key)) or key == "model.norm.weight")
+    check_against_stock(ours, stock, run)
+
+    x = torch.randn(1, 12, 32, device=device).bfloat16().requires_grad_()
+    angles = ours.model.rotary_emb(x, torch.arange(12, device=device)[None])
+    output = ours.model.layers[1](x, position_embeddings=angles)
+    # Gemma's result goes through another norm.
+    node = output.grad_fn.next_functions[0][0] if name == "gemma2" else output.grad_fn
+    assert node.name() == "_NormedMlpNodeBackward"
+
+
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_bert_sums_its_gradients_in_its_gemms(dropout, device):
     (ours, stock), run = pair("bert", device), logits_on(device)
@@ -295,8 +314,9 @@ def test_each_block_compiles_to_one_graph(name, device):
     torch.testing.assert_close(output_and_gradients(ours, run), expected)
 
 
-def test_second_derivatives(device):
-    ours, stock = pair("qwen3", device)
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
+def test_second_derivatives(name, device):
+    ours, stock = pair(name, device)
     embeddings = torch.randn(2, 5, 32, device=device).bfloat16()
 
     def slope(model):

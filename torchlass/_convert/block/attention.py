@@ -14,7 +14,7 @@ from ..guards import Report, unhooked_fusion_of
 from ..layers import layers_of, obstacle_among
 from ..norms import NormFusion, skippable_norm
 from ..purity import Binding
-from ..stream import Stream, run_last_layer, run_first_layers
+from ..stream import Stream, run_first_layers, run_last_layer
 from .rotations import RotaryFunction
 
 

@@ -10,15 +10,11 @@ from torch.compiler import is_compiling
 from ..._nn.linear import Linear
 from ..._nn.quantized import QuantizedLinear
 from ..._ops.block.decoding import can_fold, can_rotate, is_decoding, normed_linears
-from ..._ops.block.layers import Layer, node_dtype
+from ..._ops.block.encoded import feed_forward_normed, project_normed
+from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import autocast_dtype
 from ..._ops.block.norm import Norm
-from ..._ops.block.normed import project_normed
 from ..._ops.block.rope import Rotation
-from ..._ops.fp8.normed import normed_fp8_linears, normed_fp8_mlp
-from ..._ops.fp8.selection import MARK
-from ..._ops.fp8.training import suits_fp8
-from ..._ops.fp8.weights import RoundedWeight, parameters_of
 from ..._runtime.recomputation import as_in_forward
 from ..fusion import Fusion, Mlp
 from ..layers import layers_of
@@ -54,21 +50,6 @@ def _feeding_gemms(norm: Norm, input: Tensor) -> Norm | None:
     return norm if norm.dtype is (autocast or input.dtype) and norm.has_kernel(input) else None
 
 
-def _are_all(kind: type, layers: list[Layer]) -> bool:
-    return all([isinstance(layer.weight, kind) for layer in layers])
-
-
-def _after_norm(input: Tensor, given: Norm, layers: list[Layer]) -> Any:
-    """The layers' outputs, perhaps with an alias of the input. None if no node runs them so."""
-    if (norm := _feeding_gemms(given, input)) is None:
-        return None
-    if _are_all(Tensor, layers):
-        return project_normed(input, norm, layers) if node_dtype(input, layers) else None
-    if _are_all(RoundedWeight, layers) and suits_fp8(input, parameters := parameters_of(layers)):
-        return normed_fp8_linears(input, norm, parameters)
-    return None
-
-
 def rotating_start(body: list[ast.stmt], parameters: list[str]) -> tuple[str, str] | None:
     """The parameter that holds the angles, and the attribute that is a head's width."""
     found: Found | None = {"": None}
@@ -101,9 +82,10 @@ class Opening:
         if layers is None:
             return False
         if not is_decoding(input):
-            outputs = _after_norm(input, norm, layers)
-            stream.projected = outputs and stream.keep_alias(outputs, len(layers))
-            return outputs is not None
+            if feeding := _feeding_gemms(norm, input):
+                outputs = project_normed(input, feeding, layers)
+                stream.projected = stream.keep_alias(outputs, len(layers))
+            return feeding is not None
         if not can_fold(input, norm, layers):
             return False
         rotation = self._rotation(module, input, layers, keywords)
@@ -135,15 +117,11 @@ class Opening:
         )
 
 
-def may_open(fusion: Any, module: Any, input: Tensor) -> bool:
+def may_open(fusion: Any, input: Tensor) -> bool:
     """A quick look at a fused child. A compiler gets the norm apart, except at decode."""
     if is_decoding(input):
         return True
-    if is_compiling():
-        return False
-    if not isinstance(fusion, Mlp):
-        return fusion.opening is not None
-    return MARK in getattr(module._modules.get(fusion.fusions[0].up.name), "__dict__", ())
+    return not is_compiling() and (isinstance(fusion, Mlp) or fusion.opening is not None)
 
 
 def open_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
@@ -152,7 +130,7 @@ def open_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
     for fusion in mlp.fusions:
         is_bare = not (fusion.before or fusion.later) and fusion.after == (fusion.down,)
         if is_bare and as_in_forward(module, fusion.trace.holds(module, input)):
-            run = _decode_mlp if is_decoding(input) else _fp8_mlp
+            run = _decode_mlp if is_decoding(input) else _normed_mlp
             return run(fusion, module._modules, norm, stream)
     return None
 
@@ -166,14 +144,12 @@ def _decode_mlp(fusion: Fusion, children: Any, norm: Norm, stream: Stream) -> An
     return run_last_layer(children[fusion.down], hidden, stream, ())
 
 
-def _fp8_mlp(fusion: Fusion, children: Any, given: Norm, stream: Stream) -> Any:
-    input, norm = stream.value, _feeding_gemms(given, stream.value)
+def _normed_mlp(fusion: Fusion, children: Any, given: Norm, stream: Stream) -> Any:
+    input = stream.value
     layers = _foldable([children.get(n) for n in (*fusion.first_names(), fusion.down)], input)
-    if norm is None or layers is None or not _are_all(RoundedWeight, layers):
+    if layers is None or (norm := _feeding_gemms(given, input)) is None:
         return None
-    parameters = parameters_of([*fusion.gate_and_up(layers[:-1]), layers[-1]])
-    if not suits_fp8(input, parameters[:-2], parameters[-2:]):
-        return None
+    layers = [*fusion.gate_and_up(layers[:-1]), layers[-1]]
     adds_input = stream.take_residual(input, layers[-1], ()) is not None
-    outputs = normed_fp8_mlp(input, norm, parameters, fusion.activation, adds_input)
+    outputs = feed_forward_normed(input, norm, layers, fusion.activation, adds_input)
     return stream.keep_alias(outputs, 1)[0]

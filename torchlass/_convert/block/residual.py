@@ -77,7 +77,7 @@ class Branch:
             return main
         is_last = not later or as_in_forward(owner, all(map(is_idle, later)))
         stream.wants_sum = is_last and fusion.returns_tuple == self.unpacks
-        if self.norm and is_plain(stream.value) and may_open(fusion, main, stream.value):
+        if self.norm and is_plain(stream.value) and may_open(fusion, stream.value):
             stream.skips_norm = True
             return functools.partial(self._open, owner, main, stream)
         return functools.partial(main, **{STREAM: stream})

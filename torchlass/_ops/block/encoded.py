@@ -2,6 +2,7 @@
 
 An encoded weight has a tensor's `size`, `split` and `requires_grad`, and `decoded(dtype)` makes it
 one. Its `project` and `feed_forward` run layers of its kind that have no adapter, or return None.
+So do `project_normed` and `feed_forward_normed`, which it has if it can join a norm.
 """
 
 from collections.abc import Sequence
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from ..._runtime.routing import fallback_reason
 from . import feed_forward as plain_mlp
-from . import linears
+from . import linears, normed
 from .frozen import decoded_linear
 from .layers import Layer
+from .norm import Norm
 
 
 def _are_tensors(layers: Sequence[Layer]) -> bool:
@@ -70,3 +72,33 @@ def feed_forward(
     ):
         return outputs
     return project(hidden_of(input, first, activation), [last], residual)
+
+
+def _run_joined(
+    name: str, input: Tensor, norm: Norm, layers: Sequence[Layer], *settings: Any
+) -> Any:
+    runner = normed if _are_tensors(layers) else layers[0].weight if _are_alike(layers) else None
+    run = getattr(runner, name, None)
+    return run and run(input, norm, layers, *settings)
+
+
+def project_normed(input: Tensor, norm: Norm, layers: Sequence[Layer]) -> Any:
+    """The layers' outputs after a norm that has a kernel. An alias of the input may follow.
+
+    This is for eager mode. The layers have no adapter, and multiply in the norm's dtype.
+    """
+    if outputs := _run_joined("project_normed", input, norm, layers):
+        return outputs
+    result, alias = norm.fork(input)
+    return [*project(result, layers), alias]
+
+
+def feed_forward_normed(
+    input: Tensor, norm: Norm, layers: Sequence[Layer], activation: str, adds_input: bool
+) -> Any:
+    """Likewise for an MLP, whose last GEMM may add the input."""
+    if outputs := _run_joined("feed_forward_normed", input, norm, layers, activation, adds_input):
+        return outputs
+    result, alias = norm.fork(input)
+    residual = alias if adds_input else None
+    return [*feed_forward(result, layers[:-1], layers[-1], activation, residual), alias]

@@ -28,6 +28,7 @@ from .layers import (
 )
 from .linears import project
 from .nodes import (
+    Gradients,
     applier,
     define_operator,
     differentiate,
@@ -54,7 +55,7 @@ def _family(is_adapted: bool, first: Sequence[Layer]) -> str:
     return "adapted_" * is_adapted + ("gated" if len(first) > 1 else "activation")
 
 
-def _run(
+def run_feed_forward(
     input: Tensor,
     layers: Sequence[Layer],
     residual: Tensor | None,
@@ -75,6 +76,30 @@ def _run(
     return output, [low, low_rank_of(operands, [last]), *pre]
 
 
+def composed_feed_forward(input: Tensor, layers: Sequence[Layer], activation: str) -> Tensor:
+    *first, last = [layer.to(input.dtype) for layer in layers]
+    return last.composed(activated(activation, [layer.composed(input) for layer in first]))
+
+
+def through_hidden(
+    grad: Tensor,
+    layers: Sequence[Layer],
+    kept: Sequence[Any],
+    dtypes: Sequence[Any],
+    *settings: str,
+) -> tuple[Backward, Gradients]:
+    """The first layers' backward, and the last one's gradients, from what forward has kept."""
+    (*first, last), (_, low, *pre), (activation, config) = layers, kept, settings
+    outer, dtypes = Backward([last], [grad.to(pre[0].dtype)], config), dtypes[-TENSORS_PER_LAYER:]
+    family = _family(last.down is not None, first) + "_gradient"
+    needs_hidden = bool(dtypes[0] or dtypes[2])
+    outputs = binding.gemm_fused(
+        family, outer.input_operands(), [], pre, activation, len(pre) + needs_hidden, True, config
+    )
+    of_last = outer.of_layers(outputs.pop() if needs_hidden else None, low, dtypes)
+    return Backward(first, outputs, config), of_last
+
+
 class _FeedForwardNode(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -82,7 +107,7 @@ class _FeedForwardNode(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         given, activation, forks, config = settings
         layers, copies = in_dtype(given, input.dtype)
-        output, kept = _run(input, layers, residual, activation, config, True)
+        output, kept = run_feed_forward(input, layers, residual, activation, config, True)
         ctx.save_for_backward(input, *tensors, *kept, *copies)
         ctx.set_materialize_grads(False)
         ctx.settings = scales_of(given), activation, forks, config
@@ -101,46 +126,31 @@ class _FeedForwardNode(torch.autograd.Function):
         if needs_composition(grads):
 
             def composition(input: Tensor, *tensors: Any) -> list[Tensor]:
-                *first, last = [layer.to(input.dtype) for layer in unflatten(tensors, scales)]
-                hidden = activated(activation, [layer.composed(input) for layer in first])
-                return [last.composed(hidden)] + [input] * forks
+                output = composed_feed_forward(input, unflatten(tensors, scales), activation)
+                return [output] + [input] * forks
 
             inputs = input, *saved[:count]
             of_input, *found = differentiate(composition, inputs, (wants_input, *wanted), grads)
             return None, of_input, of_residual, *found
 
         end = count + 1 + len(scales)
-        low, last_low, *pre = saved[count:end]
-        *first, last = with_copies(saved[:count], saved[end:], scales)
-        first_dtypes, last_dtypes = ctx.dtypes[:-TENSORS_PER_LAYER], ctx.dtypes[-TENSORS_PER_LAYER:]
-        outer = Backward([last], [grad.to(input.dtype)], config)
-        family = _family(last.down is not None, first) + "_gradient"
-        needs_hidden = bool(last_dtypes[0] or last_dtypes[2])
-        outputs = binding.gemm_fused(
-            family,
-            outer.input_operands(),
-            [],
-            pre,
-            activation,
-            len(pre) + needs_hidden,
-            True,
-            config,
-        )
-        of_last = outer.of_layers(outputs.pop() if needs_hidden else None, last_low, last_dtypes)
-
-        inner = Backward(first, outputs, config)
+        kept, layers = saved[count:end], with_copies(saved[:count], saved[end:], scales)
+        inner, of_last = through_hidden(grad, layers, kept, ctx.dtypes, activation, config)
         if wants_input:
             if ctx.adds_input and not forks:
                 of_input, of_residual = of_residual, None
             of_input = sum_of_products(inner.input_operands(), None, of_input, config)
-        return None, of_input, of_residual, *inner.of_layers(input, low, first_dtypes), *of_last
+        of_first = inner.of_layers(input, kept[0], ctx.dtypes[:-TENSORS_PER_LAYER])
+        return None, of_input, of_residual, *of_first, *of_last
 
 
 def _feed_forward(input: Tensor, layers: Sequence[Layer], *arguments: Any) -> Any:
     residual, activation, forks, config = arguments
     if is_recorded(tensors := (input, residual, *tensors_of(layers))):
         return _apply((layers, activation, forks and input.requires_grad, config), *tensors)
-    return _run(input, in_dtype(layers, input.dtype)[0], residual, activation, config, False)[:1]
+    return run_feed_forward(
+        input, in_dtype(layers, input.dtype)[0], residual, activation, config, False
+    )[:1]
 
 
 _apply = applier(_FeedForwardNode)

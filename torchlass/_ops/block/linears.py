@@ -119,7 +119,12 @@ def project(
 
     With `forks`, an alias of the input may follow, whose gradient is added in the same GEMM.
     """
-    dtype = node_dtype(input, layers)
+    first = layers[0]
+    gains = (
+        forks or len(layers) > 1 or first.down is not None or first.weight.dtype is torch.float32
+    )
+    # `linear` has its node in C++, which takes the host less time.
+    dtype = node_dtype(input, layers) if gains or not torch.is_grad_enabled() else None
     if dtype is None:
         return [layer.composed(input, residual) for layer in layers]
     if input.dtype is not dtype:

@@ -1,5 +1,6 @@
-"""A norm and the layers after it as one node. Backward repeats the norm, to keep less."""
+"""A norm and the layers after it as one node, for eager mode and layers with no adapter."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,18 +9,27 @@ from torch import Tensor
 
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding
+from .feed_forward import composed_feed_forward, run_feed_forward, through_hidden
 from .layers import (
     TENSORS_PER_LAYER,
     Backward,
     Layer,
     forward_operands,
     in_dtype,
+    node_dtype,
     sum_of_products,
     tensors_of,
     with_copies,
 )
-from .linears import project, run_layers
-from .nodes import applier, differentiate, gradient_dtypes, is_recorded, needs_composition
+from .linears import run_layers
+from .nodes import (
+    Gradients,
+    applier,
+    differentiate,
+    gradient_dtypes,
+    is_recorded,
+    needs_composition,
+)
 from .norm import Norm
 
 
@@ -27,7 +37,19 @@ def _layers(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> list[Layer]:
     return with_copies(tensors, copies, [1.0] * (len(tensors) // TENSORS_PER_LAYER))
 
 
+def _through_norm(
+    layers: Backward, norm: Norm, input: Tensor, statistics: Tensor, addend: Any, dtypes: Any
+) -> Gradients:
+    """See `Norm.gradients`, which takes the first three dtypes."""
+    if not (any(dtypes[:3]) and layers.grads):
+        return [addend if dtypes[0] else None, None, None]
+    of_normed = sum_of_products(layers.input_operands(), None, None, layers.config)
+    return norm.gradients(of_normed, input, statistics, addend, dtypes[:3])
+
+
 class _NormedLinearsNode(torch.autograd.Function):
+    """Backward repeats the norm, to keep less."""
+
     @staticmethod
     def forward(ctx: Any, settings: Any, input: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
         """The tensors are the norm's two, and then the layers'."""
@@ -56,20 +78,66 @@ class _NormedLinearsNode(torch.autograd.Function):
 
         layers, dtypes = _layers(given[3:], copies), ctx.dtypes[3:]
         backward = Backward(layers, grads[: len(layers)], config)
-        of_norm = [grads[-1] if len(grads) > len(layers) else None, None, None]
-        if any(ctx.dtypes[:3]) and backward.grads:
-            of_normed = sum_of_products(backward.input_operands(), None, None, config)
-            of_norm = norm.gradients(of_normed, input, statistics, of_norm[0], ctx.dtypes[:3])
-            del of_normed
+        addend = grads[-1] if len(grads) > len(layers) else None
+        of_norm = _through_norm(backward, norm, input, statistics, addend, ctx.dtypes)
         normed = norm.run(input) if any(dtypes[::TENSORS_PER_LAYER]) else None
         return None, *of_norm, *backward.of_layers(normed, None, dtypes)
 
 
-_apply = applier(_NormedLinearsNode)
+class _NormedMlpNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: Any, input: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        norm, given, activation, adds_input, config = settings
+        normed, statistics = binding.normalize(input, *norm[:2], None, *norm[2:], True)
+        layers, copies = in_dtype(given, norm.dtype)
+        residual = input if adds_input else None
+        output, kept = run_feed_forward(normed, layers, residual, activation, config, True)
+        ctx.settings = norm[2:], activation, adds_input, config
+        ctx.dtypes = gradient_dtypes((input, *tensors))
+        keeps_normed = any(ctx.dtypes[3:-TENSORS_PER_LAYER:TENSORS_PER_LAYER])
+        ctx.save_for_backward(
+            statistics, normed if keeps_normed else None, input, *tensors, *kept, *copies
+        )
+        ctx.set_materialize_grads(False)
+        return (output, input) if input.requires_grad and not adds_input else (output,)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        settings, activation, adds_input, config = ctx.settings
+        (statistics, normed, *saved), count = ctx.saved_tensors, len(ctx.dtypes)
+        given, (grad, addend) = saved[:count], (*grads, None)[:2]
+        input, norm = given[0], Norm(given[1], given[2], *settings)
+        if grad is None:
+            return None, addend, *[None] * (count - 1)
+        if needs_composition(grads):
+
+            def composition(input: Tensor, weight: Any, bias: Any, *tensors: Any) -> list[Tensor]:
+                normed = Norm(weight, bias, *settings).in_torch(input)
+                output = composed_feed_forward(normed, _layers(tensors), activation)
+                return [output + input if adds_input else output, input][: len(grads)]
+
+            return None, *differentiate(composition, given, ctx.needs_input_grad[1:], grads)
+
+        end = count + 1 + count // TENSORS_PER_LAYER
+        kept, layers = saved[count:end], _layers(given[3:], saved[end:])
+        inner, of_last = through_hidden(grad, layers, kept, ctx.dtypes, activation, config)
+        of_norm = _through_norm(
+            inner, norm, input, statistics, grad if adds_input else addend, ctx.dtypes
+        )
+        of_first = inner.of_layers(normed, None, ctx.dtypes[3:-TENSORS_PER_LAYER])
+        return None, *of_norm, *of_first, *of_last
 
 
-def project_normed(input: Tensor, norm: Norm, layers: Sequence[Layer]) -> Any:
-    """`project` with `forks`, in eager mode. The norm has the layers' `node_dtype`."""
-    if is_recorded(tensors := (input, norm.weight, norm.bias, *tensors_of(layers))):
-        return _apply((norm, layers, config_prefix()), *tensors)
-    return project(norm.run(input), layers)
+_apply_linears, _apply_mlp = applier(_NormedLinearsNode), applier(_NormedMlpNode)
+
+
+def _run(apply: Any, input: Tensor, norm: Norm, layers: Sequence[Layer], *settings: Any) -> Any:
+    tensors = input, norm.weight, norm.bias, *tensors_of(layers)
+    if is_recorded(tensors) and node_dtype(input, layers):
+        return apply((norm, layers, *settings, config_prefix()), *tensors)
+    return None
+
+
+# Each takes the arguments of its namesake in `encoded`, and gives None if there is to be no node.
+project_normed = functools.partial(_run, _apply_linears)
+feed_forward_normed = functools.partial(_run, _apply_mlp)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..block import frozen
 from ..block.layers import Layer
 from ..block.nodes import autocast_dtype
+from ..block.norm import Norm
 from .blocks import (
     SQUARES,
     STRIPS,
@@ -20,12 +21,13 @@ from .blocks import (
     sum_dtype,
     to_fp8,
 )
+from .normed import normed_fp8_linears, normed_fp8_mlp
 from .training import fp8_linears, fp8_mlp, suits_fp8
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
 
-def parameters_of(layers: Sequence[Any]) -> list[Tensor | None]:
+def _parameters_of(layers: Sequence[Any]) -> list[Tensor | None]:
     return [tensor for layer in layers for tensor in (layer.weight.tensor, layer.bias)]
 
 
@@ -46,14 +48,25 @@ class RoundedWeight(NamedTuple):
         return self.tensor.to(dtype)
 
     def project(self, input: Tensor, layers: Sequence[Layer], residual: Any, forks: bool) -> Any:
-        parameters = parameters_of(layers)
+        parameters = _parameters_of(layers)
         suits = suits_fp8(input, parameters)
         return fp8_linears(input, parameters, residual, forks) if suits else None
 
     def feed_forward(self, input: Tensor, layers: Sequence[Layer], *settings: Any) -> Any:
-        parameters = parameters_of(layers)
+        parameters = _parameters_of(layers)
         suits = suits_fp8(input, parameters[:-2], parameters[-2:])
         return fp8_mlp(input, parameters, *settings) if suits else None
+
+    def project_normed(self, input: Tensor, norm: Norm, layers: Sequence[Layer]) -> Any:
+        parameters = _parameters_of(layers)
+        return normed_fp8_linears(input, norm, parameters) if suits_fp8(input, parameters) else None
+
+    def feed_forward_normed(
+        self, input: Tensor, norm: Norm, layers: Sequence[Layer], *settings: Any
+    ) -> Any:
+        parameters = _parameters_of(layers)
+        suits = suits_fp8(input, parameters[:-2], parameters[-2:])
+        return normed_fp8_mlp(input, norm, parameters, *settings) if suits else None
 
 
 class ScaledWeight(NamedTuple):
