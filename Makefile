@@ -19,7 +19,7 @@ test: build
 stress: build
 	$(PYTHON) -m tests.tools.stress
 
-# Thirty property-based tests on the GPU, so 60,000 cases.
+# Each property-based test runs on the GPU, with 2,000 cases.
 fuzz: build
 	$(PYTHON) -m pytest tests/kernels/test_properties.py -m gpu --cases=2000 --numprocesses=10
 

@@ -100,6 +100,13 @@ def device(request, built):
 
 
 @pytest.fixture
+def folding_at_any_size(monkeypatch, device, request):
+    if device == "cuda":
+        request.getfixturevalue("hopper")
+    monkeypatch.setattr("torchlass._ops.block.folded.FEWEST_ELEMENTS", 1)
+
+
+@pytest.fixture
 def reference_kernels(built):
     with kernels_on("cpu"):
         yield

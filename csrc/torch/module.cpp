@@ -110,14 +110,17 @@ at::Tensor activated_linear_of_vectors(const at::Tensor& input, const at::Tensor
 
 std::vector<at::Tensor> gemm_fused(std::string_view family, const std::vector<at::Tensor>& operands,
                                    const std::vector<OptionalTensor>& row_vectors,
+                                   const std::vector<OptionalTensor>& column_vectors,
                                    const std::vector<OptionalTensor>& sources,
-                                   std::string_view activation, int64_t outputs, bool pad_rows,
-                                   std::string_view config) {
+                                   std::string_view activation, const std::vector<double>& scalars,
+                                   int64_t outputs, bool pad_rows, std::string_view config) {
   return FusedGemm{.family = family,
                    .operands = operands,
                    .row_vectors = row_vectors,
+                   .column_vectors = column_vectors,
                    .sources = sources,
                    .activation = activation,
+                   .scalars = scalars,
                    .outputs = outputs,
                    .pad_rows = pad_rows,
                    .config = config}

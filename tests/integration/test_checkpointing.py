@@ -131,10 +131,16 @@ class Outputs(Gemms):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("family", ["qwen2", "bert"])
-def test_memory_stays_flat_in_the_trainer(family, autocast, checkpointing, device, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "gemm"), [("qwen2", "gated"), ("qwen2", "normed_gated"), ("bert", "activation")]
+)
+def test_memory_stays_flat_in_the_trainer(
+    family, gemm, autocast, checkpointing, device, tmp_path, request
+):
     import transformers
 
+    if gemm == "normed_gated":
+        request.getfixturevalue("folding_at_any_size")
     sizes = dict(hidden_size=32, intermediate_size=72, num_attention_heads=2, num_key_value_heads=1)
     config = transformers.AutoConfig.for_model(family, vocab_size=67, num_hidden_layers=2, **sizes)
     factory = transformers.AutoModelForMaskedLM if family == "bert" else None
@@ -163,7 +169,7 @@ def test_memory_stays_flat_in_the_trainer(family, autocast, checkpointing, devic
     Outputs.storages = ()
     with Outputs() as gemms:
         transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[Watch()]).train()
-    assert gemms.counts["gated" if family == "qwen2" else "activation"] >= 7 * 2 * 2
+    assert gemms.counts[gemm] >= 7 * 2 * 2
     assert max(allocated[2:]) <= allocated[1]
 
 

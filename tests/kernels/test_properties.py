@@ -19,7 +19,9 @@ from support.fp8 import E4M3, E5M2, decoded, powers_of_two
 from support.packing import SCHEMES, random_weight
 from torchlass._ops.activations import ACTIVATIONS
 from torchlass._ops.block.encoded import run_layer
+from torchlass._ops.block.folded import folded
 from torchlass._ops.block.layers import Layer
+from torchlass._ops.block.norm import Norm
 from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.invariance import is_invariant
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name
@@ -406,6 +408,38 @@ def normed_fp8_case(case, _):
         torch.testing.assert_close(found, F.pad(matrix, padding), rtol=2**-4, atol=1e-4)
 
 
+def folded_case(case, _):
+    case.precision, case.dtype = "bfloat16", torch.bfloat16
+    rows, width, k, n = case.rows(), 8 + case.size() // 8 * 8, 1 + case.size(), 1 + case.size()
+    wide = case.choose(torch.bfloat16, torch.float32)
+    assume(all(rows))
+
+    def ours(x, residual, scale, *weights):
+        # Small weights keep every term near one, so that none that cancel hide the rest.
+        layers = [Layer(weight / 16) for weight in weights]
+        norm = Norm(scale, None, 0.5, 0.0, False, case.dtype)
+        return torch.stack(folded(x, residual, norm, layers, "silu"))
+
+    def exact(x, residual, scale, *weights):
+        out, gate, up, down = (weight / 16 for weight in weights)
+        stream = residual + x @ out.T
+        normed = F.rms_norm(stream, [width], scale, 0.5)
+        return torch.stack((stream, stream + (F.silu(normed @ gate.T) * (normed @ up.T)) @ down.T))
+
+    case.check(
+        ours,
+        exact,
+        case.tensor(*rows, k),
+        case.tensor(*rows, width, dtype=wide),
+        case.tensor(width, dtype=wide),
+        *(
+            case.tensor(*shape, dtype=wide)
+            for shape in [(width, k), (n, width), (n, width), (width, n)]
+        ),
+        compare=case.assert_near,
+    )
+
+
 def loss_case(case, _):
     rows, classes, k = case.rows(), 1 + case.size(), 1 + case.size()
     target = torch.randint(-1, classes, rows, generator=case.generator)
@@ -430,7 +464,7 @@ def loss_case(case, _):
 
 CASES = [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case]
 CASES += [linears_case, grouped_case, moe_case, fp8_case, scaled_case, packed_case]
-CASES += [rope_case, norm_case, normed_fp8_case, loss_case]
+CASES += [rope_case, norm_case, normed_fp8_case, folded_case, loss_case]
 
 
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "any layout"])

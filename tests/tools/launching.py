@@ -43,7 +43,7 @@ def launches(problem, config, with_inputs, make=torch.empty):
     def vector(length, kind):
         if kind == "int64_t":
             return torch.randint(n, (length,), device="cuda")
-        return new(length).float() if kind == "float32" else new(length)
+        return new(length).float().abs() + 1 if kind == "float32" else new(length)
 
     if family.is_packed:
         return [_packed_launch(problem, text, with_inputs, new)]

@@ -1,6 +1,6 @@
 """The residual stream, as a block hands it to the fused child that may add to it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +21,19 @@ STREAM = "torchlass_stream"
 class Stream:
     """A child that reads `value` may replace it with an alias, to sum the two gradients itself."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, before: "Stream | None" = None) -> None:
         self.value = value
         # Whether the child may add `value` to its result, and whether it has.
         self.wants_sum = self.is_added = False
         # The child may get `value` in place of its norm, and then here its first layers' outputs.
         self.skips_norm = self.is_rotated = False
         self.projected: list[Tensor] | None = None
+        # This may run the child's last layer together with the next branch, and give both sums.
+        self.run_ahead: Callable[[Tensor, Layer, Tensor], Any] | None = None
+        self.sums: Any = None
+        # This branch's sum, if the one before has computed it.
+        sums = None if before is None else before.sums
+        self.result = sums[1] if sums is not None and sums[0] is value else None
 
     def take_residual(self, input: Tensor, layer: Layer, later: Sequence[Any]) -> Tensor | None:
         """The value, if this layer's GEMM may add it. `later` are the modules that follow that."""
@@ -74,9 +80,11 @@ def run_last_layer(module: Any, input: Any, stream: Stream | None, later: Sequen
     layers = layers_of([module], input)
     if layers is None:
         return module(input)
-    return project(
-        input, layers, stream.take_residual(input, layers[0], later) if stream else None
-    )[0]
+    if stream is None or (residual := stream.take_residual(input, layers[0], later)) is None:
+        return project(input, layers)[0]
+    if stream.run_ahead is not None:
+        stream.sums = stream.run_ahead(input, layers[0], residual)
+    return (stream.sums or project(input, layers, residual))[0]
 
 
 def _run_mlp(hidden: Hidden, last: Layer, stream: Stream | None, later: Sequence[Any]) -> Any:

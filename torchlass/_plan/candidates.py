@@ -35,7 +35,8 @@ def kernel_key(item: Config | Tiling) -> tuple[object, ...]:
     return item.kernel, item.tile, item.schedule, item.swap
 
 
-_TILINGS = {kernel_key(t): t for family in FAMILIES.values() for t in family.tilings}
+# Of those that share a key, the earliest family's is built for the most dtypes.
+_TILINGS = {kernel_key(t): t for family in reversed(FAMILIES.values()) for t in family.tilings}
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from dataclasses import replace
 from .dtypes import FLOATS, TFLOAT32
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
 from .float8_families import FLOAT8_FAMILIES
+from .folding_families import FOLDING_FAMILIES
 from .packed_families import PACKED_FAMILIES
 from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, HopperTiling, Majors, PortableTiling, Tiling
 
@@ -292,7 +293,7 @@ FAMILIES |= {
         ("gated_biased", [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)]),
     ]
 }
-FAMILIES |= FLOAT8_FAMILIES | PACKED_FAMILIES
+FAMILIES |= FOLDING_FAMILIES | FLOAT8_FAMILIES | PACKED_FAMILIES
 BUILT_IN = tuple(FAMILIES)
 
 # A user's Epilogue joins FAMILIES under this plus a digest of its code.

@@ -11,6 +11,7 @@ from ..._nn.linear import Linear
 from ..._nn.quantized import QuantizedLinear
 from ..._ops.block.decoding import can_fold, can_rotate, is_decoding, normed_linears
 from ..._ops.block.encoded import feed_forward_normed, project_normed
+from ..._ops.block.folded import can_fold_norm, folded
 from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import autocast_dtype
 from ..._ops.block.norm import Norm
@@ -124,15 +125,25 @@ def may_open(fusion: Any, input: Tensor) -> bool:
     return not is_compiling() and (isinstance(fusion, Mlp) or fusion.opening is not None)
 
 
-def open_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
-    """None, with nothing run, unless it is an MLP and nothing more."""
-    input = stream.value
+def _bare_fusion(mlp: Mlp, module: Any, input: Tensor) -> Fusion | None:
+    """The one that holds, if it is an MLP and nothing more."""
     for fusion in mlp.fusions:
         is_bare = not (fusion.before or fusion.later) and fusion.after == (fusion.down,)
         if is_bare and as_in_forward(module, fusion.trace.holds(module, input)):
-            run = _decode_mlp if is_decoding(input) else _normed_mlp
-            return run(fusion, module._modules, norm, stream)
+            return fusion
     return None
+
+
+def _layers_of(fusion: Fusion, children: Any, input: Tensor) -> list[Layer] | None:
+    layers = _foldable([children.get(n) for n in (*fusion.first_names(), fusion.down)], input)
+    return layers and [*fusion.gate_and_up(layers[:-1]), layers[-1]]
+
+
+def open_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
+    """None, with nothing run, if the MLP has to be called."""
+    fusion = _bare_fusion(mlp, module, stream.value)
+    run = _decode_mlp if is_decoding(stream.value) else _normed_mlp
+    return fusion and run(fusion, module._modules, norm, stream)
 
 
 def _decode_mlp(fusion: Fusion, children: Any, norm: Norm, stream: Stream) -> Any:
@@ -145,11 +156,22 @@ def _decode_mlp(fusion: Fusion, children: Any, norm: Norm, stream: Stream) -> An
 
 
 def _normed_mlp(fusion: Fusion, children: Any, given: Norm, stream: Stream) -> Any:
-    input = stream.value
-    layers = _foldable([children.get(n) for n in (*fusion.first_names(), fusion.down)], input)
+    input, layers = stream.value, _layers_of(fusion, children, stream.value)
     if layers is None or (norm := _feeding_gemms(given, input)) is None:
         return None
-    layers = [*fusion.gate_and_up(layers[:-1]), layers[-1]]
     adds_input = stream.take_residual(input, layers[-1], ()) is not None
     outputs = feed_forward_normed(input, norm, layers, fusion.activation, adds_input)
     return stream.keep_alias(outputs, 1)[0]
+
+
+def fold_mlp(
+    mlp: Mlp, module: Any, norm: Norm, input: Tensor, last: Layer, residual: Tensor
+) -> Any:
+    """See `folded`. None, with nothing run, if that cannot take them."""
+    fusion = _bare_fusion(mlp, module, residual)
+    if fusion is None or fusion.gate is None or _feeding_gemms(norm, residual) is None:
+        return None
+    layers = _layers_of(fusion, module._modules, residual)
+    if layers is None or not can_fold_norm(input, residual, norm, layers := [last, *layers]):
+        return None
+    return folded(input, residual, norm, layers, fusion.activation)

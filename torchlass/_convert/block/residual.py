@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..._ops.block.folded import folding_pays, is_bare
+from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import autocast_dtype
 from ..._ops.block.norm import Norm
 from ..._runtime.recomputation import as_in_forward
@@ -15,7 +18,7 @@ from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
 from ..norms import NormFusion, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
-from .openings import may_open, open_mlp
+from .openings import fold_mlp, may_open, open_mlp
 from .summary import Block
 
 
@@ -40,14 +43,16 @@ class Branch:
     keyword: str | None
     unpacks: bool
     is_layer: bool
+    # A branch that comes straight after, and is nothing but a norm and a call.
+    following: "Branch | None" = None
 
     def enter(self, owner: Any, stream: Stream) -> Any:
         if stream.skips_norm:
             return stream.value
-        return self._normed(owner, stream, self._norm_of(owner, stream))
+        return self._normed(owner, stream, self._norm_of(owner, stream.value))
 
-    def _norm_of(self, owner: Any, stream: Stream) -> Norm | None:
-        return skippable_norm(getattr(owner, str(self.norm)), stream.value)
+    def _norm_of(self, owner: Any, input: Any) -> Norm | None:
+        return skippable_norm(getattr(owner, str(self.norm)), input)
 
     def _normed(self, owner: Any, stream: Stream, norm: Norm | None) -> Any:
         input = stream.value
@@ -67,6 +72,11 @@ class Branch:
         return self.keyword in (None, fusion.input_name) and fusion.only_projects(main)
 
     def callee(self, owner: Any, stream: Stream) -> Any:
+        if stream.result is not None:
+            stream.skips_norm = stream.is_added = True
+            return lambda _: stream.result
+        if self.following is not None:
+            stream.run_ahead = functools.partial(self.following._fold, owner)
         main = getattr(owner, self.main)
         later = [getattr(owner, name) for name in self.later]
         if self.is_layer:
@@ -84,7 +94,7 @@ class Branch:
 
     def _open(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `main`, whose input has not been through the norm yet."""
-        fusion, norm = type(main)._fusion, self._norm_of(owner, stream)
+        fusion, norm = type(main)._fusion, self._norm_of(owner, stream.value)
         if norm is not None and self.keyword in (None, fusion.input_name):
             if isinstance(fusion, Block):
                 if fusion.opening is not None and fusion.opening.run(main, norm, stream, kwargs):
@@ -98,6 +108,16 @@ class Branch:
         if self.keyword is None:
             return main(input, *args[1:], **kwargs, **{STREAM: stream})
         return main(**kwargs | {self.keyword: input, STREAM: stream})
+
+    def _fold(self, owner: Any, input: Tensor, layer: Layer, residual: Tensor) -> Any:
+        """Runs this branch with the layer that ends the one before, if the norm can join both."""
+        if not (is_bare(layer) and as_in_forward(owner, folding_pays(residual))):
+            return None
+        main = getattr(owner, self.main)
+        mlp, norm = _joining(main), self._norm_of(owner, residual)
+        if not isinstance(mlp, Mlp) or norm is None:
+            return None
+        return fold_mlp(mlp, main, norm, input, layer, residual)
 
     def leave(self, owner: Any, stream: Stream, output: Any) -> Any:
         if stream.is_added:

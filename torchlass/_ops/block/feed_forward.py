@@ -69,7 +69,16 @@ def run_feed_forward(
     low = low_rank_of(operands, first)
     biases, outputs = [layer.bias for layer in first], 1 + keeps_pre * len(first)
     hidden, *pre = binding.gemm_fused(
-        _family(low is not None, first), operands, biases, [], activation, outputs, True, config
+        _family(low is not None, first),
+        operands,
+        biases,
+        [],
+        [],
+        activation,
+        [],
+        outputs,
+        True,
+        config,
     )
     operands = forward_operands(hidden, [last], config)
     output = sum_of_products(operands, last.bias, residual, config)
@@ -94,7 +103,16 @@ def through_hidden(
     family = _family(last.down is not None, first) + "_gradient"
     needs_hidden = bool(dtypes[0] or dtypes[2])
     outputs = binding.gemm_fused(
-        family, outer.input_operands(), [], pre, activation, len(pre) + needs_hidden, True, config
+        family,
+        outer.input_operands(),
+        [],
+        [],
+        pre,
+        activation,
+        [],
+        len(pre) + needs_hidden,
+        True,
+        config,
     )
     of_last = outer.of_layers(outputs.pop() if needs_hidden else None, low, dtypes)
     return Backward(first, outputs, config), of_last

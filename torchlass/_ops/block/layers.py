@@ -116,7 +116,9 @@ def sum_of_products(
         )
     else:
         family = "adapted_float_linear" if is_float else "products"
-        total = binding.gemm_fused(family, operands, [bias], [addend], "", 1, False, config)[0]
+        total = binding.gemm_fused(
+            family, operands, [bias], [], [addend], "", [], 1, False, config
+        )[0]
     return total
 
 
@@ -196,26 +198,25 @@ class Backward:
             if (grad := self.grads.get(i)) is None:
                 continue
             if dtypes[weight] or dtypes[bias]:
-                is_transposed = layer.weight.stride(1) != 1 and layer.weight.stride(0) == 1
                 found[weight], found[bias] = binding.layer_gradients(
                     grad,
                     grad if input is None else input,
                     dtypes[weight],
                     dtypes[bias],
-                    is_transposed,
+                    _is_transposed(layer.weight),
                 )
             if dtypes[up]:
-                found[up] = _weight_gradient(
+                found[up] = weight_gradient(
                     grad, low[..., first_rank - rank : first_rank], dtypes[up]
                 )
             if dtypes[down] and layer.dropped is not None:
-                found[down] = _weight_gradient(self.of_lows[i], layer.dropped, dtypes[down])
+                found[down] = weight_gradient(self.of_lows[i], layer.dropped, dtypes[down])
             if dtypes[dropped]:
                 found[dropped] = _gemm(self.of_lows[i], layer.down.t(), self.config)
 
         downs = [TENSORS_PER_LAYER * i + 2 for i in self.sharing]
         if wanted := {dtypes[down] for down in downs} - {None}:
-            joined = _weight_gradient(
+            joined = weight_gradient(
                 self.of_shared, input, wanted.pop() if len(wanted) == 1 else torch.float32
             )
             parts = joined.split([self.layers[i].down.size(0) for i in self.sharing])
@@ -224,6 +225,13 @@ class Backward:
         return found
 
 
-def _weight_gradient(grad: Tensor, input: Tensor, dtype: torch.dtype | None) -> Tensor:
-    found: Tensor = binding.layer_gradients(grad, input, dtype, None, False)[0]
-    return found
+def _is_transposed(weight: Tensor) -> bool:
+    return weight.stride(1) != 1 and weight.stride(0) == 1
+
+
+def weight_gradient(
+    grad: Tensor, input: Tensor, dtype: torch.dtype | None, like: Tensor | None = None
+) -> Any:
+    """None without a dtype. It lies as `like` does."""
+    is_transposed = like is not None and _is_transposed(like)
+    return dtype and binding.layer_gradients(grad, input, dtype, None, is_transposed)[0]

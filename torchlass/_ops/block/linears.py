@@ -45,7 +45,7 @@ def run_layers(
         return [sum_of_products(operands, layers[0].bias, residual, config)]
     family = "linears" if len(operands) == 1 + len(layers) else "adapted_linears"
     outputs: list[Tensor] = binding.gemm_fused(
-        family, operands, [layer.bias for layer in layers], [], "", 1, False, config
+        family, operands, [layer.bias for layer in layers], [], [], "", [], 1, False, config
     )
     return outputs
 

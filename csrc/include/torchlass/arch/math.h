@@ -25,6 +25,15 @@ TORCHLASS_HOST_DEVICE float reciprocal(float x) {
 #endif
 }
 
+TORCHLASS_HOST_DEVICE float reciprocal_root(float x) {
+#ifdef __CUDA_ARCH__
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / std::sqrt(x);
+#endif
+}
+
 // Unlike fmaxf, it passes a NaN on.
 TORCHLASS_HOST_DEVICE float maximum(float a, float b) {
 #if __CUDA_ARCH__ >= 800
