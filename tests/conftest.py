@@ -103,7 +103,8 @@ def device(request, built):
 def folding_at_any_size(monkeypatch, device, request):
     if device == "cuda":
         request.getfixturevalue("hopper")
-    monkeypatch.setattr("torchlass._ops.block.folded.FEWEST_ELEMENTS", 1)
+    for limit in ("FEWEST_ELEMENTS", "TILE_WIDTH"):
+        monkeypatch.setattr(f"torchlass._ops.block.folded.{limit}", 1)
 
 
 @pytest.fixture

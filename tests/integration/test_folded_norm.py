@@ -80,7 +80,7 @@ def test_it_is_left_out_where_it_would_lose_or_change_bits(device, monkeypatch):
     ours, _ = pair("llama", device)
     with torchlass.flags(batch_invariant=True):
         assert not folds_in(logits, ours)
-    for limit, value in (("FEWEST_ELEMENTS", 2**20), ("MAX_WIDTH", 8)):
+    for limit, value in (("FEWEST_ELEMENTS", 2**20), ("TILE_WIDTH", 128), ("MAX_WIDTH", 8)):
         with monkeypatch.context() as scope:
             scope.setattr(folded, limit, value)
             assert not folds_in(logits, ours)

@@ -22,13 +22,15 @@ from .nodes import (
 )
 from .norm import Norm
 
-# Each GEMM has one tile. It needs several waves, and loses more than a pass costs if K is long.
-FEWEST_ELEMENTS, MAX_WIDTH = 2**23, 2048
+# These GEMMs have one tiling. It must fill several waves with whole tiles, and in a wider model it
+# loses as much to the best tiling as the pass costs.
+FEWEST_ELEMENTS, TILE_WIDTH, MAX_WIDTH = 2**23, 128, 1024
 DTYPE = torch.bfloat16
 
 
 def folding_pays(stream: Tensor) -> bool:
-    return may_choose(stream.numel() >= FEWEST_ELEMENTS) and stream.size(-1) <= MAX_WIDTH
+    width, is_large = stream.size(-1), may_choose(stream.numel() >= FEWEST_ELEMENTS)
+    return is_large and width <= MAX_WIDTH and width % TILE_WIDTH == 0
 
 
 def is_bare(layer: Layer) -> bool:
