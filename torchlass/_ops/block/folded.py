@@ -11,7 +11,7 @@ from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding
 from .decoding import may_choose
 from .feed_forward import composed_feed_forward
-from .layers import Layer, node_dtype, sum_of_products, weight_gradient
+from .layers import Layer, copies_or_originals, node_dtype, sum_of_products, weight_gradient
 from .nodes import (
     applier,
     define_operator,
@@ -55,15 +55,11 @@ def _family(name: str, stream: Tensor) -> str:
     return name + "_float" * (stream.dtype is torch.float32)
 
 
-def _rounded(weights: Sequence[Tensor], copies: Sequence[Tensor | None]) -> list[Tensor]:
-    return [weight if copy is None else copy for weight, copy in zip(weights, copies, strict=True)]
-
-
 def _run(tensors: Sequence[Tensor], settings: Any, keeps_pre: bool) -> list[Any]:
     """The stream and the output, and then what else backward needs."""
     (input, residual, scale, *weights), (eps, activation, config) = tensors, settings
     copies, width = binding.weight_copies(weights, DTYPE), residual.size(-1)
-    out, gate, up, down = _rounded(weights, copies)
+    out, gate, up, down = copies_or_originals(weights, copies)
     family, scalars = _family("weighting", residual), [1 / width, eps / width]
     stream, weighted, squares = binding.gemm_fused(
         family, [input, out], [scale], [], [residual], "", scalars, 3, False, config
@@ -102,7 +98,7 @@ class _FoldedNode(torch.autograd.Function):
             return None, *differentiate(composition, saved[:7], ctx.needs_input_grad[1:], grads)
 
         (input, _, scale, *weights), (stream, weighted, squares, *pre) = saved[:7], saved[7:12]
-        out, gate, up, down = _rounded(weights, saved[12:])
+        out, gate, up, down = copies_or_originals(weights, saved[12:])
         rounded, family = grad.to(DTYPE), "normed_gated_gradient"
         of_gate, of_up, hidden, tilt = binding.gemm_fused(
             family, [rounded, down.t()], [], [squares], pre, activation, [], 4, True, config

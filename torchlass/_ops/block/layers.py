@@ -79,12 +79,14 @@ def in_dtype(layers: Sequence[Layer], dtype: torch.dtype) -> tuple[Sequence[Laye
     return layers, ()
 
 
+def copies_or_originals(tensors: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
+    return [t if c is None else c for t, c in zip(tensors, copies, strict=True)]
+
+
 def with_copies(
     tensors: Sequence[Any], copies: Sequence[Any], scales: Sequence[float]
 ) -> list[Layer]:
-    if copies:
-        tensors = [t if c is None else c for t, c in zip(tensors, copies, strict=True)]
-    return unflatten(tensors, scales)
+    return unflatten(copies_or_originals(tensors, copies) if copies else tensors, scales)
 
 
 def node_dtype(input: Tensor, layers: Sequence[Layer]) -> torch.dtype | None:
