@@ -35,8 +35,8 @@ def kernel_key(item: Config | Tiling) -> tuple[object, ...]:
     return item.kernel, item.tile, item.schedule, item.swap
 
 
-# Of those that share a key, the earliest family's is built for the most dtypes.
-_TILINGS = {kernel_key(t): t for family in reversed(FAMILIES.values()) for t in family.tilings}
+_TILINGS = {kernel_key(t): t for family in FAMILIES.values() for t in family.tilings}
+_FOR_HALVES = {kernel_key(t) for f in FAMILIES.values() for t in f.tilings if t.dtypes == HALVES}
 
 
 @functools.cache
@@ -56,6 +56,10 @@ def tiling_of(config: Config) -> Tiling:
 
 def is_on_menu(config: Config) -> bool:
     return kernel_key(config) in _TILINGS
+
+
+def is_for_halves(config: Config) -> bool:
+    return kernel_key(config) in _FOR_HALVES
 
 
 def cluster_splits(config: Config) -> int:
