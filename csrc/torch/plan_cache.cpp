@@ -85,6 +85,7 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
   } else if (first.groups) {
     depth = ceil_div<int64_t>(depth, first.groups);
   }
+  const gemm::Arguments* const second = first.beside;
   return {static_cast<int>(kernel_dtype(call)),
           batches,
           rows,
@@ -101,7 +102,9 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
           io.batches > 1 && first.b.view.ref.stride.batch == 0,
           std::string(call.activation),
           count_given(io.sources),
-          count_given(io.outputs)};
+          count_given(io.outputs),
+          second ? second->epilogue.extent.col : 0,
+          second && second->beside ? second->beside->epilogue.extent.col : 0};
 }
 
 void set_python_hooks(PythonHooks hooks) { python = hooks; }

@@ -58,6 +58,13 @@ def test_every_launch_has_room_for_its_stages_and_slots(name):
             assert sources >= 1 and stores >= 1
 
 
+def test_each_segment_along_n_starts_a_new_tile():
+    whole = Problem(DTYPES.index("bfloat16"), 1, 2048, 3072, 2048, family="linears", outputs=1)
+    apart = whole._replace(second_n=512, third_n=512)
+    assert cost_model.choose(whole, H100).tile[1] == 192
+    assert 512 % cost_model.choose(apart, H100).tile[1] == 0
+
+
 def test_configs_survive_as_text():
     assert all(parse_config(str(config)) == config for config in all_configs())
 

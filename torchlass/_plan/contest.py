@@ -63,14 +63,15 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
         a = [
             operand(p.m, p.a_k_major, p.a_aligned, p.a_broadcast) for _ in range(family.segments_k)
         ]
+        # For each segment along K: the stacked weights, or those along N.
         b = [
-            operand(p.n, p.b_k_major, p.b_aligned, p.b_broadcast)
-            for _ in range(family.segments_k * family.stacked)
+            [operand(n, p.b_k_major, p.b_aligned, p.b_broadcast) for n in p.widths * family.stacked]
+            for _ in a
         ]
         output_dtype = torch.float32 if p.float_output or "float32" in family.sources else dtype
         sources = [normal(p.m, p.n, dtype=output_dtype) for _ in range(p.sources)]
-        further = [[*b[i * family.stacked :][: family.stacked], a[i]] for i in range(1, len(a))]
-        tensors = [a[0], *b[: family.stacked], *itertools.chain(*further), *sources]
+        further = [[*b[i], a[i]] for i in range(1, len(a))]
+        tensors = [a[0], *b[0], *itertools.chain(*further), *sources]
         return tensors if p.family == "linear" else [tensor[0] for tensor in tensors]
 
     def one_set_in_fp8() -> list[Tensor]:

@@ -57,7 +57,8 @@ def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
     size = family.operand_bytes(problem.dtype)
     batch, m, n = problem.batch, problem.m, problem.n * family.stacked
     k = problem.k * family.segments_k
-    along_m, along_n = np.ceil(m / c["unit_m"]), np.ceil(n / c["unit_n"])
+    along_m = np.ceil(m / c["unit_m"])
+    along_n = sum(np.ceil(width * family.stacked / c["unit_n"]) for width in problem.widths)
     units, steps = along_m * along_n * c["slices"] * batch, np.ceil(k / c["step_k"])
     waves = np.ceil(units / c["per_wave"])
     in_last_wave = np.maximum(units - (waves - 1) * c["per_wave"], 1)

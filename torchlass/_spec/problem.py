@@ -28,10 +28,19 @@ class Problem(NamedTuple):
     # Full tensors that are read, and written.
     sources: int = 0
     outputs: int = 0
+    # The parts of n that further segments have. Each segment starts a new tile.
+    second_n: int = 0
+    third_n: int = 0
 
     def outline(self) -> "Problem":
         """With only the fields that a version 1 tuning file has. No launch has zero outputs."""
         return Problem(*self[: self._fields.index("family") + 1])  # type: ignore[arg-type]
+
+    @property
+    def widths(self) -> list[int]:
+        """Of its segments along N."""
+        further = [width for width in (self.second_n, self.third_n) if width]
+        return [self.n - sum(further), *further]
 
     @property
     def dtype(self) -> str:
