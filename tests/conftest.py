@@ -108,6 +108,13 @@ def folding_at_any_size(monkeypatch, device, request):
 
 
 @pytest.fixture
+def rotating_at_any_size(monkeypatch, device, request):
+    if device == "cuda":
+        request.getfixturevalue("hopper")
+    monkeypatch.setattr("torchlass._ops.block.rotated.FEWEST_OUTPUTS", 1)
+
+
+@pytest.fixture
 def reference_kernels(built):
     with kernels_on("cpu"):
         yield

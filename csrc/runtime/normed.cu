@@ -1,5 +1,6 @@
 #include "passes.h"
-#include "torchlass/gemm/normed.h"
+#include "tile_counters.h"
+#include "torchlass/gemm/closing.h"
 #include "torchlass/reference/rows.h"
 
 namespace torchlass::runtime {
@@ -41,14 +42,11 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
-template <class Weights>
-void launch(const gemm::NormedLayers& args, Stream stream) {
+template <class Weights, class Params>
+void launch(void (*kernel)(Params), const Params& params, Stream stream) {
   // The widest input of the most rows, and what leaves room for a second block.
   constexpr int kMostBytes = 200 * 1024, kHalfBytes = 104 * 1024;
-  constexpr auto kernel = gemm::normed_layers<Weights>;
-  bind_context(stream.device);
-  const gemm::NormedParams params(args, Weights::kStep);
-  const int bytes = Weights::kRingBytes + args.rows * params.row_stride * Chunk::kBytes,
+  const int bytes = Weights::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
             sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
   require(bytes <= kMostBytes, "the input does not fit in shared memory");
   // In percent. The rest is L1, through which packed weights come.
@@ -66,20 +64,44 @@ void launch(const gemm::NormedLayers& args, Stream stream) {
                stream.handle);
 }
 
+// Returns whether the closing went with it. That takes a counter, of which there may be none left.
+template <class Weights>
+bool launch_layers(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
+                   Stream stream) {
+  bind_context(stream.device);
+  unsigned* const counter = closing && args.rows == 1 ? tile_counter(stream) : nullptr;
+  if (counter) {
+    launch<Weights>(gemm::closed_layers<Weights>,
+                    gemm::ClosingParams(args, Weights::kStep, *closing, counter), stream);
+  } else {
+    launch<Weights>(gemm::normed_layers<Weights>, gemm::NormedParams(args, Weights::kStep), stream);
+  }
+  return counter;
+}
+
 template <class Element>
-void launch_packed(const gemm::NormedLayers& args, Stream stream) {
-  if (args.layers[0].packing.bits() == 4)
-    return launch<gemm::PackedWeights<Element, 4>>(args, stream);
-  launch<gemm::PackedWeights<Element, 8>>(args, stream);
+auto packed_runner(int bits) {
+  return bits == 4 ? launch_layers<gemm::PackedWeights<Element, 4>>
+                   : launch_layers<gemm::PackedWeights<Element, 8>>;
+}
+
+auto runner_of(const gemm::NormedLayers& args) {
+  const Packing& packing = args.layers[0].packing;
+  if (!packing.depth) return &launch_layers<gemm::WideWeights>;
+  return args.input.type == pass::Type::kBFloat16 ? packed_runner<bfloat16>(packing.bits())
+                                                  : packed_runner<float16>(packing.bits());
 }
 
 }  // namespace
 
-void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream) {
-  if (!stream) return run_on_host(args, args.is_gated ? 1 : args.count);
-  if (!args.layers[0].packing.depth) return launch<gemm::WideWeights>(args, *stream);
-  if (args.input.type == pass::Type::kBFloat16) return launch_packed<bfloat16>(args, *stream);
-  launch_packed<float16>(args, *stream);
+void run_normed_layers(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
+                       std::optional<Stream> stream) {
+  if (!stream) run_on_host(args, args.is_gated ? 1 : args.count);
+  if ((stream && runner_of(args)(args, closing, *stream)) || !closing) return;
+  for (const pass::Norm& norm : closing->norms.items) {
+    if (norm.rows) normalize(norm, stream);
+  }
+  if (closing->rotation.width) rotate(closing->rotation, stream);
 }
 
 }  // namespace torchlass::runtime

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "passes.h"
@@ -38,22 +37,6 @@ void with_type_of_heads(const pass::Rotation& rotation, auto body) {
   with_common_type({q.input, q.gradient, q.output, k.input, k.gradient, k.output}, body);
 }
 
-// With a block for every few tasks.
-pass::RopeParams lower(const pass::Rotation& rotation, int heads_per_task) {
-  pass::RopeParams params{.rotation = rotation,
-                          .lanes = int(std::bit_ceil(unsigned(rotation.width) / pass::kPackWidth)),
-                          .tasks_per_token = {Divisor(), Divisor()},
-                          .positions = Divisor(rotation.positions)};
-  for (int side = 0; side < 2; ++side) {
-    const int per_token = ceil_div(rotation.heads[side].count, heads_per_task);
-    const int64_t tasks = int64_t{rotation.batches} * rotation.positions * per_token;
-    require(tasks < 1 << 30, "a rotation may have fewer than 2**31 heads in all");
-    params.tasks[side] = tasks, params.tasks_per_token[side] = Divisor(per_token);
-    params.blocks[side] = ceil_div<int>(tasks, params.kThreads / params.lanes);
-  }
-  return params;
-}
-
 }  // namespace
 
 void normalize(const pass::Norm& norm, std::optional<Stream> stream) {
@@ -86,7 +69,8 @@ void normalize_backward(const pass::NormGradient& gradient, const Scratch& scrat
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream) {
   if (!stream) return reference::rotate(rotation, false);
   with_type_of_heads(rotation, [&]<class Element>(Element) {
-    const pass::RopeParams params = lower(rotation, pass::RopeLane<Element>::kHeads);
+    const pass::RopeParams params =
+        pass::RopeParams::lower(rotation, pass::RopeLane<Element>::kHeads);
     launch_pass(pass::rotate<Element, false>, params, params.blocks[0] + params.blocks[1],
                 params.kThreads, *stream);
   });
@@ -97,7 +81,7 @@ void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
   if (!stream) return reference::rotate(rotation, true);
   with_type_of_heads(rotation, [&]<class Element>(Element) {
     const auto kernel = pass::rotate<Element, true>;
-    pass::RopeParams params = lower(rotation, pass::RopeLane<Element>::kHeads);
+    pass::RopeParams params = pass::RopeParams::lower(rotation, pass::RopeLane<Element>::kHeads);
     pass::ShareParams shares;
     if (rotation.heads[0].of_weight || rotation.heads[1].of_weight) {
       const int64_t all = params.blocks[0] + params.blocks[1],

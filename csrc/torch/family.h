@@ -31,7 +31,7 @@ struct Family {
   int stacked, segments_k, segments_n;
   // Negative unless its operands are FP8.
   int scale_rows;
-  bool is_packed;
+  bool is_packed, rotates;
 };
 
 void define_family(Family family);

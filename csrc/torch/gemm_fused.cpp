@@ -79,7 +79,7 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList 
                                           int64_t outputs, bool float_output, bool pad_rows,
                                           std::string_view config, int64_t skipped) {
   const Family& family = find_family(name);
-  TORCH_CHECK(family.scale_rows < 0 && !family.is_packed, "torchlass: ", name,
+  TORCH_CHECK(family.scale_rows < 0 && !family.is_packed && !family.rotates, "torchlass: ", name,
               " has an operator of its own");
   const int stores = family.outputs.size(), most = stores + family.reductions.size();
   TORCH_CHECK(outputs >= 1 && outputs <= most, "torchlass: ", name, " has 1 to ", most, " outputs");

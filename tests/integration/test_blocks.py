@@ -10,7 +10,13 @@ import torch
 from torch import nn
 
 import torchlass
-from support.converting import Gemms, assert_as_accurate, check_against_stock, output_and_gradients
+from support.converting import (
+    Gemms,
+    assert_as_accurate,
+    check_against_stock,
+    output_and_gradients,
+    slope_at,
+)
 from support.language_models import labelled, language_model
 
 # The settings, and a layer's forward passes of norms and of RoPE.
@@ -245,20 +251,8 @@ def test_generation(name, cache, device):
     assert (torch.stack(output.logits, 1) - exact).norm() <= 0.03 * exact.norm()
 
 
-# A layer's passes of norms and of RoPE that stay apart from its four GEMMs.
-DECODING_PASSES = {
-    "llama": (0, 0),
-    "qwen2": (0, 0),
-    "qwen3": (0, 1),
-    "gemma2": (2, 0),
-    "phi3": (1, 1),
-    "glm": (0, 1),
-    "olmo2": (4, 1),
-}
-
-
-@pytest.mark.parametrize("name", DECODING_PASSES)
-def test_at_decode_the_norms_and_rope_join_the_gemms(name, device):
+@pytest.mark.parametrize("name", sorted(DECODERS.keys() - {"gpt2"}))
+def test_at_decode_a_layer_is_four_launches(name, device):
     ours, stock = (model.eval() for model in pair(name, device))
     truth = copy.deepcopy(stock).float()
     for shape, rows_differ in [((1, 1), False), ((4, 2), False), ((3, 1), True)]:
@@ -272,16 +266,40 @@ def test_at_decode_the_norms_and_rope_join_the_gemms(name, device):
         with Gemms() as ran:
             found = run(ours)
         assert_as_accurate(found, run(stock), run(truth))
-        norms, rotations = DECODING_PASSES[name]
         assert ran.counts.total() == 4 * LAYERS + 1 and not ran.counts["torch"]
-        assert (ran.passes["normalize"], ran.passes["rotate"]) == (
-            LAYERS * norms + 1,
-            LAYERS * rotations,
-        )
+        # One norm comes before the head. Those after a branch join it only for a single token.
+        later_norms = (DECODERS[name][1] - 2) * (ids.numel() > 1)
+        assert ran.passes == {"normalize": 1 + LAYERS * later_norms}
 
 
-def test_decoding_honours_hooks_and_the_invariance_flag_and_compiles(device):
-    (ours, stock), ids = pair("llama", device), torch.randint(3, 60, (2, 2), device=device)
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "phi3", "olmo2"])
+@torch.no_grad()
+def test_one_token_takes_no_further_kernel_and_replays_in_a_graph(name, hopper):
+    model, ids = pair(name, "cuda")[0].eval(), torch.tensor([[7]], device="cuda")
+    x = model.model.embed_tokens(ids)
+    angles = model.model.rotary_emb(x, ids, *["sliding_attention"] * (name == "gemma3_text"))
+
+    def run():
+        return model.model.layers[0](x, position_embeddings=angles)
+
+    expected, graph = run(), torch.cuda.CUDAGraph()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run()
+        torch.cuda.synchronize()
+    assert sum(event.name.startswith("void torchlass") for event in profile.events()) == 4
+    with torch.cuda.graph(graph):
+        found = run()
+    for _ in range(3):
+        found.zero_()
+        graph.replay()
+        assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2", "phi3"])
+def test_decoding_honours_hooks_and_the_invariance_flag_and_compiles(family, shape, device):
+    (ours, stock), ids = pair(family, device), torch.randint(3, 60, shape, device=device)
     run = torch.no_grad()(lambda model: model(ids).logits)
     for name, _ in stock.model.layers[0].named_modules():
         found = []
@@ -289,7 +307,7 @@ def test_decoding_honours_hooks_and_the_invariance_flag_and_compiles(device):
             with (
                 model.model.layers[0]
                 .get_submodule(name)
-                .register_forward_pre_hook(lambda _, args: tuple(2 * x for x in args))
+                .register_forward_pre_hook(lambda _, args: tuple(-x for x in args))
             ):
                 found.append(run(model).float())
         assert (found[0] - found[1]).norm() <= 0.05 * found[1].norm(), name
@@ -317,14 +335,7 @@ def test_each_block_compiles_to_one_graph(name, device):
 @pytest.mark.parametrize("name", ["qwen3", "gemma3_text"])
 def test_second_derivatives(name, device):
     ours, stock = pair(name, device)
-    embeddings = torch.randn(2, 5, 32, device=device).bfloat16()
-
-    def slope(model):
-        x = embeddings.to(model.dtype).requires_grad_()
-        return torch.autograd.grad(
-            model(inputs_embeds=x).logits.square().sum(), x, create_graph=True
-        )[0]
-
+    slope = slope_at(torch.randn(2, 5, 32, device=device).bfloat16())
     check_against_stock(ours, stock, slope)
 
 

@@ -76,8 +76,13 @@ def results(model, batch):
 
 @torch.no_grad()
 def decoded(model):
-    """So few tokens, and no gradients, take other kernels."""
-    return {"decoded": model(input_ids=torch.arange(3, 11).view(2, 4), use_cache=False).logits}
+    """So few tokens, and no gradients, take other kernels. One token takes others again."""
+    ids = torch.arange(3, 11).view(2, 4)
+    batches = {"few": [ids], "one": ids.view(-1, 1, 1)}
+    return {
+        name: torch.cat([model(input_ids=x, use_cache=False).logits for x in inputs])
+        for name, inputs in batches.items()
+    }
 
 
 def test_every_family(reference_kernels, capsys):

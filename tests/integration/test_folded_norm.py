@@ -7,7 +7,16 @@ import pytest
 import torch
 
 import torchlass
-from support.converting import Gemms, assert_as_accurate, check_against_stock, output_and_gradients
+from support.converting import (
+    Gemms,
+    assert_as_accurate,
+    check_against_stock,
+    check_checkpointed,
+    check_compiled_blocks,
+    negating,
+    output_and_gradients,
+    slope_at,
+)
 from support.language_models import language_model
 from torchlass._ops.block import folded
 
@@ -90,14 +99,7 @@ def test_it_is_left_out_where_it_would_lose_or_change_bits(device, monkeypatch):
 def test_hooks_that_change_values_take_effect(device):
     ours, stock = pair("llama", device)
     for name, _ in stock.model.layers[0].named_modules():
-
-        def run(model, name=name):
-            module = model.model.layers[0].get_submodule(name)
-            with module.register_forward_hook(
-                lambda _, __, y: (-y[0], *y[1:]) if isinstance(y, tuple) else -y
-            ):
-                return logits(model)
-
+        run = negating(name, logits)
         is_involved = re.search("self_attn$|o_proj|post|mlp", name) is not None
         assert check_against_stock(ours, stock, run)["normed_gated"] == LAYERS - is_involved, name
 
@@ -105,38 +107,17 @@ def test_hooks_that_change_values_take_effect(device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_gives_the_same_bits(reentrant, device):
     ours, _ = pair("qwen3", device)
-    expected = output_and_gradients(ours, logits)
-    ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    with Gemms() as gemms:
-        torch.testing.assert_close(output_and_gradients(ours, logits), expected, rtol=0, atol=0)
-    assert gemms.counts["normed_gated"] == 2 * LAYERS
+    assert check_checkpointed(ours, logits, reentrant)["normed_gated"] == 2 * LAYERS
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_compiled_block_folds_too(dtype, device):
     ours, _ = pair("llama", device, dtype, attention="sdpa")
-    run, graphs = torch.autocast(device, torch.bfloat16, dtype is torch.float32)(logits), []
-    expected = output_and_gradients(ours, run)
-
-    def backend(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    for block in ours.model.layers:
-        block.compile(fullgraph=True, backend=backend)
-    torch.testing.assert_close(output_and_gradients(ours, run), expected)
-    assert graphs and all("torchlass.folded" in code for code in graphs)
+    check_compiled_blocks(ours, logits, "torchlass.folded")
 
 
 def test_second_derivatives(device):
-    embeddings = torch.randn(2, 5, 32, device=device).bfloat16()
-
-    def slope(model):
-        x = embeddings.to(model.dtype).requires_grad_()
-        total = model(inputs_embeds=x).logits.square().sum()
-        return torch.autograd.grad(total, x, create_graph=True)[0]
-
+    slope = slope_at(torch.randn(2, 5, 32, device=device).bfloat16())
     assert check_against_stock(*pair("qwen3", device), slope)["normed_gated"] == LAYERS
 
 

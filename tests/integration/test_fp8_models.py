@@ -70,7 +70,7 @@ def test_the_pass_that_rounds_applies_the_norms(device, small_layers_gain, name,
     with torch.no_grad():
         assert torch.equal(model(**inputs).loss, loss)
     with (
-        mock.patch("torchlass._convert.block.residual.may_open", lambda *_: False),
+        mock.patch("torchlass._convert.block.residual._may_open", lambda *_: False),
         Gemms() as gemms,
     ):
         assert torch.equal(grads, step(model, inputs)[1])

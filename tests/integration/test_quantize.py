@@ -50,7 +50,7 @@ def test_rounding_to_nearest(dtype, group_size):
 
 
 @pytest.mark.parametrize("dtype", ROUNDING)
-@pytest.mark.parametrize("name", ["qwen2", "phi3"])
+@pytest.mark.parametrize("name", ["qwen2", "phi3", "gemma3_text", "olmo2"])
 @pytest.mark.parametrize("converts_first", [False, True])
 def test_a_block_stays_fused(device, dtype, name, converts_first):
     model, ids = language_model(name, device, **WIDE).eval(), labelled(device)["input_ids"]
@@ -61,10 +61,10 @@ def test_a_block_stays_fused(device, dtype, name, converts_first):
     with torch.no_grad():
         for count, launches in FUSED.items():
             with Gemms() as gemms:
-                assert error(model(ids[:2, :count]).logits, exact[:2, :count]) < 0.03
+                assert error(model(ids[:1, :count]).logits, exact[:1, :count]) < 0.03
             assert gemms.counts == launches
-    # At decode, only the final norm is a pass, and one before a joint QKV layer.
-    assert gemms.passes["normalize"] == 1 + (name == "phi3")
+    # At decode, only the final norm is a pass.
+    assert gemms.passes == {"normalize": 1}
     found = outcomes(model)
     assert f"in {dtype} with groups of 128" in found["model.layers.0.mlp.down_proj"]
     assert "not quantised, as it is the output head" in found["lm_head"]

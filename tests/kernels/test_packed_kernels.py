@@ -8,7 +8,7 @@ import torch
 import torchlass
 from support.checking import DTYPES, assert_exact, assert_repeatable, embed, integers
 from support.packing import SCHEMES, random_weight
-from torchlass._ops.block.decoding import normed_linears
+from torchlass._ops.block.decoding import Ending, normed_linears, rotating
 from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
@@ -116,10 +116,10 @@ def test_few_rows_are_exact(device, dtype, scheme):
         layers = [Layer(weights[0], bias), *map(Layer, weights[1:])]
         exact = [x.double() @ weight.T for weight in decoded]
         exact[0] += bias
-        for found, expected in zip(multiply_few_rows(x, layers), exact, strict=True):
+        for found, expected in zip(multiply_few_rows(x, layers, Ending()), exact, strict=True):
             assert_exact(found, expected)
-        assert_exact(multiply_few_rows(x, layers[:1], residual)[0], exact[0] + residual)
-        (gated,) = multiply_few_rows(x, layers[:2], None, "relu")
+        assert_exact(multiply_few_rows(x, layers[:1], Ending("", residual))[0], exact[0] + residual)
+        (gated,) = multiply_few_rows(x, layers[:2], Ending("relu"))
         assert_exact(gated, exact[0].relu().float() * exact[1].float())
 
 
@@ -133,7 +133,7 @@ def test_a_norm_and_a_rotation_fold_as_for_the_decoded_weights(device, scheme, i
     norm = Norm(scale, None, 1e-3, 1.0, False, x.dtype)
     rotation = Rotation(cos, sin, None, None, 0, 0, interleaved, x.dtype)
     found, expected = (
-        torch.cat(normed_linears(x, norm, list(map(Layer, side)), rotation=rotation), 1)
+        torch.cat(normed_linears(x, norm, list(map(Layer, side)), rotating(rotation, 24)), 1)
         for side in (weights, [weight.decoded(x.dtype) for weight in weights])
     )
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-4 * expected.abs().max())

@@ -16,7 +16,7 @@ from torchlass._spec.staging import staging
 from torchlass._spec.tilings import is_built_per_major
 
 from ..support.checking import base_config
-from .launching import kernels, launches, pass_launches
+from .launching import decoding_launches, kernels, launches, pass_launches
 
 
 def exercise(name, tiling, dtype, many_tiles):
@@ -74,6 +74,9 @@ def main():
         x = torch.empty(4096, 4096, device="cuda", dtype=torch.bfloat16)
         torchlass.linear(x, x)
         for launch in pass_launches().values():
+            launch()
+    if shard == 0 and is_slow and only != "portable":
+        for launch in decoding_launches().values():
             launch()
     torch.cuda.synchronize()
     print(f"ran {len(share)} of {len(chosen)} tilings")

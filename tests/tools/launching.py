@@ -3,10 +3,13 @@
 import torch
 
 import torchlass
+from torchlass._ops.block.decoding import Ending, normed_linears
+from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.fp8.normed import normed_fp8_mlp
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
+from torchlass._ops.packed.weight import PackedWeight
 from torchlass._plan.planner import describe_device
 from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
@@ -49,6 +52,8 @@ def launches(problem, config, with_inputs, make=torch.empty):
         return [_packed_launch(problem, text, with_inputs, new)]
     if family.scale_rows is not None:
         return [_scaled_launch(problem, text, with_inputs, new)]
+    if family.angles:
+        return [_rotated_launch(problem, text, with_inputs, new)]
     if family.ragged:
         return [_grouped_launch(problem, text, with_inputs, new)]
     biases = [vector(n, kind) for kind in family.row_vectors]
@@ -113,6 +118,23 @@ def _packed_launch(problem, config, with_inputs, new):
     lists = [[tensor] * count for tensor in (*weight, zero_points)]
     arguments = new(m, k), *lists, bits, [bias] * count, source, ends, "gelu", config
     return lambda: torch.ops.torchlass.packed_gemm(problem.family, *arguments)
+
+
+def _rotated_launch(problem, config, with_inputs, new):
+    """With inputs, it has biases, and norms if it can. Its depth picks its heads' width."""
+    (m, n, k), has_floats = problem[2:5], problem.family == "rotated_float"
+    width = 64 << k // 64 % (2 if has_floats else 3)
+    n += -n % width
+    x, weight, angles = new(1, m, k), new(n, k), new(1, m, width)
+    angles, has_norms = angles.float() if has_floats else angles, with_inputs and not has_floats
+    bias, of_heads = new(n) if with_inputs else None, new(width) if has_norms else None
+    arguments = [weight] * 3, [bias] * 3, angles, angles, of_heads, of_heads, 1e-6, 0, has_norms
+
+    def launch():
+        outputs = torch.ops.torchlass.rotated_linears(x, *arguments, config)
+        return [y.transpose(1, 2) if y.dim() == 4 else y for y in outputs]
+
+    return launch
 
 
 def fp8_launches():
@@ -208,36 +230,44 @@ def expert_launches():
 
 def pass_launches():
     return (
-        loss_launches()
-        | row_launches()
-        | packed_row_launches()
-        | expert_launches()
-        | fp8_launches()
+        loss_launches() | row_launches() | decoding_launches() | expert_launches() | fp8_launches()
     )
 
 
-def packed_row_launches():
+def decoding_launches():
+    """Each kind of weight, with each thing that its last block may do."""
+
     def launch(dtype, bits):
-        depth, rows = 2048 + 96, 5002
+        depth, cols = 2048 + 96, 40 * 128
+
+        def new(*shape):
+            return torch.randn(shape, device="cuda", dtype=dtype)
 
         def words(*shape):
-            return [torch.randint(2**31, shape, device="cuda", dtype=torch.int32)] * 2
+            return torch.randint(2**31, shape, device="cuda", dtype=torch.int32)
 
-        x, scales = (
-            torch.randn(s, device="cuda", dtype=dtype) for s in [(5, depth), (rows, depth // 32)]
-        )
-        weights = (
-            words(rows, depth * bits // 32),
-            [scales / 256] * 2,
-            words(-(-rows * bits // 32), depth // 32),
-        )
-        options = [None] * 2, None, "", None, 1e-6, 0, None, None, False
-        return lambda: torch.ops.torchlass.packed_rows(x, *weights, bits, *options)
+        x, weight, angles = new(5, depth), new(cols, depth), new(1, 128)
+        if bits < 16:
+            values, zeros = words(cols, depth * bits // 32), words(cols * bits // 32, depth // 32)
+            weight = PackedWeight(values, new(cols, depth // 32) / 256, zeros, bits, depth)
+        norm = Norm(None, None, 1e-6, 0, False, dtype)
+        endings = [(1, Ending("", new(1, cols), [new(cols)], 1e-6))]
+        for width in (128, cols):
+            endings += [
+                (3, Ending("", None, [new(width)] * 2, 1e-6, 0, angles, angles, False, 128))
+            ]
+        calls = [(x, 2, Ending()), *((x[:1], *ending) for ending in endings)]
+        return lambda: [
+            output
+            for rows, count, ending in calls
+            for output in normed_linears(rows, norm, [Layer(weight)] * count, ending)
+        ]
 
     return {
-        f"five rows in {dtype} by weights of {bits} bits": launch(dtype, bits)
+        f"decoding in {dtype} by weights of {bits} bits": launch(dtype, bits)
         for dtype in (torch.bfloat16, torch.float16)
-        for bits in (4, 8)
+        for bits in (4, 8, 16)
+        if bits < 16 or dtype is torch.bfloat16
     }
 
 
@@ -258,21 +288,6 @@ def row_launches():
                 heads, heads[:, :2], angles.cos(), angles.sin(), query_weight=head_weight
             )
             gradients = torch.autograd.grad((q, k), leaves, (q.detach(), k.detach()))
-            rows = x.detach().bfloat16()
-            gradients += (
-                *binding.normed_linears(
-                    rows[0, :5],
-                    None,
-                    1e-6,
-                    0,
-                    [rows.flatten(0, 1)] * 3,
-                    [None] * 3,
-                    "",
-                    None,
-                    None,
-                    False,
-                ),
-            )
             return [q.detach().contiguous(), k.detach().contiguous(), *gradients]
 
         return run

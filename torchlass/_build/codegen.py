@@ -35,6 +35,7 @@ _HEADERS_BY_NAME = {
     "::Float8": "mainloop/promoting",
     "::BlockScaled": "mainloop/block_scaled",
     "::Unpacking": "mainloop/unpacking",
+    "::Rotating": "gemm/rotating",
 }
 # By the output's type: steps whose FP8 sums lose less than its own rounding does.
 _PROMOTION_STEPS = {"bfloat16": 4, "float16": 2, FLOAT32: 1}
@@ -161,11 +162,11 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kDefersStores": has_spare_registers and not is_pingpong and tiling.consumers == 2,
     }
     mainloop = _mainloop(f"{name}_config", family, tiling, dtype)
-    policies = (
-        mainloop,
-        f"scheduler::{_scheduler(family, tiling)}",
-        f"Persistent<{name}_config, {mainloop}::OutputMap>",
-    )
+    epilogue = f"Persistent<{name}_config, {mainloop}::OutputMap>"
+    if family.angles:
+        angle = resolve(family.angles, dtype)
+        epilogue = f"gemm::Rotating<{name}_config, {mainloop}::OutputMap, {angle}>"
+    policies = (mainloop, f"scheduler::{_scheduler(family, tiling)}", epilogue)
     kernel = f"struct {name} : {_template('gemm::Hopper', policies)} {{}};"
     return "\n".join([_struct(f"{name}_config", members), kernel])
 

@@ -99,5 +99,14 @@ def layers_of(modules: list[Any], input: Tensor) -> list[Layer] | None:
     return layers
 
 
+def bare_layers_of(modules: list[Any], input: Tensor) -> list[Layer] | None:
+    """All must be of one kind. An adapter's wrapper is not asked, as that would run its dropout."""
+    kind = type(modules[0])
+    for module in modules:
+        if type(module) is not kind or (kind is not Linear and kind is not QuantizedLinear):
+            return None
+    return layers_of(modules, input)
+
+
 def drops_input(module: Any) -> bool:
     return base_of(module) is not module and lora.drops_input(module)

@@ -86,6 +86,13 @@ def skippable_norm(module: Any, input: Any) -> Norm | None:
     return norm
 
 
+def feeding_gemms(norm: Norm, input: Tensor) -> Norm | None:
+    """The norm with a result that GEMMs read as it is, if it has a kernel."""
+    if autocast := autocast_dtype(input):
+        norm = norm._replace(dtype=autocast)
+    return norm if norm.dtype is (autocast or input.dtype) and norm.has_kernel(input) else None
+
+
 def may_be_a_norm(module: nn.Module) -> bool:
     return not module._modules and not _TELLTALES.isdisjoint(names_used_by(module))
 

@@ -28,6 +28,10 @@ class Stream:
         # The child may get `value` in place of its norm, and then here its first layers' outputs.
         self.skips_norm = self.is_rotated = False
         self.projected: list[Tensor] | None = None
+        # The rotated queries and keys, if `projected` has only stand-ins for them.
+        self.heads: list[Tensor] | None = None
+        # This may run the child's last layer together with the norm that follows the branch.
+        self.close: Callable[[Any, Any, Tensor], tuple[Any, bool]] | None = None
         # This may run the child's last layer together with the next branch, and give both sums.
         self.run_ahead: Callable[[Tensor, Layer, Tensor], Any] | None = None
         self.sums: Any = None
@@ -49,6 +53,11 @@ class Stream:
         )
         residual: Tensor | None = value if self.is_added else None
         return residual
+
+    def take_projected(self) -> Any:
+        """Once, since the stream outlives them."""
+        outputs, self.projected = self.projected, None
+        return outputs
 
     def keep_alias(self, outputs: Any, count: int) -> Any:
         if len(outputs) > count:
@@ -72,6 +81,10 @@ def run_first_layers(input: Tensor, layers: list[Layer], stream: Stream | None) 
 
 def run_last_layer(module: Any, input: Any, stream: Stream | None, later: Sequence[Any]) -> Any:
     """`module(input)`, plus the stream if that can be done in the same GEMM."""
+    if stream is not None and stream.close is not None and all(map(is_idle, later)):
+        input, stream.is_added = stream.close(module, input, stream.value)
+        if stream.is_added:
+            return input
     if isinstance(input, Hidden):
         can_join = as_in_forward(module, not drops_input(module))
         if can_join and (layers := layers_of([module], input.input)):

@@ -36,6 +36,10 @@ def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> i
     return 2 * math.prod(a[:-1]) * sum(map(math.prod, weights))
 
 
+def _linears(input: Shape, weights: Sequence[Shape], *_: Any, **__: Any) -> int:
+    return 2 * math.prod(input) * sum(shape[0] for shape in weights)
+
+
 def _scaled_gemm(_: str, a: Shape, *__: Any, out_shape: Sequence[Shape], **___: Any) -> int:
     return sum(_gemm(a, out_shape=shape) for shape in out_shape)
 
@@ -49,6 +53,7 @@ def _register(flop_counter: ModuleType) -> None:
     flop_counter.register_flop_formula(torch.ops.torchlass.gemm_into)(_gemm_into)
     flop_counter.register_flop_formula(torch.ops.torchlass.gemm_with_sums)(_gemm_with_sums)
     flop_counter.register_flop_formula(torch.ops.torchlass.gemm_fused)(_gemm_fused)
+    flop_counter.register_flop_formula(torch.ops.torchlass.rotated_linears)(_linears)
     flop_counter.register_flop_formula(torch.ops.torchlass.scaled_gemm)(_scaled_gemm)
     flop_counter.register_flop_formula(torch.ops.torchlass.packed_gemm)(_packed_gemm)
 

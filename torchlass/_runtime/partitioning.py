@@ -12,6 +12,7 @@ from .native import binding
 _GEMMS = (
     "gemm",
     "gemm_fused",
+    "rotated_linears",
     "grouped_mm",
     "scaled_gemm",
     "packed_gemm",

@@ -245,6 +245,20 @@ FAMILIES |= {
         ("gated_gradient", DGRAD, _LARGE),
     ]
 }
+# Q, K and V with RoPE. A tile holds whole heads, and only ping-pong hides so long an epilogue.
+FAMILIES["rotated"] = Family(
+    "Biased",
+    (*_hopper("pingpong", 64, 256),),
+    header="experts",
+    row_vectors=(OPERAND,),
+    outputs=(OUTPUT,),
+    segments_n=3,
+    angles=OPERAND,
+)
+# So wide a tile has no registers for these.
+FAMILIES["rotated_float"] = replace(
+    FAMILIES["rotated"], tilings=(*_hopper("pingpong", 128, 128),), angles="float32"
+)
 _GROUPED = Family(
     "Biased",
     (*_FUSED, *_hopper("streaming", 64, 16, 64, swap=True)),

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..._ops.block.encoded import project
 from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import is_recorded
+from ..._ops.block.norm import Norm
 from ..._ops.block.rope import MAX_HEAD_WIDTH, Rotation
 from ..._runtime.recomputation import as_in_forward
 from ..guards import Report, unhooked_fusion_of
@@ -26,9 +27,7 @@ class SharedInput:
 
     def run(self, owner: Any, input: Any, stream: Stream | None) -> Any:
         if stream is not None and stream.projected is not None:
-            # The stream outlives them.
-            outputs, stream.projected = stream.projected, None
-            return outputs
+            return stream.take_projected()
         modules = [getattr(owner, name) for name in self.names]
         layers = layers_of(modules, input)
         return (
@@ -73,6 +72,8 @@ class Packed:
         return output if isinstance(output, list) else output.split(size, dim)
 
     def slices(self, owner: Any, input: Any, stream: Stream | None, first: int, second: int) -> Any:
+        if stream is not None and stream.projected is not None:
+            return stream.take_projected()
         output = self._run(owner, input, stream, lambda _: (first, second))
         if isinstance(output, list):
             return output
@@ -105,6 +106,17 @@ class HeadNorm:
         return module(heads.transpose(1, 2)).transpose(1, 2) if self.is_by_token else module(heads)
 
 
+def with_norms(plain: Rotation | None, first: Norm | None, second: Norm | None) -> Rotation | None:
+    """If the queries' norm and the keys' are RMSNorms that differ only in their weights."""
+    if plain is None or first is None or second is None or first[2:] != second[2:] or first.centers:
+        return None
+    for norm in (first, second):
+        if norm.weight is None or norm.bias is not None:
+            return None
+    norms = first.weight, second.weight, first.eps, first.weight_offset
+    return Rotation(plain.cos, plain.sin, *norms, plain.interleaved, plain.dtype)
+
+
 @dataclass(frozen=True)
 class Rotate:
     """The rotary function, after the norms of the queries' and the keys' heads if there are any."""
@@ -116,7 +128,8 @@ class Rotate:
     def run(self, owner: Any, stream: Stream | None, function: Any, *tensors: Any) -> Any:
         query, key, cos, sin = tensors
         if stream is not None and stream.is_rotated:
-            return query, key
+            heads, stream.heads = stream.heads, None
+            return heads or (query, key)
         is_known = as_in_forward(owner, self.rotary.is_in_use(owner, function))
         if self.norms:
             if is_known and (rotated := self._with_norms(owner, query, key, cos, sin)):
@@ -130,21 +143,9 @@ class Rotate:
     def _with_norms(self, owner: Any, query: Any, key: Any, cos: Any, sin: Any) -> Any:
         first = skippable_norm(getattr(owner, self.norms[0].name), query)
         second = skippable_norm(getattr(owner, self.norms[1].name), key)
-        if first is None or second is None or first[2:] != second[2:] or first.centers:
-            return None
-        if (
-            first.weight is None
-            or second.weight is None
-            or first.bias is not None
-            or second.bias is not None
-        ):
-            return None
-        plain = self.rotary.rotation_of(query, cos, sin, first.dtype)
-        if plain is None:
-            return None
-        norms = first.weight, second.weight, first.eps, first.weight_offset
-        rotation = Rotation(plain.cos, plain.sin, *norms, plain.interleaved, plain.dtype)
-        return rotation.run(query, key) if rotation.has_kernel(query, key) else None
+        plain = first and self.rotary.rotation_of(query, cos, sin, first.dtype)
+        rotation = with_norms(plain, first, second)
+        return rotation.run(query, key) if rotation and rotation.has_kernel(query, key) else None
 
     def report(self, owner: Any) -> Report:
         obstacle = None

@@ -1,177 +1,149 @@
-"""A block runs its child's first layers itself, so that the norm can join them."""
+"""A block runs its attention's first layers itself, so that the norms and RoPE can join them."""
 
-import ast
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._nn.linear import Linear
-from ..._nn.quantized import QuantizedLinear
-from ..._ops.block.decoding import can_fold, can_rotate, is_decoding, normed_linears
-from ..._ops.block.encoded import feed_forward_normed, project_normed
-from ..._ops.block.folded import can_fold_norm, folded
+from ..._ops.block.decoding import (
+    Ending,
+    can_fold,
+    can_join,
+    can_rotate,
+    is_decoding,
+    normed_linears,
+    rotating,
+)
+from ..._ops.block.encoded import project_normed
 from ..._ops.block.layers import Layer
-from ..._ops.block.nodes import autocast_dtype
 from ..._ops.block.norm import Norm
 from ..._ops.block.rope import Rotation
+from ..._ops.block.rotated import WIDTHS, can_rotate_outputs, rotated, rotating_pays
 from ..._runtime.recomputation import as_in_forward
-from ..fusion import Fusion, Mlp
-from ..layers import layers_of
-from ..source.patterns import Found, match, name_of
-from ..stream import Stream, run_last_layer
-from .attention import Rotate, SharedInput
-
-# An attention that starts so does nothing to its queries and keys but rotate them.
-_ROTATING_START = (
-    "TOKENS = X.shape[:-1]",
-    "SHAPE = (*TOKENS, -1, self.WIDTH)",
-    "Q = self.FIRST(X).view(SHAPE).transpose(1, 2)",
-    "K = self.SECOND(X).view(SHAPE).transpose(1, 2)",
-    "V = self.THIRD(X).view(SHAPE).transpose(1, 2)",
-    "COS, SIN = ANGLES",
-    "Q, K = FUNCTION(Q, K, COS, SIN)",
-)
-
-
-def _foldable(modules: list[Any], input: Tensor) -> list[Layer] | None:
-    """An adapter's wrapper is not asked, since that would run its dropout."""
-    kind = type(modules[0])
-    for module in modules:
-        if type(module) is not kind or (kind is not Linear and kind is not QuantizedLinear):
-            return None
-    return layers_of(modules, input)
-
-
-def _feeding_gemms(norm: Norm, input: Tensor) -> Norm | None:
-    """The norm with a result that GEMMs read as it is, if it has a kernel."""
-    if autocast := autocast_dtype(input):
-        norm = norm._replace(dtype=autocast)
-    return norm if norm.dtype is (autocast or input.dtype) and norm.has_kernel(input) else None
-
-
-def rotating_start(body: list[ast.stmt], parameters: list[str]) -> tuple[str, str] | None:
-    """The parameter that holds the angles, and the attribute that is a head's width."""
-    found: Found | None = {"": None}
-    for pattern, statement in zip(_ROTATING_START, [*body, None], strict=False):
-        found = found and match(pattern, statement, **found)
-    if not found:
-        return None
-    names = [name_of(part) for part in found.values() if isinstance(part, ast.AST)]
-    is_plain = None not in names and len(set(names)) == len(names)
-    has_parameters = (
-        [found["X"].id] == parameters[1:2] and found["ANGLES"].id in parameters
-        if is_plain
-        else False
-    )
-    return (found["ANGLES"].id, found["WIDTH"]) if has_parameters else None
+from ..layers import bare_layers_of
+from ..norms import feeding_gemms, skippable_norm
+from ..stream import Stream
+from .attention import Packed, Rotate, SharedInput, with_norms
+from .starts import Start
 
 
 @dataclass(frozen=True)
 class Opening:
     """The layers that alone read an attention's input, and the rotation that may follow at once."""
 
-    layers: SharedInput
-    rotate: Rotate | None
-    start: tuple[str, str] | None
+    names: tuple[str, ...]
+    # Both or neither. A packed layer needs them.
+    rotate: Any
+    start: Any
 
     def run(self, module: Any, norm: Norm, stream: Stream, keywords: dict[str, Any]) -> bool:
         """Leaves their outputs with the stream, if it can."""
         input = stream.value
-        layers = _foldable([getattr(module, name) for name in self.layers.names], input)
-        if layers is None:
+        if is_decoding(input):
+            return self.decode(module, norm, stream, keywords)
+        layers = bare_layers_of([getattr(module, name) for name in self.names], input)
+        if layers is None or (feeding := feeding_gemms(norm, input)) is None:
             return False
-        if not is_decoding(input):
-            if feeding := _feeding_gemms(norm, input):
-                outputs = project_normed(input, feeding, layers)
-                stream.projected = stream.keep_alias(outputs, len(layers))
-            return feeding is not None
-        if not can_fold(input, norm, layers):
+        if as_in_forward(module, self._may_rotate(module, input) and rotating_pays(input, layers)):
+            self._run_rotated(module, feeding, layers, stream, keywords)
+        # A compiler, and a packed layer, do better with the norm apart.
+        if not stream.is_rotated and len(layers) > 1 and not is_compiling():
+            outputs = project_normed(input, feeding, layers)
+            stream.projected = stream.keep_alias(outputs, len(layers))
+        return stream.projected is not None
+
+    def _may_rotate(self, module: Any, input: Tensor) -> bool:
+        """A quick look, to save the host's time. A float32 stream comes with float32 angles."""
+        start = self.start
+        if start is None or start.token_norms or self.rotate.rotary.interleaved:
             return False
-        rotation = self._rotation(module, input, layers, keywords)
-        stream.projected = normed_linears(input, norm, layers, rotation=rotation)
-        stream.is_rotated = rotation is not None
+        has_floats = input.dtype is torch.float32
+        return getattr(module, start.width) in WIDTHS and not (start.head_norms and has_floats)
+
+    def _run_rotated(
+        self, module: Any, norm: Norm, given: Any, stream: Stream, keywords: dict[str, Any]
+    ) -> None:
+        input, width = stream.value, getattr(module, self.start.width)
+        if (layers := self._apart(module, given)) is None:
+            return
+        rotation, _ = self._rotation(module, input, norm.dtype, layers, keywords)
+        if rotation is None or not can_rotate_outputs(input, norm, layers, rotation, width):
+            return
+        *heads, value = stream.keep_alias(rotated(input, norm, layers, rotation), 3)
+        # The attention only makes views of these, before the rotation gives it the real ones.
+        stream.projected = [*[x.detach().transpose(1, 2) for x in heads], value]
+        stream.is_rotated, stream.heads = True, heads
+
+    def decode(
+        self, module: Any, norm: Norm | None, stream: Stream, keywords: dict[str, Any]
+    ) -> bool:
+        """Likewise, for a stream that `is_decoding`."""
+        input, ending = stream.value, None
+        layers = bare_layers_of([getattr(module, name) for name in self.names], input)
+        layers = layers and self._apart(module, layers)
+        if not layers or not can_fold(input, norm, layers):
+            return False
+        if self.start is not None:
+            ending = self._rotating_ending(module, input, layers, keywords)
+        if norm is None and ending is None:
+            return False
+        stream.projected = normed_linears(input, norm, layers, ending or Ending())
+        stream.is_rotated = ending is not None
         return True
 
-    def _rotation(
+    def _apart(self, module: Any, layers: list[Layer]) -> list[Layer] | None:
+        if len(layers) > 1:
+            return layers
+        widths = self.start.packed_widths(module)
+        widths.append(layers[0].weight.size(0) - sum(widths))
+        return layers[0].rows(widths) if min(widths) > 0 else None
+
+    def _rotating_ending(
         self, module: Any, input: Tensor, layers: list[Layer], keywords: dict[str, Any]
-    ) -> Rotation | None:
-        if self.rotate is None or self.start is None or input.dim() != 3:
+    ) -> Ending | None:
+        rotation, norms = self._rotation(module, input, input.dtype, layers, keywords)
+        if rotation is None or not all([can_join(*pair) for pair in norms]):
             return None
-        angles, rotary = keywords.get(self.start[0]), self.rotate.rotary
-        if (
-            not isinstance(angles, tuple)
-            or len(angles) != 2
-            or not rotary.is_in_use(module, self.rotate.binding.read())
-        ):
-            return None
-        width = getattr(module, self.start[1])
-        rotation = rotary.rotation_for(input, width, *angles)
-        if rotation is not None and rotation.cos.size(0) == 1 and input.size(0) > 1:
+        if rotation.cos.size(0) == 1 and input.size(0) > 1:
             cos, sin = (a.expand(input.size(0), -1, -1) for a in rotation[:2])
             rotation = rotation._replace(cos=cos, sin=sin)
-        return (
-            rotation
-            if rotation is not None and can_rotate(input, rotation, layers, width)
-            else None
-        )
+        width = getattr(module, self.start.width)
+        return rotating(rotation, width) if can_rotate(input, rotation, layers, width) else None
+
+    def _rotation(
+        self, module: Any, input: Tensor, dtype: Any, layers: list[Layer], keywords: dict[str, Any]
+    ) -> tuple[Rotation | None, list[Any]]:
+        """For outputs of this dtype. Also each of its norms, with a stand-in for that's input."""
+        start, rotary = self.start, self.rotate.rotary
+        angles, width = keywords.get(start.angles), getattr(module, start.width)
+        is_known = as_in_forward(module, rotary.is_in_use(module, self.rotate.binding.read()))
+        if not (is_known and isinstance(angles, tuple) and len(angles) == 2 and input.dim() == 3):
+            return None, []
+        if not (names := start.head_norms or start.token_norms):
+            like = input if dtype is input.dtype else input.new_empty(0, dtype=dtype)
+            return rotary.rotation_for(like, width, *angles), []
+        norms = []
+        for name, layer in zip(names, layers, strict=False):
+            cols = width if start.head_norms else layer.weight.size(0)
+            like = input.new_empty((0, cols), dtype=dtype)
+            norms.append((skippable_norm(getattr(module, name), like), like))
+        first, second = norms[0][0], norms[1][0]
+        plain = first and rotary.rotation_for(like, width, *angles, first.dtype)
+        return with_norms(plain, first, second), norms
 
 
-def may_open(fusion: Any, input: Tensor) -> bool:
-    """A quick look at a fused child. A compiler gets the norm apart, except at decode."""
-    if is_decoding(input):
-        return True
-    return not is_compiling() and (isinstance(fusion, Mlp) or fusion.opening is not None)
-
-
-def _bare_fusion(mlp: Mlp, module: Any, input: Tensor) -> Fusion | None:
-    """The one that holds, if it is an MLP and nothing more."""
-    for fusion in mlp.fusions:
-        is_bare = not (fusion.before or fusion.later) and fusion.after == (fusion.down,)
-        if is_bare and as_in_forward(module, fusion.trace.holds(module, input)):
-            return fusion
-    return None
-
-
-def _layers_of(fusion: Fusion, children: Any, input: Tensor) -> list[Layer] | None:
-    layers = _foldable([children.get(n) for n in (*fusion.first_names(), fusion.down)], input)
-    return layers and [*fusion.gate_and_up(layers[:-1]), layers[-1]]
-
-
-def open_mlp(mlp: Mlp, module: Any, norm: Norm, stream: Stream) -> Any:
-    """None, with nothing run, if the MLP has to be called."""
-    fusion = _bare_fusion(mlp, module, stream.value)
-    run = _decode_mlp if is_decoding(stream.value) else _normed_mlp
-    return fusion and run(fusion, module._modules, norm, stream)
-
-
-def _decode_mlp(fusion: Fusion, children: Any, norm: Norm, stream: Stream) -> Any:
-    input, modules = stream.value, [children.get(name) for name in fusion.first_names()]
-    layers = fusion.gate and _foldable(modules, input)
-    if not layers or not can_fold(input, norm, layers := fusion.gate_and_up(layers)):
+def opening_of(steps: list[Any], readers: Any, start: Start | None) -> Opening | None:
+    """The stream holds one step's outputs, and one flag for its rotation."""
+    firsts = [step for step in steps if isinstance(step, (SharedInput, Packed))]
+    rotations = [step for step in steps if isinstance(step, Rotate)]
+    if len(firsts) != 1:
         return None
-    (hidden,) = normed_linears(input, norm, layers, fusion.activation)
-    return run_last_layer(children[fusion.down], hidden, stream, ())
-
-
-def _normed_mlp(fusion: Fusion, children: Any, given: Norm, stream: Stream) -> Any:
-    input, layers = stream.value, _layers_of(fusion, children, stream.value)
-    if layers is None or (norm := _feeding_gemms(given, input)) is None:
+    names = firsts[0].names if isinstance(firsts[0], SharedInput) else (firsts[0].name,)
+    if names != readers:
         return None
-    adds_input = stream.take_residual(input, layers[-1], ()) is not None
-    outputs = feed_forward_normed(input, norm, layers, fusion.activation, adds_input)
-    return stream.keep_alias(outputs, 1)[0]
-
-
-def fold_mlp(
-    mlp: Mlp, module: Any, norm: Norm, input: Tensor, last: Layer, residual: Tensor
-) -> Any:
-    """See `folded`. None, with nothing run, if that cannot take them."""
-    fusion = _bare_fusion(mlp, module, residual)
-    if fusion is None or fusion.gate is None or _feeding_gemms(norm, residual) is None:
-        return None
-    layers = _layers_of(fusion, module._modules, residual)
-    if layers is None or not can_fold_norm(input, residual, norm, layers := [last, *layers]):
-        return None
-    return folded(input, residual, norm, layers, fusion.activation)
+    norms = [tuple(norm.name for norm in rotation.norms) for rotation in rotations]
+    if start is not None and norms == [start.head_norms]:
+        return Opening(names, rotations[0], start)
+    return Opening(names, None, None) if len(names) > 1 else None

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
+from ..._ops.block.decoding import is_decoding
 from ..._ops.block.folded import folding_pays, is_bare
 from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import autocast_dtype
@@ -18,7 +20,8 @@ from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
 from ..norms import NormFusion, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
-from .openings import fold_mlp, may_open, open_mlp
+from .closing import close, closing_norm
+from .mlp_openings import fold_mlp, open_mlp
 from .summary import Block
 
 
@@ -30,6 +33,11 @@ def _joining(module: Any) -> Mlp | Block | None:
         return None
     found: Mlp | Block = type(module)._fusion
     return found
+
+
+def _may_open(fusion: Mlp | Block) -> bool:
+    """A quick look, for when it is not decoding. A compiler gets an MLP's norm apart."""
+    return not is_compiling() if isinstance(fusion, Mlp) else fusion.opening is not None
 
 
 @dataclass(frozen=True)
@@ -87,9 +95,16 @@ class Branch:
             return main
         is_last = not later or as_in_forward(owner, all(map(is_idle, later)))
         stream.wants_sum = is_last and fusion.returns_tuple == self.unpacks
-        if self.norm and is_plain(stream.value) and may_open(fusion, stream.value):
+        is_open = is_plain(stream.value)
+        decodes = is_open and is_decoding(stream.value)
+        if decodes and len(later) == 1 and not is_last and fusion.returns_tuple == self.unpacks:
+            norm = closing_norm(later[0], stream.value)
+            stream.close = None if norm is None else functools.partial(close, norm)
+        if self.norm and (decodes or (is_open and _may_open(fusion))):
             stream.skips_norm = True
             return functools.partial(self._open, owner, main, stream)
+        if decodes and isinstance(fusion, Block) and fusion.opening is not None:
+            return functools.partial(self._open_without_norm, main, stream)
         return functools.partial(main, **{STREAM: stream})
 
     def _open(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,6 +123,12 @@ class Branch:
         if self.keyword is None:
             return main(input, *args[1:], **kwargs, **{STREAM: stream})
         return main(**kwargs | {self.keyword: input, STREAM: stream})
+
+    def _open_without_norm(self, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
+        fusion, input = type(main)._fusion, kwargs[self.keyword] if self.keyword else args[0]
+        if input is stream.value and self.keyword in (None, fusion.input_name):
+            fusion.opening.decode(main, None, stream, kwargs)
+        return main(*args, **kwargs, **{STREAM: stream})
 
     def _fold(self, owner: Any, input: Tensor, layer: Layer, residual: Tensor) -> Any:
         """Runs this branch with the layer that ends the one before, if the norm can join both."""

@@ -18,11 +18,11 @@ from ..purity import Unprovable
 from ..source.patterns import match
 from ..wrapping import in_place_of
 from . import attention_rules, residual_rules
-from .attention import Rotate, SharedInput
 from .editor import Editor, child_called, is_dead, names_in
 from .inline import fuse_mlps
-from .openings import Opening, rotating_start
+from .openings import opening_of
 from .routers import use_own_linear
+from .starts import skip_token_norms, start_of
 from .summary import Block
 from .torch_attention import use_own_projections
 from .wrappers import is_checkpointing, rewrapped, unwrapped, with_wrappers_of
@@ -92,7 +92,7 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
     """Its children must have been fused already. Raises `Unprovable` if it has no known step."""
     editor = _open(module, unwrapped(stock.forward))
     editors, readers = {"forward": editor}, _readers(editor)
-    start = rotating_start(editor.body, editor.parameters)
+    start = start_of(editor)
     for name in editor.function.__code__.co_names:
         method = inspect.getattr_static(stock, name, None)
         if name != "forward" and isinstance(method, FunctionType) and not hasattr(nn.Module, name):
@@ -106,6 +106,9 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
         raise Unprovable("its forward is no MLP, attention or residual block of a known form")
 
     last, returns_tuple = attention_rules.end_in_layer(editor)
+    opening = opening_of(list(editor.steps.values()), readers, start)
+    if opening is not None and opening.start is not None:
+        skip_token_norms(editor, opening.start)
     editors = {name: each for name, each in editors.items() if each.steps or each is editor}
     originals = {name: getattr(stock, name) for name in editors}
     return Block(
@@ -120,23 +123,12 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
         originals=tuple(originals.values()),
         input_name=next(iter(editor.parameters[1:]), None),
         readers=readers,
-        opening=_opening(editor, readers, start),
+        opening=opening,
         last=last,
         returns_tuple=returns_tuple,
         is_closing=_is_closing(editor),
         is_checkpointed=is_checkpointing(stock.forward),
     )
-
-
-def _opening(
-    editor: Editor, readers: tuple[str, ...] | None, start: tuple[str, str] | None
-) -> Opening | None:
-    """The stream holds one step's outputs, and one flag for its rotation."""
-    shared = [step for step in editor.steps.values() if isinstance(step, SharedInput)]
-    rotations = [step for step in editor.steps.values() if isinstance(step, Rotate)]
-    if len(shared) != 1 or shared[0].names != readers:
-        return None
-    return Opening(shared[0], rotations[0] if len(rotations) == 1 else None, start)
 
 
 def _is_closing(editor: Editor) -> bool:

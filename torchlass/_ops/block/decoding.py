@@ -1,7 +1,7 @@
-"""The few rows of decoding: a norm, the layers after it, and RoPE or a gate, as one launch."""
+"""The few rows of decoding: layers, with the norms, RoPE or gate around them, as one launch."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,10 +13,35 @@ from ..._spec.config import Config
 from .layers import Layer
 from .nodes import autocast_dtype
 from .norm import Norm, fits
-from .rope import Rotation
+from .rope import MAX_HEAD_WIDTH, Rotation
 
 MAX_ROWS = 8
+# The kernel keeps its input in shared memory, in whole steps.
+_STEP, _MOST_INPUTS = 512, 64 * 1024
 _CONFIG = Config(kernel="normed", tile=(MAX_ROWS, 16, 64), schedule="direct", swap=True)
+# A norm's weight, epsilon and offset, as the operators take them.
+NO_NORM = None, None, 0.0
+
+
+class Ending(NamedTuple):
+    """What becomes of the layers' outputs. csrc/torch/normed.h explains these arguments."""
+
+    activation: str = ""
+    residual: Tensor | None = None
+    later_weights: Sequence[Any] = ()
+    later_eps: float = 0.0
+    later_offset: float = 0.0
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    interleaved: bool = False
+    head_width: int = 0
+
+
+def rotating(rotation: Rotation, head_width: int) -> Ending:
+    """Its weights may be as long as a head, or as all of a token's heads."""
+    cos, sin, query_weight, key_weight, eps, offset, interleaved, _ = rotation
+    weights = () if query_weight is None else (query_weight, key_weight)
+    return Ending("", None, weights, eps, offset, cos, sin, interleaved, head_width)
 
 
 def is_decoding(input: Tensor) -> bool:
@@ -55,26 +80,42 @@ def _are_paired(input: Tensor, layers: Sequence[Layer]) -> bool:
             return False
         if down is not None or (bias is not None and bias.dtype is not dtype):
             return False
-    return True
+    if width <= 0 or width % 8:
+        return False
+    most_rows = _MOST_INPUTS // (width + -width % _STEP)
+    return most_rows >= MAX_ROWS or may_choose(input.numel() <= most_rows * width)
 
 
-def can_fold(input: Tensor, norm: Norm, layers: Sequence[Layer]) -> bool:
-    """For an input that `is_decoding`, and layers that have kernels and are all packed, or none."""
-    first, dtype = layers[0].weight, input.dtype
+def can_join(norm: Norm, input: Tensor) -> bool:
+    """Whether the kernel can apply this norm to a tensor like `input`."""
     return (
-        (_are_paired if isinstance(first, Tensor) else first.takes_few_rows)(input, layers)
-        and not norm.centers
+        not norm.centers
         and norm.bias is None
-        and norm.dtype is dtype
-        and (norm.weight is None or norm.weight.dtype is dtype)
+        and norm.dtype is input.dtype
+        and (norm.weight is None or norm.weight.dtype is input.dtype)
         and norm.has_kernel(input)
-        and input.numel() > 0
+    )
+
+
+def can_fold(input: Tensor, norm: Norm | None, layers: Sequence[Layer]) -> bool:
+    """For an input that `is_decoding`, and layers that have kernels and are all packed, or none."""
+    first = layers[0].weight
+    return (
+        input.numel() > 0
+        and (_are_paired if isinstance(first, Tensor) else first.takes_few_rows)(input, layers)
+        and (norm is None or can_join(norm, input))
         and has_every_family(input.get_device())
     )
 
 
 def can_rotate(input: Tensor, rotation: Rotation, layers: Sequence[Layer], head_width: int) -> bool:
-    shape, device = (*input.shape[:-1], head_width), input.get_device()
+    """Any norms of the rotation `can_join`."""
+    rotated, device = rotation.cos.size(-1), input.get_device()
+    if rotated != head_width or rotation.query_weight is not None:
+        multiple = 8 if rotation.interleaved else 16
+        if not 0 < rotated <= head_width <= MAX_HEAD_WIDTH or rotated % multiple:
+            return False
+    shape = (*input.shape[:-1], rotated)
     return (
         head_width % 8 == 0
         and rotation.dtype is input.dtype
@@ -85,22 +126,15 @@ def can_rotate(input: Tensor, rotation: Rotation, layers: Sequence[Layer], head_
 
 
 def normed_linears(
-    input: Tensor,
-    norm: Norm,
-    layers: Sequence[Layer],
-    activation: str = "",
-    rotation: Rotation | None = None,
+    input: Tensor, norm: Norm | None, layers: Sequence[Layer], ending: Ending
 ) -> list[Tensor]:
-    """Each layer's output, of which a rotation turns the first two. An activation gates two."""
-    angles = (rotation.cos, rotation.sin, rotation.interleaved) if rotation else (None, None, False)
-    fields = norm.weight, norm.eps, norm.weight_offset
+    """Each layer's output. An activation gates two."""
+    fields = NO_NORM if norm is None else (norm.weight, norm.eps, norm.weight_offset)
     if not isinstance(first := layers[0].weight, Tensor):
-        return list(first.run_few_rows(input, layers, None, activation, (*fields, *angles)))
+        return list(first.run_few_rows(input, layers, ending, fields))
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
-    note_call(input, layers, activation)
-    outputs: list[Tensor] = operators().normed_linears(
-        input, *fields, weights, biases, activation, *angles
-    )
+    note_call(input, layers, ending.activation)
+    outputs: list[Tensor] = operators().normed_linears(input, weights, biases, *fields, *ending)
     return outputs
 
 

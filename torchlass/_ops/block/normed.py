@@ -33,7 +33,7 @@ from .nodes import (
 from .norm import Norm
 
 
-def _layers(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> list[Layer]:
+def layers_of_tensors(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> list[Layer]:
     return with_copies(tensors, copies, [1.0] * (len(tensors) // TENSORS_PER_LAYER))
 
 
@@ -45,6 +45,25 @@ def _through_norm(
         return [addend if dtypes[0] else None, None, None]
     of_normed = sum_of_products(layers.input_operands(), None, None, layers.config)
     return norm.gradients(of_normed, input, statistics, addend, dtypes[:3])
+
+
+def through_layers(
+    grads: Sequence[Any],
+    given: Sequence[Any],
+    copies: Sequence[Any],
+    statistics: Tensor,
+    dtypes: Sequence[Any],
+    settings: Sequence[Any],
+    config: str,
+) -> Gradients:
+    """For the input, the norm's two tensors and the layers'. A last gradient may be an alias's."""
+    input, norm = given[0], Norm(given[1], given[2], *settings)
+    layers = layers_of_tensors(given[3:], copies)
+    backward = Backward(layers, grads[: len(layers)], config)
+    addend = grads[-1] if len(grads) > len(layers) else None
+    of_norm = _through_norm(backward, norm, input, statistics, addend, dtypes)
+    normed = norm.run(input) if any(dtypes[3::TENSORS_PER_LAYER]) else None
+    return [*of_norm, *backward.of_layers(normed, None, dtypes[3:])]
 
 
 class _NormedLinearsNode(torch.autograd.Function):
@@ -66,22 +85,18 @@ class _NormedLinearsNode(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (settings, config), (statistics, *saved) = ctx.settings, ctx.saved_tensors
         given, copies = saved[: len(ctx.dtypes)], saved[len(ctx.dtypes) :]
-        input, norm = given[0], Norm(given[1], given[2], *settings)
         if needs_composition(grads):
 
             def composition(input: Tensor, weight: Any, bias: Any, *tensors: Any) -> list[Tensor]:
                 normed = Norm(weight, bias, *settings).in_torch(input)
-                outputs = [layer.to(norm.dtype).composed(normed) for layer in _layers(tensors)]
+                outputs = [
+                    layer.to(normed.dtype).composed(normed) for layer in layers_of_tensors(tensors)
+                ]
                 return [*outputs, input][: len(grads)]
 
             return None, *differentiate(composition, given, ctx.needs_input_grad[1:], grads)
 
-        layers, dtypes = _layers(given[3:], copies), ctx.dtypes[3:]
-        backward = Backward(layers, grads[: len(layers)], config)
-        addend = grads[-1] if len(grads) > len(layers) else None
-        of_norm = _through_norm(backward, norm, input, statistics, addend, ctx.dtypes)
-        normed = norm.run(input) if any(dtypes[::TENSORS_PER_LAYER]) else None
-        return None, *of_norm, *backward.of_layers(normed, None, dtypes)
+        return None, *through_layers(grads, given, copies, statistics, ctx.dtypes, settings, config)
 
 
 class _NormedMlpNode(torch.autograd.Function):
@@ -113,13 +128,13 @@ class _NormedMlpNode(torch.autograd.Function):
 
             def composition(input: Tensor, weight: Any, bias: Any, *tensors: Any) -> list[Tensor]:
                 normed = Norm(weight, bias, *settings).in_torch(input)
-                output = composed_feed_forward(normed, _layers(tensors), activation)
+                output = composed_feed_forward(normed, layers_of_tensors(tensors), activation)
                 return [output + input if adds_input else output, input][: len(grads)]
 
             return None, *differentiate(composition, given, ctx.needs_input_grad[1:], grads)
 
         end = count + 1 + count // TENSORS_PER_LAYER
-        kept, layers = saved[count:end], _layers(given[3:], saved[end:])
+        kept, layers = saved[count:end], layers_of_tensors(given[3:], saved[end:])
         inner, of_last = through_hidden(grad, layers, kept, ctx.dtypes, activation, config)
         of_norm = _through_norm(
             inner, norm, input, statistics, grad if adds_input else addend, ctx.dtypes

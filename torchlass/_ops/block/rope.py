@@ -1,5 +1,6 @@
 """Rotary embeddings of queries and keys, with their heads' RMSNorm, in one pass."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -92,6 +93,12 @@ class Rotation(NamedTuple):
         return query, key
 
 
+def weights_dtype(dtypes: Sequence[torch.dtype | None]) -> torch.dtype | None:
+    """The one in which backward gives the gradients of both norms' weights."""
+    wanted = set(dtypes) - {None}
+    return torch.float32 if len(wanted) > 1 else next(iter(wanted), None)
+
+
 class _RopeNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -99,8 +106,7 @@ class _RopeNode(torch.autograd.Function):
         # A rotation alone is linear, so its backward needs no input.
         kept = [None if w is None else x for x, w in zip((query, key), weights, strict=True)]
         ctx.save_for_backward(*kept, *arguments[:4])
-        dtypes = set(gradient_dtypes(weights)) - {None}
-        ctx.of_weights = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
+        ctx.of_weights = weights_dtype(gradient_dtypes(weights))
         ctx.settings, ctx.dtype = arguments[4:], query.dtype
         query, key = binding.rotate(query, key, *arguments)
         return query, key

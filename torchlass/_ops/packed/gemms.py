@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
-from ..block.decoding import may_choose, note_call
+from ..block.decoding import NO_NORM, Ending, may_choose, note_call
 from ..block.feed_forward import hidden_of
 from ..block.frozen import decoded_linear
 from ..block.layers import Layer
@@ -23,7 +23,6 @@ _FEW_ROWS = 2
 _GATED_ROWS = 64
 # From here on, writing the weight out in 16 bits costs less than decoding it for every tile.
 _MANY_ROWS = 3072
-_NO_NORM = None, None, 0.0, None, None, False
 
 
 def has_packed_kernels(input: Tensor) -> bool:
@@ -86,17 +85,11 @@ def multiply(
 
 
 def multiply_few_rows(
-    input: Tensor,
-    layers: Sequence[Layer],
-    residual: Tensor | None = None,
-    activation: str = "",
-    norm_and_angles: tuple[Any, ...] = _NO_NORM,
+    input: Tensor, layers: Sequence[Layer], ending: Ending, norm: tuple[Any, ...] = NO_NORM
 ) -> list[Tensor]:
     operands = _operands(input, layers)
-    note_call(operands[0], layers, activation)
-    outputs: list[Tensor] = torch.ops.torchlass.packed_rows.default(
-        *operands, residual, activation, *norm_and_angles
-    )
+    note_call(operands[0], layers, ending.activation)
+    outputs: list[Tensor] = torch.ops.torchlass.packed_rows.default(*operands, *norm, *ending)
     return outputs
 
 
@@ -106,7 +99,7 @@ def run(input: Tensor, layers: Sequence[Layer], residual: Tensor | None) -> list
     if residual is not None and residual.dtype is torch.float32:
         return [run(input, layers, None)[0] + residual]
     if takes_few_rows(input, layers):
-        return multiply_few_rows(input, layers, residual)
+        return multiply_few_rows(input, layers, Ending(residual=residual))
     if _can_share_a_launch(layers):
         return multiply("packed", input, layers, residual)
     return [run(input, [layer], None)[0] for layer in layers]
@@ -121,7 +114,7 @@ def gated_hidden(input: Tensor, layers: Sequence[Layer], activation: str) -> Ten
         weights = [layer.weight.decoded(input.dtype) for layer in layers]
         return hidden_of(input, list(map(Layer, weights, biases)), activation)
     if takes_few_rows(input, layers):
-        return multiply_few_rows(input, layers, None, activation)[0]
+        return multiply_few_rows(input, layers, Ending(activation))[0]
     if not _can_share_a_launch(layers) or may_choose(input.numel() > _GATED_ROWS * input.size(-1)):
         return None
     return multiply("packed_gated", input, layers, activation=activation)[0]

@@ -14,7 +14,8 @@ class Divisor {
     int quotient, remainder;
   };
 
-  explicit Divisor(int value = 1) : value_(value), shift_(31) {
+  Divisor() : Divisor(1) {}
+  explicit Divisor(int value) : value_(value), shift_(31) {
     while (int64_t{1} << (shift_ - 31) < value) ++shift_;
     multiplier_ = ((uint64_t{1} << shift_) + value - 1) / value;
   }

@@ -44,8 +44,7 @@ TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to)
 }
 
 template <class Weights>
-__global__ void __launch_bounds__(NormedParams::kThreads, 2)
-    normed_layers(const __grid_constant__ NormedParams params) {
+TORCHLASS_DEVICE void run_normed_layers(const NormedParams& params) {
   using P = NormedParams;
   extern __shared__ Chunk ring[];
   // With two sets of products in turn, one barrier keeps a unit from overtaking the last one's
@@ -93,6 +92,12 @@ __global__ void __launch_bounds__(NormedParams::kThreads, 2)
     if (first_pair + pair < params.layers[layer].pairs)
       params.finish(layer, first_pair + pair, row, first * scale, second * scale);
   }
+}
+
+template <class Weights>
+__global__ void __launch_bounds__(NormedParams::kThreads, 2)
+    normed_layers(const __grid_constant__ NormedParams params) {
+  run_normed_layers<Weights>(params);
 }
 
 }  // namespace torchlass::gemm

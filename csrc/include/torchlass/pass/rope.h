@@ -4,7 +4,10 @@
 // has one pack of each head, and gets the values that it is paired with by shuffles.
 #pragma once
 
+#include <bit>
+
 #include "torchlass/core/divisor.h"
+#include "torchlass/core/status.h"
 #include "torchlass/pass/block_sum.h"
 
 namespace torchlass::pass {
@@ -19,19 +22,34 @@ struct RopeParams {
   Array<int, 2> blocks, tasks;
   Array<Divisor, 2> tasks_per_token;
   Divisor positions;
+
+  // With a block for every few tasks.
+  static RopeParams lower(const Rotation& rotation, int heads_per_task) {
+    RopeParams params{.rotation = rotation,
+                      .lanes = int(std::bit_ceil(unsigned(rotation.width) / kPackWidth)),
+                      .positions = Divisor(rotation.positions)};
+    for (int side = 0; side < 2; ++side) {
+      const int per_token = ceil_div(rotation.heads[side].count, heads_per_task);
+      const int64_t tasks = int64_t{rotation.batches} * rotation.positions * per_token;
+      require(tasks < 1 << 30, "a rotation may have fewer than 2**31 heads in all");
+      params.tasks[side] = tasks, params.tasks_per_token[side] = Divisor(per_token);
+      params.blocks[side] = ceil_div<int>(tasks, kThreads / params.lanes);
+    }
+    return params;
+  }
 };
 
-// `Element` is the type of the heads and their gradients.
-template <class Element>
+// `Element` is the type of the heads and their gradients. In forward, a warp may stand for a block.
+template <class Element, int kThreads = RopeParams::kThreads>
 class RopeLane {
  public:
   static constexpr int kHeads = std::is_same_v<Element, AnyType> ? 2 : 4;
 
-  TORCHLASS_DEVICE explicit RopeLane(const RopeParams& params)
+  TORCHLASS_DEVICE RopeLane(const RopeParams& params, unsigned block)
       : params_(params),
         rotation_(params.rotation),
-        side_(blockIdx.x >= params.blocks[0]),
-        block_(blockIdx.x - side_ * params.blocks[0]),
+        side_(block >= params.blocks[0]),
+        block_(block - side_ * params.blocks[0]),
         heads_(rotation_.heads[side_]),
         col_((threadIdx.x & params.lanes - 1) * kPackWidth),
         partner_lane_((threadIdx.x + (rotation_.partner_of(col_) - col_) / kPackWidth) %
@@ -109,10 +127,10 @@ class RopeLane {
   // All lanes shuffle, so one that is past the last task or the head's end gets a task of no heads.
   TORCHLASS_DEVICE void for_each_task(auto body) const {
     const int shift = __ffs(params_.lanes) - 1, tasks = params_.tasks[side_],
-              teams = RopeParams::kThreads >> shift;
+              teams = kThreads >> shift;
     TORCHLASS_NO_UNROLL
     for (int first = block_ * teams; first < tasks; first += params_.blocks[side_] * teams) {
-      const int index = first + (threadIdx.x >> shift);
+      const int index = first + (threadIdx.x % kThreads >> shift);
       const auto [token, group] = params_.tasks_per_token[side_].divide(index);
       const auto [batch, position] = params_.positions.divide(token);
       const bool is_inside = index < tasks && col_ < rotation_.width;
@@ -210,7 +228,7 @@ __global__ void __launch_bounds__(RopeParams::kThreads, kBackward ? 2 : 3)
     rotate(const __grid_constant__ RopeParams params) {
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
-  const RopeLane<Element> lane(params);
+  const RopeLane<Element> lane(params, blockIdx.x);
   kBackward ? lane.backward() : lane.forward();
 }
 
