@@ -17,7 +17,7 @@ from support.converting import (
     output_and_gradients,
     slope_at,
 )
-from support.language_models import labelled, language_model
+from support.language_models import converted_and_stock, labelled, language_model
 
 # The settings, and a layer's forward passes of norms and of RoPE.
 DECODERS = {
@@ -37,8 +37,7 @@ LAYERS = 2
 
 def pair(name, device="cpu", dtype=torch.bfloat16, **more):
     settings = DECODERS[name][0] if name in DECODERS else {}
-    stock = language_model(name, device, dtype, num_hidden_layers=LAYERS, **settings, **more)
-    return torchlass.convert(copy.deepcopy(stock)), stock
+    return converted_and_stock(name, device, dtype, num_hidden_layers=LAYERS, **settings, **more)
 
 
 def logits_on(device):

@@ -1,6 +1,6 @@
 """The norm before a converted block's MLP, in the epilogues of the GEMMs around it."""
 
-import copy
+import functools
 import re
 
 import pytest
@@ -17,16 +17,12 @@ from support.converting import (
     output_and_gradients,
     slope_at,
 )
-from support.language_models import language_model
+from support.language_models import converted_and_stock
 from torchlass._ops.block import folded
 
 LAYERS = 2
 pytestmark = pytest.mark.usefixtures("folding_at_any_size")
-
-
-def pair(name, device, dtype=torch.bfloat16, **settings):
-    stock = language_model(name, device, dtype, num_hidden_layers=LAYERS, **settings)
-    return torchlass.convert(copy.deepcopy(stock)), stock
+pair = functools.partial(converted_and_stock, num_hidden_layers=LAYERS)
 
 
 def logits(model):

@@ -1,6 +1,6 @@
 """RoPE in the epilogue of a converted block's Q, K and V."""
 
-import copy
+import functools
 import re
 
 import pytest
@@ -17,16 +17,11 @@ from support.converting import (
     output_and_gradients,
     slope_at,
 )
-from support.language_models import language_model
+from support.language_models import converted_and_stock
 
 LAYERS = 2
 pytestmark = pytest.mark.usefixtures("rotating_at_any_size")
-
-
-def pair(name, device, dtype=torch.bfloat16, **settings):
-    settings = {"head_dim": 64, "num_hidden_layers": LAYERS} | settings
-    stock = language_model(name, device, dtype, **settings)
-    return torchlass.convert(copy.deepcopy(stock)), stock
+pair = functools.partial(converted_and_stock, num_hidden_layers=LAYERS, head_dim=64)
 
 
 def logits(model, steps=(1, 2, 3), **options):

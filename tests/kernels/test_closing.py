@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.checking import assert_rounded_once
 from support.packing import random_weight
 from torchlass._ops.block.decoding import Ending, normed_linears, rotating
 from torchlass._ops.block.layers import Layer
@@ -25,11 +26,6 @@ def layers_of(scheme, device, depth, *widths):
         for n in widths
     ]
     return [Layer(weights[0], new(device, widths[0])), *map(Layer, weights[1:])]
-
-
-def assert_rounded_once(found, exact):
-    scale = exact.abs().max().item()
-    torch.testing.assert_close(found.double(), exact, rtol=2**-8, atol=2e-5 * scale)
 
 
 @pytest.mark.parametrize("rows", [1, 3])

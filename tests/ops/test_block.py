@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import torchlass
-from support.checking import as_float64, assert_exact, embed, gradients, integers
+from support.checking import (
+    as_float64,
+    assert_exact,
+    assert_rounded_once,
+    embed,
+    gradients,
+    integers,
+)
 from support.converting import Gemms, kernels_on
 from torchlass._ops.block.decoding import Ending, normed_linears, rotating
 from torchlass._ops.block.feed_forward import feed_forward
@@ -30,15 +37,6 @@ def new(device):
         return torch.randn(shape, device=device).to(dtype).requires_grad_(grad)
 
     return make
-
-
-def assert_rounded_once(actual, exact):
-    """One rounding of the result, and fp32's errors at the scale of the whole tensor."""
-    assert actual.shape == exact.shape
-    limits = torch.finfo(actual.dtype)
-    scale = exact.abs().max() if exact.numel() else 0
-    allowed = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal) + 2e-5 * scale
-    assert ((actual.double() - exact).abs() <= allowed).all()
 
 
 def check(function, formula, tensors, passes, compare=assert_rounded_once):

@@ -154,3 +154,12 @@ def preferring(is_wanted):
         return next(filter(is_wanted, ranked), ranked[0])
 
     return choosing(choose)
+
+
+def assert_rounded_once(actual, exact):
+    """One rounding of the result, and fp32's errors at the scale of the whole tensor."""
+    assert actual.shape == exact.shape
+    limits = torch.finfo(actual.dtype)
+    scale = exact.abs().max() if exact.numel() else 0
+    allowed = limits.eps / 2 * exact.abs().clamp(min=limits.smallest_normal) + 2e-5 * scale
+    assert ((actual.double() - exact).abs() <= allowed).all()

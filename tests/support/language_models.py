@@ -1,7 +1,11 @@
 """Tiny transformers language models, and a real one."""
 
+import copy
+
 import pytest
 import torch
+
+import torchlass
 
 VOCABULARY = 67
 PASSAGE = (
@@ -29,6 +33,11 @@ def language_model(name, device="cpu", dtype=torch.bfloat16, attention="eager", 
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     return model.to(device, dtype).train()
+
+
+def converted_and_stock(name, device="cpu", dtype=torch.bfloat16, **settings):
+    stock = language_model(name, device, dtype, **settings)
+    return torchlass.convert(copy.deepcopy(stock)), stock
 
 
 def mixture_of_experts(name, device="cpu", **settings):

@@ -37,7 +37,7 @@ def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> i
 
 
 def _linears(input: Shape, weights: Sequence[Shape], *_: Any, **__: Any) -> int:
-    return 2 * math.prod(input) * sum(shape[0] for shape in weights)
+    return 2 * math.prod(input) * sum(shape[-2] for shape in weights)
 
 
 def _scaled_gemm(_: str, a: Shape, *__: Any, out_shape: Sequence[Shape], **___: Any) -> int:
@@ -45,7 +45,7 @@ def _scaled_gemm(_: str, a: Shape, *__: Any, out_shape: Sequence[Shape], **___: 
 
 
 def _packed_gemm(_: str, input: Shape, values: Sequence[Shape], *__: Any, **___: Any) -> int:
-    return 2 * math.prod(input) * sum(shape[-2] for shape in values)
+    return _linears(input, values)
 
 
 def _register(flop_counter: ModuleType) -> None:

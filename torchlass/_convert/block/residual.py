@@ -103,7 +103,7 @@ class Branch:
         if self.norm and (decodes or (is_open and _may_open(fusion))):
             stream.skips_norm = True
             return functools.partial(self._open, owner, main, stream)
-        if decodes and isinstance(fusion, Block) and fusion.opening is not None:
+        if decodes and isinstance(fusion, Block) and fusion.opening and fusion.opening.start:
             return functools.partial(self._open_without_norm, main, stream)
         return functools.partial(main, **{STREAM: stream})
 

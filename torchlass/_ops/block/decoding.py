@@ -13,7 +13,7 @@ from ..._spec.config import Config
 from .layers import Layer
 from .nodes import autocast_dtype
 from .norm import Norm, fits
-from .rope import MAX_HEAD_WIDTH, Rotation
+from .rope import Rotation
 
 MAX_ROWS = 8
 # The kernel keeps its input in shared memory, in whole steps.
@@ -111,13 +111,10 @@ def can_fold(input: Tensor, norm: Norm | None, layers: Sequence[Layer]) -> bool:
 def can_rotate(input: Tensor, rotation: Rotation, layers: Sequence[Layer], head_width: int) -> bool:
     """Any norms of the rotation `can_join`."""
     rotated, device = rotation.cos.size(-1), input.get_device()
-    if rotated != head_width or rotation.query_weight is not None:
-        multiple = 8 if rotation.interleaved else 16
-        if not 0 < rotated <= head_width <= MAX_HEAD_WIDTH or rotated % multiple:
-            return False
+    is_by_pairs = rotated == head_width and rotation.query_weight is None
     shape = (*input.shape[:-1], rotated)
     return (
-        head_width % 8 == 0
+        (head_width % 8 == 0 if is_by_pairs else rotation.suits_lanes(head_width))
         and rotation.dtype is input.dtype
         and fits(rotation.cos, shape, device)
         and fits(rotation.sin, shape, device)

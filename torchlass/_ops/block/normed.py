@@ -37,6 +37,14 @@ def layers_of_tensors(tensors: Sequence[Any], copies: Sequence[Any] = ()) -> lis
     return with_copies(tensors, copies, [1.0] * (len(tensors) // TENSORS_PER_LAYER))
 
 
+def composed_layers(
+    settings: Sequence[Any], input: Tensor, weight: Any, bias: Any, *tensors: Any
+) -> list[Tensor]:
+    """The layers' outputs after their norm, by steps that can be differentiated again."""
+    normed = Norm(weight, bias, *settings).in_torch(input)
+    return [layer.to(normed.dtype).composed(normed) for layer in layers_of_tensors(tensors)]
+
+
 def _through_norm(
     layers: Backward, norm: Norm, input: Tensor, statistics: Tensor, addend: Any, dtypes: Any
 ) -> Gradients:
@@ -87,12 +95,8 @@ class _NormedLinearsNode(torch.autograd.Function):
         given, copies = saved[: len(ctx.dtypes)], saved[len(ctx.dtypes) :]
         if needs_composition(grads):
 
-            def composition(input: Tensor, weight: Any, bias: Any, *tensors: Any) -> list[Tensor]:
-                normed = Norm(weight, bias, *settings).in_torch(input)
-                outputs = [
-                    layer.to(normed.dtype).composed(normed) for layer in layers_of_tensors(tensors)
-                ]
-                return [*outputs, input][: len(grads)]
+            def composition(input: Tensor, *tensors: Any) -> list[Tensor]:
+                return [*composed_layers(settings, input, *tensors), input][: len(grads)]
 
             return None, *differentiate(composition, given, ctx.needs_input_grad[1:], grads)
 

@@ -47,6 +47,15 @@ class Rotation(NamedTuple):
     interleaved: bool
     dtype: torch.dtype
 
+    def suits_lanes(self, width: int) -> bool:
+        """Whether a part of a warp can hold a head of this width, and pair its columns."""
+        rotated = self.cos.size(-1)
+        return (
+            0 < rotated <= width <= MAX_HEAD_WIDTH
+            and width % 8 == 0
+            and rotated % (8 if self.interleaved else 16) == 0
+        )
+
     def has_kernel(self, query: Tensor, key: Tensor) -> bool:
         cos, sin, query_weight, key_weight = self[:4]
         if fallback_reason(query, key, cos, sin, query_weight, key_weight):
@@ -57,9 +66,7 @@ class Rotation(NamedTuple):
         (batch, heads, positions, width), key_heads, rotated = shape, key.size(1), angles[2]
         angles_needed = 1 if angles[0] == 1 else batch, positions, rotated
         return (
-            0 < rotated <= width <= MAX_HEAD_WIDTH
-            and width % 8 == 0
-            and rotated % (8 if self.interleaved else 16) == 0
+            self.suits_lanes(width)
             and heads * key_heads > 0
             and key.dtype is query.dtype
             and fits(key, (batch, key_heads, positions, width), device)

@@ -20,7 +20,7 @@ from .nodes import (
     needs_composition,
 )
 from .norm import Norm, fits
-from .normed import layers_of_tensors, through_layers
+from .normed import composed_layers, layers_of_tensors, through_layers
 from .rope import Rotation, weights_dtype
 
 # The GEMM has one large tile, which must fill most of a wave.
@@ -90,10 +90,8 @@ class _RotatedNode(torch.autograd.Function):
         if needs_composition(grads):
 
             def composition(*tensors: Any) -> list[Tensor]:
-                rotation, (input, weight, bias) = Rotation(*tensors[:4], *of_rotation), tensors[4:7]
-                normed = Norm(weight, bias, *of_norm).in_torch(input)
-                layers = layers_of_tensors(tensors[7:])
-                *both, value = [layer.to(normed.dtype).composed(normed) for layer in layers]
+                rotation, input = Rotation(*tensors[:4], *of_rotation), tensors[4]
+                *both, value = composed_layers(of_norm, *tensors[4:])
                 both = [x.unflatten(-1, (-1, rotation.cos.size(-1))).transpose(1, 2) for x in both]
                 return [*rotation.in_torch(*both), value, input][: len(grads)]
 
