@@ -1,6 +1,7 @@
 """Whole transformer blocks, as `convert` fuses them."""
 
 import copy
+import itertools
 import pickle
 import re
 import sys
@@ -300,13 +301,14 @@ def test_one_token_takes_no_further_kernel_and_replays_in_a_graph(name, hopper):
 def test_decoding_honours_hooks_and_the_invariance_flag_and_compiles(family, shape, device):
     (ours, stock), ids = pair(family, device), torch.randint(3, 60, shape, device=device)
     run = torch.no_grad()(lambda model: model(ids).logits)
-    for name, _ in stock.model.layers[0].named_modules():
+    # A norm would hide a doubling that it never got.
+    for (name, _), factor in itertools.product(stock.model.layers[0].named_modules(), (2, -1)):
         found = []
         for model in (ours, stock):
             with (
                 model.model.layers[0]
                 .get_submodule(name)
-                .register_forward_pre_hook(lambda _, args: tuple(-x for x in args))
+                .register_forward_pre_hook(lambda _, args, by=factor: tuple(by * x for x in args))
             ):
                 found.append(run(model).float())
         assert (found[0] - found[1]).norm() <= 0.05 * found[1].norm(), name

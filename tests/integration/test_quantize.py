@@ -58,13 +58,13 @@ def test_a_block_stays_fused(device, dtype, name, converts_first):
     for step in steps[:: -1 if converts_first else 1]:
         step(model)
     exact = decoded_twin(model).float()(ids).logits.double()
-    with torch.no_grad():
+    for rows, later_norms in [(1, 0), (2, 2 * (name in ("gemma3_text", "olmo2")))]:
         for count, launches in FUSED.items():
-            with Gemms() as gemms:
-                assert error(model(ids[:1, :count]).logits, exact[:1, :count]) < 0.03
+            with torch.no_grad(), Gemms() as gemms:
+                assert error(model(ids[:rows, :count]).logits, exact[:rows, :count]) < 0.03
             assert gemms.counts == launches
-    # At decode, only the final norm is a pass.
-    assert gemms.passes == {"normalize": 1}
+        # At decode the final norm is a pass, and with several rows so are those after a branch.
+        assert gemms.passes == {"normalize": 1 + later_norms}
     found = outcomes(model)
     assert f"in {dtype} with groups of 128" in found["model.layers.0.mlp.down_proj"]
     assert "not quantised, as it is the output head" in found["lm_head"]

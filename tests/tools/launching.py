@@ -246,22 +246,26 @@ def decoding_launches():
         def words(*shape):
             return torch.randint(2**31, shape, device="cuda", dtype=torch.int32)
 
-        x, weight, angles = new(5, depth), new(cols, depth), new(1, 128)
-        if bits < 16:
-            values, zeros = words(cols, depth * bits // 32), words(cols * bits // 32, depth // 32)
-            weight = PackedWeight(values, new(cols, depth // 32) / 256, zeros, bits, depth)
+        def layer(rows):
+            if bits == 16:
+                return Layer(new(rows, depth))
+            values, zeros = (
+                words(rows, depth * bits // 32),
+                words(-(-rows * bits // 32), depth // 32),
+            )
+            return Layer(PackedWeight(values, new(rows, depth // 32) / 256, zeros, bits, depth))
+
+        x, angles, of_heads = new(5, depth), new(1, 128), layer(cols)
         norm = Norm(None, None, 1e-6, 0, False, dtype)
         endings = [(1, Ending("", new(1, cols), [new(cols)], 1e-6))]
         for width in (128, cols):
             endings += [
                 (3, Ending("", None, [new(width)] * 2, 1e-6, 0, angles, angles, False, 128))
             ]
-        calls = [(x, 2, Ending()), *((x[:1], *ending) for ending in endings)]
-        return lambda: [
-            output
-            for rows, count, ending in calls
-            for output in normed_linears(rows, norm, [Layer(weight)] * count, ending)
-        ]
+        # These layers end inside a unit.
+        calls = [(x, [layer(5002)] * 2, Ending())]
+        calls += [(x[:1], [of_heads] * count, ending) for count, ending in endings]
+        return lambda: [y for rows, *rest in calls for y in normed_linears(rows, norm, *rest)]
 
     return {
         f"decoding in {dtype} by weights of {bits} bits": launch(dtype, bits)
