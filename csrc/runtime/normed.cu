@@ -80,16 +80,18 @@ bool launch_layers(const gemm::NormedLayers& args, const std::optional<gemm::Clo
 }
 
 template <class Element>
-auto packed_runner(int bits) {
-  return bits == 4 ? launch_layers<gemm::PackedWeights<Element, 4>>
-                   : launch_layers<gemm::PackedWeights<Element, 8>>;
+bool launch_packed(int bits, const auto&... arguments) {
+  return bits == 4 ? launch_layers<gemm::PackedWeights<Element, 4>>(arguments...)
+                   : launch_layers<gemm::PackedWeights<Element, 8>>(arguments...);
 }
 
-auto runner_of(const gemm::NormedLayers& args) {
+bool run_on_device(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
+                   Stream stream) {
   const Packing& packing = args.layers[0].packing;
-  if (!packing.depth) return &launch_layers<gemm::WideWeights>;
-  return args.input.type == pass::Type::kBFloat16 ? packed_runner<bfloat16>(packing.bits())
-                                                  : packed_runner<float16>(packing.bits());
+  if (!packing.depth) return launch_layers<gemm::WideWeights>(args, closing, stream);
+  return args.input.type == pass::Type::kBFloat16
+             ? launch_packed<bfloat16>(packing.bits(), args, closing, stream)
+             : launch_packed<float16>(packing.bits(), args, closing, stream);
 }
 
 }  // namespace
@@ -97,7 +99,8 @@ auto runner_of(const gemm::NormedLayers& args) {
 void run_normed_layers(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
                        std::optional<Stream> stream) {
   if (!stream) run_on_host(args, args.is_gated ? 1 : args.count);
-  if ((stream && runner_of(args)(args, closing, *stream)) || !closing) return;
+  const bool is_closed = stream && run_on_device(args, closing, *stream);
+  if (is_closed || !closing) return;
   for (const pass::Norm& norm : closing->norms.items) {
     if (norm.rows) normalize(norm, stream);
   }

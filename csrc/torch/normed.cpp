@@ -78,12 +78,6 @@ struct Options {
     return outputs;
   }
 
-  static void check_norm_weight(const at::Tensor& input, const OptionalTensor& weight,
-                                const c10::SymInt& width) {
-    check_beside(input, "a norm's weight", weight, width);
-    if (is_given(weight)) check_dtype("a norm's weight", *weight, input.scalar_type());
-  }
-
   // Takes the residual and the angles over from the layers.
   gemm::Closing close(gemm::NormedLayers& args, RowPass& lowering) const {
     gemm::Closing closing{};

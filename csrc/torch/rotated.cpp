@@ -11,12 +11,9 @@ namespace {
 
 constexpr int kLayers = 3, kRotated = 2;
 
-// The kernel reads a bias 16 bytes at a time.
 at::Tensor aligned_bias(const OptionalTensor& bias) {
   if (!is_given(bias) || bias->is_meta()) return or_undefined(bias);
-  const bool is_aligned =
-      bias->is_contiguous() && reinterpret_cast<uintptr_t>(bias->const_data_ptr()) % 16 == 0;
-  return is_aligned ? *bias : bias->clone(at::MemoryFormat::Contiguous);
+  return is_dense_and_aligned(*bias) ? *bias : bias->clone(at::MemoryFormat::Contiguous);
 }
 
 // Heads as the matrix that the GEMM writes.
@@ -53,10 +50,7 @@ std::vector<at::Tensor> rotated_linears_kernel(const at::Tensor& input, at::Tens
   check_beside(input, "cos", cos, {cos.sym_size(0) == 1 ? 1 : batches, positions, width});
   check_beside(input, "sin", sin, cos.sym_sizes()), check_dtype("sin", sin, cos.scalar_type());
   const OptionalTensor* const norms[] = {&query_weight, &key_weight};
-  for (const OptionalTensor* weight : norms) {
-    check_beside(input, "a norm's weight", *weight, width);
-    if (is_given(*weight)) check_dtype("a norm's weight", **weight, dtype);
-  }
+  for (const OptionalTensor* weight : norms) check_norm_weight(input, *weight, width);
 
   const Family& family = find_family(has_floats ? "rotated_float" : "rotated");
   GemmCalls calls(kLayers);

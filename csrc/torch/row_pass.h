@@ -16,6 +16,11 @@ inline pass::Type type_of(at::ScalarType dtype) {
 
 inline pass::Type type_of(const at::Tensor& tensor) { return type_of(tensor.scalar_type()); }
 
+// Kernels read rows 16 bytes at a time.
+inline bool is_dense_and_aligned(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
 // Lowers one pass's tensors, and keeps the copies and the workspaces that it needs.
 class RowPass {
  public:
@@ -39,7 +44,7 @@ class RowPass {
   pass::Rows folded(const OptionalTensor& tensor) {
     if (!is_given(tensor) || tensor->numel() == 0) return {};
     const int64_t width = tensor->size(-1);
-    if (!tensor->is_contiguous() || reinterpret_cast<uintptr_t>(tensor->const_data_ptr()) % 16)
+    if (!is_dense_and_aligned(*tensor))
       return strided(kept_.emplace_back(tensor->reshape({-1, width})));
     return {const_cast<void*>(tensor->const_data_ptr()), type_of(*tensor), {width}};
   }
@@ -63,6 +68,13 @@ inline void check_beside(const at::Tensor& input, const char* name, const Option
   check_kernel_dtype(*tensor);
   TORCH_CHECK(tensor->sym_sizes() == sizes, "torchlass: ", name, " must have shape ", sizes,
               ", but has ", tensor->sym_sizes());
+}
+
+// For a norm that runs inside a GEMM.
+inline void check_norm_weight(const at::Tensor& input, const OptionalTensor& weight,
+                              const c10::SymInt& width) {
+  check_beside(input, "a norm's weight", weight, width);
+  if (is_given(weight)) check_dtype("a norm's weight", *weight, input.scalar_type());
 }
 
 inline void check_width(const char* what, const c10::SymInt& width, int multiple,
