@@ -53,7 +53,7 @@ class Case:
 
     def __init__(self, draw, device, aligned):
         self.draw, self.device, self.aligned = draw, device, aligned
-        self.intermediates = []
+        self.intermediates, self.has_expanded = [], False
         self.precision = draw(st.sampled_from(DTYPES))
         self.dtype = getattr(torch, torch_dtype_name(self.precision))
         self.rng = random.Random(draw(st.integers(0, 2**32)))
@@ -83,6 +83,7 @@ class Case:
         """In the middle of NaNs, with its dimensions in any order, padded, strided or expanded."""
         unit = 8 if self.aligned else 1
         kind = self.choose("dense", "padded", *([] if self.aligned else ["strided", "expanded"]))
+        self.has_expanded |= kind == "expanded"
         order = list(reversed(range(len(shape))))
         if self.choose(False, False, True):
             order = self.draw(st.permutations(order))
@@ -125,11 +126,15 @@ class Case:
             x.register_hook(lambda grad: self.intermediates.append((grad, LARGEST_STORED)))
         return x
 
-    def assert_near(self, actual, exact):
+    def assert_near(self, actual, exact, slack=1):
         """For a formula that rounds: within a few roundings of the largest value, or of one."""
         limit = {"bfloat16": 2**-6, "float32": 2**-15}.get(self.precision, 2**-9)
         largest = max(exact.abs().max().item(), 1) if exact.numel() else 1
-        torch.testing.assert_close(actual.double(), exact, rtol=0, atol=limit * largest)
+        torch.testing.assert_close(actual.double(), exact, rtol=0, atol=slack * limit * largest)
+
+    def assert_near_after_layers(self, actual, exact):
+        """A sum over an expanded tensor repeats one rounding error, as it does in eager torch."""
+        self.assert_near(actual, exact, slack=3 if self.has_expanded else 1)
 
     def check(self, ours, exact, *tensors, compare=assert_exact):
         for tensor in tensors:
@@ -442,7 +447,7 @@ def folded_case(case, _):
             case.tensor(*shape, dtype=wide)
             for shape in [(width, k), (n, width), (n, width), (width, n)]
         ),
-        compare=case.assert_near,
+        compare=case.assert_near_after_layers,
     )
 
 
@@ -479,7 +484,7 @@ def rotated_case(case, _):
         *(case.tensor(width, dtype=wide) if has_norms else None for _ in "qk"),
         *(case.tensor(n, k) for n in cols),
         *(case.maybe(n) for n in cols),
-        compare=case.assert_near,
+        compare=case.assert_near_after_layers,
     )
 
 
