@@ -177,11 +177,23 @@ def _bypassed_patches(model: nn.Module) -> dict[str, list[str]]:
     }
 
 
+def _other_tools(model: nn.Module) -> Iterator[str]:
+    """Advice on those that give no sign of a clash with `convert`."""
+    layers = list(filter(classes.is_converted_layer, model.modules()))
+    weights = [layer._parameters.get("weight") for layer in layers]
+    if any(w is not None and w.is_cpu and w.dtype is torch.float32 for w in weights):
+        yield "passed over by quantize_dynamic; revert it first if you use that"
+    replacements = filter(None, map(replacement_of_forward, model.modules()))
+    if layers and any("liger_kernel" in replacement for replacement in replacements):
+        yield "patched by Liger, whose code runs instead of the fusions; use only one of the two"
+
+
 def explain(model: nn.Module) -> Explanation:
     """What runs fused right now, what does not, and why. It prints as a table.
 
     Each row has an `outcome`, and the names of the `modules` that have it.
     """
     check_model("explain", model)
-    rows = _bypassed_patches(model) | _without_kernels(model) | outcomes_of(model)
+    advice = {line: [""] for line in _other_tools(model)}
+    rows = _bypassed_patches(model) | _without_kernels(model) | advice | outcomes_of(model)
     return Explanation(Row(*item) for item in rows.items())
