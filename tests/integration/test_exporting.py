@@ -101,6 +101,20 @@ def test_torchscript_compiles_one_layer():
     assert torch.equal(torch.jit.script(layer)(x), layer(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("part", ["mlp", "mlp.act_fn", "mlp.up_proj", "input_layernorm"])
+def test_a_part_that_is_already_scripted_is_left_alone(part, reference_kernels):
+    model, batch = language_model("llama"), labelled()
+    block = model.model.layers[0]
+    block.set_submodule(part, scripted := torch.jit.script(block.get_submodule(part)))
+    expected = model(**batch).loss
+    torchlass.convert(model)
+    torch.testing.assert_close(model(**batch).loss, expected, rtol=0.01, atol=0)
+    assert block.get_submodule(part) is scripted
+    assert "one GEMM of q_proj, k_proj, v_proj" in str(torchlass.explain(model))
+    assert torch.equal(torchlass.revert(model)(**batch).loss, expected)
+
+
 @pytest.mark.parametrize("name", ["mlps", "vit"])
 def test_fx_keeps_layers_as_leaves(name, device):
     stock, x = example(name, device)

@@ -33,7 +33,8 @@ def has_experts(module: nn.Module) -> bool:
 
 def table_of(module: nn.Module) -> Any:
     """The table of implementations that its forward asks, if ours is in it."""
-    forward = type(module).forward
+    # A TorchScript class raises AttributeError for it.
+    forward: Any = getattr(type(module), "forward", None)
     if getattr(forward, "__globals__", {}).get("__name__") != SOURCE:
         return None
     tables = [getattr(sys.modules.get(source), name, None) for source, name in _TABLES]

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import nn
 
 from . import classes, compressed
@@ -46,7 +47,8 @@ def own_layers(module: nn.Module) -> int:
 
 def is_candidate(module: nn.Module) -> bool:
     if (
-        type(module).forward is nn.Module.forward
+        isinstance(module, torch.jit.ScriptModule)
+        or type(module).forward is nn.Module.forward
         or is_layer(module)
         or is_lora(module)
         or has_experts(module)

@@ -279,6 +279,6 @@ def _may_be_an_activation(child: nn.Module) -> bool:
     return (
         kind not in (nn.Dropout, nn.Identity)
         and not (child._parameters or child._buffers or child._modules)
-        and isinstance(kind.forward, FunctionType)
+        and isinstance(getattr(kind, "forward", None), FunctionType)
         and kind.__call__ is nn.Module.__call__
     )

@@ -59,5 +59,6 @@ def parameters_of(definition: ast.FunctionDef) -> list[str]:
 
 def names_used_by(module: Any) -> tuple[str, ...]:
     """The globals and attributes in its stock forward. Quick, since it reads no source."""
-    code = getattr(getattr(type(module), "_stock_forward", type(module).forward), "__code__", None)
-    return getattr(code, "co_names", ())
+    kind = type(module)
+    forward = getattr(kind, "_stock_forward", getattr(kind, "forward", None))
+    return getattr(getattr(forward, "__code__", None), "co_names", ())
