@@ -179,7 +179,7 @@ def _bypassed_patches(model: nn.Module) -> dict[str, list[str]]:
 
 def _other_tools(model: nn.Module) -> Iterator[str]:
     """Advice on those that give no sign of a clash with `convert`."""
-    layers = list(filter(classes.is_converted_layer, model.modules()))
+    layers = [layer for _, layer in _without_adapters(model) if classes.is_converted_layer(layer)]
     weights = [layer._parameters.get("weight") for layer in layers]
     if any(w is not None and w.is_cpu and w.dtype is torch.float32 for w in weights):
         yield "passed over by quantize_dynamic; revert it first if you use that"
