@@ -1,5 +1,6 @@
 """Cross-entropy's arithmetic on one value per token. Kernels do all that has one per logit."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -24,6 +25,19 @@ class Settings(NamedTuple):
     smoothing: float
     scale: float = 1.0
     cap: float = 0.0
+
+    def counted_targets(self) -> tuple[Tensor, Tensor]:
+        """The targets, with zero for those that are ignored, and which of them count."""
+        is_counted = self.target != self.ignore_index
+        return self.target * is_counted, is_counted
+
+    def smoothing_weights(self, classes: int) -> Tensor | None:
+        if not self.smoothing:
+            return None
+        weights = self.class_weights
+        if weights is None:
+            weights = self.target.new_ones(classes, dtype=torch.float32)
+        return weights * (self.smoothing / classes)
 
     def mean(self, total: Tensor) -> Tensor:
         weights = self.target != self.ignore_index
@@ -57,7 +71,8 @@ class Settings(NamedTuple):
         )
 
 
-class Statistics(NamedTuple):
+@dataclass(frozen=True)
+class Statistics:
     """Of each token's logits."""
 
     at_target: Tensor
@@ -67,6 +82,7 @@ class Statistics(NamedTuple):
     # The sum of all, each times its class's smoothing weight.
     weighted: Tensor | float = 0.0
 
+    @functools.cached_property
     def odds_against(self) -> Tensor:
         """The log of the other classes' probability over the target's."""
         return self.shift - self.at_target + self.others.log()
@@ -92,22 +108,18 @@ class Objective:
 
     @staticmethod
     def of(settings: Settings, classes: int) -> "Objective":
-        is_counted = settings.target != settings.ignore_index
-        target = torch.where(is_counted, settings.target, 0)
+        target, is_counted = settings.counted_targets()
         # torch reports a target out of range, in its own way for each device.
         blank = torch.zeros(2, classes, device=target.device, dtype=torch.float32)
         F.nll_loss(blank, torch.stack(target.aminmax()), ignore_index=settings.ignore_index)
         target.clamp_(0, classes - 1)
 
-        weights = blank[0] + 1 if settings.class_weights is None else settings.class_weights
-        smoothing = settings.smoothing
+        if settings.class_weights is None:
+            weights = blank.new_full(target.shape, 1 - settings.smoothing)
+        else:
+            weights = settings.class_weights[target] * (1 - settings.smoothing)
         return Objective(
-            target,
-            is_counted,
-            weights[target] * (1 - smoothing) if smoothing else weights[target],
-            weights * (smoothing / classes) if smoothing else None,
-            settings.scale,
-            settings.cap,
+            target, is_counted, weights, settings.smoothing_weights(classes), *settings[-2:]
         )
 
     def part(self, rows: slice) -> "Objective":
@@ -123,7 +135,7 @@ class Objective:
         return products if self.scale == 1 else products * self.scale
 
     def losses(self, statistics: Statistics) -> Tensor:
-        losses = self.target_weights * F.softplus(statistics.odds_against())
+        losses = self.target_weights * F.softplus(statistics.odds_against)
         if self.smoothing_weights is not None:
             top, divisor = statistics.softmax_terms()
             losses += self.smoothing_weights.sum() * (top + divisor.log()) - statistics.weighted
@@ -135,10 +147,9 @@ class Objective:
     def token_gradients(self, statistics: Statistics, grad: Tensor) -> Tensor:
         """The fields of pass::TokenGradient, given the gradient of each token's loss."""
         grad = torch.where(self.is_counted, grad * self.scale, 0)
-        missed = torch.sigmoid(statistics.odds_against())
         total = self._smoothing_total()
         spread = self.target_weights + total
-        at_target = total - spread * missed
+        at_target = total - spread * torch.sigmoid(statistics.odds_against)
         top, divisor = statistics.softmax_terms()
         return torch.stack((top, grad * spread / divisor, grad * at_target, grad), 1)
 

@@ -48,11 +48,15 @@ def _(logits: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     schema=f"(Tensor grad, Tensor per_unit, Tensor logits, {SETTINGS_SCHEMA}) -> Tensor",
 )
 def _logit_gradient(grad: Tensor, per_unit: Tensor, logits: Tensor, *settings: Any) -> Tensor:
-    objective = Objective.of(Settings(*settings), logits.size(1))
+    # The chip waits for this, so it makes no Objective. Forward has checked the targets.
+    given = Settings(*settings)
+    target, is_counted = given.counted_targets()
     tokens = per_unit.clone(memory_format=torch.contiguous_format)
-    tokens[:, 1:] *= torch.where(objective.is_counted, grad, 0)[:, None]
-    result = padded_matrix(logits, *logits.shape)
-    binding.logit_gradient_into(result, tokens, with_dense_rows(logits), *objective.for_passes())
+    tokens[:, 1:].mul_(torch.where(is_counted, grad, 0)[:, None])
+    result, weights = padded_matrix(logits, *logits.shape), given.smoothing_weights(logits.size(1))
+    binding.logit_gradient_into(
+        result, tokens, with_dense_rows(logits), target, weights, *given[-2:]
+    )
     return result
 
 
