@@ -42,8 +42,8 @@ class NormFusion:
         return "LayerNorm" if self.centers else "RMSNorm"
 
     def norm_of(self, module: Any, input: Any) -> Norm | None:
-        """None if this call needs the module's own forward. The caller checks for a kernel."""
-        if not as_in_forward(module, self.premises.hold(module)) or not is_plain(input):
+        """None if this call needs the module's own forward. The caller checks the premises."""
+        if not is_plain(input):
             return None
         weight: Any = getattr(module, self.weight) if self.weight else None
         bias = getattr(module, self.bias) if self.bias else None
@@ -77,8 +77,9 @@ class NormFusion:
 
 
 def skippable_norm(module: Any, input: Any) -> Norm | None:
-    """What a call of this child would do, if it need not be called."""
-    if not as_in_forward(module, isinstance(unhooked_fusion_of(module), NormFusion)):
+    """What a call of this child would do, if it need not be called. It may have no kernel."""
+    fusion = unhooked_fusion_of(module)
+    if not as_in_forward(module, isinstance(fusion, NormFusion) and fusion.premises.hold(module)):
         return None
     if "_hf_hook" in module.__dict__ and moves(module, input):
         return None
@@ -131,7 +132,8 @@ def norm_forward(stock: type[nn.Module], fusion: NormFusion) -> Callable[..., An
 
     @in_place_of(followed)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and as_in_forward(self, stock.forward is followed):
+        holds = stock.forward is followed and fusion.premises.hold(self)
+        if len(args) == 1 and not kwargs and as_in_forward(self, holds):
             norm = fusion.norm_of(self, args[0])
             if norm is not None and norm.has_kernel(args[0]):
                 return norm.run(args[0])

@@ -27,8 +27,8 @@ class Stream:
         self.wants_sum = self.is_added = False
         # The child may get `value` in place of its norm, and then here its first layers' outputs.
         self.skips_norm = self.is_rotated = False
-        self.projected: list[Tensor] | None = None
-        # The rotated queries and keys, if `projected` has only stand-ins for them.
+        self.projected: list[Any] | None = None
+        # The rotated queries and keys, if `projected` has None for them.
         self.heads: list[Tensor] | None = None
         # This may run the child's last layer together with the norm that follows the branch.
         self.close: Callable[[Any, Any, Tensor], tuple[Any, bool]] | None = None

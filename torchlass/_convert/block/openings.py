@@ -72,9 +72,7 @@ class Opening:
         if rotation is None or not can_rotate_outputs(input, norm, layers, rotation, width):
             return
         *heads, value = stream.keep_alias(rotated(input, norm, layers, rotation), 3)
-        # The attention only makes views of these, before the rotation gives it the real ones.
-        stream.projected = [*[x.detach().transpose(1, 2) for x in heads], value]
-        stream.is_rotated, stream.heads = True, heads
+        stream.projected, stream.heads, stream.is_rotated = [None, None, value], heads, True
 
     def decode(
         self, module: Any, norm: Norm | None, stream: Stream, keywords: dict[str, Any]
@@ -124,10 +122,10 @@ class Opening:
         if not (names := start.head_norms or start.token_norms):
             like = input if dtype is input.dtype else input.new_empty(0, dtype=dtype)
             return rotary.rotation_for(like, width, *angles), []
-        norms = []
+        norms, like = [], input.new_empty((0, width), dtype=dtype)
         for name, layer in zip(names, layers, strict=False):
-            cols = width if start.head_norms else layer.weight.size(0)
-            like = input.new_empty((0, cols), dtype=dtype)
+            if start.token_norms:
+                like = like.new_empty((0, layer.weight.size(0)))
             norms.append((skippable_norm(getattr(module, name), like), like))
         first, second = norms[0][0], norms[1][0]
         plain = first and rotary.rotation_for(like, width, *angles, first.dtype)

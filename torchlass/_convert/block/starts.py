@@ -42,6 +42,8 @@ class Start(NamedTuple):
     # The parameter that holds the angles, and the attribute that is a head's width.
     angles: str
     width: str
+    # The variables that hold the queries and the keys.
+    variables: tuple[str, str]
     # The norms of the queries and the keys: of each head, or of all of a token's heads.
     head_norms: tuple[str, ...]
     token_norms: tuple[str, ...]
@@ -73,7 +75,7 @@ def start_of(editor: Editor) -> Start | None:
         return None
     pairs = ("QUERY_NORM", "KEY_NORM"), ("OF_QUERIES", "OF_KEYS"), ("HEADS", "KEYS")
     attributes = [tuple(found[key] for key in pair if key in found) for pair in pairs]
-    return Start(found["ANGLES"].id, found["WIDTH"], *attributes)
+    return Start(found["ANGLES"].id, found["WIDTH"], (found["Q"].id, found["K"].id), *attributes)
 
 
 def skip_token_norms(editor: Editor, start: Start) -> None:
@@ -87,3 +89,18 @@ def skip_token_norms(editor: Editor, start: Start) -> None:
             S=editor.stream,
             CALL=statement.value,
         )
+
+
+def skip_views(editor: Editor, start: Start) -> None:
+    """Nothing is made of the queries and the keys while the stream holds their finished heads."""
+    query, key = map(ast.Name, start.variables)
+    statement: Any
+    for statement in editor.body:
+        if match("Q, K = ROTATED", statement, Q=query, K=key):
+            return
+        if any(match("X = VIEW", statement, X=variable) for variable in (query, key)):
+            statement.value = fill(
+                "None if S is not None and S.heads is not None else VIEW",
+                S=editor.stream,
+                VIEW=statement.value,
+            )

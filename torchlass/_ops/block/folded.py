@@ -29,7 +29,7 @@ DTYPE = torch.bfloat16
 
 
 def folding_pays(stream: Tensor) -> bool:
-    width, is_large = stream.size(-1), may_choose(stream.numel() >= FEWEST_ELEMENTS)
+    width, is_large = stream.shape[-1], may_choose(stream.numel() >= FEWEST_ELEMENTS)
     return is_large and width <= MAX_WIDTH and width % TILE_WIDTH == 0
 
 
@@ -46,7 +46,7 @@ def can_fold_norm(input: Tensor, residual: Tensor, norm: Norm, layers: Sequence[
         and norm.weight is not None
         and norm.weight.dtype is residual.dtype
         and all([is_bare(layer) for layer in layers])
-        and layers[-1].weight.size(0) == residual.size(-1)
+        and layers[-1].weight.shape[0] == residual.shape[-1]
         and node_dtype(input, layers) is DTYPE
     )
 
@@ -58,7 +58,7 @@ def _family(name: str, stream: Tensor) -> str:
 def _run(tensors: Sequence[Tensor], settings: Any, keeps_pre: bool) -> list[Any]:
     """The stream and the output, and then what else backward needs."""
     (input, residual, scale, *weights), (eps, activation, config) = tensors, settings
-    copies, width = binding.weight_copies(weights, DTYPE), residual.size(-1)
+    copies, width = binding.weight_copies(weights, DTYPE), residual.shape[-1]
     out, gate, up, down = copies_or_originals(weights, copies)
     family, scalars = _family("weighting", residual), [1 / width, eps / width]
     stream, weighted, squares = binding.gemm_fused(
@@ -108,7 +108,7 @@ class _FoldedNode(torch.autograd.Function):
 
         family, operands = _family("weighting_gradient", stream), [of_gate, gate.t(), up.t(), of_up]
         sources = [stream, grad if of_stream is None else grad + of_stream]
-        scalars, count = [1 / stream.size(-1)], 2 if stream.dtype is DTYPE else 3
+        scalars, count = [1 / stream.shape[-1]], 2 if stream.dtype is DTYPE else 3
         *of_streams, of_scale = binding.gemm_fused(
             family, operands, [scale], [tilt], sources, "", scalars, count, False, config
         )
@@ -138,4 +138,5 @@ def folded(
     """`stream = residual + first(input)`, and `stream + mlp(norm(stream))`."""
     weights: list[Any] = [norm.weight, *[layer.weight for layer in layers]]
     run = _OPERATOR if is_compiling() else _folded
-    return run([input.to(DTYPE), residual, *weights], norm.eps, activation, config_prefix())
+    rounded = input if input.dtype is DTYPE else input.to(DTYPE)
+    return run([rounded, residual, *weights], norm.eps, activation, config_prefix())
