@@ -17,6 +17,7 @@ from .encodings import FP8_SOURCE
 from .guards import Report, Trace
 from .recognition import trace_of
 from .symbolic import INPUT, Tracer, half
+from .wrapping import class_forward
 
 NAME = "torchlass"
 SOURCE = "transformers.integrations.moe"
@@ -33,8 +34,7 @@ def has_experts(module: nn.Module) -> bool:
 
 def table_of(module: nn.Module) -> Any:
     """The table of implementations that its forward asks, if ours is in it."""
-    # A TorchScript class raises AttributeError for it.
-    forward: Any = getattr(type(module), "forward", None)
+    forward = class_forward(type(module))
     if getattr(forward, "__globals__", {}).get("__name__") != SOURCE:
         return None
     tables = [getattr(sys.modules.get(source), name, None) for source, name in _TABLES]

@@ -18,7 +18,7 @@ from .loss.forward import head_of
 from .norms import may_be_a_norm
 from .purity import Unprovable
 from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_layers
-from .wrapping import replacement_of_forward
+from .wrapping import replacement_of_forward, replacing_library
 
 _NOT_CONVERTED = "convert has not been applied to it"
 # An attribute in which `quantize` leaves its reason.
@@ -164,27 +164,22 @@ def _without_kernels(model: nn.Module) -> dict[str, list[str]]:
     return {why: [""] if len(names) == len(layers) else names for why, names in found.items()}
 
 
-def _bypassed_patches(model: nn.Module) -> dict[str, list[str]]:
+def _other_tools(model: nn.Module) -> Iterator[str]:
+    """Advice on those that give no sign of a clash with `convert`."""
+    layers = [layer for _, layer in _without_adapters(model) if classes.is_converted_layer(layer)]
+    if not layers:
+        return
     patches = {
         "F.linear": nn.functional.linear is not torch._C._nn.linear,
         "nn.Linear.forward": getattr(nn.Linear.forward, "__globals__", None)
         is not vars(nn.modules.linear),
     }
-    return {
-        f"not reached by the patch of {name}; revert the layers that need it": [""]
-        for name, is_patched in patches.items()
-        if is_patched and any(map(classes.is_converted_layer, model.modules()))
-    }
-
-
-def _other_tools(model: nn.Module) -> Iterator[str]:
-    """Advice on those that give no sign of a clash with `convert`."""
-    layers = [layer for _, layer in _without_adapters(model) if classes.is_converted_layer(layer)]
+    for name in filter(patches.get, patches):
+        yield f"not reached by the patch of {name}; revert the layers that need it"
     weights = [layer._parameters.get("weight") for layer in layers]
     if any(w is not None and w.is_cpu and w.dtype is torch.float32 for w in weights):
         yield "passed over by quantize_dynamic; revert it first if you use that"
-    replacements = filter(None, map(replacement_of_forward, model.modules()))
-    if layers and any("liger_kernel" in replacement for replacement in replacements):
+    if "liger_kernel" in map(replacing_library, model.modules()):
         yield "patched by Liger, whose code runs instead of the fusions; use only one of the two"
 
 
@@ -195,5 +190,5 @@ def explain(model: nn.Module) -> Explanation:
     """
     check_model("explain", model)
     advice = {line: [""] for line in _other_tools(model)}
-    rows = _bypassed_patches(model) | _without_kernels(model) | advice | outcomes_of(model)
+    rows = _without_kernels(model) | advice | outcomes_of(model)
     return Explanation(Row(*item) for item in rows.items())

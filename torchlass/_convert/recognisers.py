@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-import torch
 from torch import nn
 
 from . import classes, compressed
@@ -17,7 +16,7 @@ from .loss.forward import forward_with_loss, head_of, recognise_loss
 from .norms import may_be_a_norm, norm_forward, recognise_norm
 from .purity import Unprovable
 from .recognition import recognise_mlp
-from .wrapping import replacement_of_forward
+from .wrapping import class_forward, replacement_of_forward
 
 _COPYING_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
 
@@ -47,8 +46,7 @@ def own_layers(module: nn.Module) -> int:
 
 def is_candidate(module: nn.Module) -> bool:
     if (
-        isinstance(module, torch.jit.ScriptModule)
-        or type(module).forward is nn.Module.forward
+        class_forward(type(module)) in (None, nn.Module.forward)
         or is_layer(module)
         or is_lora(module)
         or has_experts(module)

@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from .algebra import ACTIVATION_FORMULAS, Formula, variable
 from .layers import is_fusable_layer
 from .purity import Binding, Reached, Unprovable, is_literal, require_pure, traceable
+from .wrapping import class_forward
 
 INPUT = variable("input")
 Path = tuple[str, ...]
@@ -279,6 +280,6 @@ def _may_be_an_activation(child: nn.Module) -> bool:
     return (
         kind not in (nn.Dropout, nn.Identity)
         and not (child._parameters or child._buffers or child._modules)
-        and isinstance(getattr(kind, "forward", None), FunctionType)
+        and isinstance(class_forward(kind), FunctionType)
         and kind.__call__ is nn.Module.__call__
     )

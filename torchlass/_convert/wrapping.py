@@ -9,6 +9,11 @@ from typing import Any
 from torch import nn
 
 
+def class_forward(kind: type) -> Any:
+    """None for a TorchScript class, which raises AttributeError for it."""
+    return getattr(kind, "forward", None)
+
+
 def _is_own_forward(value: Any, module: nn.Module) -> bool:
     return (
         isinstance(value, MethodType)
@@ -47,13 +52,18 @@ def forward_setters(module: nn.Module) -> list[Callable[[MethodType], None]]:
     ]
 
 
-def replacement_of_forward(module: nn.Module) -> str | None:
-    """Words for it, if the module has a forward of its own that does not lead to its class's."""
+def replacing_library(module: nn.Module) -> str | None:
+    """The one that gave the module a forward of its own, if that does not lead to its class's."""
     forward = vars(module).get("forward")
     if forward is None or forward_setters(module):
         return None
     library = getattr(getattr(forward, "func", forward), "__module__", None) or "other code"
-    return f"{library.partition('.')[0]} has replaced its forward"
+    return library.partition(".")[0]
+
+
+def replacement_of_forward(module: nn.Module) -> str | None:
+    """Words for that."""
+    return (library := replacing_library(module)) and f"{library} has replaced its forward"
 
 
 def wrapper_is_idle(module: Any) -> bool:

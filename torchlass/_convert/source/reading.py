@@ -9,6 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from ..purity import Unprovable
+from ..wrapping import class_forward
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -60,5 +61,5 @@ def parameters_of(definition: ast.FunctionDef) -> list[str]:
 def names_used_by(module: Any) -> tuple[str, ...]:
     """The globals and attributes in its stock forward. Quick, since it reads no source."""
     kind = type(module)
-    forward = getattr(kind, "_stock_forward", getattr(kind, "forward", None))
+    forward = getattr(kind, "_stock_forward", class_forward(kind))
     return getattr(getattr(forward, "__code__", None), "co_names", ())
