@@ -115,6 +115,12 @@ def rotating_at_any_size(monkeypatch, device, request):
 
 
 @pytest.fixture
+def joining_at_any_size(monkeypatch):
+    """Of the weights' gradients."""
+    monkeypatch.setattr("torchlass._ops.block.layers.FEWEST_TOGETHER", 1)
+
+
+@pytest.fixture
 def reference_kernels(built):
     with kernels_on("cpu"):
         yield

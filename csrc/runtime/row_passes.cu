@@ -53,7 +53,8 @@ void normalize_backward(const pass::NormGradient& gradient, const Scratch& scrat
   if (!stream) return reference::normalize_backward(gradient);
   const pass::Norm& norm = gradient.norm;
   with_common_type(
-      {norm.input, norm.weight, norm.addend, norm.output, gradient.gradient},
+      {norm.input, norm.weight, norm.bias, norm.addend, norm.output, gradient.gradient,
+       gradient.result},
       [&]<class Element>(Element) {
         const auto kernel = pass::normalize_backward<Element>;
         const int threads = pass::norm_threads(norm.width);

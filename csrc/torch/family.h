@@ -28,7 +28,7 @@ struct Family {
   std::vector<TensorType> row_vectors, column_vectors, sources, outputs;
   std::vector<runtime::Reduction> reductions;
   bool has_float_output;
-  int stacked, segments_k, segments_n;
+  int stacked, segments_k, segments_n, segments_m;
   // Negative unless its operands are FP8.
   int scale_rows;
   bool is_packed, rotates;

@@ -54,7 +54,7 @@ struct GemmCall {
   }
 };
 
-// One for each segment along N. They share their `a`.
+// One for each segment. Those along N share their `a`, and those along M their `b`.
 using GemmCalls = c10::SmallVector<GemmCall, 1>;
 
 // Each segment's arguments name the next's, so this stays where it is.

@@ -10,7 +10,7 @@
 namespace torchlass::binding {
 namespace {
 
-// Each segment along N takes its turn of the list, which may end early.
+// Each call takes its turn of the list, which may end early.
 template <class Slots>
 void take(const char* what, Slots& slots, const c10::List<OptionalTensor>& given, size_t each,
           size_t segment, size_t segments) {
@@ -44,8 +44,22 @@ void add_segment_along_k(GemmCall& call, const at::Tensor& a, const at::Tensor& 
   }
 }
 
+GemmCalls calls_along_m(const Family& family, at::TensorList operands) {
+  const int count = operands.size();
+  TORCH_CHECK(count >= 2 && count <= 1 + family.segments_m, "torchlass: ", family.name,
+              " cannot take ", count, " operands");
+  const at::Tensor& b = operands[1];
+  check_matrix("b", b);
+  GemmCalls calls(count - 1);
+  for (int i = 0; i < count - 1; ++i) {
+    const at::Tensor& a = operands[i + (i > 0)];
+    calls[i] = {.family = &family, .a = a, .b = b, .sizes = product_sizes(a, b)};
+  }
+  return calls;
+}
+
 // One call for each segment along N, with its operands.
-GemmCalls calls_of(const Family& family, at::TensorList operands) {
+GemmCalls calls_along_n(const Family& family, at::TensorList operands) {
   const int count = operands.size();
   // The count tells how many segments there are in one direction only.
   const int each = family.segments_n > 1 ? count / family.segments_k : 1 + family.stacked;
@@ -83,7 +97,7 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList 
               " has an operator of its own");
   const int stores = family.outputs.size(), most = stores + family.reductions.size();
   TORCH_CHECK(outputs >= 1 && outputs <= most, "torchlass: ", name, " has 1 to ", most, " outputs");
-  GemmCalls calls = calls_of(family, operands);
+  GemmCalls calls = (family.segments_m > 1 ? calls_along_m : calls_along_n)(family, operands);
   const at::Tensor& input = operands[0];
   float_output |= input.scalar_type() == at::kFloat;
   TORCH_CHECK(!float_output || family.has_float_output || input.scalar_type() == at::kFloat,

@@ -85,6 +85,7 @@ void define_family_from_spec(const std::string& name, const py::object& spec) {
   define_family({name, major(false), major(true), types("row_vectors"), types("column_vectors"),
                  types("sources"), types("outputs"), reductions, bool(number("has_float_output")),
                  number("stacked"), number("segments_k"), number("segments_n"),
+                 number("segments_m"),
                  spec.attr("scale_rows").cast<std::optional<int>>().value_or(-1),
                  bool(number("is_packed")), bool(py::bool_(spec.attr("angles")))});
 }

@@ -62,11 +62,15 @@ runtime::DType kernel_dtype(const GemmCall& call) {
 Problem describe(const GemmCall& call, const gemm::Arguments& first) {
   const epilogue::Arguments& io = first.epilogue;
   const int bytes = call.a.element_size();
-  int64_t cols = 0, depth = 0;
+  // Segments along M are planned as one matrix, in which each fills whole pairs of tiles.
+  constexpr int kSegmentRows = 256;
+  const bool along_m = call.family->segments_m > 1;
+  int64_t length = 0, depth = 0;
   bool a_aligned = true, b_aligned = true, out_aligned = true;
   for (int i = 0; i < first.segments; ++i) depth += first.depth(i);
   for (const gemm::Arguments* args = &first; args; args = args->beside) {
-    cols += args->epilogue.extent.col;
+    const auto [m, n] = args->epilogue.extent;
+    length += along_m ? round_up<int64_t>(m, kSegmentRows) : n;
     for (int i = 0; i < args->segments * call.family->stacked; ++i) {
       a_aligned &= is_aligned(args->operand(false, i), bytes);
       b_aligned &= is_aligned(args->operand(true, i), bytes);
@@ -78,18 +82,18 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
   }
   // Groups are planned as equal batches. Uneven rows waste more of their tiles, so they count as
   // more.
-  int batches = io.batches, rows = io.extent.row;
+  int batches = io.batches, rows = along_m ? checked_extent(length) : io.extent.row;
   if (first.groups && call.b.dim() == 3) {
     batches = std::min(first.groups, rows);
     rows = checked_extent(ceil_div<int64_t>(int64_t{rows} + (batches > 1) * rows / 4, batches));
   } else if (first.groups) {
     depth = ceil_div<int64_t>(depth, first.groups);
   }
-  const gemm::Arguments* const second = first.beside;
+  const gemm::Arguments* const second = along_m ? nullptr : first.beside;
   return {static_cast<int>(kernel_dtype(call)),
           batches,
           rows,
-          checked_extent(cols),
+          along_m ? io.extent.col : checked_extent(length),
           checked_extent(ceil_div<int64_t>(depth, call.family->segments_k)),
           first.a.major == Major::kK,
           first.b.major == Major::kK,

@@ -64,8 +64,9 @@ std::tuple<at::Tensor, at::Tensor> gemm_with_sums_kernel(const at::Tensor& left,
 
 // Any Family. The operands are a and its b's: one, a stacked pair, or one for each segment along N.
 // Those take turns of the other lists, and of the results. Each further segment along K has its b's
-// and then its a. It returns the first `outputs` of the stores and then the reductions, less those
-// in the bit mask `skipped`. Stores have aligned rows if `pad_rows`. Not differentiable.
+// and then its a, and one along M only its a. It returns the first `outputs` of the stores and then
+// the reductions, less those in the bit mask `skipped`. Stores have aligned rows if `pad_rows`. Not
+// differentiable.
 std::vector<at::Tensor> gemm_fused_kernel(std::string_view family, at::TensorList operands,
                                           const c10::List<OptionalTensor>& row_vectors,
                                           const c10::List<OptionalTensor>& column_vectors,

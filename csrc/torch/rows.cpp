@@ -125,27 +125,32 @@ TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weigh
                   for_backward);
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(
-    const at::Tensor& grad, const at::Tensor& input, const at::Tensor& statistics,
-    const OptionalTensor& weight, const OptionalTensor& addend, double weight_offset, bool centers,
-    OptionalDType of_input, OptionalDType of_weight, OptionalDType of_bias) {
+FourTensors normalize_backward_kernel(const at::Tensor& grad, const at::Tensor& input,
+                                      const at::Tensor& statistics, const OptionalTensor& weight,
+                                      const OptionalTensor& bias, const OptionalTensor& addend,
+                                      double weight_offset, bool centers, OptionalDType of_input,
+                                      OptionalDType of_weight, OptionalDType of_bias,
+                                      OptionalDType of_result) {
   check_norm(input, weight, addend);
+  check_beside(input, "the bias", bias, input.sym_size(-1));
   check_beside(input, "the gradient", grad, input.sym_sizes());
   check_beside(input, "the statistics", statistics, statistics_sizes(input));
   check_dtype("the statistics", statistics, at::kFloat);
-  const at::Tensor dx = empty_if(of_input, input.sym_sizes(), input);
+  const at::Tensor dx = empty_if(of_input, input.sym_sizes(), input),
+                   result = empty_if(of_result, input.sym_sizes(), input);
   const at::Tensor dweight = empty_if(of_weight, input.sym_size(-1), input),
                    dbias = empty_if(of_bias, input.sym_size(-1), input);
-  if (input.is_meta()) return {dx, dweight, dbias};
-  if (input.numel() == 0) return {dx, dweight.zero_(), dbias.zero_()};
+  if (input.is_meta()) return {dx, dweight, dbias, result};
+  if (input.numel() == 0) return {dx, dweight.zero_(), dbias.zero_(), result};
 
   RowPass lowering(input);
   const at::Tensor dense = statistics.contiguous();
-  runtime::normalize_backward(
-      {lower_norm(lowering, input, weight, addend, dx, dense, weight_offset, centers),
-       lowering.folded(grad), lowering.folded(dweight), lowering.folded(dbias)},
-      lowering.scratch(), stream_if_on_cuda(input));
-  return {dx, dweight, dbias};
+  pass::Norm norm = lower_norm(lowering, input, weight, addend, dx, dense, weight_offset, centers);
+  if (of_result) norm.bias = lowering.folded(bias);
+  runtime::normalize_backward({norm, lowering.folded(grad), lowering.folded(dweight),
+                               lowering.folded(dbias), lowering.folded(result)},
+                              lowering.scratch(), stream_if_on_cuda(input));
+  return {dx, dweight, dbias, result};
 }
 
 TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& cos,
@@ -167,11 +172,13 @@ TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const a
   return {new_query, new_key};
 }
 
-std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rotate_backward_kernel(
-    const at::Tensor& query_grad, const at::Tensor& key_grad, const OptionalTensor& query,
-    const OptionalTensor& key, const at::Tensor& cos, const at::Tensor& sin,
-    const OptionalTensor& query_weight, const OptionalTensor& key_weight, double epsilon,
-    double weight_offset, bool interleaved, at::ScalarType dtype, OptionalDType of_weights) {
+FourTensors rotate_backward_kernel(const at::Tensor& query_grad, const at::Tensor& key_grad,
+                                   const OptionalTensor& query, const OptionalTensor& key,
+                                   const at::Tensor& cos, const at::Tensor& sin,
+                                   const OptionalTensor& query_weight,
+                                   const OptionalTensor& key_weight, double epsilon,
+                                   double weight_offset, bool interleaved, at::ScalarType dtype,
+                                   OptionalDType of_weights) {
   const RotationCall call{query_grad, key_grad, cos,           sin,        query_weight,
                           key_weight, epsilon,  weight_offset, interleaved};
   call.check();
@@ -219,8 +226,9 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
       tags);
   library.def(
       "normalize_backward(Tensor grad, Tensor input, Tensor statistics, Tensor? weight, "
-      "Tensor? addend, float weight_offset, bool centers, ScalarType? of_input, "
-      "ScalarType? of_weight, ScalarType? of_bias) -> (Tensor, Tensor, Tensor)",
+      "Tensor? bias, Tensor? addend, float weight_offset, bool centers, ScalarType? of_input, "
+      "ScalarType? of_weight, ScalarType? of_bias, ScalarType? of_result) -> (Tensor, Tensor, "
+      "Tensor, Tensor)",
       tags);
   library.def(
       "rotate(Tensor query, Tensor key, Tensor cos, Tensor sin, Tensor? query_weight, "

@@ -7,6 +7,7 @@
 namespace torchlass::binding {
 
 using TwoTensors = std::tuple<at::Tensor, at::Tensor>;
+using FourTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
 // The output, and the statistics that backward needs.
 TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weight,
@@ -19,11 +20,14 @@ TwoTensors run_norm(const at::Tensor& input, const OptionalTensor& weight,
                     const OptionalTensor& bias, const OptionalTensor& addend, double epsilon,
                     double weight_offset, bool centers, OptionalDType dtype, bool for_backward);
 
-// The gradients of the input, with `addend` added, of the weight and of the bias.
-std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_backward_kernel(
-    const at::Tensor& grad, const at::Tensor& input, const at::Tensor& statistics,
-    const OptionalTensor& weight, const OptionalTensor& addend, double weight_offset, bool centers,
-    OptionalDType of_input, OptionalDType of_weight, OptionalDType of_bias);
+// The gradients of the input, with `addend` added, of the weight and of the bias. Then forward's
+// output again.
+FourTensors normalize_backward_kernel(const at::Tensor& grad, const at::Tensor& input,
+                                      const at::Tensor& statistics, const OptionalTensor& weight,
+                                      const OptionalTensor& bias, const OptionalTensor& addend,
+                                      double weight_offset, bool centers, OptionalDType of_input,
+                                      OptionalDType of_weight, OptionalDType of_bias,
+                                      OptionalDType of_result);
 
 // For sizes of [batch, heads, positions, width], with each token's heads together.
 at::Tensor empty_heads(const at::Tensor& beside, c10::SymIntArrayRef sizes, at::ScalarType dtype);
@@ -36,11 +40,13 @@ TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const a
                          bool interleaved, at::ScalarType dtype);
 
 // The gradients of the queries, the keys and the two weights. It needs the inputs only for a norm.
-std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> rotate_backward_kernel(
-    const at::Tensor& query_grad, const at::Tensor& key_grad, const OptionalTensor& query,
-    const OptionalTensor& key, const at::Tensor& cos, const at::Tensor& sin,
-    const OptionalTensor& query_weight, const OptionalTensor& key_weight, double epsilon,
-    double weight_offset, bool interleaved, at::ScalarType dtype, OptionalDType of_weights);
+FourTensors rotate_backward_kernel(const at::Tensor& query_grad, const at::Tensor& key_grad,
+                                   const OptionalTensor& query, const OptionalTensor& key,
+                                   const at::Tensor& cos, const at::Tensor& sin,
+                                   const OptionalTensor& query_weight,
+                                   const OptionalTensor& key_weight, double epsilon,
+                                   double weight_offset, bool interleaved, at::ScalarType dtype,
+                                   OptionalDType of_weights);
 
 namespace ops {
 inline constexpr Operator<normalize_kernel> normalize{"torchlass::normalize"};

@@ -58,9 +58,12 @@ void plan_and_launch(const GemmCall& call, std::span<gemm::Arguments> segments,
       copies.push_back(replace_with_aligned_copy(operand, stream));
     }
   };
-  prepare(first.a, chosen->copy_a);
   for (gemm::Arguments& args : segments) {
-    args.a = first.a;
+    if (&args == &first || call.family->segments_m > 1) {
+      prepare(args.a, chosen->copy_a);
+    } else {
+      args.a = first.a;
+    }
     prepare(args.b, chosen->copy_b), prepare(args.stacked_b, chosen->copy_b);
     for (int i = 0; i < args.segments - 1; ++i) {
       prepare(args.more_a[i], chosen->copy_a), prepare(args.more_b[i], chosen->copy_b);

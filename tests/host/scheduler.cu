@@ -52,29 +52,31 @@ void covers_the_problem(Coord extent, int batches, const Schedule& schedule, boo
         batches * ceil_div(extent.row, kTile.row) * ceil_div(extent.col, kTile.col) * kSteps);
 }
 
-// Segments along N have their own tiles, and along K their own last step.
+// Segments along N or M have their own tiles, and along K their own last step.
+template <bool kAlongM>
 void covers_every_segment(Coord cluster, bool swap) {
   constexpr Coord kTile{128, 96};
   constexpr int kRows = 300, kWidths[] = {200, 8, 500};
   Arguments args[3];
   for (int i = 0; i < 3; ++i) {
-    args[i].a.view.extent = {kRows, 70}, args[i].b.view.extent = {kWidths[i], 70};
-    args[i].segments = 2, args[i].more_a[0].view.extent = {kRows, 130};
+    const auto [m, n] = Coord{kRows, kWidths[i]}.transposed_if(kAlongM);
+    args[i].a.view.extent = {m, 70}, args[i].b.view.extent = {n, 70};
+    args[i].segments = 2, args[i].more_a[0].view.extent = {m, 130};
     args[i].beside = i < 2 ? &args[i + 1] : nullptr;
   }
-  const SideBySide<3> scheduler(args[0], {cluster}, kTile, 64, swap);
+  const SideBySide<3, kAlongM> scheduler(args[0], {cluster}, kTile, 64, swap);
   std::map<std::tuple<int, int, int>, int> visits;
   for (int unit = 0; unit < scheduler.units; ++unit) {
     const int segment = scheduler.segment_of(scheduler.work(unit, {}).output_plane);
     for (int rank = 0; rank < scheduler.cluster_size(); ++rank) {
       const WorkTile work = scheduler.work(unit, scheduler.seats[rank]);
       CHECK(scheduler.segment_of(work.output_plane) == segment && work.steps == 2 + 3);
-      const Coord at = work.origin.transposed_if(swap);
+      const Coord at = work.origin.transposed_if(swap != kAlongM);
       if (at.row < kRows && at.col < kWidths[segment])
         CHECK(++visits[{segment, at.row, at.col}] == 1);
     }
   }
-  const Coord tile = kTile.transposed_if(swap);
+  const Coord tile = kTile.transposed_if(swap != kAlongM);
   int tiles = 0;
   for (const int width : kWidths) tiles += ceil_div(kRows, tile.row) * ceil_div(width, tile.col);
   CHECK(int(visits.size()) == tiles);
@@ -120,7 +122,8 @@ int main() {
     }
   }
   for (const Coord cluster : {Coord{1, 1}, {2, 1}, {1, 4}}) {
-    for (const bool swap : {false, true}) covers_every_segment(cluster, swap);
+    for (const bool swap : {false, true})
+      covers_every_segment<false>(cluster, swap), covers_every_segment<true>(cluster, swap);
   }
   for (const Coord extent : {Coord{1, 1}, {640, 500}, {1300, 97}, {200, 1400}}) {
     for (const Coord cluster : {Coord{1, 1}, {2, 1}, {1, 2}, {2, 2}, {1, 4}}) {

@@ -83,10 +83,8 @@ def test_a_decoder_is_fused_whole(name, attention, device):
     _, norms, rotations = DECODERS[name]
     with Operators() as ran:
         output_and_gradients(ours, run)
-    # Backward repeats the norm before separate Q, K and V.
-    repeats = name not in ("phi3", "olmo2", "gpt2")
     assert (ran.passes["normalize"], ran.passes["rotate"]) == (
-        LAYERS * (norms + repeats) + 1,
+        LAYERS * norms + 1,
         LAYERS * rotations,
     )
     # GPT-2 adds its position embeddings.

@@ -20,7 +20,7 @@ from support.converting import (
 from support.language_models import converted_and_stock
 
 LAYERS = 2
-pytestmark = pytest.mark.usefixtures("rotating_at_any_size")
+pytestmark = pytest.mark.usefixtures("rotating_at_any_size", "joining_at_any_size")
 pair = functools.partial(converted_and_stock, num_hidden_layers=LAYERS, head_dim=64)
 
 

@@ -257,7 +257,8 @@ def linears_case(case, _):
         pairs = zip(tensors[::2], tensors[1::2], strict=True)
         return torch.cat([F.linear(case.unrounded(x.clone()), *pair) for pair in pairs], -1)
 
-    layers = [tensor for n in widths for tensor in (case.tensor(n, k), case.maybe(n))]
+    bias = case.choose(case.maybe, lambda _: None)
+    layers = [tensor for n in widths for tensor in (case.tensor(n, k), bias(n))]
     case.check(ours, exact, case.tensor(*rows, k), *layers)
 
 
@@ -541,6 +542,7 @@ CASES += [rope_case, norm_case, normed_fp8_case, folded_case, rotated_case, deco
 CASES += [loss_case]
 
 
+@pytest.mark.usefixtures("joining_at_any_size")
 @pytest.mark.parametrize("aligned", [True, False], ids=["aligned", "any layout"])
 @pytest.mark.parametrize("op", CASES)
 def test_results_and_gradients_are_right(backend, op, aligned, pytestconfig):

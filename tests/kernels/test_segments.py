@@ -1,4 +1,4 @@
-"""Operands in segments: along K with their own depths, and along N with their own outputs."""
+"""Operands in segments: along K with their own depths, and along N or M with their own outputs."""
 
 import itertools
 from dataclasses import replace
@@ -126,12 +126,32 @@ def test_segments_along_n(config, dtype, built, request):
             assert_exact(y, x.double() @ weight.double().T + (0 if bias is None else bias))
 
 
+@kernels_of("weight_gradients")
+def test_segments_along_m(config, dtype, built, request):
+    device, variants = variants_of(config, request)
+    if config and config.schedule != "pingpong":
+        variants += [str(replace(config, split_k=parts, reduction="cluster")) for parts in (2, 4)]
+    heights = [(1024, 136, 264), (203, 0, 520), (72, 8)]
+    widths = [40, 13] if device == "cpu" else [3208, 203]
+    for text, rows, cols, as_float in itertools.product(variants, heights, widths, [False, True]):
+        x, *grads = (embed(integers(264, n, dtype=dtype, device=device)) for n in (cols, *rows))
+        operands = [grads[0].T, x.T, *(grad.T for grad in grads[1:])]
+        outputs = torch.ops.torchlass.gemm_fused(
+            "weight_gradients", operands, [], [], [], "", [], 1, as_float, False, text
+        )
+        for output, grad in zip(outputs, grads, strict=True):
+            assert output.dtype == (torch.float32 if as_float else dtype)
+            assert_exact(output, grad.double().T @ x.double())
+
+
 def test_what_does_not_fit_a_family_is_named(built):
     a = integers(8, 8, device="cpu")
     with pytest.raises(RuntimeError, match="no family of kernels is named 'triple'"):
         run("triple", [a, a], [], "")
     with pytest.raises(RuntimeError, match="linears cannot take 5 operands"):
         run("linears", [a] * 5, [], "")
+    with pytest.raises(RuntimeError, match="weight_gradients cannot take 5 operands"):
+        run("weight_gradients", [a] * 5, [], "")
     with pytest.raises(
         RuntimeError, match=r"each product must have shape \[8, 8\], but one has \[8, 4\]"
     ):

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
 from support.checking import (
@@ -114,6 +115,19 @@ def test_a_forked_norm_adds_the_streams_gradient(frozen, new):
     )
 
 
+@pytest.mark.parametrize("centers", [False, True])
+@pytest.mark.parametrize("dtype", [BRAIN, FLOAT])
+def test_a_norms_backward_gives_its_result_again(dtype, centers, new):
+    x, weight, bias = (new(*shape, dtype=dtype, grad=False) for shape in [(301, 520), *[[520]] * 2])
+    norm, grad = Norm(weight, bias if centers else None, 1e-6, 1.0, centers, BRAIN), new(301, 520)
+    result, statistics = binding.normalize(x, *norm[:2], None, *norm[2:], True)
+    for of_input in (dtype, None):
+        with torch.no_grad():
+            again = norm.gradients(grad, x, statistics, None, [of_input, dtype, None, BRAIN])[3]
+        # The host's forward has the statistics in float64.
+        torch.testing.assert_close(again, result, atol=1e-6 * x.is_cpu, rtol=2**-7 * x.is_cpu)
+
+
 def test_a_norm_reads_any_layout_and_writes_to_no_input(new):
     weight = embed(new(1, 40, grad=False), offset=3)[0].requires_grad_()
     for options in [{}, {"offset": 1}, {"pad": 3}, {"transposed": True}]:
@@ -214,6 +228,28 @@ def test_linears(widths, transposed, device):
         {"linears": -(-count // 3)},
         partial(torch.testing.assert_close, check_dtype=False, rtol=2**-7, atol=0.3),
     )
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, FLOAT])
+@pytest.mark.parametrize("obstacle", [None, "bias", "frozen", "transposed", "small"])
+def test_weights_of_a_middling_size_get_their_gradients_from_one_launch(obstacle, dtype, device):
+    depth = 8 if obstacle == "small" else 512
+    x, make = integers(2, 3, depth, device=device), partial(integers, dtype=dtype, device=device)
+    weights = [make(n, depth, grad=True) for n in (640, 200, 200)]
+    if obstacle == "transposed":
+        weights[1] = make(depth, 200).T.requires_grad_()
+    weights[1].requires_grad_(obstacle != "frozen")
+    bias = make(200, grad=True) if obstacle == "bias" else None
+    with torch.autocast(device, BRAIN):
+        outputs = torchlass.linears(x, weights, [None, None, bias])
+    grads = [integers(*y.shape, device=device) for y in outputs]
+    with FlopCounterMode(display=False) as counter, Gemms() as gemms:
+        torch.autograd.backward(outputs, grads)
+    assert gemms.counts["weight_gradients"] == (obstacle is None)
+    trained = [(w, grad) for w, grad in zip(weights, grads, strict=True) if w.requires_grad]
+    assert counter.get_total_flops() == 2 * 6 * sum(w.numel() for w, _ in trained)
+    for weight, grad in trained:
+        assert_exact(weight.grad, grad.flatten(0, 1).double().T @ x.flatten(0, 1).double())
 
 
 def test_an_unused_output_gives_its_weight_no_gradient(device):

@@ -67,6 +67,7 @@ def launches(problem, config, with_inputs, make=torch.empty):
     if problem.family != "linear":
         weights = [b] * (family.stacked * family.segments_n)
         operands = [a, *weights] + [*weights, a] * (family.segments_k - 1)
+        operands += [a[: m // 2 + 1]] * (family.segments_m - 1)
         biases *= family.segments_n * (with_inputs or not family.is_linear)
         # The loss's scale keeps its exponentials finite, and its cap picks the functor.
         scalars, results = [0.05, 3.0 * with_inputs], len(family.outputs + family.reductions)

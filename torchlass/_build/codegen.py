@@ -128,6 +128,8 @@ def _scheduler(family: Family, tiling: HopperTiling) -> str:
         return f"Ragged{family.ragged.title()}"
     if family.segments_n > 1:
         return f"SideBySide<{family.segments_n}>"
+    if family.segments_m > 1:
+        return f"SideBySide<{family.segments_m}, true>"
     return "Skippable" if family.can_skip else "StreamK" if family.streams_k(tiling) else "Dense"
 
 

@@ -104,6 +104,9 @@ def _variants(family: Family, tiling: Tiling) -> Iterator[Config]:
         # Nor does a tile of few rows beside a packed weight.
         if family.is_packed and max(cluster) > 1 + (tiling.tile[0] >= 128):
             continue
+        # A plan for segments along M counts on their being padded to two tiles at most.
+        if family.segments_m > 1 and cluster[0] > 2:
+            continue
         # The fit has seen no tile so flat. Only a pair that shares its long side gains.
         if family.angles and tiling.tile[0] < 128 and cluster not in ((1, 1), (2, 1)):
             continue

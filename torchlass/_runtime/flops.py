@@ -28,6 +28,8 @@ def _gemm_with_sums(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
 
 def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> int:
     spec, (a, *others) = FAMILIES[family], operands
+    if spec.segments_m > 1:
+        return _linears(others[0], [a, *others[1:]])
     # Further segments along K come as their weights and then their a.
     each = len(operands) // spec.segments_k if spec.segments_n > 1 else 1 + spec.stacked
     weights = [

@@ -123,6 +123,18 @@ FAMILIES = {
         segments_n=3,
         paths=Paths.BARE | Paths.VECTORS,
     ),
+    # Their weights' gradients, where one alone has too few tiles.
+    "weight_gradients": Family(
+        "Biased",
+        (*_hopper("cooperative", 128, 256), *_hopper("pingpong", 128, 128, 192)),
+        header="experts",
+        majors=(WGRAD,),
+        row_vectors=(OPERAND,),
+        outputs=(OUTPUT,),
+        segments_m=3,
+        has_float_output=True,
+        paths=Paths.BARE,
+    ),
     # Their input's gradient, with that of their adapters. Also one adapted layer, either way.
     "products": Family(
         "LinearCombination",

@@ -56,9 +56,10 @@ class Family:
 
     # Products that lie side by side in one tile, for a functor with that many sums.
     stacked: int = 1
-    # At most this many products are added up, and this many outputs share a launch.
+    # At most this many products are added up, and this many outputs share a launch and A, or B.
     segments_k: int = 1
     segments_n: int = 1
+    segments_m: int = 1
     # Whether it can sum an operand along K on the way.
     sums_operand: bool = False
     # Whether a flag in device memory can call a launch off.
@@ -88,7 +89,7 @@ class Family:
     @property
     def can_slice(self) -> bool:
         """Whether its kernels can write raw sums, as split-K through a workspace needs."""
-        return self.is_linear and self.has_float_output
+        return self.is_linear and self.has_float_output and self.segments_m == 1
 
     @property
     def usually_has_sources(self) -> bool:
@@ -103,7 +104,7 @@ class Family:
 
     def streams_k(self, tiling: Tiling) -> bool:
         """Smaller tiles lose more in handing their sums over than an even last wave gains."""
-        is_dense = not (self.ragged or self.can_skip or self.segments_n > 1)
+        is_dense = not (self.ragged or self.can_skip or self.segments_n * self.segments_m > 1)
         is_large = isinstance(tiling, HopperTiling) and tiling.rows == 128 <= tiling.cols
         return is_dense and is_large and not self.has_scales
 

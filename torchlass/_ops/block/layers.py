@@ -13,6 +13,10 @@ from .nodes import Gradients, autocast_dtype
 
 LAYERS_SCHEMA = "Tensor?[] layers, float[] scales"
 TENSORS_PER_LAYER = 5
+# A weight's gradient of no more elements has too few tiles for the chip, so it shares a launch.
+MOST_OF_SMALLEST = 2**21
+# That launch cannot split K finely enough for fewer in all, nor even out the waves of more.
+FEWEST_TOGETHER, MOST_TOGETHER = 2**19, 2**23
 
 
 class Layer(NamedTuple):
@@ -187,10 +191,32 @@ class Backward:
             )
         return [*pairs[0][::-1], *(tensor for pair in pairs[1:] for tensor in pair)]
 
+    def _weights_together(self, input: Any, dtypes: Sequence[Any]) -> list[Tensor] | None:
+        """All their gradients from one launch, if that pays. It sums no bias's on its way."""
+        weights, wanted = [layer.weight for layer in self.layers], set(dtypes[::TENSORS_PER_LAYER])
+        sizes = [weight.numel() for weight in weights]
+        if (
+            not 1 < len(weights) == len(self.grads)
+            or min(sizes) > MOST_OF_SMALLEST
+            or not FEWEST_TOGETHER <= sum(sizes) <= MOST_TOGETHER
+            or len(wanted) > 1
+            or None in wanted
+            or any(dtypes[1::TENSORS_PER_LAYER])
+            or any(map(_is_transposed, weights))
+        ):
+            return None
+        first, *others = self.grads.values()
+        operands = [x.reshape(-1, x.size(-1)).t() for x in (first, input, *others)]
+        is_float = torch.float32 in wanted
+        found: list[Tensor] = torch.ops.torchlass.gemm_fused.default(
+            "weight_gradients", operands, [], [], [], "", [], 1, is_float, False, ""
+        )
+        return found
+
     def of_layers(self, input: Any, low: Any, dtypes: Sequence[torch.dtype | None]) -> Gradients:
         """In the order of `tensors_of`, as are the dtypes, which say what is wanted."""
         found: Gradients = [None] * len(dtypes)
-        first_rank = 0
+        first_rank, together = 0, self._weights_together(input, dtypes)
         for i, layer in enumerate(self.layers):
             weight, bias, down, up, dropped = range(
                 TENSORS_PER_LAYER * i, TENSORS_PER_LAYER * (i + 1)
@@ -199,7 +225,9 @@ class Backward:
             first_rank += rank
             if (grad := self.grads.get(i)) is None:
                 continue
-            if dtypes[weight] or dtypes[bias]:
+            if together:
+                found[weight] = together[i]
+            elif dtypes[weight] or dtypes[bias]:
                 found[weight], found[bias] = binding.layer_gradients(
                     grad,
                     grad if input is None else input,

@@ -67,10 +67,12 @@ class Norm(NamedTuple):
     def gradients(
         self, grad: Tensor, input: Tensor, statistics: Tensor, addend: Any, dtypes: Sequence[Any]
     ) -> Gradients:
-        """The input's plus `addend`, the weight's and the bias's. Each needs a dtype."""
-        results = binding.normalize_backward(
-            grad, input, statistics, self.weight, addend, self.weight_offset, self.centers, *dtypes
-        )
+        """The input's plus `addend`, the weight's, the bias's, and then the result again.
+
+        Each needs a dtype.
+        """
+        settings = self.weight_offset, self.centers, *dtypes
+        results = binding.normalize_backward(grad, input, statistics, *self[:2], addend, *settings)
         return [result if dtype else None for result, dtype in zip(results, dtypes, strict=True)]
 
 
@@ -109,7 +111,7 @@ class NormNode(torch.autograd.Function):
             found = differentiate(composition, (input, weight, bias), wanted, (grad, addend))
         else:
             norm = Norm(weight, bias, *ctx.settings)
-            found = norm.gradients(grad, input, statistics, addend, ctx.dtypes)
+            found = norm.gradients(grad, input, statistics, addend, [*ctx.dtypes, None])[:3]
         return found[0], grad if ctx.needs_input_grad[1] else None, *found[1:], *[None] * 5
 
 

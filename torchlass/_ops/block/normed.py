@@ -48,11 +48,11 @@ def composed_layers(
 def _through_norm(
     layers: Backward, norm: Norm, input: Tensor, statistics: Tensor, addend: Any, dtypes: Any
 ) -> Gradients:
-    """See `Norm.gradients`, which takes the first three dtypes."""
+    """See `Norm.gradients`, which takes the dtypes."""
     if not (any(dtypes[:3]) and layers.grads):
-        return [addend if dtypes[0] else None, None, None]
+        return [addend if dtypes[0] else None, None, None, dtypes[3] and norm.run(input)]
     of_normed = sum_of_products(layers.input_operands(), None, None, layers.config)
-    return norm.gradients(of_normed, input, statistics, addend, dtypes[:3])
+    return norm.gradients(of_normed, input, statistics, addend, dtypes)
 
 
 def through_layers(
@@ -69,13 +69,13 @@ def through_layers(
     layers = layers_of_tensors(given[3:], copies)
     backward = Backward(layers, grads[: len(layers)], config)
     addend = grads[-1] if len(grads) > len(layers) else None
-    of_norm = _through_norm(backward, norm, input, statistics, addend, dtypes)
-    normed = norm.run(input) if any(dtypes[3::TENSORS_PER_LAYER]) else None
+    wanted = *dtypes[:3], norm.dtype if any(dtypes[3::TENSORS_PER_LAYER]) else None
+    *of_norm, normed = _through_norm(backward, norm, input, statistics, addend, wanted)
     return [*of_norm, *backward.of_layers(normed, None, dtypes[3:])]
 
 
 class _NormedLinearsNode(torch.autograd.Function):
-    """Backward repeats the norm, to keep less."""
+    """The norm's backward gives its result again, so forward keeps less."""
 
     @staticmethod
     def forward(ctx: Any, settings: Any, input: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
@@ -140,9 +140,8 @@ class _NormedMlpNode(torch.autograd.Function):
         end = count + 1 + count // TENSORS_PER_LAYER
         kept, layers = saved[count:end], layers_of_tensors(given[3:], saved[end:])
         inner, of_last = through_hidden(grad, layers, kept, ctx.dtypes, activation, config)
-        of_norm = _through_norm(
-            inner, norm, input, statistics, grad if adds_input else addend, ctx.dtypes
-        )
+        addend, wanted = grad if adds_input else addend, (*ctx.dtypes[:3], None)
+        of_norm = _through_norm(inner, norm, input, statistics, addend, wanted)[:3]
         of_first = inner.of_layers(normed, None, ctx.dtypes[3:-TENSORS_PER_LAYER])
         return None, *of_norm, *of_first, *of_last
 

@@ -31,7 +31,7 @@ WIDTHS, WIDTHS_FOR_FLOATS = (64, 128, 256), (64, 128)
 
 def rotating_pays(input: Tensor, layers: Sequence[Layer]) -> bool:
     cols = sum([layer.weight.size(0) for layer in layers])
-    return may_choose(input.numel() * cols >= FEWEST_OUTPUTS * input.size(-1))
+    return may_choose(input.numel() * cols >= FEWEST_OUTPUTS * input.shape[-1])
 
 
 def can_rotate_outputs(
@@ -40,7 +40,7 @@ def can_rotate_outputs(
     """The norm has a kernel, the layers have no adapter, and the input has three dimensions."""
     cos, sin, *weights = rotation[:4]
     device, dtype = input.get_device(), cos.dtype
-    shape = 1 if cos.size(0) == 1 else input.size(0), input.size(1), head_width
+    shape = 1 if cos.shape[0] == 1 else input.shape[0], input.shape[1], head_width
     has_floats = dtype is torch.float32 and weights[0] is None
     widths = WIDTHS if dtype is norm.dtype else WIDTHS_FOR_FLOATS * has_floats
     multiples = head_width, head_width, 8
@@ -49,7 +49,7 @@ def can_rotate_outputs(
         and not rotation.interleaved
         and all([isinstance(layer.weight, Tensor) for layer in layers])
         and node_dtype(input, layers) is norm.dtype is rotation.dtype
-        and not any([x.weight.size(0) % m for x, m in zip(layers, multiples, strict=True)])
+        and not any([x.weight.shape[0] % m for x, m in zip(layers, multiples, strict=True)])
         and fits(cos, shape, device)
         and fits(sin, shape, device)
         and sin.dtype is dtype
@@ -71,7 +71,7 @@ def _run(
 
 
 class _RotatedNode(torch.autograd.Function):
-    """Backward repeats the norm, to keep less."""
+    """The norm's backward gives its result again, so forward keeps less."""
 
     @staticmethod
     def forward(ctx: Any, settings: Any, *tensors: Any) -> tuple[Tensor, ...]:
@@ -92,7 +92,7 @@ class _RotatedNode(torch.autograd.Function):
             def composition(*tensors: Any) -> list[Tensor]:
                 rotation, input = Rotation(*tensors[:4], *of_rotation), tensors[4]
                 *both, value = composed_layers(of_norm, *tensors[4:])
-                both = [x.unflatten(-1, (-1, rotation.cos.size(-1))).transpose(1, 2) for x in both]
+                both = [x.unflatten(-1, (-1, rotation.cos.shape[-1])).transpose(1, 2) for x in both]
                 return [*rotation.in_torch(*both), value, input][: len(grads)]
 
             return None, *differentiate(composition, given, ctx.needs_input_grad[1:], grads)

@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
 
   // A lone consumer has all the registers it can address without taking the producer's.
   constexpr bool kMoveRegisters = Mainloop::kConsumers > 1;
-  constexpr int kProducerRegisters = Mainloop::kProducerRegisters;
+  constexpr int kProducerRegisters =
+      H::Scheduler::kWantsRegisters && !Mainloop::kPingPong ? 56 : Mainloop::kProducerRegisters;
   constexpr int kConsumerRegisters = (504 - kProducerRegisters) / Mainloop::kConsumers / 8 * 8;
   if (warp >= H::kConsumerWarps) {
     if constexpr (kMoveRegisters) arch::shrink_registers<kProducerRegisters>();

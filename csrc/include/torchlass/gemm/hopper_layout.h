@@ -52,7 +52,7 @@ struct Hopper {
     Divisor splits;
     StreamSchedule stream;
     mainloop::SumParams sums;
-    // One of each for every segment along N.
+    // One of each for every segment along N or M.
     Array<typename Mainloop::Params, Scheduler::kSegments> operands;
     Array<typename Epilogue::Params, Scheduler::kSegments> epilogue;
 
@@ -89,7 +89,7 @@ struct Hopper {
         }
         require(segment->a.major == args.a.major && segment->b.major == args.b.major &&
                     epilogue[i].shares_slots_with(epilogue[0]),
-                "segments along N need the same layouts, sources and outputs");
+                "segments side by side need the same layouts, sources and outputs");
       }
     }
 

@@ -63,7 +63,8 @@ struct Arguments {
   // first's majors.
   int segments = 1;
   Array<Operand, kMaxSegments - 1> more_a, more_b, more_stacked_b;
-  // The next segment along N: a GEMM with its own B and outputs, in the same launch.
+  // The next segment along N or M: a GEMM with its own B or A and its own outputs, in the same
+  // launch.
   const Arguments* beside = nullptr;
   OperandSums sums;
   // For a kernel whose epilogue is Rotating.

@@ -71,10 +71,11 @@ struct Norm {
   bool centers;
 };
 
-// The norm's `output` gets the input's gradient plus `addend`, unless it is left out.
+// The norm's `output` gets the input's gradient plus `addend`, unless it is left out. `result`
+// gets forward's output again, without any addend, so that forward need not keep it.
 struct NormGradient {
   Norm norm;
-  Rows gradient, of_weight, of_bias;
+  Rows gradient, of_weight, of_bias, result;
 };
 
 // Queries or keys, as [batch, head, position, column].

@@ -104,6 +104,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
         of_weight[pack][i] += dy[i] * normal[pack][i], of_bias[pack][i] += dy[i];
         sums[0] += weighted[pack][i], sums[1] += weighted[pack][i] * normal[pack][i];
       }
+      if (!params.result || !is_inside) return;
+      Floats y = Pack<Element>::read(norm.bias, col);
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kPackWidth; ++i) y[i] = fmaf(normal[pack][i], factors[i], y[i]);
+      Pack<Element>::write(params.result, params.result.offset(row) + col, y);
     });
     if (!norm.output) continue;
 

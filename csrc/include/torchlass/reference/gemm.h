@@ -142,7 +142,7 @@ void gemm(const gemm::Arguments& args) {
   if (args.beside) {
     // The kernels need this, and tests without a GPU must see it too.
     require(args.beside->a.major == args.a.major && args.beside->b.major == args.b.major,
-            "segments along N need the same layouts");
+            "segments side by side need the same layouts");
     gemm<Op, Element>(*args.beside);
   }
 

@@ -58,6 +58,7 @@ inline void normalize_backward(const pass::NormGradient& params) {
     const Row normal = (read_row(norm.input, norm.width, row) - mean) * scale;
     const Row dy = read_row(params.gradient, norm.width, row), weighted = dy * factors;
     of_weight += dy * normal, of_bias += dy;
+    write_row(normal * factors + read_row(norm.bias, norm.width, 0), params.result, row);
     const double level = norm.centers ? mean_of(weighted) : 0, tilt = mean_of(weighted * normal);
     write_row(scale * (weighted - level - tilt * normal) + read_row(norm.addend, norm.width, row),
               norm.output, row);

@@ -36,6 +36,8 @@ class Dense {
   static constexpr int kMaxClusterSize = 8, kSegments = 1;
   // Whether it reads what the previous kernel may have written.
   static constexpr bool kReadsMemory = false;
+  // Whether the producer of a wide tile would spill with its usual share.
+  static constexpr bool kWantsRegisters = false;
   // Whether some tiles may come in pieces, which blocks add up in a workspace.
   static constexpr bool kCutsTiles = false;
   // What a producer keeps from one unit to the next, which come in rising order.
@@ -50,7 +52,7 @@ class Dense {
         bool swap)
       : Dense({args.a.view.extent.row, args.b.view.extent.row}, args.a.view.batches,
               args.steps(tile_depth), schedule, tile, swap) {
-    require(!args.beside, "this kernel has no segments along N");
+    require(!args.beside, "this kernel has no segments side by side");
   }
 
   [[gnu::noinline]] Dense(Coord output, int batches, int steps, const gemm::Schedule& schedule,
