@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 
-def class_forward(kind: type) -> Any:
-    """None for a TorchScript class, which raises AttributeError for it."""
-    return getattr(kind, "forward", None)
+def class_forward(kind: type[nn.Module]) -> Any:
+    """None for a TorchScript class, whose Python code, if it has any, need not be what runs."""
+    return None if issubclass(kind, jit.ScriptModule) else kind.forward
 
 
 def _is_own_forward(value: Any, module: nn.Module) -> bool:
