@@ -163,6 +163,20 @@ def test_a_float32_gemm_is_tuned_as_such_under_autocast():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_gradients_that_share_a_launch_are_tuned_and_stored(dtype, path, hopper):
+    x, weights = integers(2000, 512), [integers(n, 512, dtype=dtype, grad=True) for n in (900, 200)]
+    with torchlass.tune(path):
+        with torch.autocast("cuda", torch.bfloat16):
+            outputs = torchlass.linears(x, weights)
+        grads = [integers(*y.shape) for y in outputs]
+        torch.autograd.backward(outputs, grads)
+    for weight, grad in zip(weights, grads, strict=True):
+        assert_exact(weight.grad, grad.double().T @ x.double())
+    assert "weight_gradients" in [problem.family for _, problem in tuning_file.load(path)]
+
+
+@pytest.mark.gpu
 def test_other_threads_can_draw_random_numbers_and_synchronise():
     done = threading.Event()
 
