@@ -1,6 +1,7 @@
 """One model, and the ways of running it that benchmarks.models compares."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -166,10 +167,13 @@ class Contest:
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         resident = torch.cuda.memory_allocated()
+        # A full collection of the libraries' objects takes as long as several steps.
+        gc.freeze()
         start = time.perf_counter()
         for _ in range(min(steps, CACHE_LENGTH // 2)):
             step()
         _synchronise()
         milliseconds = (time.perf_counter() - start) * 1000 / min(steps, CACHE_LENGTH // 2)
+        gc.unfreeze()
         weights = sum(parameter.nbytes for parameter in self.model.parameters())
         return milliseconds, (torch.cuda.max_memory_allocated() - resident + weights) / 2**30

@@ -1,0 +1,64 @@
+"""What torch.compile does to a converted model's training step.
+
+python -m benchmarks.compiling [NAME ...]
+"""
+
+import argparse
+import statistics
+
+import torch
+
+from .model_sides import Contest, applies
+from .model_zoo import DEVICE, MODELS, Entry, blocks_of, shrunk
+from .models import warm_compiler
+
+SIDE = "torchlass_compiled"
+NAMES = [name for name, entry in MODELS.items() if applies(SIDE, entry)]
+
+
+def race(entry: Entry, pairs: int) -> tuple[list[float], list[float]]:
+    """Eager and compiled steps in turn, since the chip's clock drifts by more than they differ."""
+    torch.compiler.reset()
+    contest = Contest(entry)
+    times: dict[bool, list[float]] = {False: [], True: []}
+    with contest.side(SIDE) as step:
+        calls = {block: block._compiled_call_impl for block in blocks_of(contest.model)}
+        for number in range(pairs):
+            for is_compiled in [True, False][:: -1 if number % 2 else 1]:
+                for block, call in calls.items():
+                    block._compiled_call_impl = call if is_compiled else None
+                times[is_compiled].append(contest.lap(step, 2)[0])
+    return times[False], times[True]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
+    parser.add_argument("--pairs", type=int, default=20, help="laps of two steps for each side")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"no model is named {', '.join(unknown)}; choose from {', '.join(NAMES)}")
+    if options.pairs < 2:
+        parser.error("--pairs must be at least 2")
+    if DEVICE != "cuda" and not options.tiny:
+        parser.error("the full sizes need a GPU; --tiny runs without one")
+
+    names = options.names or NAMES
+    if not options.tiny:
+        warm_compiler([MODELS[name] for name in names], [SIDE])
+    print(f"{'':22}{'eager ms':>10}{'compiled':>10}  change, and its standard error")
+    for name in names:
+        entry = shrunk(MODELS[name], tiny=True) if options.tiny else MODELS[name]
+        eager, compiled = race(entry, options.pairs)
+        changes = [after / before - 1 for before, after in zip(eager, compiled, strict=True)]
+        error = statistics.stdev(changes) / len(changes) ** 0.5
+        print(
+            f"{name:22}{statistics.mean(eager):10.1f}{statistics.mean(compiled):10.1f}"
+            f"  {statistics.mean(changes):+.2%} +- {error:.2%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()
