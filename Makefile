@@ -7,6 +7,8 @@ endif
 CPP_SOURCES := $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 # torch looks for ninja on PATH, and pip puts it beside the interpreter.
 WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
+# Each worker would start a thread for every core, and those spin while they wait for each other.
+PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
 
 .PHONY: run test stress fuzz sanitize faults bench lint build requirements
 
@@ -14,14 +16,14 @@ run: build
 	$(PYTHON) -m examples.train
 
 test: build
-	$(PYTHON) -m pytest --numprocesses=auto --maxprocesses=8
+	$(PYTEST) --numprocesses=auto --maxprocesses=8
 
 stress: build
 	$(PYTHON) -m tests.tools.stress
 
 # Each property-based test runs on the GPU, with 2,000 cases.
 fuzz: build
-	$(PYTHON) -m pytest tests/kernels/test_properties.py -m gpu --cases=2000 --numprocesses=10
+	$(PYTEST) tests/kernels/test_properties.py -m gpu --cases=2000 --numprocesses=10
 
 sanitize: build
 	$(PYTHON) -m tests.tools.sanitize
