@@ -514,3 +514,36 @@ def test_on_the_cpu_they_give_torchs_results():
 def test_bad_input_is_named(call, message, built):
     with kernels_on("cpu"), pytest.raises((RuntimeError, ValueError, TypeError), match=message):
         call(torch.ones(4, 16, dtype=BRAIN))
+
+
+@pytest.mark.parametrize("reader", [None, "weight", "adapter"])
+def test_layers_keep_their_input_only_for_a_gradient_that_reads_it(reader, new):
+    x, saved = new(5, 16), []
+    tensors = [x, new(8, 16, grad=reader == "weight"), new(8), *new(2, 8, 16, grad=False)]
+    tensors += [new(*shape) for shape in [(8, 16), (8, 8), (8, 16), (8, 8)]]
+
+    def layers(x, first, bias, second, third, *adapters):
+        dropped = None if reader == "adapter" else x.triu()
+        return [
+            Layer(first, bias, *adapters[:2], x.tril()),
+            Layer(second, None, *adapters[2:], dropped),
+            Layer(third),
+        ]
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found = project(x, layers(*tensors))
+    assert any(t.data_ptr() == x.data_ptr() for t in saved) == bool(reader)
+
+    wide = [t.detach().double().requires_grad_(t.requires_grad) for t in tensors]
+    with torchlass.flags(strict=False):
+        exact = [layer.composed(wide[0]) for layer in layers(*wide)]
+    grads = [torch.randn_like(y) for y in found]
+    for create_graph in (False, True):
+        ours, theirs = (
+            torch.autograd.grad(
+                outputs, [t for t in leaves if t.requires_grad], grads, True, create_graph
+            )
+            for outputs, leaves in ((found, tensors), (exact, wide))
+        )
+        for grad, truth in zip(ours, theirs, strict=True):
+            assert (grad - truth).norm() <= 0.02 * truth.norm()

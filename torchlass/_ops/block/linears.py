@@ -62,7 +62,9 @@ class _LinearsNode(torch.autograd.Function):
 
         ctx.settings, ctx.dtypes = (scales_of(given), forks, config), gradient_dtypes(tensors)
         ctx.shape, ctx.dtype, low = input.shape, input.dtype, low_rank_of(operands, layers)
-        keeps_input = low is not None or any(ctx.dtypes[::TENSORS_PER_LAYER])
+        keeps_input = any(ctx.dtypes[::TENSORS_PER_LAYER]) or any(
+            layer.down is not None and layer.dropped is None for layer in given
+        )
         ctx.save_for_backward(input if keeps_input else None, low, *tensors, *copies)
         ctx.set_materialize_grads(False)
         return (*outputs, input) if forks else (*outputs,)
