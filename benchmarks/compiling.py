@@ -9,8 +9,8 @@ import statistics
 import torch
 
 from .model_sides import Contest, applies
-from .model_zoo import DEVICE, MODELS, Entry, blocks_of, shrunk
-from .models import warm_compiler
+from .model_zoo import MODELS, Entry, blocks_of
+from .models import parse_with_models, warm_compiler
 
 SIDE = "torchlass_compiled"
 NAMES = [name for name, entry in MODELS.items() if applies(SIDE, entry)]
@@ -33,23 +33,15 @@ def race(entry: Entry, pairs: int) -> tuple[list[float], list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
     parser.add_argument("--pairs", type=int, default=20, help="laps of two steps for each side")
-    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(NAMES):
-        parser.error(f"no model is named {', '.join(unknown)}; choose from {', '.join(NAMES)}")
+    options = parse_with_models(parser, NAMES)
     if options.pairs < 2:
         parser.error("--pairs must be at least 2")
-    if DEVICE != "cuda" and not options.tiny:
-        parser.error("the full sizes need a GPU; --tiny runs without one")
 
-    names = options.names or NAMES
     if not options.tiny:
-        warm_compiler([MODELS[name] for name in names], [SIDE])
+        warm_compiler(list(options.entries.values()), [SIDE])
     print(f"{'':22}{'eager ms':>10}{'compiled':>10}  change, and its standard error")
-    for name in names:
-        entry = shrunk(MODELS[name], tiny=True) if options.tiny else MODELS[name]
+    for name, entry in options.entries.items():
         eager, compiled = race(entry, options.pairs)
         changes = [after / before - 1 for before, after in zip(eager, compiled, strict=True)]
         error = statistics.stdev(changes) / len(changes) ** 0.5

@@ -81,9 +81,24 @@ def warm_compiler(entries: list[Entry], sides: list[str]) -> None:
             pool.submit(_warm, *job)
 
 
+def parse_with_models(parser: argparse.ArgumentParser, known: list[str]) -> argparse.Namespace:
+    """Adds the choice of models and of their size, which it gives as `entries`."""
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(known):
+        parser.error(f"no model is named {', '.join(unknown)}; choose from {', '.join(known)}")
+    if DEVICE != "cuda" and not options.tiny:
+        parser.error("the full sizes need a GPU; --tiny runs without one")
+    options.entries = {
+        name: shrunk(MODELS[name], tiny=True) if options.tiny else MODELS[name]
+        for name in options.names or known
+    }
+    return options
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(MODELS)}")
     parser.add_argument(
         "--sides", nargs="+", choices=SIDES, default=SIDES[:-1], help="beside stock"
     )
@@ -91,15 +106,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--rounds", type=int, default=2, help="laps for each side")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a lap")
-    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(MODELS):
-        parser.error(f"no model is named {', '.join(unknown)}; choose from {', '.join(MODELS)}")
+    options = parse_with_models(parser, list(MODELS))
     if min(options.rounds, options.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
-    if DEVICE != "cuda" and not options.tiny:
-        parser.error("the full sizes need a GPU; --tiny runs without one")
-    options.names = list(dict.fromkeys(options.names or MODELS))
     wanted = {"stock", *options.sides, *["torchlass_compiled"] * options.compile}
     for side, package in APART.items():
         if DEVICE != "cuda" or importlib.util.find_spec(package) is None:
@@ -110,11 +119,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_arguments()
-    entries = {
-        n: shrunk(MODELS[n], tiny=True) if options.tiny else MODELS[n] for n in options.names
-    }
     if not options.tiny:
-        warm_compiler(list(entries.values()), options.sides)
+        warm_compiler(list(options.entries.values()), options.sides)
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     report: dict[str, Any] = {"device": device, "torch": torch.__version__, "models": {}}
     print(f"{device}, torch {torch.__version__}: milliseconds a step (peak GiB)")
@@ -124,7 +130,7 @@ def main() -> None:
     with contextlib.ExitStack() as pools:
         spawn = multiprocessing.get_context("spawn")
         apart = {side: pools.enter_context(ProcessPoolExecutor(1, spawn)) for side in APART}
-        for name, entry in entries.items():
+        for name, entry in options.entries.items():
             sides = [side for side in options.sides if applies(side, entry)]
             try:
                 results = race(entry, [side for side in sides if side not in APART], *laps)
