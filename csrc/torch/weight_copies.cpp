@@ -41,25 +41,63 @@ class CopyCache {
   std::map<std::pair<WeakTensor, at::ScalarType>, at::Tensor> copies_;
 };
 
-// Anything that traces has to see torch's own cast.
+bool has_castable_layout(const at::Tensor& weight) {
+  return !weight.unsafeGetTensorImpl()->has_symbolic_sizes_strides() &&
+         weight.scalar_type() == at::kFloat && weight.is_contiguous() && !weight.is_neg() &&
+         weight.numel() > 0 && weight.numel() % 8 == 0;
+}
+
+// Modes and tracers would not see the launch.
 bool suits_cast_kernel(const at::Tensor& weight) {
   return !at::isTensorSubclassLike(weight) && !at::tracer::impl::is_dispatch_enabled() &&
-         weight.scalar_type() == at::kFloat && weight.is_contiguous() && !weight.is_neg() &&
-         weight.numel() > 0 && weight.numel() % 8 == 0 &&
-         reinterpret_cast<uintptr_t>(weight.const_data_ptr()) % 16 == 0;
+         has_castable_layout(weight) && is_dense_and_aligned(weight);
+}
+
+std::vector<at::Tensor> cast_weights_kernel(at::TensorList weights, at::ScalarType dtype) {
+  TORCH_CHECK(!weights.empty() && weights.size() <= pass::kMaxCasts,
+              "torchlass: a cast takes 1 to ", pass::kMaxCasts, " tensors, got ", weights.size());
+  TORCH_CHECK(is_sixteen_bits(dtype), "torchlass: weights are cast to 16 bits, not to ", dtype);
+  const c10::DeviceGuard guard(weights[0].device());
+  std::vector<at::Tensor> copies;
+  pass::Casts casts{};
+  int count = 0;
+  for (const at::Tensor& weight : weights) {
+    check_same_device("a weight", weight, weights[0]);
+    const at::Tensor& copy = copies.emplace_back(allocate(weight, weight.sym_sizes(), dtype));
+    if (weight.is_meta()) continue;
+    if (suits_cast_kernel(weight)) {
+      casts[count++] = {{const_cast<void*>(weight.const_data_ptr()), type_of(weight)},
+                        {copy.mutable_data_ptr(), type_of(copy)},
+                        weight.numel()};
+    } else {
+      copy.copy_(weight);
+    }
+  }
+  if (count > 0) runtime::cast_tensors(casts, stream_if_on_cuda(weights[0]));
+  return copies;
+}
+
+// For a compiler, which would otherwise cast each weight in a launch of its own.
+constexpr Operator<cast_weights_kernel> cast_weights{"torchlass::cast_weights"};
+
+TORCH_LIBRARY_FRAGMENT(torchlass, library) {
+  library.def("cast_weights(Tensor[] weights, ScalarType dtype) -> Tensor[]",
+              {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  define_everywhere(library, "cast_weights", TORCH_FN(cast_weights_kernel));
 }
 
 }  // namespace
 
 std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights,
                                       at::ScalarType dtype) {
-  TORCH_CHECK(weights.size() <= pass::kMaxCasts, "torchlass: too many tensors for one cast");
   const at::Tensor& first = weights.at(0).value();
+  const bool is_compiling = first.key_set().has(c10::DispatchKey::Python);
+  const auto suits = is_compiling ? has_castable_layout : suits_cast_kernel;
   std::vector<at::Tensor> copies(weights.size());
   std::vector<size_t> chosen;
   for (size_t i = 0; i < weights.size(); ++i) {
     if (!is_given(weights[i]) || weights[i]->scalar_type() == dtype) continue;
-    if (weights[i]->device() == first.device() && suits_cast_kernel(*weights[i])) {
+    if (weights[i]->device() == first.device() && suits(*weights[i])) {
       chosen.push_back(i);
     } else {
       copies[i] = weight_copy(*weights[i], dtype);
@@ -67,10 +105,21 @@ std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights
   }
   if (chosen.empty()) return copies;
 
+  const auto copy_chosen = [&](auto cast) {
+    std::vector<at::Tensor> originals;
+    for (const size_t i : chosen) originals.push_back(*weights[i]);
+    const std::vector<at::Tensor> made = cast(originals, dtype);
+    for (size_t j = 0; j < chosen.size(); ++j) copies[chosen[j]] = made[j];
+  };
+  if (is_compiling) {
+    const at::NoGradGuard outside_autograd;
+    copy_chosen(cast_weights);
+    return copies;
+  }
+
   // Threads may share a region's cache, and none may find a copy before its launch is queued.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  const c10::DeviceGuard guard(first.device());
   const bool caches = at::autocast::is_autocast_enabled(first.device().type());
   at::Tensor owner;
   CopyCache* const cache = caches ? CopyCache::of_region(owner) : nullptr;
@@ -79,18 +128,8 @@ std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights
     const bool is_kept = cache && weight.requires_grad() && weight.is_leaf() && !weight.is_view();
     return is_kept ? cache->entry(weight, dtype) : copies[i];
   };
-
-  pass::Casts casts{};
-  int count = 0;
-  for (const size_t i : chosen) {
-    if ((copies[i] = entry(i)).defined()) continue;
-    const at::Tensor& weight = *weights[i];
-    copies[i] = allocate(weight, weight.sym_sizes(), dtype);
-    casts[count++] = {{const_cast<void*>(weight.const_data_ptr()), type_of(weight)},
-                      {copies[i].mutable_data_ptr(), type_of(copies[i])},
-                      weight.numel()};
-  }
-  if (count > 0) runtime::cast_tensors(casts, stream_if_on_cuda(first));
+  std::erase_if(chosen, [&](size_t i) { return (copies[i] = entry(i)).defined(); });
+  if (!chosen.empty()) copy_chosen(cast_weights_kernel);
   for (const size_t i : chosen) entry(i) = copies[i];
   return copies;
 }

@@ -286,6 +286,35 @@ def test_weights_are_cast_once_in_an_autocast_region_and_anew_in_the_next(device
         assert copies()[0] is not copies()[0]
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_compiled_layers_cast_their_weights_in_one_launch(trains, device):
+    make = partial(integers, dtype=FLOAT, device=device)
+    x = integers(20, 16, device=device, grad=trains)
+    unaligned = make(1 + 8 * 16)[1:].view(8, 16)
+    weights = [t.requires_grad_(trains) for t in (make(24, 16), unaligned, make(16, 8).T)]
+    biases = [make(24, grad=trains), None, None]
+
+    def layers(x):
+        with torch.autocast(device, BRAIN):
+            return torchlass.linears(x, weights, biases)
+
+    torch.compiler.reset()
+    backend = "aot_eager" if device == "cpu" else "inductor"
+    compiled = torch.compile(layers, fullgraph=True, backend=backend)
+    compiled(x)
+    weights[0].data += 1
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        outputs = compiled(x)
+    assert [event.name for event in profile.events()].count("torchlass::cast_weights") == 1
+    found, expected = list(outputs), list(layers(x))
+    if trains:
+        grads = [integers(*y.shape, device=device) for y in outputs]
+        for results in (found, expected):
+            results += torch.autograd.grad(results, [x, *weights, biases[0]], grads)
+    for ours, eager in zip(found, expected, strict=True):
+        assert_exact(ours, eager)
+
+
 def test_float32_weights_get_unrounded_gradients_under_autocast(device):
     x = integers(700, 16, device=device, grad=True)
     weights = [integers(n, 16, dtype=FLOAT, device=device, grad=True) for n in (8, 24)]
