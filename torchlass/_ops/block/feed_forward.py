@@ -35,6 +35,7 @@ from .nodes import (
     gradient_dtypes,
     is_recorded,
     needs_composition,
+    with_alias,
 )
 
 
@@ -171,11 +172,16 @@ def _feed_forward(input: Tensor, layers: Sequence[Layer], *arguments: Any) -> An
     )[:1]
 
 
+def _from_fields(input: Tensor, tensors: list[Any], scales: list[float], *others: Any) -> Any:
+    *_, forks, _ = others
+    return with_alias(_feed_forward(input, unflatten(tensors, scales), *others), 1, input, forks)
+
+
 _apply = applier(_FeedForwardNode)
 _OPERATOR = define_operator(
     f"feed_forward(Tensor input, {LAYERS_SCHEMA}, Tensor? residual, str activation, bool forks, "
     "str config) -> Tensor[]",
-    lambda input, tensors, scales, *rest: _feed_forward(input, unflatten(tensors, scales), *rest),
+    _from_fields,
 )
 
 

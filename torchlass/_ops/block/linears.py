@@ -33,6 +33,7 @@ from .nodes import (
     gradient_dtypes,
     is_recorded,
     needs_composition,
+    with_alias,
 )
 
 MAX_LAYERS = 3
@@ -107,10 +108,16 @@ def _linears(
     return run_layers(forward_operands(input, layers, config), layers, residual, config)
 
 
+def _from_fields(input: Tensor, tensors: list[Any], scales: list[float], *others: Any) -> Any:
+    residual, forks, config = others
+    outputs = _linears(input, unflatten(tensors, scales), residual, forks, config)
+    return with_alias(outputs, len(scales), input, forks)
+
+
 _apply = applier(_LinearsNode)
 _OPERATOR = define_operator(
     f"linears(Tensor input, {LAYERS_SCHEMA}, Tensor? residual, bool forks, str config) -> Tensor[]",
-    lambda input, tensors, scales, *others: _linears(input, unflatten(tensors, scales), *others),
+    _from_fields,
 )
 
 

@@ -18,6 +18,15 @@ def define_operator(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.torchlass, name).default
 
 
+def with_alias(outputs: Sequence[Tensor], count: int, input: Tensor, forks: bool) -> list[Tensor]:
+    """An operator's `count` outputs, and with `forks` an alias of its input.
+
+    A node returns the alias only if it needs it. A program that was traced in one grad mode may run
+    in another, so an operator always does.
+    """
+    return [*outputs, input.view_as(input)] if forks and len(outputs) == count else list(outputs)
+
+
 def applier(node: Any) -> Callable[..., Any]:
     """`node.apply`, without its slow preparations for torch.func, under which no node runs."""
     return super(torch.autograd.Function, node).apply  # type: ignore[no-any-return]

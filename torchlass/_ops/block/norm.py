@@ -17,6 +17,7 @@ from .nodes import (
     gradient_dtypes,
     is_recorded,
     needs_composition,
+    with_alias,
 )
 
 MAX_WIDTH = 8192
@@ -126,7 +127,7 @@ _apply = applier(NormNode)
 _OPERATOR = define_operator(
     "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
     "float weight_offset, bool centers, ScalarType dtype, bool forks) -> Tensor[]",
-    _norm,
+    lambda input, *others: with_alias(_norm(input, *others), 1, input, forks=others[-1]),
 )
 
 

@@ -18,6 +18,7 @@ from .nodes import (
     gradient_dtypes,
     is_recorded,
     needs_composition,
+    with_alias,
 )
 from .norm import Norm, fits
 from .normed import composed_layers, layers_of_tensors, through_layers
@@ -117,7 +118,8 @@ def _rotated(input: Tensor, norm: Norm, layers: Any, rotation: Rotation, config:
 
 def _from_fields(input: Tensor, tensors: list[Any], *fields: Any) -> Any:
     norm, rotation = Norm(*fields[:6]), Rotation(*fields[6:-1])
-    return _rotated(input, norm, layers_of_tensors(tensors), rotation, fields[-1])
+    outputs = _rotated(input, norm, layers_of_tensors(tensors), rotation, fields[-1])
+    return with_alias(outputs, 3, input, forks=True)
 
 
 _apply = applier(_RotatedNode)

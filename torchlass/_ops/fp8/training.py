@@ -21,6 +21,7 @@ from ..block.nodes import (
     gradient_dtypes,
     is_recorded,
     needs_composition,
+    with_alias,
 )
 from .blocks import (
     SQUARES,
@@ -227,12 +228,13 @@ def transposed_for(first: Parameters) -> int:
 
 def _linears(input: Tensor, parameters: Parameters, *others: Any) -> Any:
     rounded = to_fp8([input.detach()], STRIPS, transposed_for(parameters))
-    return run_linears(input, rounded, parameters, *others)
+    outputs = run_linears(input, rounded, parameters, *others)
+    return with_alias(outputs, len(parameters) // 2, input, forks=others[-2])
 
 
 def _mlp(input: Tensor, parameters: Parameters, *others: Any) -> Any:
     rounded = to_fp8([input.detach()], STRIPS, transposed_for(parameters[:-2]))
-    return run_mlp(input, rounded, parameters, *others)
+    return with_alias(run_mlp(input, rounded, parameters, *others), 1, input, forks=others[-2])
 
 
 _apply_linears, _apply_mlp = applier(_LinearsNode), applier(_MlpNode)
