@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._nn.linear import Linear
-from .._ops.block.layers import Layer
+from .._ops.block.layers import Layer, adapter_dtype
 from .._runtime.routing import is_plain
 from .guards import is_hooked, is_idle
 from .purity import Unprovable
@@ -95,6 +95,6 @@ def adapted(wrapper: Any, base: Layer, input: Tensor) -> Layer:
     for name in _active(wrapper):
         dropout = wrapper.lora_dropout[name]
         down, up = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
-        dropped = None if is_idle(dropout) else dropout(input)
+        dropped = None if is_idle(dropout) else dropout(input.to(adapter_dtype(input, down)))
         return Layer(base.weight, base.bias, down, up, dropped, float(wrapper.scaling[name]))
     return base

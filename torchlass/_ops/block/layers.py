@@ -19,6 +19,11 @@ MOST_OF_SMALLEST = 2**21
 FEWEST_TOGETHER, MOST_TOGETHER = 2**19, 2**23
 
 
+def adapter_dtype(input: Tensor, down: Tensor) -> torch.dtype:
+    """What an adapter multiplies in. Its small gradients would underflow in a model's float16."""
+    return autocast_dtype(input) or (down.dtype if input.dtype is torch.float16 else input.dtype)
+
+
 class Layer(NamedTuple):
     """`x @ weight.T + bias + scale * x @ down.T @ up.T`. Dropout gives the adapter its own x."""
 
@@ -44,8 +49,12 @@ class Layer(NamedTuple):
         if self.down is None:
             return residual
         own = input if self.dropped is None else self.dropped
-        low = linear(own, self.down.to(own.dtype)) * self.scale
-        return linear(low, self.up.to(low.dtype), residual=residual)
+        dtype = adapter_dtype(input, self.down)
+        low = linear(own.to(dtype), self.down.to(dtype)) * self.scale
+        if dtype is (autocast_dtype(input) or input.dtype):
+            return linear(low, self.up.to(dtype), residual=residual)
+        result = linear(low, self.up).to(input.dtype)
+        return result if residual is None else result + residual
 
     def composed(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         """By calls of `linear`, which runs anywhere and can be differentiated again."""
@@ -97,7 +106,9 @@ def node_dtype(input: Tensor, layers: Sequence[Layer]) -> torch.dtype | None:
     """What a node would multiply in. None if the layers have to be composed."""
     autocast = autocast_dtype(input)
     dtype = autocast or input.dtype
-    for weight, bias, *_ in layers:
+    for weight, bias, down, *_ in layers:
+        if down is not None and adapter_dtype(input, down) is not dtype:
+            return None
         if weight.numel() == 0 or not (autocast or weight.dtype is dtype):
             return None
         if bias is not None and not (autocast or bias.dtype is dtype):
