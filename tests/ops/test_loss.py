@@ -297,7 +297,7 @@ def test_opcheck(built):
         (operators._with_exponentials, (x, w, None, *settings)),
         (operators._with_gradients, ([True, False, True], x, w, bias, *settings)),
         (operators._head_gradients, (ones, [True, True, False], *frozen, *settings)),
-        (stored._token_losses, (logits.detach().requires_grad_(), *settings)),
+        (stored.token_losses, (logits.detach().requires_grad_(), *settings)),
         (stored._logit_gradient, (ones, torch.rand(5, 4), logits.detach(), *settings)),
         (scaled_rows, (frozen[0], ones, FP16)),
     ]:

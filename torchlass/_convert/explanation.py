@@ -136,7 +136,7 @@ def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict
         elif experts.has_experts(module):
             for outcome in _outcomes(encoded_experts.report(module)):
                 outcomes[outcome].append(name)
-        elif isinstance(module, classes.Converted):
+        elif isinstance(module, classes.Converted) and module._fusion is not None:
             for outcome in _of_fused(module):
                 outcomes[outcome].append(name)
         elif _is_missed(module) and (reason or reasons is None):

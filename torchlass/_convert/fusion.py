@@ -11,6 +11,7 @@ from .._ops.block.encoded import hidden_of
 from .._ops.block.layers import Layer
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
+from . import sealing
 from .guards import Children, Report, Trace, every_module_is_hooked, is_idle
 from .layers import drops_input, layers_of, obstacle_among
 from .stream import STREAM, Hidden, Stream, run_last_layer
@@ -219,7 +220,7 @@ def mlp_forward(stock: type[nn.Module], mlp: Mlp) -> Callable[..., Any]:
         if len(args) + len(kwargs) == 1:
             x = args[0] if args else kwargs.get(mlp.input_name)
             if as_in_forward(self, stock.forward is traced):
-                result = mlp.run(self, x, stream)
+                result = sealing.call(mlp.run, self, x, stream)
                 if result is not None:
                     return result
         return stock.forward(self, *args, **kwargs)

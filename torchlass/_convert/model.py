@@ -15,7 +15,7 @@ from .explanation import check_filter, check_model, listing, outcomes_of
 from .layers import is_layer
 from .loss.forward import head_of
 from .purity import Unprovable
-from .recognisers import conversion_obstacle, fused_class_of, is_candidate
+from .recognisers import conversion_obstacle, fused_class_of, is_candidate, sealed_class_of
 from .wrapping import replacement_of_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -96,6 +96,8 @@ def _fuse(modules: dict[str, nn.Module], keep_logits: bool) -> dict[str, str]:
                 classes.change_class(module, fused_class_of(module, keep_logits))
             except Unprovable as reason:
                 failures[name] = str(reason)
+                if sealed := sealed_class_of(module):
+                    classes.change_class(module, sealed)
     if not keep_logits:
         models = [name for name, module in modules.items() if head_of(module) is not None]
         if all(name in failures for name in models):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ops.block.nodes import autocast_dtype
+from .._ops.block.nodes import autocast_dtype, is_recorded
 from .._ops.block.norm import MAX_WIDTH, Norm
+from .._runtime.ownership import private
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import is_plain
 from .guards import Report, unhooked_fusion_of
@@ -67,6 +68,16 @@ class NormFusion:
             return None
         return Norm(weight, bias, float(eps), self.weight_offset, self.centers, dtype)
 
+    def input_to_save(self, norm: Norm, input: Tensor) -> Tensor:
+        """The input, or a copy if stock's code would leave it free to be changed in place."""
+        is_float = input.dtype is torch.float32
+        if self.shape is not None and self.centers:
+            is_saved = is_float or not (input.is_cuda and autocast_dtype(input))
+            is_saved = is_saved and is_recorded((input, norm.weight, norm.bias))
+        else:
+            is_saved = is_float and not self.centers and input.requires_grad
+        return input if is_saved else private(input)
+
     def report(self, module: Any) -> Report:
         weight = getattr(module, self.weight) if self.weight else None
         shape = getattr(module, self.shape) if self.shape else getattr(weight, "shape", (8,))
@@ -85,6 +96,12 @@ def skippable_norm(module: Any, input: Any) -> Norm | None:
         return None
     norm: Norm | None = type(module)._fusion.norm_of(module, input)
     return norm
+
+
+def input_to_save(module: Any, norm: Norm, input: Tensor) -> Tensor:
+    """For a child that `skippable_norm` has passed."""
+    saved: Tensor = type(module)._fusion.input_to_save(norm, input)
+    return saved
 
 
 def feeding_gemms(norm: Norm, input: Tensor) -> Norm | None:
@@ -136,7 +153,8 @@ def norm_forward(stock: type[nn.Module], fusion: NormFusion) -> Callable[..., An
         if len(args) == 1 and not kwargs and as_in_forward(self, holds):
             norm = fusion.norm_of(self, args[0])
             if norm is not None and norm.has_kernel(args[0]):
-                return norm.run(args[0])
+                saves = is_recorded((args[0], norm.weight, norm.bias))
+                return norm.run(fusion.input_to_save(norm, args[0]) if saves else args[0])
         return stock.forward(self, *args, **kwargs)
 
     return forward

@@ -8,14 +8,18 @@ from torch import nn
 from . import classes, compressed
 from .block.rewrite import block_method, recognise_block
 from .block.routers import may_be_a_router
+from .block.summary import Block
+from .block.wrappers import is_checkpointing
 from .experts import has_experts
 from .fusion import mlp_forward
+from .guards import fusion_of
 from .layers import base_of, is_layer
 from .lora import is_lora
 from .loss.forward import forward_with_loss, head_of, recognise_loss
-from .norms import may_be_a_norm, norm_forward, recognise_norm
+from .norms import NormFusion, may_be_a_norm, norm_forward, recognise_norm
 from .purity import Unprovable
 from .recognition import recognise_mlp
+from .sealing import own_code_writes, sealed_forward
 from .wrapping import class_forward, replacement_of_forward
 
 _COPYING_METHODS = ("__reduce__", "__reduce_ex__", "__copy__", "__deepcopy__")
@@ -63,16 +67,46 @@ def _resized_head(model: Any, head: nn.Module, *args: Any, **kwargs: Any) -> Any
     return resized
 
 
+def _subclass_obstacle(module: nn.Module) -> str | None:
+    stock = classes.stock_class(type(module))
+    own = [
+        f"it has its own {method}"
+        for method in _COPYING_METHODS
+        if getattr(stock, method, None) is not getattr(nn.Module, method, None)
+    ]
+    return _class_obstacle(module) or next(iter(own), None)
+
+
+def _names_of(stock: type) -> dict[str, Any]:
+    """Other libraries look a module's source up by these."""
+    return {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+
+
+def _may_save_input(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList):
+        return any(map(_may_save_input, module))
+    fusion = fusion_of(module)
+    return isinstance(fusion, Block) or (
+        isinstance(fusion, NormFusion) and not isinstance(module, nn.LayerNorm)
+    )
+
+
+def sealed_class_of(module: nn.Module) -> type[nn.Module] | None:
+    """For a candidate that has no fusion, if its children would otherwise copy their inputs."""
+    stock = classes.stock_class(type(module))
+    if not any(map(_may_save_input, module.children())) or is_checkpointing(stock.forward):
+        return None
+    if _subclass_obstacle(module) or own_code_writes(module):
+        return None
+    return classes.fused_class(stock, sealed_forward, None, **_names_of(stock))
+
+
 def fused_class_of(module: nn.Module, keep_logits: bool = True) -> type[nn.Module]:
     """For a candidate. It changes nothing, and raises `Unprovable` if there is no such class."""
     stock = classes.stock_class(type(module))
-    if obstacle := _class_obstacle(module):
+    if obstacle := _subclass_obstacle(module):
         raise Unprovable(obstacle)
-    for method in _COPYING_METHODS:
-        if getattr(stock, method, None) is not getattr(nn.Module, method, None):
-            raise Unprovable(f"it has its own {method}")
-    # Other libraries look a module's source up by these.
-    members: dict[str, Any] = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    members = _names_of(stock)
 
     if may_be_a_norm(module):
         return classes.fused_class(

@@ -10,6 +10,7 @@ from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import is_recorded
 from ..._ops.block.norm import Norm
 from ..._ops.block.rope import MAX_HEAD_WIDTH, Rotation
+from ..._runtime.ownership import private
 from ..._runtime.recomputation import as_in_forward
 from ..guards import Report, unhooked_fusion_of
 from ..layers import layers_of, obstacle_among
@@ -145,7 +146,9 @@ class Rotate:
         second = skippable_norm(getattr(owner, self.norms[1].name), key)
         plain = first and self.rotary.rotation_of(query, cos, sin, first.dtype)
         rotation = with_norms(plain, first, second)
-        return rotation.run(query, key) if rotation and rotation.has_kernel(query, key) else None
+        if not (rotation and rotation.has_kernel(query, key)):
+            return None
+        return rotation.run(private(query), private(key))
 
     def report(self, owner: Any) -> Report:
         obstacle = None

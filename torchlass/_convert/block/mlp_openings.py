@@ -9,6 +9,7 @@ from ..._ops.block.encoded import feed_forward_normed
 from ..._ops.block.folded import can_fold_norm, folded
 from ..._ops.block.layers import Layer
 from ..._ops.block.norm import Norm
+from ..._runtime.ownership import private
 from ..._runtime.recomputation import as_in_forward
 from ..fusion import Fusion, Mlp
 from ..layers import bare_layers_of
@@ -65,4 +66,6 @@ def fold_mlp(
     layers = _layers_of(fusion, module._modules, residual)
     if layers is None or not can_fold_norm(input, residual, norm, layers := [last, *layers]):
         return None
-    return folded(input, residual, norm, layers, fusion.activation)
+    # Its node saves the stream on either side of the first layer.
+    stream, output = folded(input, private(residual), norm, layers, fusion.activation)
+    return private(stream), output

@@ -18,7 +18,7 @@ from ..._runtime.routing import is_plain
 from ..fusion import Mlp
 from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
-from ..norms import NormFusion, skippable_norm
+from ..norms import NormFusion, input_to_save, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
 from .closing import close, closing_norm
 from .mlp_openings import fold_mlp, open_mlp
@@ -57,14 +57,22 @@ class Branch:
     def enter(self, owner: Any, stream: Stream) -> Any:
         if stream.skips_norm:
             return stream.value
-        return self._normed(owner, stream, self._norm_of(owner, stream.value))
+        return self._normed(owner, stream, self._norm_of_stream(owner, stream))
 
     def _norm_of(self, owner: Any, input: Any) -> Norm | None:
         return skippable_norm(getattr(owner, str(self.norm)), input)
 
+    def _norm_of_stream(self, owner: Any, stream: Stream) -> Norm | None:
+        """If it has a kernel. The stream's value is then one that a node may save."""
+        norm = self._norm_of(owner, stream.value)
+        if norm is None or not norm.has_kernel(stream.value):
+            return None
+        stream.value = input_to_save(getattr(owner, str(self.norm)), norm, stream.value)
+        return norm
+
     def _normed(self, owner: Any, stream: Stream, norm: Norm | None) -> Any:
         input = stream.value
-        if norm is None or not norm.has_kernel(input):
+        if norm is None:
             return getattr(owner, str(self.norm))(input)
         autocast = autocast_dtype(input)
         if autocast is not None and norm.dtype is torch.float32:
@@ -109,7 +117,7 @@ class Branch:
 
     def _open(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
         """Calls `main`, whose input has not been through the norm yet."""
-        fusion, norm = type(main)._fusion, self._norm_of(owner, stream.value)
+        fusion, norm = type(main)._fusion, self._norm_of_stream(owner, stream)
         if norm is not None and self.keyword in (None, fusion.input_name):
             if isinstance(fusion, Block):
                 if fusion.opening is not None and fusion.opening.run(main, norm, stream, kwargs):
@@ -150,6 +158,7 @@ class Branch:
             norm = skippable_norm(modules[-1], output)
             if norm is not None and norm.has_kernel(output, residual):
                 dtype = torch.promote_types(norm.dtype, residual.dtype)
+                output = input_to_save(modules[-1], norm, output)
                 return norm._replace(dtype=dtype).run(output, residual)
             output = modules[-1](output)
         return residual + output

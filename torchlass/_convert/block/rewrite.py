@@ -14,6 +14,7 @@ from torch import nn
 from torch.fx import Proxy
 
 from ..._runtime.recomputation import as_in_forward
+from .. import sealing
 from ..purity import Unprovable
 from ..source.patterns import match
 from ..wrapping import in_place_of
@@ -154,7 +155,7 @@ def block_method(stock: type[nn.Module], block: Block, name: str = "forward") ->
         # torch.fx is to see the stock code.
         is_traced = args and isinstance(args[0], Proxy)
         if as_in_forward(self, getattr(stock, name) is followed) and not is_traced:
-            return rewritten(self, *args, **kwargs)
+            return sealing.call(rewritten, self, *args, **kwargs)
         return getattr(stock, name)(self, *args, **kwargs)
 
     if is_checkpointing(followed):

@@ -8,9 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from ..._nn.linear import Linear
 from ..._ops.block.nodes import autocast_dtype
+from ..._ops.linear import linear
+from ..._ops.loss.restored import Origin
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from ..classes import stock_class
@@ -96,9 +99,16 @@ def _stand_in(head: Any, defers: bool, input: Tensor) -> Logits | Tensor:
     if input.numel() == 0 or not is_beside or fallback_reason(input, head.weight, head.bias):
         logits: Tensor = head(input)
         return logits
-    if not defers:
-        return stored(head(input))
-    return Deferred(input, head.weight, head.bias, autocast_dtype(input) or input.dtype)
+    weight, bias, dtype = head.weight, head.bias, autocast_dtype(input) or input.dtype
+    if defers:
+        return Deferred(input, weight, bias, dtype)
+
+    def remake(source: Tensor) -> Tensor:
+        return linear(source, weight.to(dtype), bias if bias is None else bias.to(dtype))
+
+    # Cast here, so that the head and the loss save one tensor.
+    source = input.to(dtype)
+    return stored(head(source), None if is_compiling() else Origin(source, remake))
 
 
 class _Detour:

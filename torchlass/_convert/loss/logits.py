@@ -3,6 +3,7 @@
 They are no tensors, so they go only where flow.py has found nothing but what they implement.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..._ops.linear import linear
 from ..._ops.loss.function import linear_cross_entropy
 from ..._ops.loss.objective import Settings
-from ..._ops.loss.stored import cross_entropy
+from ..._ops.loss.restored import Origin, restoring_cross_entropy
 from ..._runtime.routing import fallback_reason, is_plain
 
 
@@ -90,6 +91,7 @@ class Stored(Logits):
 
     values: Tensor
     dtype: torch.dtype
+    origin: Origin | None
 
     @property
     def shape(self) -> torch.Size:
@@ -103,26 +105,36 @@ class Stored(Logits):
         return self.values.to(self.dtype)
 
     def loss(self, settings: Settings, reduction: str) -> Tensor:
-        return cross_entropy(self.values, settings, reduction)
+        return restoring_cross_entropy(self.values, self.origin, settings, reduction)
 
     def float(self) -> Any:
-        return Stored(self.values, torch.float32)
+        return replace(self, dtype=torch.float32)
+
+    def _after(self, step: Callable[[Tensor], Tensor]) -> Any:
+        """The origin keeps the step, so that must not hold these values."""
+        return stored(step(self.values), None if self.origin is None else self.origin.then(step))
+
+    def _computed(self, step: Callable[[Tensor], Tensor]) -> Any:
+        dtype = self.dtype
+        return self._after(lambda values: step(values.to(dtype)))
 
     def view(self, *sizes: Any) -> Any:
-        return Stored(self.values.view(*sizes), self.dtype)
+        return replace(self._after(lambda values: values.view(*sizes)), dtype=self.dtype)
 
     def tanh(self) -> Any:
-        return stored(self.tensor().tanh())
+        return self._computed(torch.tanh)
 
     def __mul__(self, factor: Any) -> Any:
-        return stored(self.tensor() * _real(factor))
+        real = _real(factor)
+        return self._computed(lambda values: values * real)
 
     def __truediv__(self, divisor: Any) -> Any:
-        return stored(self.tensor() / _real(divisor))
+        real = _real(divisor)
+        return self._computed(lambda values: values / real)
 
 
-def stored(values: Tensor) -> Stored | Tensor:
-    return values if fallback_reason(values) else Stored(values, values.dtype)
+def stored(values: Tensor, origin: Origin | None) -> Stored | Tensor:
+    return values if fallback_reason(values) else Stored(values, values.dtype, origin)
 
 
 @dataclass(frozen=True)

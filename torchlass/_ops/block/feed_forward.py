@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding, operators
+from ..._runtime.ownership import private
 from ..activations import torch_activation
 from ..mlp import hidden_layer
 from .layers import (
@@ -199,6 +200,8 @@ def feed_forward(
     gains = forks or residual is input or weight.dtype is torch.float32
     if is_adapted or (gains and is_recorded([weight])):
         if dtype := node_dtype(input, layers):
+            if is_adapted and input.dtype is dtype:
+                input = private(input)
             others = residual, activation, forks and input.dtype is dtype, config_prefix()
             if is_compiling():
                 return _OPERATOR(input.to(dtype), tensors_of(layers), scales_of(layers), *others)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._plan.planner import has_every_family
 from ..._runtime.native import binding
+from ..._runtime.ownership import private
 from ..linear import linear
 from .nodes import Gradients, autocast_dtype
 
@@ -50,7 +51,8 @@ class Layer(NamedTuple):
             return residual
         own = input if self.dropped is None else self.dropped
         dtype = adapter_dtype(input, self.down)
-        low = linear(own.to(dtype), self.down.to(dtype)) * self.scale
+        own = private(own) if own is input and own.dtype is dtype else own.to(dtype)
+        low = linear(own, self.down.to(dtype)) * self.scale
         if dtype is (autocast_dtype(input) or input.dtype):
             return linear(low, self.up.to(dtype), residual=residual)
         result = linear(low, self.up).to(input.dtype)
@@ -62,6 +64,11 @@ class Layer(NamedTuple):
 
     def to(self, dtype: torch.dtype) -> "Layer":
         return Layer._make((*(t if t is None else t.to(dtype) for t in self[:-1]), self.scale))
+
+
+def has_adapter_on_input(layers: Sequence[Layer]) -> bool:
+    """A node then saves the input, where PEFT may save only a cast of it."""
+    return any([layer.down is not None and layer.dropped is None for layer in layers])
 
 
 def tensors_of(layers: Sequence[Layer]) -> list[Any]:

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding
+from ..._runtime.ownership import private
 from ..._runtime.routing import fallback_reason
 from ..linear import linear
 from .layers import (
@@ -17,6 +18,7 @@ from .layers import (
     Backward,
     Layer,
     forward_operands,
+    has_adapter_on_input,
     in_dtype,
     low_rank_of,
     node_dtype,
@@ -63,9 +65,7 @@ class _LinearsNode(torch.autograd.Function):
 
         ctx.settings, ctx.dtypes = (scales_of(given), forks, config), gradient_dtypes(tensors)
         ctx.shape, ctx.dtype, low = input.shape, input.dtype, low_rank_of(operands, layers)
-        keeps_input = any(ctx.dtypes[::TENSORS_PER_LAYER]) or any(
-            layer.down is not None and layer.dropped is None for layer in given
-        )
+        keeps_input = any(ctx.dtypes[::TENSORS_PER_LAYER]) or has_adapter_on_input(given)
         ctx.save_for_backward(input if keeps_input else None, low, *tensors, *copies)
         ctx.set_materialize_grads(False)
         return (*outputs, input) if forks else (*outputs,)
@@ -138,6 +138,8 @@ def project(
         return [layer.composed(input, residual) for layer in layers]
     if input.dtype is not dtype:
         input, forks = input.to(dtype), False
+    elif has_adapter_on_input(layers):
+        input = private(input)
     if is_compiling():
         return _OPERATOR(
             input, tensors_of(layers), scales_of(layers), residual, forks, config_prefix()

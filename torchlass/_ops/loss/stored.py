@@ -29,14 +29,14 @@ def with_dense_rows(logits: Tensor) -> Tensor:
     mutates_args=(),
     schema=f"(Tensor logits, {SETTINGS_SCHEMA}) -> (Tensor, Tensor)",
 )
-def _token_losses(logits: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def token_losses(logits: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     objective = Objective.of(Settings(*settings), logits.size(1))
     statistics = statistics_of(with_dense_rows(logits), objective)
     losses = objective.losses(statistics)
     return losses, objective.token_gradients(statistics, torch.ones_like(losses))
 
 
-@_token_losses.register_fake
+@token_losses.register_fake
 def _(logits: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     losses = logits.new_empty(logits.size(0), dtype=torch.float32)
     return losses, losses.new_empty(logits.size(0), 4)
@@ -77,20 +77,26 @@ def save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 NO_SETTINGS_GRADIENT = (None,) * len(Settings._fields)
 
 
+def gradient_of_logits(
+    grad: Tensor, per_unit: Tensor, logits: Tensor, settings: Settings
+) -> Tensor:
+    if torch.is_grad_enabled():
+        losses = settings.in_torch(logits, "none")
+        return torch.autograd.grad(losses, logits, grad, create_graph=True)[0]
+    found: Tensor = _logit_gradient(grad, per_unit, logits, *settings)
+    return found
+
+
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     per_unit, logits, *tensors = ctx.saved_tensors
     settings = Settings(*tensors, *ctx.numbers)
-    if grad is None:
-        return None, *NO_SETTINGS_GRADIENT
-    if torch.is_grad_enabled():
-        losses = settings.in_torch(logits, "none")
-        return *torch.autograd.grad(losses, logits, grad, create_graph=True), *NO_SETTINGS_GRADIENT
-    return _logit_gradient(grad, per_unit, logits, *settings), *NO_SETTINGS_GRADIENT
+    found = None if grad is None else gradient_of_logits(grad, per_unit, logits, settings)
+    return found, *NO_SETTINGS_GRADIENT
 
 
-_token_losses.register_autograd(_backward, setup_context=save_for_backward)
+token_losses.register_autograd(_backward, setup_context=save_for_backward)
 
 
 def cross_entropy(logits: Tensor, settings: Settings, reduction: str) -> Tensor:
     """In float32, for a matrix that is not empty and has kernels."""
-    return settings.reduce(_token_losses(logits, *settings)[0], reduction)
+    return settings.reduce(token_losses(logits, *settings)[0], reduction)
