@@ -297,6 +297,17 @@ def test_the_returned_logits(name, reentrant, device):
     assert check_against_stock(torchlass.convert(copy.deepcopy(stock)), stock, run)["stored loss"]
 
 
+def test_the_inputs_of_experts(device):
+    def run(model, x):
+        weights = x[:, :2].softmax(-1) * 1
+        indices = torch.arange(2, device=device).expand(len(x), 2)
+        x += model.model.layers[0].mlp.experts(x, indices, weights)
+        weights *= 2
+        return model.model.norm(x)
+
+    check(mixture_of_experts("qwen3_moe"), run, device, shape=(12, 32))
+
+
 def test_an_exported_block(device):
     stock = nn.Sequential(make_norm(), Adding()).to(device, torch.bfloat16)
     x = tokens(device=device)

@@ -10,6 +10,7 @@ from .._ops.block.nodes import autocast_dtype
 from .._ops.experts.composed import Experts, composed_layer
 from .._ops.experts.layer import moe
 from .._plan.planner import has_every_family
+from .._runtime.ownership import private
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
 from .algebra import activation_in
@@ -118,7 +119,10 @@ def experts_forward(
     if not _has_kernels(self, hidden_states, experts):
         forward = previous_forward(self, sys.modules[SOURCE].ALL_EXPERTS_FUNCTIONS)
         output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
-    elif activation := as_in_forward(self, fused_activation(self)):
+        return output.to(hidden_states.dtype)
+    # Stock's code saves only the rows that it has gathered.
+    hidden_states, top_k_weights = private(hidden_states), private(top_k_weights)
+    if activation := as_in_forward(self, fused_activation(self)):
         output = moe(hidden_states, top_k_index, top_k_weights, *experts, activation=activation)
     else:
         if self.is_transposed:
