@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch._appdirs
 from filelock import FileLock
 
 from .toolkit import find_toolkit, get_include
@@ -31,9 +30,9 @@ def cached_library(identity: object, build: Callable[[Path], Path]) -> Path:
     """Calls `build(folder)` unless this identity was built with the same templates and torch."""
     headers = [path.read_bytes() for path in sorted(Path(get_include()).rglob("*.h"))]
     key = digest(repr((identity, torch.__version__)).encode(), *headers)
-    root = os.environ.get("TORCH_EXTENSIONS_DIR") or torch._appdirs.user_cache_dir(
-        "torch_extensions"
-    )
+    # Where torch keeps extensions. Its own function for that is slow to import.
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "torch_extensions").expanduser()
+    root = os.environ.get("TORCH_EXTENSIONS_DIR") or default
     library = Path(root, "torchlass", f"{key}.so")
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)

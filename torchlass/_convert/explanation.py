@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .._runtime.import_hook import failures
+from .._runtime.internals import stock_linear
 from .._runtime.routing import fallback_reason
 from . import classes, encoded_experts, experts, fp8
 from .encodings import encoding_of
@@ -169,8 +171,10 @@ def _other_tools(model: nn.Module) -> Iterator[str]:
     layers = [layer for _, layer in _without_adapters(model) if classes.is_converted_layer(layer)]
     if not layers:
         return
+    for name, error in failures.items():
+        yield f"without torchlass's support for {name}, as this release of it differs ({error})"
     patches = {
-        "F.linear": nn.functional.linear is not torch._C._nn.linear,
+        "F.linear": nn.functional.linear is not stock_linear,
         "nn.Linear.forward": getattr(nn.Linear.forward, "__globals__", None)
         is not vars(nn.modules.linear),
     }

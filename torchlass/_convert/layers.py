@@ -38,7 +38,10 @@ def is_fusable_layer(module: Any) -> bool:
 def _base_obstacle(layer: Any) -> str | None:
     is_linear = type(layer) is Linear and Linear.forward is _LINEAR_FORWARD
     if not is_linear and type(layer) is not QuantizedLinear and fusion_of(layer) is not LAYER:
-        return "is not a converted layer"
+        is_pefts = type(layer).__module__.startswith("peft.")
+        return (
+            "is a layer of PEFT whose code is not known" if is_pefts else "is not a converted layer"
+        )
     if is_hooked(layer):
         return "is hooked"
     if not is_linear and (encoding := encoding_of(layer)):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from .._runtime import internals
 from . import classes, compressed
 from .block.rewrite import block_method, recognise_block
 from .block.routers import may_be_a_router
@@ -74,7 +75,7 @@ def _subclass_obstacle(module: nn.Module) -> str | None:
         for method in _COPYING_METHODS
         if getattr(stock, method, None) is not getattr(nn.Module, method, None)
     ]
-    return _class_obstacle(module) or next(iter(own), None)
+    return internals.obstacle or _class_obstacle(module) or next(iter(own), None)
 
 
 def _names_of(stock: type) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 
+from .._runtime.internals import disable_torch_function, unset_fake_temporarily
 from .algebra import ACTIVATION_FORMULAS, Formula, variable
 from .layers import is_fusable_layer
 from .purity import Binding, Reached, Unprovable, is_literal, require_pure, traceable
@@ -168,7 +168,7 @@ class Tracer(TorchFunctionMode):
             self._shared.setdefault(symbol.formula, symbol)
 
     def _symbol(self, formula: Formula) -> Symbol:
-        with torch._C.DisableTorchFunction(), unset_fake_temporarily():
+        with disable_torch_function(), unset_fake_temporarily():
             symbol = Tensor._make_subclass(Symbol, torch.empty(0, device="meta"))
         symbol.formula = formula
         return symbol

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._jit_internal import is_scripting
 from torch.fx import Proxy
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 
 from .._ops.fp8.selection import wants_fp8
 from .._ops.linear import linear

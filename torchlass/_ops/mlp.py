@@ -7,6 +7,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from .._runtime.flags import config_prefix
+from .._runtime.internals import are_transforms_active
 from .._runtime.native import operators
 from .._runtime.routing import fallback_reason
 from .activations import torch_activation
@@ -119,7 +120,7 @@ def _run(
         return linear(hidden, down, down_bias, residual=residual)
 
     # torch.func cannot checkpoint.
-    if recompute and not torch._C._are_functorch_transforms_active():
+    if recompute and not are_transforms_active():
         recomputed: Tensor = torch.utils.checkpoint.checkpoint(layers, use_reentrant=False)
         return recomputed
     output: Tensor = layers()

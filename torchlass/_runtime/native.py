@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from .._build.cache import cached_library, compile_library
 from .._build.toolkit import BINDING_NAME, CXX_FLAGS, joined_source, source_root, target_flags
 from .._spec.families import BUILT_IN, FAMILIES
+from . import internals
 
 REINSTALL = "run `pip install --no-build-isolation .` in the torchlass source folder"
 
@@ -42,6 +43,8 @@ def _rebuilt_binding() -> importlib.machinery.ModuleSpec | None:
 def _load() -> tuple[Any, str | None]:
     if torch.version.cuda is None:
         return None, "this is a build of torch without CUDA"
+    if internals.obstacle:
+        return None, internals.obstacle
     kernels = importlib.util.find_spec("torchlass._kernels")
     if kernels is None:
         return None, f"torchlass was installed without kernels; with a CUDA toolkit, {REINSTALL}"

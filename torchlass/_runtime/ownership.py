@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .internals import current_graph_task
 from .recomputation import as_in_forward
 from .routing import is_plain
 
@@ -41,7 +42,7 @@ class _SealedCall:
     def owns(self, tensor: Tensor) -> bool:
         if self._callers is None:
             # Reentrant checkpointing hands each block a new leaf, and runs its backward at once.
-            is_recomputing = torch._C._current_graph_task_id() != -1
+            is_recomputing = current_graph_task() != -1
             self._callers = {
                 given.untyped_storage()
                 for given in _tensors_in(self._arguments)

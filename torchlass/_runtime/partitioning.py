@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .import_hook import when_imported
+from .import_hook import extending, when_imported
 from .native import binding
 
+_PARTITIONERS = "torch._functorch.partitioners"
 # Each one that a forward graph can hold.
 _GEMMS = (
     "gemm",
@@ -28,13 +29,14 @@ def _extend(partitioners: Any) -> None:
     stock = partitioners.get_default_op_list
 
     @functools.wraps(stock)
-    def with_our_gemms() -> Any:
-        kinds = stock()
-        kinds.compute_intensive_ops.update(getattr(torch.ops.torchlass, name) for name in _GEMMS)
+    def with_our_gemms(*args: Any, **kwargs: Any) -> Any:
+        kinds = stock(*args, **kwargs)
+        with extending(_PARTITIONERS):
+            kinds.compute_intensive_ops.update(getattr(torch.ops.torchlass, op) for op in _GEMMS)
         return kinds
 
     partitioners.get_default_op_list = with_our_gemms
 
 
 if binding is not None:
-    when_imported("torch._functorch.partitioners", _extend)
+    when_imported(_PARTITIONERS, _extend)

@@ -6,23 +6,30 @@ route. Every choice that depends on such state goes through `as_in_forward`.
 """
 
 import inspect
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import torch
 from torch.compiler import is_dynamo_compiling
+
+from .import_hook import extending
+from .internals import innermost_saving_hooks
 
 Choice = TypeVar("Choice")
 
-_innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_CHECKPOINT = "torch.utils.checkpoint"
 
 
 def as_in_forward(owner: object, choice: Choice) -> Choice:
     """`choice`, or during recomputation what `owner` chose at this point of forward."""
-    hooks = None if is_dynamo_compiling() else _innermost_hooks(True)
-    if hooks is None or getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
-        return choice
-    # torch offers no way to a checkpoint's state but the closure of its hook.
-    pack = inspect.unwrap(hooks[0])
+    hooks = None if is_dynamo_compiling() else innermost_saving_hooks(True)
+    if hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT:
+        # Failing this, recomputation chooses afresh, and torch checks the shapes that it saves.
+        with extending(_CHECKPOINT):
+            return _note_or_replay(inspect.unwrap(hooks[0]), owner, choice)
+    return choice
+
+
+def _note_or_replay(pack: Any, owner: object, choice: Choice) -> Choice:
+    """torch offers no way to a checkpoint's state but the closure of its hook."""
     cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
     if "frame" in cells:
         choices = vars(cells["frame"].cell_contents).setdefault("torchlass_choices", {})

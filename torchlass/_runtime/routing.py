@@ -8,14 +8,12 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, strided
-from torch._C import _are_functorch_transforms_active, _is_tracing
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .._build.toolkit import can_run
 from . import flags, record
+from .internals import FakeTensor, FunctionalTensor, are_transforms_active, is_tracing
 from .native import architectures, unavailable_reason
 from .recomputation import as_in_forward
 
@@ -99,9 +97,9 @@ def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
             return "sparse and nested tensors have no kernel"
     if reason := _missing_kernel(input):
         return reason
-    if (type(input) is not Tensor or is_dynamo_compiling() or _is_tracing()) and _exports_to_onnx():
+    if (type(input) is not Tensor or is_dynamo_compiling() or is_tracing()) and _exports_to_onnx():
         return "ONNX has no operator of torchlass"
-    is_transformed = _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    is_transformed = are_transforms_active() or forward_ad._current_level >= 0
     if as_in_forward(None, is_transformed):
         return "torch.func or forward-mode AD is active"
     return None

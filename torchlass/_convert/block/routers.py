@@ -4,17 +4,15 @@ import ast
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import nn
 
 from ..._ops.linear import linear
+from ..._runtime.internals import stock_linear
 from ..guards import Report
 from ..source.patterns import fill, match
 from ..source.reading import names_used_by
 from .editor import Editor
-
-_LINEAR = torch._C._nn.linear
 
 
 def may_be_a_router(module: nn.Module) -> bool:
@@ -24,10 +22,10 @@ def may_be_a_router(module: nn.Module) -> bool:
 @dataclass(frozen=True)
 class Scores:
     def choose(self, function: Any) -> Any:
-        return linear if function is _LINEAR else function
+        return linear if function is stock_linear else function
 
     def report(self, owner: Any) -> Report:
-        yield "a router's GEMM", None if F.linear is _LINEAR else "F.linear is patched"
+        yield "a router's GEMM", None if F.linear is stock_linear else "F.linear is patched"
 
 
 def use_own_linear(editor: Editor) -> None:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor, is_legacy_batchedtensor
+
+from ..._runtime.internals import is_batched, is_legacy_batched
 
 Gradients = list[Tensor | None]
 _library = torch.library.Library("torchlass", "FRAGMENT")
@@ -60,8 +61,7 @@ def gradient_dtypes(tensors: Iterable[Tensor | None]) -> list[torch.dtype | None
 def needs_composition(grads: Iterable[Tensor | None]) -> bool:
     """Whether this backward is differentiated again, or runs under a vmap."""
     return torch.is_grad_enabled() or any(
-        grad is not None and (is_legacy_batchedtensor(grad) or is_batchedtensor(grad))
-        for grad in grads
+        grad is not None and (is_legacy_batched(grad) or is_batched(grad)) for grad in grads
     )
 
 

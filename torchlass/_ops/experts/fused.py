@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.internals import count_dispatch_modes
 from ..._runtime.native import binding
 from ..activations import torch_activation
 from ..block.nodes import differentiate, is_recorded, needs_composition
@@ -176,7 +177,7 @@ def fused_layer(
 ) -> Tensor:
     keeps = is_recorded((input, weights, *experts))
     # Decode's time is the host's, so it skips the operator unless something may be tracing.
-    is_plain = not (keeps or torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack())
+    is_plain = not (keeps or torch.compiler.is_compiling() or count_dispatch_modes())
     run = _forward if is_plain and type(input) is Tensor else _forward_operator
     output: Tensor = run(input, weights, *experts, indices, activation, config, keeps)[0]
     return output

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
+from torch.library import CustomOpDef  # type: ignore[attr-defined]
 
 from ..._runtime.import_hook import when_imported
 from ..linear import linear
