@@ -16,6 +16,7 @@ from ._ops.loss.function import linear_cross_entropy
 from ._ops.mlp import gated_mlp, mlp
 from ._plan.tuning import tune
 from ._runtime import flops as _flops  # noqa: F401
+from ._runtime import inductor as _inductor  # noqa: F401
 from ._runtime import partitioning as _partitioning  # noqa: F401
 from ._runtime.flags import flags, set_flags
 from ._runtime.record import record
