@@ -109,6 +109,12 @@ def test_dropout_under_checkpointing(device):
     torch.testing.assert_close(*found)
 
 
+def test_a_deep_copy_keeps_the_wrapper(reference_kernels):
+    (ours, _), run = pair(order="after"), logits_on("cpu")
+    twin = copy.deepcopy(ours)
+    assert type(twin) is type(ours) and torch.equal(run(twin), run(ours))
+
+
 def test_every_state_of_an_adapter(reference_kernels):
     (ours, stock), run = pair(order="after"), logits_on("cpu")
 

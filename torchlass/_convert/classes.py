@@ -46,6 +46,10 @@ class Converted(nn.Module):
 
     def __init_subclass__(cls) -> None:
         """Hides the class from the stock one's hook, which may register it or wrap its forward."""
+        # A `__deepcopy__` would also be found through a wrapper that passes on unknown attributes,
+        # as PEFT's does, whose copy would then be the bare model.
+        if not hasattr(cls, "__deepcopy__"):
+            vars(copy)["_deepcopy_dispatch"][cls] = Converted._deep_copy
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds the stock module and a call of `convert`, so it names nothing private."""
@@ -65,7 +69,7 @@ class Converted(nn.Module):
         twin.__setstate__(self.__getstate__())
         return twin
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Converted":
+    def _deep_copy(self, memo: dict[int, Any]) -> "Converted":
         twin = memo[id(self)] = object.__new__(type(self))
         # Not self.__getstate__, which a parametrised module refuses.
         twin.__setstate__(copy.deepcopy(self._stock_class.__getstate__(self), memo))
