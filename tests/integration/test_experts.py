@@ -65,7 +65,7 @@ def test_convert_selects_it_and_revert_restores_the_old_one(reference_kernels, t
     stock, run = mixture_of_experts("qwen3_moe", num_hidden_layers=2), logits_on("cpu")
     stock.set_experts_implementation("batched_mm")
     ours = torchlass.convert(torchlass.convert(copy.deepcopy(stock)))
-    assert ours.config._experts_implementation == "torchlass"
+    assert ours.config._experts_implementation == "batched_mm"
     ours.save_pretrained(tmp_path)
     assert all(b"torchlass" not in file.read_bytes() for file in tmp_path.iterdir())
 
@@ -74,6 +74,26 @@ def test_convert_selects_it_and_revert_restores_the_old_one(reference_kernels, t
         assert torchlass.revert(twin).config._experts_implementation == "batched_mm"
         assert torch.equal(run(twin), run(stock))
     assert torchlass.convert(stock, fuse=False).config._experts_implementation == "batched_mm"
+
+
+def test_a_model_that_is_built_from_the_config_is_stock(reference_kernels):
+    ours, run = torchlass.convert(mixture_of_experts("qwen3_moe")), logits_on("cpu")
+    other = pytest.importorskip("transformers").AutoModelForCausalLM.from_config(ours.config)
+    assert not operators_of(run, other.bfloat16())
+    assert operators_of(run, torchlass.convert(other)) == {"experts": 1}
+    assert not operators_of(run, torchlass.revert(other))
+    assert operators_of(run, ours) == {"experts": 1}
+
+
+def test_another_can_be_chosen_afterwards(reference_kernels):
+    model, run = mixture_of_experts("qwen3_moe"), logits_on("cpu")
+    model.set_experts_implementation("grouped_mm")
+    # On a GPU, generate does this around its steps.
+    torchlass.convert(model).set_experts_implementation("batched_mm")
+    assert operators_of(run, model) == {"experts": 1}
+    model.set_experts_implementation("eager")
+    assert not operators_of(run, model) and "is 'eager'" in str(torchlass.explain(model))
+    assert operators_of(run, torchlass.convert(model)) == {"experts": 1}
 
 
 def test_it_can_be_chosen_by_name(reference_kernels):
@@ -121,6 +141,6 @@ def test_generation(device):
         output = ours.generate(
             labelled(device)["input_ids"], min_new_tokens=3, max_new_tokens=3, **options
         )
-    assert gemms.grouped == {"experts": 3} and ours.config._experts_implementation == "torchlass"
+    assert gemms.grouped == {"experts": 3}
     exact = stock.float()(output.sequences).logits[:, 11:-1]
     assert (torch.stack(output.logits, 1) - exact).norm() <= 0.03 * exact.norm()

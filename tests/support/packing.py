@@ -1,9 +1,18 @@
-"""Random packed weights, and what they stand for, worked out apart from the library."""
+"""Random packed weights, and what they stand for, worked out apart from the library.
 
+Also what the tests of quantised models share.
+"""
+
+import copy
+
+import pytest
 import torch
 
+import torchlass
 from torchlass._ops.packed.weight import PackedWeight
 
+DTYPES = ["int4", "int8", "fp8"]
+WIDE = dict(hidden_size=128, intermediate_size=256, head_dim=64)
 # The name, the values in a group or None, and whether there are zero points.
 SCHEMES = [
     ("int4", 128, False),
@@ -47,3 +56,30 @@ def random_weight(scheme, *shape, dtype=torch.bfloat16, device="cuda", exact=Tru
     zero_points = None if zeros is None else _words(zeros.mT, bits).mT
     decoded = (plain * scales.unsqueeze(-1)).flatten(-2).to(dtype).double()
     return PackedWeight(values, scales, zero_points, bits, depth), decoded
+
+
+def outcomes(model):
+    found = {}
+    for row in torchlass.explain(model):
+        for name in row.modules:
+            found[name] = f"{found.get(name, '')}{row.outcome}. "
+    return found
+
+
+def decoded_twin(model):
+    return torchlass.revert(copy.deepcopy(model))
+
+
+def tiny_t5(device="cpu"):
+    import transformers
+
+    sizes = dict(d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1, vocab_size=67)
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+    return transformers.T5ForConditionalGeneration(config).to(device, torch.bfloat16).eval()
+
+
+def with_adapters(model, **settings):
+    """They change the output by far more than rounding does."""
+    peft = pytest.importorskip("peft")
+    defaults = dict(r=8, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))

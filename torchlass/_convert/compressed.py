@@ -1,15 +1,18 @@
-"""Layers that the compressed-tensors library has loaded, and the config that it loads ours by."""
+"""Layers that the compressed-tensors library has loaded."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from .._nn.packed_module import WAS_PACKED, parameters_for, transform
 from .._nn.quantized import QuantizedLinear
 from .._ops.packed.weight import GROUP_SIZES, PackedWeight
 
-_STATE = ("quantization_scheme", "quantization_status")
+# What the library puts on a layer.
+_STATE = ("forward", "quantization_scheme", "quantization_status")
+# The tensors that a layer had before we let the library unpack it.
+_PACKED_STATE = "_packed_state"
 
 
 def is_compressed(layer: nn.Module) -> bool:
@@ -35,107 +38,130 @@ def obstacle(layer: Any) -> str | None:
     if "weight_g_idx" in tensors:
         return "its groups are in activation order"
     if layer.quantization_status != "compressed":
-        return "compressed-tensors has unpacked it; convert before the first forward"
-    is_float, values = weights.type == "float", tensors.get("weight_packed", tensors.get("weight"))
-    names = (
-        {"weight", "weight_scale"}
-        if is_float
-        else {"weight_packed", "weight_scale", "weight_shape"}
-    )
+        return (
+            "compressed-tensors has unpacked it; load with dequantize=False, "
+            "and convert before the first forward"
+        )
+    is_float, is_narrow = weights.type == "float", "weight" in tensors
+    values = tensors.get("weight" if is_narrow else "weight_packed")
+    names = {"weight_scale", *(["weight"] if is_narrow else ["weight_packed", "weight_shape"])}
     names |= set() if weights.symmetric or is_float else {"weight_zero_point"}
+    dtype = torch.float8_e4m3fn if is_float else torch.int8 if is_narrow else torch.int32
     if (
         tensors.keys() - {"bias"} != names
-        or values.dtype is not (torch.float8_e4m3fn if is_float else torch.int32)
+        or values.dtype is not dtype
         or tensors["weight_scale"].element_size() == 1
     ):
-        return "its tensors are not in the pack-quantized or FP8 layout"
+        return "its tensors are not in the pack-quantized or naive-quantized layout"
+    return _forward_obstacle(layer)
+
+
+def _forward_obstacle(layer: Any) -> str | None:
     own = getattr(vars(layer).get("forward"), "__func__", None)
-    is_the_librarys = (
-        getattr(own, "__globals__", {}).get("__name__", "").startswith("compressed_tensors")
-    )
-    is_plain = is_the_librarys and type(layer) is nn.Linear
+    library = getattr(own, "__globals__", {}).get("__name__", "").partition(".")[0]
+    is_plain = library == "compressed_tensors" and type(layer) is nn.Linear
     return None if is_plain else "other code has changed its class or its forward"
 
 
 def adopt(layer: Any) -> None:
-    """Its tensors stay as they are. Without its scheme, the library no longer unpacks it."""
-    layer.bits = layer.quantization_scheme.weights.num_bits
-    for name in ("forward", *_STATE):
-        del vars(layer)[name]
-    layer.__class__ = QuantizedLinear
+    """Without its scheme, the library no longer unpacks it.
+
+    Its tensors stay as they are, except that integers of a byte each are packed into words.
+    """
+    bits, tensors = layer.quantization_scheme.weights.num_bits, dict(layer._parameters)
+    values = tensors.pop("weight", None)
+    if values is not None and values.is_floating_point():
+        tensors["weight_packed"] = values
+    elif values is not None:
+        scales, zeros = tensors["weight_scale"], tensors.get("weight_zero_point")
+        weight = PackedWeight.from_signed(values, scales, zeros, bits)
+        shape = torch.tensor(values.shape, device=values.device)
+        tensors |= parameters_for("weight", weight, shape)
+    for name in tensors.keys() - {"bias"}:
+        tensors[name].requires_grad_(False)
+    attributes = dict.fromkeys(_STATE) | {"bits": bits, WAS_PACKED: True}
+    transform(layer, QuantizedLinear, tensors, attributes)
 
 
-def _unpack(layer: Any, _: object) -> None:
+def is_still_packed(layer: nn.Module) -> bool:
+    is_layer = isinstance(layer, (nn.Linear, nn.Embedding)) and is_compressed(layer)
+    return is_layer and layer.quantization_status == "compressed"
+
+
+def release_obstacle(layer: Any) -> str | None:
+    """Why a layer that the library has unpacked cannot be made a plain one."""
+    if _PACKED_STATE in vars(layer):
+        return "compressed-tensors has quantised it"
+    if len(_devices_of(layer)) > 1:
+        return "its weight is offloaded"
+    return _forward_obstacle(layer)
+
+
+def _devices_of(module: Any) -> set[torch.device]:
+    """Where the library keeps and runs it. When it unpacks a model, it wraps every module so."""
+    names = "offload_device", "onload_device"
+    found = [getattr(module._parameters, name, None) for name in names]
+    return {torch.device("meta" if d == "disk" else d) for d in found if d is not None}
+
+
+def unwrap(modules: list[nn.Module]) -> None:
+    """Removes those wrappers if they have nothing to move."""
+    if len(set().union(*map(_devices_of, modules))) != 1:
+        return
+    from compressed_tensors.offload.module import remove_module_offload
+
+    for module in filter(_devices_of, modules):
+        remove_module_offload(module)
+        if getattr(vars(module).get("forward"), "__func__", None) is type(module).forward:
+            del module.forward
+
+
+def release(layer: Any) -> None:
+    """Makes a layer that the library has unpacked a plain one."""
+    unwrap([layer])
+    tensors = {name: layer._parameters[name] for name in ("weight", "bias")}
+    transform(layer, nn.Linear, tensors, dict.fromkeys(_STATE) | {WAS_PACKED: True})
+
+
+def _unpack(layer: Any, *_: object) -> None:
     from compressed_tensors.compressors import decompress_module
 
     if layer.quantization_status == "compressed":
         # They are kept, since rounding again would not always give the same values.
         weights = {
-            name: p.data for name, p in layer._parameters.items() if name.startswith("weight")
+            name: p.data.cpu() for name, p in layer._parameters.items() if name.startswith("weight")
         }
-        layer._packed_state = weights, layer.quantization_status
+        vars(layer)[_PACKED_STATE] = weights, layer.quantization_status
         decompress_module(layer)
 
 
-def _pack(layer: Any, *_: object) -> None:
-    if "_packed_state" in vars(layer):
-        weights, layer.quantization_status = vars(layer).pop("_packed_state")
-        device = layer._parameters.pop("weight").device
-        layer._parameters |= {
-            name: nn.Parameter(t.to(device), False) for name, t in weights.items()
-        }
+# Older pickles name both as hooks.
+_pack = _unpack
 
 
 def take_over_hook(model: nn.Module) -> None:
-    """The library's would wrap every module, and have the config say that all is unpacked.
+    """Removes the library's hook from a model with adopted layers, and unpacks the others.
 
-    The layers that it keeps are unpacked when they are called, and packed again to be saved.
+    That hook would wrap every module, and have the config say that all is unpacked.
     """
     for owner in model.modules():
         if "ct_decompress_hook" in vars(owner) and any(
             isinstance(module, QuantizedLinear) for module in owner.modules()
         ):
+            for layer in filter(is_still_packed, owner.modules()):
+                _unpack(layer)
             vars(owner).pop("ct_decompress_hook").remove()
-            for layer in filter(is_compressed, owner.modules()):
-                if isinstance(layer, (nn.Linear, nn.Embedding)):
-                    layer.register_forward_pre_hook(_unpack)
-                    layer.register_state_dict_pre_hook(_pack)
 
 
-def _scheme(weight: PackedWeight) -> dict[str, Any]:
-    is_float, groups = weight.values.is_floating_point(), weight.scales.size(-1)
-    return {
-        "format": "naive-quantized" if is_float else "pack-quantized",
-        "weights": {
-            "type": "float" if is_float else "int",
-            "num_bits": weight.bits,
-            "symmetric": weight.zero_points is None,
-            "strategy": "group" if groups > 1 else "channel",
-            "group_size": weight.depth // groups if groups > 1 else None,
-        },
-    }
+def packed_tensors(layer: Any, weight: Tensor) -> dict[str, Tensor] | None:
+    """What a layer was unpacked from, if that still stands for this weight."""
+    from compressed_tensors.compressors import decompress_module
 
-
-def config_for(
-    layers: dict[str, PackedWeight], experts: PackedWeight | None, others: list[str]
-) -> dict[str, Any]:
-    """`others` names the linear layers that are not quantised."""
-    names = defaultdict(list)
-    for name, weight in layers.items():
-        names[repr(_scheme(weight))].append(name)
-    # The commonest scheme takes every layer that no other names.
-    schemes = sorted(names, key=lambda scheme: -len(names[scheme]))
-    groups = [
-        _scheme(layers[names[scheme][0]]) | {"targets": names[scheme] if index else ["Linear"]}
-        for index, scheme in enumerate(schemes)
-    ]
-    if experts is not None and repr(_scheme(experts)) not in schemes[:1]:
-        groups.append(_scheme(experts) | {"targets": [r"re:.*\.experts\.\d+\..*"]})
-    formats = {group["format"] for group in groups}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": others,
-    }
+    if _PACKED_STATE not in vars(layer):
+        return None
+    tensors: dict[str, Tensor] = vars(layer)[_PACKED_STATE][0]
+    twin: Any = nn.Module()
+    twin.quantization_scheme = layer.quantization_scheme
+    twin._parameters |= {name: nn.Parameter(t, False) for name, t in tensors.items()}
+    decompress_module(twin)
+    return tensors if torch.equal(twin.weight.to(weight), weight) else None

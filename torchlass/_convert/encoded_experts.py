@@ -47,8 +47,15 @@ def _run(module: Any, weights: list[Any], input: Tensor, *routing: Tensor) -> Te
     )
 
 
+def _stock(module: Any, table: Any, *arguments: Tensor) -> Tensor:
+    output: Tensor = experts.previous_forward(module, table)(module, *arguments)
+    return output
+
+
 def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     arguments = hidden_states, top_k_index, top_k_weights
+    if experts.is_switched_off(self):
+        return _stock(self, sys.modules[experts.SOURCE].ALL_EXPERTS_FUNCTIONS, *arguments)
     if packed_experts.is_packed(self):
         return _run(self, packed_experts.weights_of(self), *arguments)
     return experts.experts_forward(self, *arguments)
@@ -58,10 +65,8 @@ def fp8_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     arguments = hidden_states, top_k_index, top_k_weights
-    if _fp8_obstacle(self):
-        table = sys.modules[FP8_SOURCE].ALL_FP8_EXPERTS_FUNCTIONS
-        output: Tensor = experts.previous_forward(self, table)(self, *arguments)
-        return output
+    if experts.is_switched_off(self) or _fp8_obstacle(self):
+        return _stock(self, sys.modules[FP8_SOURCE].ALL_FP8_EXPERTS_FUNCTIONS, *arguments)
     weights = [Blocks(v.detach(), s.detach().float(), SQUARES) for v, s, _ in _fp8_weights(self)]
     return _run(self, weights, *arguments)
 
@@ -85,5 +90,6 @@ def _register_fp8(source: ModuleType) -> None:
     source.FP8ExpertsInterface.register(experts.NAME, fp8_forward)
 
 
+# Where a release lacks the interface, its experts keep their own code, and `explain` says why.
 when_imported(experts.SOURCE, _register)
 when_imported(FP8_SOURCE, _register_fp8)

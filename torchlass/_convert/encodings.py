@@ -25,6 +25,9 @@ def fp8_layer_class() -> Any:
 
 
 def _fp8_obstacle(layer: Any) -> str | None:
+    for name in ("weight_scale_inv", "block_size", "activation_scale"):
+        if not hasattr(layer, name):
+            return f"this release of transformers gives it no {name}"
     weight, scales, block = layer.weight, layer.weight_scale_inv, layer.block_size
     if weight.dtype is not torch.float8_e4m3fn:
         return f"its weight is {weight.dtype}"

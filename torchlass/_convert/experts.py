@@ -1,5 +1,6 @@
 """transformers' experts implementation "torchlass", and how `convert` selects it."""
 
+import copy
 import sys
 from typing import Any
 
@@ -13,6 +14,7 @@ from .._plan.planner import has_every_family
 from .._runtime.ownership import private
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import fallback_reason
+from . import packed_experts
 from .algebra import activation_in
 from .encodings import FP8_SOURCE
 from .guards import Report, Trace
@@ -23,7 +25,10 @@ from .wrapping import class_forward
 NAME = "torchlass"
 SOURCE = "transformers.integrations.moe"
 _TABLES = (SOURCE, "ALL_EXPERTS_FUNCTIONS"), (FP8_SOURCE, "ALL_FP8_EXPERTS_FUNCTIONS")
-# On the module, since whatever a config holds is saved with it.
+# What we read of transformers' experts.
+_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+# A selected module's attributes: the model's own config, and what that named at the time.
+_SHARED = "_config_before_torchlass"
 _PREVIOUS = "_experts_implementation_before_torchlass"
 # For each gate function and class of activation: its activation's name, and what that relies on.
 _gates: dict[tuple[Any, type], tuple[str, Trace] | None] = {}
@@ -34,7 +39,7 @@ def has_experts(module: nn.Module) -> bool:
 
 
 def table_of(module: nn.Module) -> Any:
-    """The table of implementations that its forward asks, if ours is in it."""
+    """The table of implementations that its forward asks, if that is one of transformers'."""
     forward = class_forward(type(module))
     if getattr(forward, "__globals__", {}).get("__name__") != SOURCE:
         return None
@@ -43,28 +48,67 @@ def table_of(module: nn.Module) -> Any:
     return next((table for table in tables if table and any(c is table for c in cells)), None)
 
 
+def version_obstacle(module: Any) -> str | None:
+    """Why this release of transformers keeps its own code for them, if it does."""
+    table = table_of(module)
+    missing = [name for name in _ATTRIBUTES if not hasattr(module, name)]
+    missing += [] if hasattr(table, "get_interface") else ["get_interface"]
+    if missing:
+        return f"this release of transformers gives its experts no {missing[0]}"
+    return None if NAME in table else "this release of transformers cannot register experts' code"
+
+
+def _models_choice(module: Any) -> str | None:
+    """What the model's own config names."""
+    name: str | None = module.__dict__.get(_SHARED, module.config)._experts_implementation
+    return name
+
+
+def is_switched_off(module: Any) -> bool:
+    """Whether the user has chosen another implementation since ours was selected."""
+    choice, previous = _models_choice(module), module.__dict__.get(_PREVIOUS)
+    # On a GPU, `generate` makes that change by itself.
+    return choice not in (NAME, previous) and (previous, choice) != ("grouped_mm", "batched_mm")
+
+
 def previous_forward(module: Any, table: Any) -> Any:
-    previous = module.__dict__.get(_PREVIOUS) or "eager"
-    return table.get_interface(previous, type(module).forward.__wrapped__)
+    choice = _models_choice(module)
+    name = (module.__dict__.get(_PREVIOUS) if choice == NAME else choice) or "eager"
+    return table.get_interface(name, type(module).forward.__wrapped__)
 
 
 def select(modules: list[Any]) -> None:
-    # Layers share their config, so all note it before any changes it.
+    """Gives them a copy of their config that names ours.
+
+    The config itself stays as it is, since other models may be built from it.
+    """
+    copies: dict[int, Any] = {}
     for module in modules:
-        if module.config._experts_implementation != NAME:
-            vars(module)[_PREVIOUS] = module.config._experts_implementation
+        packed_experts.upgrade(module)
+        if version_obstacle(module):
+            continue
         _recognise_gate(module)
-    for module in modules:
-        module.config._experts_implementation_internal = NAME
+        shared = vars(module).get(_SHARED, module.config)
+        if (choice := shared._experts_implementation) == NAME:
+            continue
+        if id(shared) not in copies:
+            copies[id(shared)] = copy.copy(shared)
+            copies[id(shared)]._experts_implementation_internal = NAME
+        vars(module).update({_SHARED: shared, _PREVIOUS: choice, "config": copies[id(shared)]})
 
 
 def restore(module: Any) -> bool:
     """Whether `convert` had selected it."""
-    if _PREVIOUS not in vars(module):
+    attributes = vars(module)
+    if _PREVIOUS not in attributes:
         return False
-    previous = vars(module).pop(_PREVIOUS)
-    if module.config._experts_implementation == NAME:
-        module.config._experts_implementation_internal = previous
+    if _SHARED in attributes:
+        module.config = attributes[_SHARED]
+    elif module.config._experts_implementation == NAME:
+        # Older pickles name ours in the model's own config.
+        module.config._experts_implementation_internal = attributes[_PREVIOUS]
+    attributes.pop(_SHARED, None)
+    del attributes[_PREVIOUS]
     return True
 
 
@@ -133,8 +177,10 @@ def experts_forward(
 
 
 def report(module: Any) -> Report:
-    if (chosen := module.config._experts_implementation) != NAME:
-        yield "experts", f"the experts implementation is {chosen!r}"
+    if obstacle := version_obstacle(module):
+        yield "experts", obstacle
+    elif module.config._experts_implementation != NAME or is_switched_off(module):
+        yield "experts", f"the experts implementation is {_models_choice(module)!r}"
     elif getattr(module, "has_post_expert_norm", False):
         yield "experts", "each expert's output has a norm"
     elif activation := fused_activation(module):

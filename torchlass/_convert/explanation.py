@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .._nn.packed_module import NOT_QUANTIZED
 from .._runtime.import_hook import failures
 from .._runtime.internals import stock_linear
 from .._runtime.routing import fallback_reason
@@ -23,8 +24,6 @@ from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_
 from .wrapping import replacement_of_forward, replacing_library
 
 _NOT_CONVERTED = "convert has not been applied to it"
-# An attribute in which `quantize` leaves its reason.
-NOT_QUANTIZED = "_not_quantized_as"
 
 
 class Row(NamedTuple):

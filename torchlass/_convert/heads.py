@@ -1,5 +1,6 @@
 """The layers whose outputs are choices, and so are kept in their own precision."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,17 @@ def sizes_of(layer: Any) -> tuple[int, int]:
     """Its outputs and inputs. A sharded weight may have another shape."""
     is_linear = isinstance(layer, nn.Linear)
     return (layer.out_features, layer.in_features) if is_linear else (layer.nf, layer.nx)
+
+
+def task_heads_of(model: nn.Module) -> Iterator[nn.Module]:
+    """What a transformers model has beside its base model, such as a classifier."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    for owner in model.modules():
+        if isinstance(owner, kind) and getattr(owner, "base_model", owner) is not owner:
+            for child in owner.children():
+                parts = list(child.modules())
+                if child is not owner.base_model and not any(isinstance(m, kind) for m in parts):
+                    yield from parts
 
 
 def heads_of(model: nn.Module) -> Iterator[nn.Module]:

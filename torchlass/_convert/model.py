@@ -117,9 +117,8 @@ def revert(model: Model) -> Model:
     """
     check_model("revert", model)
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
-    was_quantized = False
+    quantizing.restore(model)
     for name, module in model.named_modules():
-        was_quantized |= quantizing.restore(module)
         if experts.restore(module):
             outcomes["reverted"].append(name)
         fp8_marks.unmark(module)
@@ -131,8 +130,6 @@ def revert(model: Model) -> Model:
         else:
             outcomes["reverted"].append(name)
         classes.change_class(module, stock)
-    if was_quantized:
-        quantizing.update_configs(model)
     _log(outcomes)
     return model
 

@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._nn.quantized import store, stored, unpack
-from .._ops.packed.rounding import round_to_nearest
+from .._nn.packed_module import PackedStack, stack_class, stored, transform, upgraded
 from .._ops.packed.weight import PackedWeight
 
-# The bits, and each weight's inputs.
-_FORMAT = "_packed_format"
+# Older pickles have the stock class, and in this attribute the bits and each weight's inputs.
+_OLD_FORMAT = "_packed_format"
 
 
 def is_packed(module: nn.Module) -> bool:
-    return _FORMAT in module.__dict__
+    return isinstance(module, PackedStack) or _OLD_FORMAT in module.__dict__
 
 
 def names_of(module: Any) -> tuple[str, str]:
@@ -28,28 +27,26 @@ def obstacle(module: Any) -> str | None:
     return "each expert's output has a norm" if has_norm else None
 
 
-def quantize(module: Any, dtype: str, group_size: int | None) -> None:
-    names = names_of(module)
-    weights = [round_to_nearest(getattr(module, name), dtype, group_size) for name in names]
-    for name, weight in zip(names, weights, strict=True):
-        parts, experts = 2 if name == "gate_up_proj" else 1, len(weight.values)
-        shape = torch.tensor([weight.size(0) // parts, weight.depth], device=weight.values.device)
-        store(module, name, weight, shape.repeat(experts, parts))
-    vars(module)[_FORMAT] = weights[0].bits, [weight.depth for weight in weights]
+def shape_of(name: str, weight: PackedWeight) -> torch.Tensor:
+    """That of each of an expert's matrices, side by side."""
+    parts = 2 if name == "gate_up_proj" else 1
+    shape = torch.tensor([weight.size(0) // parts, weight.depth], device=weight.values.device)
+    return shape.repeat(len(weight.values), parts)
 
 
 def weights_of(module: Any) -> list[PackedWeight]:
-    bits, depths = module.__dict__[_FORMAT]
+    bits, depths = module.__dict__.get(_OLD_FORMAT) or (module.bits, module.packed_depths)
     return [
-        stored(module, name, bits, depth)
+        stored(module._parameters, name, bits, depth)
         for name, depth in zip(names_of(module), depths, strict=True)
     ]
 
 
-def restore(module: nn.Module) -> bool:
-    if not is_packed(module):
-        return False
-    for name, weight in reversed([*zip(names_of(module), weights_of(module), strict=True)]):
-        unpack(module, name, weight)
-    del vars(module)[_FORMAT]
-    return True
+def upgrade(module: Any) -> None:
+    """Gives packed experts from an older pickle their class."""
+    if _OLD_FORMAT in vars(module):
+        (bits, depths), names = vars(module)[_OLD_FORMAT], names_of(module)
+        parameters, attributes = upgraded(module._parameters, names)
+        attributes |= {_OLD_FORMAT: None, "bits": bits}
+        attributes |= {"packed_names": names, "packed_depths": tuple(depths)}
+        transform(module, stack_class(module.__class__), parameters, attributes)

@@ -1,78 +1,126 @@
 """quantize, and its undoing."""
 
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from .._nn.quantized import QuantizedLinear, store, unpack
+from .._nn.packed_module import (
+    NOT_QUANTIZED,
+    WAS_PACKED,
+    PackedModule,
+    parameters_for,
+    stack_class,
+    transform,
+)
+from .._nn.quantized import QuantizedLinear
 from .._ops.packed.rounding import FORMATS, round_to_nearest
 from .._ops.packed.weight import GROUP_SIZES
 from .._runtime.routing import KERNEL_DTYPES, is_plain
-from . import classes, compressed, expert_saving, experts, packed_experts
-from .explanation import NOT_QUANTIZED, check_filter, check_model
+from . import classes, compressed, experts, freezing, packed_experts, saving
+from .adapters import added_modules, parametrised_modules
+from .explanation import check_filter, check_model
 from .fp8 import unmark
-from .heads import heads_of, routers_of
+from .heads import heads_of, routers_of, task_heads_of
 from .layers import is_layer
-from .lora import is_lora
 from .recognisers import conversion_obstacle
 
 Model = TypeVar("Model", bound=nn.Module)
 
+PackedModule.change_class = staticmethod(classes.change_class)
 
-def _weight_obstacle(weight: Any, group_size: int | None, users: Counter[int]) -> str | None:
+
+def _weights_of(module: Any) -> dict[str, Any]:
+    names = packed_experts.names_of(module) if experts.has_experts(module) else ("weight",)
+    return {name: module._parameters.get(name) for name in names}
+
+
+def _class_obstacle(module: Any) -> str | None:
+    if experts.has_experts(module):
+        if owner := classes.class_owner(module):
+            return f"its class belongs to {owner}"
+        return experts.version_obstacle(module) or packed_experts.obstacle(module)
+    if compressed.is_compressed(module):
+        return compressed.release_obstacle(module)
+    if not classes.is_converted_layer(module) and (obstacle := conversion_obstacle(module)):
+        return obstacle
+    stock = classes.stock_class(type(module))
+    return None if stock is nn.Linear else f"compressed-tensors has no layout for {stock.__name__}"
+
+
+def _weight_obstacle(weight: Any, users: Counter[int]) -> str | None:
     if not is_plain(weight) or weight.is_meta or weight.numel() == 0:
         return "its weight is sharded, offloaded, computed or empty"
     if weight.dtype not in KERNEL_DTYPES:
         return f"its weight is {weight.dtype}"
     if users[id(weight)] > 1:
         return "another module shares its weight"
-    if weight.size(-1) % (group_size or 1):
-        return f"groups of {group_size} do not divide its {weight.size(-1)} inputs"
-    return (
-        None if all(bound.isfinite() for bound in weight.aminmax()) else "its weight is not finite"
-    )
+    is_finite = all(bound.isfinite() for bound in weight.detach().aminmax())
+    return None if is_finite else "its weight is not finite"
 
 
-def _obstacle(module: Any, group_size: int | None, users: Counter[int]) -> str | None:
-    if experts.has_experts(module):
-        weights = [module._parameters.get(name) for name in packed_experts.names_of(module)]
-        obstacles = (_weight_obstacle(weight, group_size, users) for weight in weights)
-        if obstacle := packed_experts.obstacle(module) or next(filter(None, obstacles), None):
-            return obstacle
-        # save_pretrained would drop the last dimension of their scales.
-        has_one = group_size is None or any(weight.size(-1) == group_size for weight in weights)
-        return "experts need more than one group for each output" if has_one else None
-    if not classes.is_converted_layer(module) and (obstacle := conversion_obstacle(module)):
+def _obstacle(module: Any, users: Counter[int]) -> str | None:
+    """At any group size."""
+    if obstacle := _class_obstacle(module):
         return obstacle
-    if (stock := classes.stock_class(type(module))) is not nn.Linear:
-        return f"compressed-tensors has no layout for {stock.__name__}"
-    return _weight_obstacle(module._parameters.get("weight"), group_size, users)
+    obstacles = (_weight_obstacle(weight, users) for weight in _weights_of(module).values())
+    return next(filter(None, obstacles), None)
 
 
 def _candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """An adapter's own layers are trained, so they are none."""
-    adapters = tuple(f"{name}.lora_" for name, m in model.named_modules() if is_lora(m))
+    added = set(added_modules(model))
     for name, module in model.named_modules():
-        is_done = isinstance(module, QuantizedLinear) or packed_experts.is_packed(module)
-        has_weights = is_layer(module) or experts.has_experts(module)
-        if has_weights and not is_done and not name.startswith(adapters):
+        is_done = isinstance(module, PackedModule) or packed_experts.is_packed(module)
+        if (is_layer(module) or experts.has_experts(module)) and not (is_done or module in added):
             yield name, module
 
 
-def _spared(model: nn.Module) -> dict[nn.Module, str]:
-    """What is left whole unless a filter asks for it, and why."""
-    spared = dict.fromkeys(heads_of(model), "it is the output head")
+def _misfits(modules: list[nn.Module], group_size: int | None) -> dict[nn.Module, int]:
+    """Those whose inputs the groups do not divide, with the number of those inputs."""
+    return {
+        module: weight.size(-1)
+        for module in modules
+        for weight in _weights_of(module).values()
+        if weight.size(-1) % (group_size or 1)
+    }
+
+
+def _judge(
+    model: nn.Module, group_size: int | None, wants: Callable[[nn.Module, str], bool] | None
+) -> dict[nn.Module, str | None]:
+    """Why each candidate is left whole, if it is. Warns if the user may not expect that."""
+    spared = dict.fromkeys(task_heads_of(model), "it is part of a task's head")
+    spared |= dict.fromkeys(heads_of(model), "it is the output head")
     spared |= dict.fromkeys(routers_of(model), "it is a router")
-    owner, stacks = _owner_of(model), list(filter(experts.has_experts, model.modules()))
-    if stacks and owner is not None and not expert_saving.cutting_rules(owner):
-        spared |= dict.fromkeys(stacks, "transformers could not load this family's packed experts")
-    return spared
+    users = Counter(id(p) for module in model.modules() for p in module._parameters.values())
+    parametrised, reasons = set(parametrised_modules(model)), {}
+    for name, module in _candidates(model):
+        refusal = spared.get(module)
+        if wants is not None:
+            refusal = None if wants(module, name) else "module_filter_fn refused it"
+        if module in parametrised:
+            refusal = "PEFT's target_parameters adapts its weight"
+        reasons[module] = refusal or _obstacle(module, users)
+
+    able = [module for module, reason in reasons.items() if reason is None]
+    misfits = _misfits(able, group_size)
+    for module, inputs in misfits.items():
+        reasons[module] = f"groups of {group_size} do not divide its {inputs} inputs"
+    if misfits:
+        fitting = max((size for size in GROUP_SIZES if not _misfits(able, size)), default=None)
+        warnings.warn(
+            f"torchlass: quantize leaves {len(misfits)} of {len(able)} layers whole, as groups of "
+            f"{group_size} do not divide their inputs. group_size={fitting} fits them all.",
+            stacklevel=3,
+        )
+    elif not able:
+        why = f", mostly as {Counter(reasons.values()).most_common(1)[0][0]}" if reasons else ""
+        warnings.warn(f"torchlass: quantize found no layer that it can take{why}", stacklevel=3)
+    return reasons
 
 
 def quantize(
@@ -90,7 +138,7 @@ def quantize(
         dtype: "int4", "int8" or "fp8".
         group_size: How many of an output's weights share a scale: 32, 64, 128, or None for all.
         module_filter_fn: Given each layer or module of experts and its name, says whether to
-            quantise it. By default all are, but for the output head and routers.
+            quantise it. By default all are, but for output and task heads and routers.
     """
     check_model("quantize", model)
     check_filter(module_filter_fn)
@@ -98,85 +146,69 @@ def quantize(
         raise ValueError(f"torchlass: dtype must be 'int4', 'int8' or 'fp8', got {dtype!r}")
     if group_size not in (*GROUP_SIZES, None):
         raise ValueError(f"torchlass: group_size must be 32, 64, 128 or None, got {group_size!r}")
-
-    if any(map(compressed.is_compressed, model.modules())):
+    if any(map(compressed.is_still_packed, model.modules())):
         raise ValueError(
-            "torchlass: compressed-tensors holds some of this model's layers, and its config could "
-            "not describe more. Convert it first, or load it with dequantize=True."
+            "torchlass: compressed-tensors holds this model's layers packed. To run them as they "
+            "are, call torchlass.convert. To round them afresh, load the model with "
+            "quantization_config=transformers.CompressedTensorsConfig(dequantize=True)."
         )
 
-    spared = _spared(model)
-    users = Counter(id(p) for module in model.modules() for p in module._parameters.values())
+    compressed.unwrap(list(model.modules()))
     # All are judged first, so that a filter that raises leaves the model as it was.
-    reasons = {}
-    for name, module in _candidates(model):
-        refusal = spared.get(module)
-        if module_filter_fn is not None:
-            refusal = None if module_filter_fn(module, name) else "module_filter_fn refused it"
-        reasons[module] = refusal or _obstacle(module, group_size, users)
+    reasons = _judge(model, group_size, module_filter_fn)
     chosen = [module for module, reason in reasons.items() if reason is None]
-    if not chosen:
-        why = f", mostly as {Counter(reasons.values()).most_common(1)[0][0]}" if reasons else ""
-        warnings.warn(f"torchlass: quantize found no layer that it can take{why}", stacklevel=2)
     for module, reason in reasons.items():
         vars(module)[NOT_QUANTIZED] = reason
+    experts.select(list(filter(experts.has_experts, chosen)))
     try:
         for module in tqdm(chosen, "torchlass: quantising", unit=" layers", disable=not chosen):
-            quantize_module = packed_experts.quantize if experts.has_experts(module) else _quantize
-            quantize_module(module, dtype, group_size)
+            _quantize(module, dtype, group_size)
     finally:
-        experts.select(list(filter(packed_experts.is_packed, model.modules())))
-        if chosen:
-            update_configs(model)
+        surroundings = freezing.surroundings_in(model)
+        for module in chosen:
+            vars(module)[freezing.BEFORE] = tuple(surroundings[module])
     return model
 
 
-def _quantize(layer: Any, dtype: str, group_size: int | None) -> None:
-    weight = round_to_nearest(layer.weight, dtype, group_size)
-    store(layer, "weight", weight, torch.tensor(layer.weight.shape, device=weight.values.device))
-    layer.bits = weight.bits
-    unmark(layer)
-    classes.change_class(layer, QuantizedLinear)
+def _quantize(module: Any, dtype: str, group_size: int | None) -> None:
+    weights: dict[str, Tensor] = _weights_of(module)
+    is_stack = experts.has_experts(module)
+    parameters: dict[str, Any] = {}
+    for name, weight in weights.items():
+        packed = round_to_nearest(weight, dtype, group_size)
+        shape = torch.tensor(weight.shape, device=weight.device)
+        parameters |= parameters_for(
+            name, packed, packed_experts.shape_of(name, packed) if is_stack else shape
+        )
+    if compressed.is_compressed(module):
+        compressed.release(module)
+    parameters |= {name: p for name, p in module._parameters.items() if name not in weights}
+    trainable = tuple(name for name, weight in weights.items() if weight.requires_grad)
+    attributes = {"bits": packed.bits, "was_trainable": trainable, WAS_PACKED: True}
+    if is_stack:
+        attributes["packed_names"] = tuple(weights)
+        attributes["packed_depths"] = tuple(weight.size(-1) for weight in weights.values())
+    unmark(module)
+    transform(
+        module,
+        stack_class(module.__class__) if is_stack else QuantizedLinear,
+        parameters,
+        attributes,
+    )
 
 
-def restore(module: Any) -> bool:
-    """Gives it its decoded weights, and says whether it had packed ones. Its class stays."""
-    vars(module).pop(NOT_QUANTIZED, None)
-    if isinstance(module, QuantizedLinear):
-        unpack(module, "weight", module.packed())
-        del module.bits
-        return True
-    return packed_experts.restore(module)
-
-
-def _owner_of(model: nn.Module) -> Any:
-    """The outermost transformers model, if there is one."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return next((module for module in model.modules() if isinstance(module, base)), None)
-
-
-def update_configs(model: nn.Module) -> None:
-    """Has its owner say how the weights are stored now."""
-    if (owner := _owner_of(model)) is None:
-        return
-    modules = {name.removesuffix(".base_layer"): m for name, m in owner.named_modules()}
-    layers = {name: m.packed() for name, m in modules.items() if isinstance(m, QuantizedLinear)}
-    packed = [
-        packed_experts.weights_of(m)[0] for m in modules.values() if packed_experts.is_packed(m)
-    ]
-    if any(map(experts.has_experts, modules.values())):
-        expert_saving.add_cutting_rules(owner)
-    others = [
-        name.removesuffix(".base_layer")
-        for name, module in _candidates(owner)
-        if isinstance(module, nn.Linear) and not compressed.is_compressed(module)
-    ]
-    if any(map(compressed.is_compressed, owner.modules())):
-        owner.config.quantization_config.quantization_config.ignore = others
-    elif layers or packed:
-        config = compressed.config_for(layers, next(iter(packed), None), others)
-        owner.config.quantization_config = config
-    else:
-        vars(owner.config).pop("quantization_config", None)
-        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
-            vars(owner).pop(name, None)
+def restore(model: nn.Module) -> None:
+    """Gives every packed module its decoded weights. A layer is then a converted one."""
+    for module in model.modules():
+        packed_experts.upgrade(module)
+    packed = {name: m for name, m in model.named_modules() if isinstance(m, PackedModule)}
+    for name, module in packed.items():
+        if obstacle := module.unpacking_obstacle():
+            raise RuntimeError(f"torchlass: revert cannot decode {name or 'it'}, as {obstacle}")
+    surroundings = freezing.surroundings_in(model) if packed else {}
+    for module in packed.values():
+        module.unpack(freezing.trainable_names(module, surroundings[module]))
+    for module in model.modules():
+        for name in (NOT_QUANTIZED, freezing.BEFORE):
+            vars(module).pop(name, None)
+    saving.forget_quantization(model)

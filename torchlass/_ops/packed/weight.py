@@ -55,6 +55,28 @@ class PackedWeight(NamedTuple):
         words: Any = self.zero_points
         return _fields(words.mT, self.bits).flatten(-2).mT[..., : self.size(0), :]
 
+    def batch(self, start: int, end: int) -> "PackedWeight":
+        """Some matrices of a batch."""
+        zeros = None if self.zero_points is None else self.zero_points[start:end]
+        return PackedWeight(self.values[start:end], self.scales[start:end], zeros, *self[3:])
+
+    def signed(self) -> tuple[Tensor, Tensor | None]:
+        """The integers and their zero points, each in an int8."""
+        middle = 1 << self.bits - 1
+        values = _fields(self.values, self.bits).flatten(-2)[..., : self.depth] - middle
+        zeros = None if self.zero_points is None else (self._zero_fields() - middle).char()
+        return values.char(), zeros
+
+    @staticmethod
+    def from_signed(
+        values: Tensor, scales: Tensor, zeros: Tensor | None, bits: int
+    ) -> "PackedWeight":
+        middle = 1 << bits - 1
+        words = None if zeros is None else pack(zeros.mT.short() + middle, bits).mT.contiguous()
+        return PackedWeight(
+            pack(values.short() + middle, bits), scales, words, bits, values.size(-1)
+        )
+
     def split(self, widths: Sequence[int]) -> list["PackedWeight"]:
         zeros: Any = [None] * len(widths)
         if self.zero_points is not None:
