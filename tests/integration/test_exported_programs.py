@@ -31,11 +31,10 @@ def with_lora(model):
 
 def converted(kind, device, request):
     wide = dict(hidden_size=128, intermediate_size=128, head_dim=64, num_key_value_heads=2)
-    if kind in ("llama", "bert", "gpt2", "olmo2"):
+    if kind in ("llama", "bert", "olmo2"):
         return torchlass.convert(language_model(kind, device))
-    if kind in ("lora", "bert with lora"):
-        model = language_model("llama" if kind == "lora" else "bert", device)
-        return torchlass.convert(with_lora(model))
+    if kind == "lora":
+        return torchlass.convert(with_lora(language_model("llama", device)))
     if kind == "epilogues":
         request.getfixturevalue("rotating_at_any_size")
         request.getfixturevalue("folding_at_any_size")
@@ -45,7 +44,7 @@ def converted(kind, device, request):
         model = language_model("llama" if kind == "fp8" else "olmo2", device, **wide)
         return torchlass.convert(model, fp8=True)
     model = torchlass.quantize(language_model("llama", device, **wide), kind.split()[0])
-    return with_lora(model) if kind.endswith("lora") else model
+    return torchlass.convert(with_lora(model) if kind.endswith("lora") else model)
 
 
 @pytest.fixture

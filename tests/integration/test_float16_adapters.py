@@ -80,7 +80,8 @@ def test_on_a_quantised_base(weights, autocast, device):
     sizes = dict(hidden_size=128, intermediate_size=128, head_dim=64)
     ours = torchlass.quantize(language_model("llama", device, torch.float16, **sizes), weights)
     stock = with_lora(torchlass.revert(copy.deepcopy(ours)).half())
-    found, expected = (gradients(model, device, autocast) for model in (with_lora(ours), stock))
+    ours = torchlass.convert(with_lora(ours))
+    found, expected = (gradients(model, device, autocast) for model in (ours, stock))
     # FP8 also rounds the inputs.
     tolerance = 0.5 if weights == "fp8" else 0.2 if autocast else 0.03
     for name, gradient in expected.items():
