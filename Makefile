@@ -9,14 +9,25 @@ CPP_SOURCES := $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o 
 WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$$PATH"
 # Each worker would start a thread for every core, and those spin while they wait for each other.
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
+OLDEST = .venv-oldest/bin/python
 
-.PHONY: run test stress fuzz sanitize faults bench lint build requirements
+.PHONY: run test oldest stress fuzz sanitize faults bench lint build requirements
 
 run: build
 	$(PYTHON) -m examples.train
 
 test: build
 	$(PYTEST) --numprocesses=auto --maxprocesses=8
+
+# The kernels are shared, and the first import builds a binding for that torch. transformers 5.0 is
+# the first whose experts can be replaced.
+oldest: build
+	$(PYTHON) -m venv .venv-oldest
+	$(OLDEST) -m pip install --quiet --no-compile -r requirements-oldest.txt
+	$(OLDEST) -c 'from torchlass._runtime.native import unavailable_reason as why; assert not why, why'
+	OMP_NUM_THREADS=1 $(OLDEST) -m pytest tests/package/test_smoke.py
+	$(OLDEST) -m pip install --quiet --no-compile transformers==5.0.0 peft==0.18.1
+	OMP_NUM_THREADS=1 $(OLDEST) -m pytest tests/package/test_smoke.py
 
 stress: build
 	$(PYTHON) -m tests.tools.stress

@@ -9,7 +9,8 @@ import torchlass
 from support.checking import gradients
 
 NAMES = {"nn.functional.linear": "linear", "matmul": "matmul", "addmm": "addmm"}
-# Their OpInfos have no error cases today, so those of dot, which matmul also does, are added.
+DTYPES = torch.float16, torch.bfloat16, torch.float32
+# On torch 2.11 their OpInfos have no error cases. matmul also does dot, which has some.
 ERROR_SOURCES = {"dot": "matmul"}
 
 
@@ -36,7 +37,7 @@ def test_samples_and_error_cases(device, built):
 
     ops = torchlass if device == "cuda" else torch.ops.torchlass
     checked = refused = 0
-    for info, dtype in itertools.product(op_db, [torch.float16, torch.bfloat16, torch.float32]):
+    for info, dtype in itertools.product(op_db, DTYPES):
         if info.name in NAMES:
             for sample in info.sample_inputs(device, dtype, requires_grad=True):
                 for variant in (sample, sample.noncontiguous()):
@@ -50,7 +51,9 @@ def test_samples_and_error_cases(device, built):
             try:
                 getattr(torch.nn.functional if name == "linear" else torch, name)(*arguments)
             except case.error_type:
-                with pytest.raises(case.error_type):
-                    getattr(ops, name)(*arguments)
+                # Other dtypes never reach the operators, and get torch's own error.
+                runner = ops if sample.input.dtype in DTYPES else torchlass
+                with pytest.raises(case.error_type), torchlass.flags(strict=False):
+                    getattr(runner, name)(*arguments)
                 refused += 1
     assert checked > 100 and refused > 0
