@@ -111,7 +111,7 @@ class DecodedWeight(Tensor):
         return self._shared is find_storage(owner, name) and self.is_set_to(weight_of(owner, name))
 
     def is_set_to(self, tensor: Tensor) -> bool:
-        return (
+        return bool(
             isinstance(tensor, DecodedWeight)
             and self._shared is tensor._shared
             and (self.shape, self.stride(), self.dtype)
