@@ -96,6 +96,18 @@ def test_another_can_be_chosen_afterwards(reference_kernels):
     assert operators_of(run, torchlass.convert(model)) == {"experts": 1}
 
 
+@pytest.mark.parametrize("lacks", ["is_concatenated", "table"])
+def test_a_release_without_what_we_read_keeps_its_code(reference_kernels, monkeypatch, lacks):
+    model, run = mixture_of_experts("qwen3_moe", moe_intermediate_size=32), logits_on("cpu")
+    if lacks == "table":
+        monkeypatch.setattr("torchlass._convert.experts._TABLES", ())
+    else:
+        delattr(model.model.layers[0].mlp.experts, lacks)
+    torchlass.quantize(torchlass.convert(model), "int8", group_size=32)
+    assert not operators_of(run, model)
+    assert str(torchlass.explain(model)).count("as this release of transformers") == 2
+
+
 def test_it_can_be_chosen_by_name(reference_kernels):
     model, run = mixture_of_experts("mixtral"), logits_on("cpu")
     model.set_experts_implementation("torchlass")

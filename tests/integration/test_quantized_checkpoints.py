@@ -156,7 +156,10 @@ def check_it_loads_back(model, folder, decoded=None, **options):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model.save_pretrained(folder, **options)
-    ours = [str(w.message) for w in caught if "torchlass" in str(w.message)]
+    # Whether an image encoder is saved decoded depends on the release of transformers.
+    ours = [
+        text for w in caught if "torchlass" in (text := str(w.message)) and "generate" not in text
+    ]
     assert [decoded in message for message in ours] == [True] * bool(decoded)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.config.to_json_string() == config
@@ -268,6 +271,12 @@ def test_t5_generates_in_stock_and_comes_back_packed(tmp_path, dtype):
     again = torchlass.convert(type(model).from_pretrained(tmp_path, quantization_config=config))
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert error(*(m(ids, labels=ids).logits.double() for m in (again, model))) < 0.02
+
+
+def test_an_encoder_decoder_of_two_schemes(tmp_path):
+    model = tiny_t5()
+    torchlass.quantize(model.encoder, "int4", group_size=32)
+    check_it_loads_back(torchlass.quantize(model, "int8", group_size=32), tmp_path, "one scheme")
 
 
 @pytest.mark.parametrize("name", ["gemma3", "llama4_text"])

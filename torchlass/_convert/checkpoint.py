@@ -3,7 +3,7 @@
 Each weight gets the first layout that would load: packed words, a byte for each value, or decoded.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,8 @@ class Checkpoint:
         self._model = model
         self._modules = dict(model.named_modules(remove_duplicate=False))
         self._packed = {n: m for n, m in self._modules.items() if isinstance(m, PackedModule)}
+        # The keys that it would have with plain weights, and some more.
+        self._plain_keys = {key.removesuffix("_packed") for key in state}
         self._decoded_weights: dict[tuple[int, str], Tensor] = {}
         self._schemes: dict[str, Scheme] = {}
         self._experts_scheme: Scheme | None = None
@@ -39,18 +41,15 @@ class Checkpoint:
             for name in self._packed:
                 self._decode(name, f"the rest is in the format {getattr(method, 'value', method)}")
             return
-        if model.config.model_type in loader.UNLOADABLE_FAMILIES:
-            for name in self._packed:
-                self._decode(name, "this family does not run once compressed-tensors has loaded it")
-            self._packed = {}
-        self._add_layers()
+        if self._packed:
+            self._add_layers()
         self._add_experts()
         self._add_the_librarys_layers()
         is_quantized = bool(self._schemes or self._experts_scheme)
         expert_saving.lay_out_llama4(model, self.state, as_list=is_quantized)
         self.quantization_config = {}
         if is_quantized:
-            self.rules = [rule for rule in self.rules if not loader.joins_experts(rule)]
+            self.rules = list(filter(self._is_needed, self.rules))
             self.quantization_config = compressed_config.config_for(
                 self._skeleton, self._schemes, self._experts_scheme, loaded
             )
@@ -91,54 +90,68 @@ class Checkpoint:
                 self._decoded_weights[identity] = weight.decoded(weight.scales.dtype).cpu()
             self._replace(key, {key: self._decoded_weights[identity]})
 
-    def _reshaped_layers(self, names: list[str]) -> set[str]:
-        """Those that the loader would reshape. Rules that it can do without are dropped."""
-        keys, reshaped = {f"{name}.weight" for name in names}, set()
-        for rule in filter(loader.reshapes, loader.default_rules(self._model)):
-            reshaped |= loader.matches(rule, keys)
-        for rule in list(filter(loader.reshapes, self.rules)):
-            if taken := loader.matches(rule.reverse_transform(), keys):
-                # The loader would apply it even to tensors that are saved as the model has them.
-                if loader.matches(rule, self.state.keys() | keys):
-                    reshaped |= taken
-                else:
-                    self.rules.remove(rule)
-        return {key.removesuffix(".weight") for key in reshaped}
+    def _is_needed(self, rule: Any) -> bool:
+        """Whether to reverse it. Tensors load unchanged unless it takes the model's own names."""
+        if not loader.reshapes(rule):
+            return True
+        return not loader.joins_experts(rule) and bool(loader.matches(rule, self._plain_keys))
+
+    def _layer_obstacles(self, names: list[str]) -> dict[str, str]:
+        skeleton, keys = self._skeleton, {f"{name}.weight" for name in names}
+        built, tied = (
+            dict(skeleton.named_modules(remove_duplicate=False)),
+            loader.tied_layers(skeleton),
+        )
+        rules = [rule.reverse_transform() for rule in filter(self._is_needed, self.rules)]
+        rules = list(filter(loader.reshapes, rules + loader.default_rules(self._model)))
+        reshaped = {key for rule in rules for key in loader.matches(rule, keys)}
+        early, obstacles = loader.image_encoders(skeleton), {}
+        for name in names:
+            dtype = self._packed[name].packed_weight("weight").scales.dtype
+            if type(built.get(name)) is not nn.Linear:
+                obstacles[name] = "transformers would not build it as a linear layer"
+            elif loader.widens_scales(skeleton, name, dtype):
+                obstacles[name] = "transformers would unpack it to float32"
+            elif name in tied:
+                obstacles[name] = "transformers ties its weight"
+            elif f"{name}.weight" in reshaped:
+                obstacles[name] = "transformers reshapes its weight on loading"
+            elif built[name] in early:
+                obstacles[name] = "generate would call it before it is unpacked"
+        return obstacles
 
     def _add_layers(self) -> None:
         names = [name for name, m in self._packed.items() if not isinstance(m, PackedStack)]
-        if not names:
-            return
-        built = dict(self._skeleton.named_modules(remove_duplicate=False))
-        tied, reshaped = loader.tied_layers(self._skeleton), self._reshaped_layers(names)
-
-        def obstacle_of(name: str) -> str | None:
-            dtype = self._packed[name].packed_weight("weight").scales.dtype
-            if type(built.get(name)) is not nn.Linear:
-                return "transformers would not build it as a linear layer"
-            if loader.widens_scales(self._skeleton, name, dtype):
-                return "transformers would unpack it to float32"
-            if name in tied:
-                return "transformers ties its weight"
-            return "transformers reshapes its weight on loading" if name in reshaped else None
-
-        obstacles = {name: obstacle_of(name) for name in names}
-        asked_for, changed = loader.initialised_layers(
-            self._skeleton, [name for name in names if not obstacles[name]]
-        )
+        obstacles = self._layer_obstacles(names)
+        asked_for, changed = loader.initialised_layers(self._skeleton, set(names) - set(obstacles))
         obstacles |= dict.fromkeys(changed, "transformers changes its weight on loading")
+        weights = {name: self._weight(name, "weight") for name in names if name not in obstacles}
+
+        has_one_scheme = compressed_config.unpacks_on_loading(self._skeleton)
+        in_bytes = set(weights) if has_one_scheme and asked_for else asked_for
+        sizes = {w.depth // w.scales.size(-1) for w in weights.values() if w.scales.size(-1) > 1}
+        schemes = {
+            name: scheme_of(weight, sizes, in_words=name not in in_bytes)
+            for name, weight in weights.items()
+        }
+        if has_one_scheme and schemes:
+            commonest = Counter(map(repr, schemes.values())).most_common(1)[0][0]
+            others = (name for name, scheme in schemes.items() if repr(scheme) != commonest)
+            obstacles |= dict.fromkeys(others, "transformers unpacks only one scheme on loading")
+
+        kept = {f"{name}.weight" for name in names if name not in obstacles}
+        if not loader.can_load(self._model, self._plain_keys - kept):
+            obstacles = dict.fromkeys(self._packed, "this family does not load when quantised")
         for name, obstacle in obstacles.items():
-            if obstacle:
-                self._decode(name, obstacle)
-                continue
-            key, weight = f"{name}.weight", self._weight(name, "weight")
-            self._schemes[name] = scheme_of(weight, in_words=name not in asked_for)
-            if name in asked_for and not weight.values.is_floating_point():
+            self._decode(name, obstacle)
+            del self._packed[name]
+        for name in filter(self._packed.__contains__, schemes):
+            key, weight, self._schemes[name] = f"{name}.weight", weights[name], schemes[name]
+            if name in in_bytes and not weight.values.is_floating_point():
                 values, zeros = weight.signed()
                 tensors = {key: values.cpu(), f"{key}_scale": weight.scales}
-                self._replace(
-                    key, tensors | ({} if zeros is None else {f"{key}_zero_point": zeros})
-                )
+                tensors |= {} if zeros is None else {f"{key}_zero_point": zeros}
+                self._replace(key, tensors)
 
     def _add_experts(self) -> None:
         rules = loader.default_rules(self._model)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -28,17 +29,25 @@ def remove_from(config: Any) -> None:
         vars(part).pop("quantization_config", None)
 
 
-def scheme_of(weight: PackedWeight, *, in_words: bool = True) -> Scheme:
-    """Without `in_words`, each integer has a byte."""
+def unpacks_on_loading(skeleton: Any) -> bool:
+    """The library unpacks at the model's first call, but `generate` first calls the encoder."""
+    return bool(skeleton.config.is_encoder_decoder)
+
+
+def scheme_of(
+    weight: PackedWeight, group_sizes: Container[int] = (), *, in_words: bool = True
+) -> Scheme:
+    """A row that is one group of these sizes shares that scheme. Integers fill words or bytes."""
     is_float, groups = weight.values.is_floating_point(), weight.scales.size(-1)
+    is_grouped = groups > 1 or weight.depth in group_sizes
     return {
         "format": "pack-quantized" if in_words and not is_float else "naive-quantized",
         "weights": {
             "type": "float" if is_float else "int",
             "num_bits": weight.bits,
             "symmetric": weight.zero_points is None,
-            "strategy": "group" if groups > 1 else "channel",
-            "group_size": weight.depth // groups if groups > 1 else None,
+            "strategy": "group" if is_grouped else "channel",
+            "group_size": weight.depth // groups if is_grouped else None,
         },
     }
 
@@ -97,8 +106,4 @@ def config_for(
             if isinstance(module, nn.Linear) and name not in layers
         ],
     }
-    encodes_images_first = getattr(skeleton, "_supports_mm_encoder_outputs", lambda: False)()
-    if skeleton.config.is_encoder_decoder or encodes_images_first:
-        # The library unpacks at the model's first call, but `generate` first calls an encoder.
-        config["dequantize"] = True
-    return config
+    return config | ({"dequantize": True} if unpacks_on_loading(skeleton) else {})

@@ -87,7 +87,9 @@ def _register(source: ModuleType) -> None:
 
 
 def _register_fp8(source: ModuleType) -> None:
-    source.FP8ExpertsInterface.register(experts.NAME, fp8_forward)
+    # Every model imports this module, and only those with FP8 experts miss the interface.
+    if hasattr(source, "FP8ExpertsInterface"):
+        source.FP8ExpertsInterface.register(experts.NAME, fp8_forward)
 
 
 # Where a release lacks the interface, its experts keep their own code, and `explain` says why.

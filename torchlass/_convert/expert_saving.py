@@ -1,5 +1,6 @@
 """The layouts in which transformers loads experts from a compressed-tensors checkpoint."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,9 +14,7 @@ _PLAIN_JOINS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 def part_names(rules: list[Any], key: str) -> list[str] | None:
     """The names of an expert's matrices that transformers joins into this weight, if it does."""
-    from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
-
-    if "update_weight_conversions" not in vars(CompressedTensorsHfQuantizer):
+    if find_spec("transformers.integrations.compressed_tensors") is None:
         return None
     for rule in filter(loader.joins_experts, rules):
         names = [source.rpartition("*.")[2] for source in rule.source_patterns]

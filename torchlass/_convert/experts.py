@@ -35,7 +35,9 @@ _gates: dict[tuple[Any, type], tuple[str, Trace] | None] = {}
 
 
 def has_experts(module: nn.Module) -> bool:
-    return table_of(module) is not None
+    """Of transformers, also in a release whose experts we cannot run."""
+    source = getattr(class_forward(type(module)), "__globals__", {}).get("__name__")
+    return source == SOURCE or (source == FP8_SOURCE and "down_proj" in module._parameters)
 
 
 def table_of(module: nn.Module) -> Any:
@@ -51,11 +53,10 @@ def table_of(module: nn.Module) -> Any:
 def version_obstacle(module: Any) -> str | None:
     """Why this release of transformers keeps its own code for them, if it does."""
     table = table_of(module)
+    if not hasattr(table, "get_interface") or NAME not in table:
+        return "this release of transformers takes no implementation for these experts"
     missing = [name for name in _ATTRIBUTES if not hasattr(module, name)]
-    missing += [] if hasattr(table, "get_interface") else ["get_interface"]
-    if missing:
-        return f"this release of transformers gives its experts no {missing[0]}"
-    return None if NAME in table else "this release of transformers cannot register experts' code"
+    return f"this release of transformers gives its experts no {missing[0]}" if missing else None
 
 
 def _models_choice(module: Any) -> str | None:

@@ -11,9 +11,6 @@ from torch import nn
 
 from . import classes, compressed_config
 
-# CTRL's forward changes a buffer's dtype, which the library's hold on every module undoes.
-UNLOADABLE_FAMILIES = ("ctrl",)
-
 
 def skeleton_of(model: Any) -> Any:
     """The model that transformers would build to load it into, on the meta device."""
@@ -28,6 +25,34 @@ def skeleton_of(model: Any) -> Any:
             if entry := replacements.get(type(module).__name__):
                 skeleton.set_submodule(name, entry["module_name"](config.get_text_config()))
     return skeleton
+
+
+def can_load(model: Any, plain_keys: set[str]) -> bool:
+    """Whether any quantised checkpoint of this family works, with these keys left unquantised."""
+    from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
+
+    # CTRL's forward changes a buffer's dtype, which the library's hold on every module undoes.
+    if model.config.model_type == "ctrl":
+        return False
+    if not hasattr(CompressedTensorsHfQuantizer, "serialized_names"):
+        return True
+    # Releases that have those fail to extend a rule which splits a weight into plain ones.
+    is_dense = compressed_config.unpacks_on_loading(model)
+    return not any(
+        is_dense or matches(rule.reverse_transform(), plain_keys)
+        for rule in filter(reshapes, default_rules(model))
+        if len(rule.target_patterns) > 1
+        and all(source.endswith(".weight") for source in rule.source_patterns)
+    )
+
+
+def image_encoders(skeleton: Any) -> set[nn.Module]:
+    """The modules that `generate` may call before the model, whose first call unpacks it."""
+    is_early = getattr(skeleton, "_supports_mm_encoder_outputs", lambda: False)()
+    if not is_early or compressed_config.unpacks_on_loading(skeleton):
+        return set()
+    later = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
+    return set(skeleton.modules()) - later
 
 
 def tied_layers(skeleton: Any) -> set[str]:
@@ -84,9 +109,10 @@ def default_rules(model: Any) -> list[Any]:
     return [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
 
 
-def unpacks_experts(rule: Any) -> bool:
+def unpacks(rule: Any) -> bool:
     """Such a rule was made for a quantised checkpoint, and cannot be reversed."""
-    return any(type(op).__name__ == "DecompressExperts" for op in getattr(rule, "operations", ()))
+    kinds = {type(operation).__name__ for operation in getattr(rule, "operations", ())}
+    return bool(kinds & {"DecompressExperts", "CompressedTensorsDequantize"})
 
 
 def joins_experts(rule: Any) -> bool:
@@ -105,7 +131,7 @@ def saving_rules(model: Any) -> list[Any]:
     used = getattr(model, "_weight_conversions", None)
     if used is None:
         return default_rules(model)
-    rules = [rule for rule in used if not unpacks_experts(rule)]
+    rules = [rule for rule in used if not unpacks(rule)]
     if len(rules) < len(used):
         rules += filter(joins_experts, default_rules(model))
     return rules
