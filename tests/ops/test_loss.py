@@ -143,6 +143,68 @@ def test_a_loss_of_hundreds_of_nats(device, dtype, scratch):
     assert losses.max() > 500
 
 
+def of_stored(x, w, target, linear_bias, reduction, label_smoothing=0.0, logit_scale=1, softcap=0):
+    settings = Settings(target, None, -100, label_smoothing, logit_scale, softcap)
+    return stored.cross_entropy(torchlass.linear(x, w, linear_bias), settings, reduction)
+
+
+@pytest.mark.parametrize("function", [linear_cross_entropy, of_stored])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"label_smoothing": 0.1}, {"softcap": 30.0}, {"softcap": 1e30}],
+    ids=["plain", "smoothing", "cap", "huge cap"],
+)
+@pytest.mark.parametrize(
+    ("dtype", "spread", "scale"),
+    [(BF16, 5e9, 1.0), (BF16, 1e15, 0.3), (FP16, 1000, 3.3e6), (FP32, 5e9, 0.7)],
+    ids=str,
+)
+def test_the_logits_of_a_run_that_has_diverged(device, dtype, spread, scale, options, function):
+    """Some tokens have their largest logit at the target, and so no loss."""
+    tensors = layer(device, dtype, (64,), spread=spread)
+    options = dict(options, reduction="none", logit_scale=scale, loss_scale=1 / spread / scale)
+    if dtype == FP16:
+        options["loss_scale"] = 1 / scale
+    frozen = [t.detach() for t in tensors]
+    for inputs in (tensors, frozen):
+        ours = results(function, *inputs, **options)
+        truth, stock = (
+            results(eager, *dense_copies(inputs[:3], wide), inputs[3], **options)
+            for wide in (torch.float64, dtype)
+        )
+        for found, *peers in zip(ours, truth, stock, strict=True):
+            # Rounding the logits can change which is the largest.
+            assert (
+                min(
+                    (found - peer.double()).norm() / (peer.double().norm() + 1e-20)
+                    for peer in peers
+                )
+                <= 0.02
+            )
+
+
+@pytest.mark.parametrize("logit", [5e9, 7e9, 3e20, 3e38])
+def test_the_loss_is_a_lone_huge_logit(device, logit):
+    x, w = torch.zeros(2, 8).index_fill_(1, torch.tensor(0), logit), torch.zeros(24, 8)
+    w[3, 0] = 1
+    x, w = (t.to(device, BF16).requires_grad_() for t in (x, w))
+    losses = linear_cross_entropy(x, w, torch.tensor([5, 3], device=device), reduction="none")
+    assert losses.tolist() == [x[0, 0].item(), 0]
+    assert torch.autograd.grad(losses.sum(), x)[0][:, 0].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("function", [linear_cross_entropy, of_stored])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_an_offset_that_all_logits_share_changes_nothing(device, smoothing, function):
+    x, w, bias, target = (t.detach() for t in layer(device, tokens=(9,), spread=0))
+    options = dict(linear_bias=bias.fill_(5e9), label_smoothing=smoothing, reduction="mean")
+    assert function(x, w, target, **options).item() == pytest.approx(math.log(203))
+
+
+def test_a_huge_cap_leaves_ordinary_logits_alone(device):
+    check(*layer(device), softcap=1e9)
+
+
 @pytest.mark.parametrize("spread", [0.01, 30, 1000])
 def test_bfloat16_is_as_exact_as_its_last_roundings(device, spread):
     """Its logits are never rounded, so their size does not matter. Eager's error grows with it."""
@@ -191,11 +253,10 @@ def test_classes_that_a_bias_rules_out(device, dtype):
         bias[:100] = -math.inf
     check(x, w, bias, target.clamp(min=100))
     target = target.clamp(min=0)
-    ours, stock = (
-        function(x, w, target, linear_bias=bias, reduction="none")
-        for function in (linear_cross_entropy, eager)
-    )
-    assert ours.isinf().any() and torch.equal(ours.isinf(), stock.isinf())
+    for smoothing, inputs in [(0.0, (x, w)), (0.1, (x, w)), (0.1, (x.detach(), w.detach()))]:
+        options = dict(linear_bias=bias.detach(), reduction="none", label_smoothing=smoothing)
+        ours, stock = (f(*inputs, target, **options) for f in (linear_cross_entropy, eager))
+        assert ours.isinf().any() and torch.equal(ours.isinf(), stock.isinf())
 
 
 def test_a_nan_reaches_its_own_token_unless_that_is_ignored(device):
@@ -308,11 +369,6 @@ def test_opcheck(built):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_loss_of_stored_logits(device, dtype, classes):
     """With an odd vocabulary, the rows start at every distance from 16 bytes."""
-
-    def of_stored(x, w, target, linear_bias, label_smoothing, reduction):
-        settings = Settings(target, None, -100, label_smoothing)
-        return stored.cross_entropy(torchlass.linear(x, w, linear_bias), settings, reduction)
-
     tensors = layer(device, dtype, (17,), classes, 32)
     for smoothing, reduction in [(0.0, "mean"), (0.1, "none")]:
         check(*tensors, of_stored, label_smoothing=smoothing, reduction=reduction)

@@ -9,13 +9,15 @@ from torch import Tensor
 from ..._plan.planner import has_every_family
 from ..._runtime.native import binding
 from .gradients import Factored, Plain
-from .objective import Objective, Statistics
+from .objective import Objective, Statistics, centre_of
 from .stored import padded_matrix, statistics_of
 
 # This leaves room under 2.5 GB for a GEMM's own workspace.
 SCRATCH_BYTES = 2_400_000_000
 # An exponential may reach 2**64. Its row's factor then still has room in bfloat16.
 _LARGEST_EXPONENT = 44.0
+# The epilogue's capped logits are off by up to 2**-21 of the cap, however small they are.
+_LARGEST_CAP = 1024.0
 
 
 class Head(NamedTuple):
@@ -25,13 +27,14 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
-    def has_epilogue(self) -> bool:
+    def has_epilogue(self, cap: float) -> bool:
         """Whether the GEMM can sum its own exponentials."""
-        return self.input.dtype != torch.float32 and has_every_family(self.input.get_device())
+        is_half = self.input.dtype != torch.float32
+        return is_half and cap <= _LARGEST_CAP and has_every_family(self.input.get_device())
 
-    def stores_exponentials(self, smooths: bool) -> bool:
+    def stores_exponentials(self, smooths: bool, cap: float) -> bool:
         """float16 lacks the range, and smoothing's gradient is no multiple of them."""
-        return self.input.dtype == torch.bfloat16 and not smooths and self.has_epilogue()
+        return self.input.dtype == torch.bfloat16 and not smooths and self.has_epilogue(cap)
 
     def tokens_that_fit(self, held_bytes: int = 0) -> int:
         classes, features = self.weight.shape
@@ -72,9 +75,10 @@ class Head(NamedTuple):
         if self.bias is not None:
             at_target += self.bias[objective.target]
         at_target = objective.logits(at_target)
-        family, vectors = "exponentials", [self.bias]
+        family, vectors, shifts = "exponentials", [self.bias], at_target
         if objective.smoothing_weights is not None:
             family, vectors = "smoothed_exponentials", [self.bias, objective.smoothing_weights]
+            shifts = centre_of(at_target)
 
         def launch(shifts: Tensor, is_needed: Tensor | None) -> list[Tensor]:
             columns, scalars = [shifts, objective.target], [objective.scale, objective.cap]
@@ -84,8 +88,8 @@ class Head(NamedTuple):
             return reductions
 
         # The target's logit is nearly always a good enough shift. Where it is not, the first launch
-        # finds the largest, and only then does the second one run.
-        shifts = torch.where(objective.is_counted, at_target, torch.inf)
+        # finds the largest of the others, and only then does the second one run.
+        shifts = torch.where(objective.is_counted, shifts, torch.inf)
         sums, largest, *weighted = launch(shifts, None)
         overflows = largest - shifts > _LARGEST_EXPONENT
         shifts = torch.where(overflows, largest, shifts)
@@ -93,7 +97,7 @@ class Head(NamedTuple):
         return Statistics(at_target, shifts, sums, *weighted)
 
     def losses(self, objective: Objective) -> Tensor:
-        if self.has_epilogue():
+        if self.has_epilogue(objective.cap):
             return objective.losses(self._exponentiate(objective, None))
         return objective.losses(statistics_of(self._products(), objective))
 
@@ -118,7 +122,7 @@ class Head(NamedTuple):
     def _losses_and_gradient(
         self, objective: Objective, grad: Tensor, unit: Tensor | None
     ) -> tuple[Tensor, Plain | Factored]:
-        if self.stores_exponentials(objective.smoothing_weights is not None):
+        if self.stores_exponentials(objective.smoothing_weights is not None, objective.cap):
             losses, gradient = self.losses_and_exponentials(objective)
             return losses, gradient._replace(factors=gradient.factors * grad)
         stored = self._products()

@@ -71,6 +71,11 @@ class Settings(NamedTuple):
         )
 
 
+def centre_of(at_target: Tensor) -> Tensor:
+    """What label smoothing takes from each logit, so that a part they share cannot swamp it."""
+    return at_target.clamp(min=torch.finfo(torch.float32).min)
+
+
 @dataclass(frozen=True)
 class Statistics:
     """Of each token's logits."""
@@ -79,7 +84,7 @@ class Statistics:
     # The other columns' sum of exp(logit - shift). Together, they would lose bits of it.
     shift: Tensor
     others: Tensor
-    # The sum of all, each times its class's smoothing weight.
+    # The sum of all, less `centre_of` the target's, each times its class's smoothing weight.
     weighted: Tensor | float = 0.0
 
     @functools.cached_property
@@ -138,7 +143,8 @@ class Objective:
         losses = self.target_weights * F.softplus(statistics.odds_against)
         if self.smoothing_weights is not None:
             top, divisor = statistics.softmax_terms()
-            losses += self.smoothing_weights.sum() * (top + divisor.log()) - statistics.weighted
+            log_sum = top - centre_of(statistics.at_target) + divisor.log()
+            losses += self.smoothing_weights.sum() * log_sum - statistics.weighted
         return torch.where(self.is_counted, losses, 0)
 
     def _smoothing_total(self) -> Tensor | float:

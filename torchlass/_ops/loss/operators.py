@@ -161,7 +161,7 @@ def head_loss(head: Head, settings: Settings, reduction: str) -> Tensor:
     wanted = [is_recording and tensor is not None and tensor.requires_grad for tensor in head]
     if any(wanted):
         fits = head.input.size(0) <= head.tokens_that_fit()
-        if head.stores_exponentials(settings.smoothing > 0) and fits:
+        if head.stores_exponentials(settings.smoothing > 0, settings.cap) and fits:
             return settings.reduce(_with_exponentials(*head, *settings)[0], reduction)
         if reduction != "none" and head.can_hold_float_gradient():
             total: Tensor = _with_gradients(wanted, *head, *settings)[0]

@@ -34,6 +34,16 @@ TORCHLASS_HOST_DEVICE float reciprocal_root(float x) {
 #endif
 }
 
+// A product that is never fused with a later addition.
+TORCHLASS_HOST_DEVICE float rounded_product(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fmul_rn(a, b);
+#else
+  const volatile float product = a * b;
+  return product;
+#endif
+}
+
 // Unlike fmaxf, it passes a NaN on.
 TORCHLASS_HOST_DEVICE float maximum(float a, float b) {
 #if __CUDA_ARCH__ >= 800

@@ -8,6 +8,10 @@
 
 namespace torchlass::epilogue {
 
+// Subtract a shift before this, never after scaling by log2(e). The rounding of a huge shift's
+// product would be enough to make the result zero or infinite.
+TORCHLASS_HOST_DEVICE float exponential(float x) { return arch::exp2(kLog2E * x); }
+
 // A logit, and the soft cap's slope there.
 struct Logit {
   float value, slope;
@@ -32,7 +36,8 @@ struct CappedLogit {
 };
 
 // The scalars are the logits' scale, and their cap or zero. It returns the exponential times the
-// slope, which is the gradient but for a factor for each row, then the exponential and the logit.
+// slope, which is the gradient but for a factor for each row, then the exponential and the logit,
+// which at the target is -inf.
 struct Exponentials {
   static constexpr bool kCheap = false;
 
@@ -53,15 +58,15 @@ struct Exponentials {
     TORCHLASS_UNROLL
     for (int i = 0; i < 4; ++i) {
       const Logit logit = logit_of(sum[i], bias[i]);
-      const float power = arch::exp2(fmaf(logit.value, kLog2E, -kLog2E * shift[i]));
-      const float counted = place.at[i].col == target[i] ? 0 : power;
-      results[0][i] = counted * logit.slope, results[1][i] = counted, results[2][i] = logit.value;
+      const float counted = place.at[i].col == target[i] ? -INFINITY : logit.value;
+      const float power = exponential(counted - shift[i]);
+      results[0][i] = power * logit.slope, results[1][i] = power, results[2][i] = counted;
     }
     return results;
   }
 };
 
-// The exponential, the logit, and the logit times its class's weight.
+// The last two of those, and the shifted logit times its class's weight.
 struct SmoothedExponentials : Exponentials {
   static TORCHLASS_HOST_DEVICE auto apply(auto logit_of, const Place<4>& place, Fragment<4> sum,
                                           Fragment<4> bias, Fragment<4> class_weight,
@@ -69,7 +74,8 @@ struct SmoothedExponentials : Exponentials {
     const auto plain = Exponentials::apply(logit_of, place, sum, bias, shift, target);
     Array<Fragment<4>, 3> results{plain[1], plain[2]};
     TORCHLASS_UNROLL
-    for (int i = 0; i < 4; ++i) results[2][i] = class_weight[i] * plain[2][i];
+    for (int i = 0; i < 4; ++i)
+      results[2][i] = class_weight[i] * (logit_of(sum[i], bias[i]).value - shift[i]);
     return results;
   }
 };

@@ -2,6 +2,8 @@
 // A block has one token's row.
 #pragma once
 
+#include <cfloat>
+
 #include "torchlass/core/chunk.h"
 #include "torchlass/epilogue/exponentials.h"
 #include "torchlass/launch/launch.h"
@@ -11,7 +13,7 @@ namespace torchlass::pass {
 
 inline constexpr int kLogitThreads = 256;
 
-TORCHLASS_HOST_DEVICE float exponential(float x) { return arch::exp2(epilogue::kLog2E * x); }
+using epilogue::exponential;
 
 // The sum of some exponentials, as `sum` * exp(`largest`), and a plain sum beside it.
 struct LogitSums {
@@ -52,13 +54,18 @@ class LogitRow {
         target_(logits.targets[row]),
         first_(thread * kWidth) {}
 
-  // The exponentials leave the target out, for the reason in epilogue/exponentials.h.
+  // The exponentials leave the target out, for the reason in epilogue/exponentials.h. The
+  // weighted sum is of the logits less the target's, so that what they share cannot swamp it.
   TORCHLASS_HOST_DEVICE LogitSums sums() const {
     LogitSums sums;
+    const float centre = logits_.class_weights
+                             ? fmaxf(as_logits({{{to_float(data_[target_])}}})[0].value, -FLT_MAX)
+                             : 0;
     for_each_pack([&](int col, Pack pack) {
       if (logits_.class_weights) {
         for_each_inside(col, [&](int i) {
-          sums.weighted = fmaf(logits_.class_weights[col + i], pack[i].value, sums.weighted);
+          sums.weighted =
+              fmaf(logits_.class_weights[col + i], pack[i].value - centre, sums.weighted);
         });
       }
       if (has_target(col) || col + kWidth > cols_) {
@@ -113,15 +120,17 @@ class LogitRow {
     }
   }
 
+  // They are rounded, so that the largest less itself is zero however large it is.
   TORCHLASS_HOST_DEVICE Pack as_logits(Pack pack) const {
     TORCHLASS_UNROLL
-    for (int i = 0; i < kWidth; ++i) pack[i] = {pack[i].value * logits_.scale, 1};
+    for (int i = 0; i < kWidth; ++i)
+      pack[i] = {arch::rounded_product(pack[i].value, logits_.scale), 1};
     if (logits_.cap > 0) {
       const float inverse = 1 / logits_.cap;
       TORCHLASS_UNROLL
       for (int i = 0; i < kWidth; ++i) {
         const float bent = tanhf(pack[i].value * inverse);
-        pack[i] = {logits_.cap * bent, fmaf(-bent, bent, 1)};
+        pack[i] = {arch::rounded_product(logits_.cap, bent), fmaf(-bent, bent, 1)};
       }
     }
     return pack;
