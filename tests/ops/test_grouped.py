@@ -57,10 +57,11 @@ def operands(form, sizes, n, k, device, dtype=torch.bfloat16, transposed=(False,
     ]
 
 
-def check(a, b, sizes, bias=None, **options):
+def check(a, b, sizes, bias=None, offs=None, **options):
     leaves = [a, b] + [bias] * (bias is not None)
     dirty_memory(a.device)
-    result = torchlass.grouped_mm(a, b, offs=ends_of(sizes, a.device), bias=bias, **options)
+    offs = ends_of(sizes, a.device) if offs is None else offs
+    result = torchlass.grouped_mm(a, b, offs=offs, bias=bias, **options)
     wide = as_float64(*leaves)
     exact = formula(*wide[:2], sizes, *wide[2:])
     assert result.is_contiguous() and result.dtype == options.get("out_dtype", a.dtype)
@@ -133,6 +134,24 @@ def test_a_nan_stays_in_its_group(device):
         x, integers(len(SIZES), 72, 8, device=device), offs=ends_of(SIZES, device)
     )
     assert rows.isnan().any(1).nonzero().flatten().tolist() == [0, *range(130, 137)]
+
+
+@pytest.mark.parametrize("form", ["rows", "depth", "columns"])
+@pytest.mark.parametrize(
+    ("ends", "sizes"),
+    [
+        ([3, 1, 4], [3, 0, 1]),
+        ([300, 100, 200, 400, -7, 2**31 - 1, 5, 590], [300, 0, 0, 100, 0, 200, 0, 0]),
+        ([-(2**31), 70, 0, 9], [0, 70, 0, 0]),
+        ([150, *[2, 90, 1] * 100, 160], [150, *[0] * 300, 10]),
+    ],
+    ids=["falling", "overrunning", "ending low", "many"],
+)
+def test_a_group_starts_at_the_largest_end_before_it(form, ends, sizes, device):
+    offs = torch.tensor(ends, dtype=torch.int32, device=device)
+    a, b = operands(form, sizes, 40, 24, device, spare=5 * (max(ends) == sum(sizes)))
+    bias = None if form == "columns" else integers(len(ends), 40, device=device, grad=True)
+    check(a, b, sizes, bias, offs)
 
 
 @pytest.mark.isolated
