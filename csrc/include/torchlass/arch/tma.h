@@ -88,7 +88,8 @@ TORCHLASS_DEVICE void tma_store_wait(int pending) {
   }
 }
 
-// Every thread that wrote shared memory runs this before TMA or wgmma reads it.
+// Must come between a thread's write to shared memory, cp.async's included, and its reading by TMA
+// or wgmma: in every writer before their barrier, or in every reader after it.
 TORCHLASS_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

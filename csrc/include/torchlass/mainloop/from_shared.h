@@ -27,6 +27,9 @@ struct FromShared
     const auto issue = [&]<class TileA, class TileB>(TileA, TileB, bool accumulate) {
       const uint32_t stage = first_stage + cursor.stage * T::kStageBytes;
       const uint32_t a = stage + TileA::offset(TileA::stored_at(T::first_row(warp), 0));
+      // cp.async writes through the generic proxy. Its threads do not wait for their copies, so the
+      // fence has to come on this side of the stage's barrier.
+      if constexpr (T::kGatheringWarps > 0) arch::fence_async_proxy();
       T::Mma::template multiply_async<TileA, TileB>(d, a, stage + T::LoaderA::kBytes, accumulate);
     };
     int previous = cursor.stage, step = 0;
