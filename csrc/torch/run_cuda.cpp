@@ -38,6 +38,7 @@ c10::DataPtr replace_with_repacked_copy(gemm::Operand& operand, bool in_pieces,
 
   c10::DataPtr copy = scratch(row_bytes * from.extent.row * from.batches);
   runtime::repack(from, copy.get(), in_pieces, stream);
+  if (in_pieces) operand.unsplit = from.ref;
   operand.view.ref = {copy.get(), {from.batches > 1 ? row * from.extent.row : 0, row, 1}};
   operand.major = Major::kK;
   return copy;

@@ -25,7 +25,7 @@ from torchlass._plan.planner import describe_device
 from torchlass._spec.dtypes import DTYPES, FLOATS
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem
-from torchlass._spec.tilings import ALL_MAJORS, FMA_SCHEDULES
+from torchlass._spec.tilings import ALL_MAJORS
 
 pytestmark = pytest.mark.gpu
 
@@ -99,9 +99,9 @@ def test_unaligned_operands_bias_and_source(kernel):
 
 
 def test_the_identity_returns_its_input(config):
-    x = torch.randn(200, 264, device="cuda") * 10 ** torch.empty(200, 264).uniform_(-25, 37).cuda()
+    x = torch.randn(200, 264, device="cuda") * 10 ** torch.empty(200, 264).uniform_(-45, 37).cuda()
     largest = torch.finfo(x.dtype).max
-    x[0, :4] = torch.tensor([largest, -largest, 2.0**-110 * (2 - 2.0**-23), 1 - 2.0**-24])
+    x[0, :4] = torch.tensor([largest, -largest, 2.0**-126 * (2 - 2.0**-23), 1 - 2.0**-24])
     for stored in (x, embed(x, transposed=True)):
         assert torch.equal(torchlass.matmul(stored, torch.eye(264).cuda(), config=config), x)
         assert torch.equal(torchlass.matmul(torch.eye(200).cuda(), stored, config=config), x)
@@ -114,14 +114,6 @@ def test_infinities_and_nans_reach_the_same_outputs(kernel):
     ours, theirs = torchlass.matmul(a, b, config=kernel[0]), a @ b
     assert torch.equal(ours.isfinite(), theirs.isfinite())
     assert ours[theirs.isnan()].isnan().all()
-
-
-def test_an_infinity_is_nan_before_the_activation_in_pieces_only(config):
-    """As docs/numerics.md states."""
-    x, weight = torch.ones(2, 200, 264, device="cuda")
-    x[0, 0] = -torch.inf
-    y = torchlass.matmul(x, weight.T, config=config).relu()
-    assert y[0].eq(0).all() if config.schedule in FMA_SCHEDULES else y[0].isnan().all()
 
 
 ACCURACY_SIZES = [

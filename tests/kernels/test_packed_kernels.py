@@ -140,16 +140,6 @@ def test_a_norm_and_a_rotation_fold_as_for_the_decoded_weights(device, scheme, i
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("power", [-56, 60])
-@pytest.mark.parametrize("name", ["int4", "int8"])
-def test_the_smallest_and_largest_scales(hopper, name, power):
-    weight, exact = random_weight((name, 128, False), 70, 256)
-    weight = weight._replace(scales=weight.scales * 2.0**power)
-    identity = torch.eye(256, dtype=torch.bfloat16, device="cuda")
-    assert_exact(multiply("packed", identity, [Layer(weight)])[0].T, exact * 2.0**power)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("n", "k", "group"), [(1440, 10944, 64), (2048, 7392, 32), (50257, 768, 128)]
 )

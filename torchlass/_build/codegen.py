@@ -106,7 +106,7 @@ def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b
 
 def _mainloop(config: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     if tiling.is_through_registers(dtype):
-        return f"mainloop::ThroughRegisters<{config}>"
+        return f"mainloop::{'Splitting' if dtype == FLOAT32 else 'ThroughRegisters'}<{config}>"
     if family.is_packed:
         return f"mainloop::Unpacking<{config}>"
     loaders = ["tile::GatherLoader" if family.gathers else "tile::TmaLoader", "tile::TmaLoader"]

@@ -34,6 +34,15 @@ struct Numeric<e4m3> {
     return 256 * to_float(bit_cast<float16>(uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)));
   }
 
+  // Of words that have four each. Adding one changes the top bit of a NaN alone.
+  template <class Words>
+  static TORCHLASS_HOST_DEVICE bool has_nan(const Words& words) {
+    uint32_t changes = 0;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < int(sizeof(Words) / 4); ++i) changes |= (words[i] + 0x01010101) ^ words[i];
+    return changes & 0x80808080;
+  }
+
   // To nearest even. What is too large becomes the largest.
   static e4m3 round(float x) {
     if (std::isnan(x)) return {0x7f};

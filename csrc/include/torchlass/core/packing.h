@@ -49,6 +49,13 @@ struct Packing {
       return Numeric<Element>::round(plain * scale);
     };
   }
+
+  // One value, given the bytes of its row.
+  template <class Element>
+  TORCHLASS_HOST_DEVICE float value(const uint8_t* row, int batch, Coord at) const {
+    const uint32_t bytes = row[at.col >> (format == kInt4)] * 0x01010101u;
+    return to_float(decoder<Element>(batch, at)(field(bytes, at.col % 2)));
+  }
 };
 
 }  // namespace torchlass

@@ -8,9 +8,14 @@ namespace torchlass {
 
 inline constexpr int kPieces = 3;
 
-// Two floats' pieces, as pairs, largest first. They sum to the floats exactly. The first piece is
-// truncated, so that it cannot overflow. The second is rounded, so that the third has either sign
-// and the products that are left out have no bias.
+// bfloat16 ends 16 bits sooner than float32's subnormals, so floats are scaled up before they are
+// split. With this much even the least has a normal first piece. What overflows is computed again
+// (mainloop/recompute.h).
+inline constexpr float kPieceScale = 0x1p24f, kProductUnscale = 1 / (kPieceScale * kPieceScale);
+
+// Two scaled floats' pieces, as pairs, largest first. They sum to those exactly. The first
+// piece is truncated. The second is rounded, so that the third has either sign and the products
+// that are left out have no bias.
 TORCHLASS_HOST_DEVICE Array<uint32_t, kPieces> split_pair(float low, float high) {
   const auto truncate = [](float low, float high) {
 #ifdef __CUDA_ARCH__

@@ -33,6 +33,7 @@ class HopperConsumer : public H::Block {
       }
       if (!is_piece() || completes_tile(d)) {
         auto sums = warp::unstack_columns<typename Mainloop::Mma::Map, Mainloop::kStackedB>(d);
+        Mainloop::mend(sums, operands(), scheduler, target_);
         epilogue_.run(sums, target_, scheduler.units > arch::cluster_count());
       }
       // The next wgmma ignores the accumulators but names them as inputs, which would leave a

@@ -89,8 +89,11 @@ TORCHLASS_DEVICE void run_normed_layers(const NormedParams& params) {
       total += squares[i][row];
     }
     const float scale = params.has_norm ? rsqrtf(total / params.depth + params.epsilon) : 1;
-    if (first_pair + pair < params.layers[layer].pairs)
-      params.finish(layer, first_pair + pair, row, first * scale, second * scale);
+    if (first_pair + pair >= params.layers[layer].pairs) continue;
+    const P::Places places = params.places(layer, first_pair + pair);
+    first = Weights::mend(first, params, places[0], inputs + row * params.row_stride);
+    second = Weights::mend(second, params, places[1], inputs + row * params.row_stride);
+    params.finish(layer, first_pair + pair, row, first * scale, second * scale);
   }
 }
 

@@ -108,6 +108,8 @@ class WideWeights : public LaneSteps<1> {
     request();
   }
 
+  static TORCHLASS_DEVICE float mend(float sum, const auto&...) { return sum; }
+
  private:
   // It commits past the last unit too, so that the count of pending groups stays the same.
   TORCHLASS_DEVICE void request() {
@@ -176,6 +178,13 @@ class PackedWeights : public LaneSteps<16 / kBits> {
   TORCHLASS_DEVICE void start() { request(); }
 
   TORCHLASS_DEVICE void multiply(float* sums, const Chunk* input, int step) {
+    if (kBits == 8 && params_.layers[0].packing.format == Packing::kE4m3) {
+      // A NaN spoils its row's sum, so it may as well spoil its chunk's scale.
+      TORCHLASS_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (Numeric<e4m3>::has_nan(chunks_[i].words)) scales_[i] = 0xffff;
+      }
+    }
     Array<typename Decoder::Group, 4> groups;
     TORCHLASS_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -195,6 +204,24 @@ class PackedWeights : public LaneSteps<16 / kBits> {
                                                  run[4 * j]);
       }
     }
+  }
+
+  // Computes a sum again if it is not finite, since bfloat16's largest scales overflow the decoder.
+  static TORCHLASS_DEVICE float mend(float sum, const P& params, P::Place place,
+                                     const Chunk* input) {
+    if (!std::is_same_v<Element, bfloat16> || isfinite(sum)) return sum;
+    const NormedLayer& layer = params.layers[place.layer];
+    const auto* const row =
+        reinterpret_cast<const uint8_t*>(layer.weight.at(layer.weight.offset(place.col)));
+    sum = 0;
+    TORCHLASS_NO_UNROLL
+    for (int k = 0; k < params.depth && !isnan(sum); ++k) {
+      const auto* const chunk =
+          reinterpret_cast<const Element*>(input + Steps::slot_of(k / Chunk::kElements));
+      sum = fmaf(to_float(chunk[k % Chunk::kElements]),
+                 layer.packing.value<Element>(row, 0, {place.col, k}), sum);
+    }
+    return sum;
   }
 
  private:

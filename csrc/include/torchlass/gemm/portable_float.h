@@ -3,6 +3,7 @@
 #pragma once
 
 #include "torchlass/gemm/warp_grid.h"
+#include "torchlass/mainloop/unsplit_operands.h"
 #include "torchlass/warp/float_tensor_op.h"
 
 namespace torchlass::gemm {
@@ -68,9 +69,11 @@ struct PortableFloatGemm : WarpGrid<Config> {
   using LoaderA = FloatLoader<TileA, kThreads>;
   using LoaderB = FloatLoader<TileB, kThreads>;
 
-  using TensorCores =
-      std::conditional_t<std::is_same_v<typename Config::ElementA, tfloat32>,
-                         arch::MmaSync<tfloat32>, warp::InPieces<arch::MmaSync<bfloat16>>>;
+  static constexpr bool kIsInPieces =
+      Config::kTensorCores && std::is_same_v<typename Config::ElementA, float32>;
+  static_assert(!kIsInPieces || kPartitionsK == 1);
+  using TensorCores = std::conditional_t<kIsInPieces, warp::InPieces<arch::MmaSync<bfloat16>>,
+                                         arch::MmaSync<tfloat32>>;
   using Policy =
       warp::MmaTensorOpPolicy<std::conditional_t<Config::kTensorCores, TensorCores, arch::Fma>>;
   using Mma = warp::MmaTensorOp<WarpShape, Policy>;
@@ -84,11 +87,13 @@ struct PortableFloatGemm : WarpGrid<Config> {
     Array<LoaderB, kSegmentsK * kTilesB> b;
     SegmentSteps<kSegmentsK> segments;
     typename Grid::template Epilogue<Map> epilogue;
+    mainloop::UnsplitOperands<kSegmentsK, kTilesB, Tile::kK> unsplit;
 
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
           segments(args, Tile::kK),
-          epilogue(args, schedule) {
+          epilogue(args, schedule),
+          unsplit(args) {
       require(!args.sums.destination, "this kernel cannot sum an operand");
       for (int i = 0; i < a.kSize; ++i) depths[i] = args.depth(i);
       for (int i = 0; i < a.kSize; ++i)
@@ -100,6 +105,12 @@ struct PortableFloatGemm : WarpGrid<Config> {
 
   static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
     Grid::template run_tile<PortableFloatGemm>(params, ring);
+  }
+
+  static TORCHLASS_DEVICE void mend(Accumulators& d, const Params& params, int plane,
+                                    Coord origin) {
+    if constexpr (kIsInPieces)
+      params.unsplit.template recompute<Map, false>(d, params.scheduler, plane, origin);
   }
 
   static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int segment,

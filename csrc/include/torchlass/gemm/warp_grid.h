@@ -71,6 +71,9 @@ struct WarpGrid {
   };
   static constexpr Coord kReductionSpan{16, WarpShape::kN};
 
+  // Sees a warp's finished sums, with the Params and their plane and origin, before the epilogue.
+  static TORCHLASS_DEVICE void mend(auto&, const auto&...) {}
+
   // Runs `Gemm`'s main loop on each segment of K, and then its epilogue, which reuses the ring.
   template <class Gemm>
   static TORCHLASS_DEVICE void run_tile(const typename Gemm::Params& params, char* ring) {
@@ -93,6 +96,7 @@ struct WarpGrid {
       Gemm::main_loop(d, params, segment, part, ring, warp);
       __syncthreads();
     }
+    Gemm::mend(d, params, work.output_plane, work.origin + warp.origin);
     params.epilogue.run(d, ring, index, work.output_plane, work.origin + warp.origin);
   }
 };

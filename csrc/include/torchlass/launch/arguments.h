@@ -18,6 +18,8 @@ struct Operand {
   // M by K for A, and N by K for B, whichever is contiguous.
   TensorView<const void> view;
   Major major = Major::kK;
+  // If the view is of pieces: the floats that they came from.
+  TensorRef<const void> unsplit;
   // Whether a tile may start on any row, and not only on a multiple of its height.
   bool has_any_origin = false;
   // Rows past the last that may be read, which is quicker than having TMA fill them with zeros.

@@ -56,6 +56,8 @@ class AnyGroups {
     };
   }
 
+  static TORCHLASS_DEVICE bool was_exact(int) { return true; }
+
  private:
   static constexpr int kRowsPerWord = 32 / kBits;
 
@@ -107,12 +109,16 @@ class CentredGroups {
     TORCHLASS_UNROLL
     for (int i = 0; i < kRowsPerPart; ++i)
       offsets_[i] = smaller(row + Rows::distance_of(i), weight.extent - 1) * stride;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Rows::kCount; ++i) least_[i] = rank_of(0);
     request(true);
   }
 
   TORCHLASS_DEVICE auto next(const auto&, bool has_next) {
     const auto scales = scales_;
     request(has_next && has_groups_);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Rows::kCount; ++i) least_[i] = smaller(least_[i], rank_of(scales[i]));
     return [scales](int row, int) {
       return [pairs = warp::CentredPairs<kBits>(scales[row])](uint32_t first, uint32_t second,
                                                               int in_quad) {
@@ -121,8 +127,16 @@ class CentredGroups {
     };
   }
 
+  // Whether none of a row's scales was too small.
+  TORCHLASS_DEVICE bool was_exact(int row) const {
+    return least_[row] >= rank_of(warp::CentredPairs<kBits>::kLeastScale);
+  }
+
  private:
   static constexpr int kRowsPerPart = Rows::kCount / Rows::kParts;
+
+  // Orders scales by size, with zero last.
+  static TORCHLASS_DEVICE uint32_t rank_of(uint32_t scale) { return (scale << 17) - 1; }
 
   TORCHLASS_DEVICE void request(bool wanted) {
     TORCHLASS_UNROLL
@@ -136,7 +150,7 @@ class CentredGroups {
   bool has_groups_;
   const uint16_t* columns_[Rows::kParts];
   int offsets_[kRowsPerPart];
-  Array<uint32_t, Rows::kCount> scales_{};
+  Array<uint32_t, Rows::kCount> scales_{}, least_;
 };
 
 }  // namespace torchlass::mainloop

@@ -78,6 +78,9 @@ struct Tiling : Config {
     return kPingPong ? 0 : warp / arch::kWarpgroupWarps * (OutputTile::kM / kConsumers);
   }
 
+  // Sees a warp's finished sums, with their Params, scheduler and target, before the epilogue.
+  static TORCHLASS_DEVICE void mend(auto&, const auto&...) {}
+
  private:
   template <class Loader, int kPieces>
   static typename Loader::Params lower(const gemm::Arguments& args, const gemm::Schedule& schedule,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "torchlass/mainloop/group_readers.h"
+#include "torchlass/mainloop/recompute.h"
 #include "torchlass/mainloop/tiling.h"
 #include "torchlass/tile/packed_loader.h"
 
@@ -23,10 +24,18 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
 
   struct Params : T::Params {
     Decoder decoder;
+    // For `mend`.
+    TensorView<const Element> input;
+    Array<TensorRef<const uint8_t>, T::kStacked> weights;
 
     Params() = default;
     Params(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord cluster)
-        : T::Params(args, schedule, cluster), decoder(args.b.packing.format) {}
+        : T::Params(args, schedule, cluster),
+          decoder(args.b.packing.format),
+          input(args.a.view.as<const Element>()) {
+      for (int i = 0; i < weights.kSize; ++i)
+        weights[i] = args.operand(true, i).view.ref.template as<const uint8_t>();
+    }
   };
 
   // Every segment along N has the first's format and groups.
@@ -46,6 +55,28 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       run<Any<4, true>>(d, params, ring, cursor, steps, warp, consumer);
     } else {
       run<Any<4, false>>(d, params, ring, cursor, steps, warp, consumer);
+    }
+  }
+
+  // The decoders of bfloat16 cannot take every scale. Rows with such a one have no finite sums.
+  static TORCHLASS_DEVICE void mend(auto& sums, const Params& params, const auto&,
+                                    const auto& target) {
+    if constexpr (std::is_same_v<Element, bfloat16>) {
+      using Window = typename Config::Window;
+      const auto is_stored = [&](Coord at) {
+        return at.row < params.input.extent.row & at.col < params.a.extent &
+               Window::holds(target.batch, at.row);
+      };
+      const auto product = [&](int part, Coord at, bool is_wanted) {
+        const int batch = Window::vector_plane(target.batch);
+        const uint8_t* const row = params.weights[part].pointer(batch, {at.col, 0});
+        const Packing& packing = params.a.packings[part];
+        return add_products<1>(
+            0, is_wanted, 0, packing.depth,
+            [&](int k) { return to_float(params.input.at(0, {at.row, k})); },
+            [&](int k) { return packing.value<Element>(row, batch, {at.col, k}); });
+      };
+      recompute_non_finite<typename T::OutputMap, true>(sums, target.origin, is_stored, product);
     }
   }
 
@@ -89,6 +120,10 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     consumer.prepare_epilogue();
     const int release_to = consumer.rank_to_release();
     int previous = -1;
+    // A bit for each row in which e4m3 has a NaN. Each lane of a quad looks at one quarter.
+    unsigned nan_rows = 0;
+    const bool is_float =
+        kBits == 8 && !Groups::kIsLean && params.a.packings[0].format == Packing::kE4m3;
     d = {};
     TORCHLASS_NO_UNROLL
     do {
@@ -103,6 +138,11 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
         for (int i = 2 * first; i < 2 * smaller(first + kPieces, 4 * kStrips); ++i)
           words[i] = read<kBits>(stage, own, i % Rows::kCount, i / Rows::kCount);
       };
+      if (is_float) {
+        TORCHLASS_UNROLL
+        for (int i = 0; i < Rows::kCount; ++i)
+          nan_rows |= Numeric<e4m3>::has_nan(read<kBits>(stage, own, i, in_quad)) << i;
+      }
       if (kReadsAhead) read_set(0);
       TORCHLASS_UNROLL
       for (int first = 0; first < 4 * kStrips; first += kPieces) {
@@ -134,11 +174,18 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       previous = cursor.stage;
       ring.advance(cursor);
     } while (--steps > 0);
+    if (is_float) {
+      nan_rows |= __shfl_xor_sync(~0u, nan_rows, 1);
+      nan_rows |= __shfl_xor_sync(~0u, nan_rows, 2);
+    }
     arch::wgmma_wait<0>();
     arch::pin_registers<T::Accumulators::kSize>(&d[0]);
     ring.release(previous, release_to);
     TORCHLASS_UNROLL
-    for (int i = 0; i < d.kSize; ++i) d[i] *= Groups::kShortfall;
+    for (int i = 0; i < d.kSize; ++i) {
+      const int of_row = i / Map::kStripRegisters * 2 + i / 2 % 2;
+      d[i] *= groups.was_exact(of_row) && !(nan_rows >> of_row & 1) ? Groups::kShortfall : NAN;
+    }
     arch::pin_registers<T::Accumulators::kSize>(&d[0]);
   }
 };

@@ -20,14 +20,14 @@ struct RepackerParams {
   unsigned row_blocks, depth_blocks;
 };
 
-// Writes eight of K. Pieces have the order in which warp::read_pieces leaves the other operand.
+// Writes eight of K. Pieces have the order in which warp::split_block leaves the other operand.
 template <bool kInPieces>
 TORCHLASS_HOST_DEVICE void store_repacked(char* row, int k, const float (&values)[8]) {
   if constexpr (kInPieces) {
     Array<Chunk, kPieces> chunks;
     TORCHLASS_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const auto pairs = split_pair(values[i], values[i + 4]);
+      const auto pairs = split_pair(values[i] * kPieceScale, values[i + 4] * kPieceScale);
       TORCHLASS_UNROLL
       for (int piece = 0; piece < kPieces; ++piece) chunks[piece].words[i] = pairs[piece];
     }

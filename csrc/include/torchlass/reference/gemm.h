@@ -32,10 +32,8 @@ std::vector<float> packed_floats(const gemm::Operand& operand) {
     });
   } else if (packing.depth > 0) {
     for_each_coord(view.batches, view.extent, [&](int batch, Coord at) {
-      const uint8_t byte =
-          operand.view.as<const uint8_t>().at(batch, {at.row, at.col * packing.bits() / 8});
-      packed.at(batch, at) =
-          to_float(packing.decoder<Element>(batch, at)(packing.field(byte * 0x01010101u, at.col)));
+      const uint8_t* row = operand.view.ref.as<const uint8_t>().pointer(batch, {at.row, 0});
+      packed.at(batch, at) = packing.value<Element>(row, batch, at);
     });
   } else {
     tensor_copy(packed, view);

@@ -29,6 +29,11 @@ struct Share {
   int part, parts = 1;
 };
 
+// The steps along K that one plane of the output sums.
+struct Slice {
+  int batch, first_step, end_step;
+};
+
 // Numbers the work of a GEMM. A unit is what one cluster does at a time. Consecutive units walk a
 // band of the output, so that those in flight together cover a compact patch and share L2.
 class Dense {
@@ -120,6 +125,12 @@ class Dense {
 
   TORCHLASS_HOST_DEVICE int first_step_of(int part) const {
     return part * steps_per_part_ + smaller(part, longer_parts_);
+  }
+
+  TORCHLASS_HOST_DEVICE Slice slice_of(int plane) const {
+    const auto [slice, batch] = batches_.divide(plane);
+    return {batch, first_step_of(slice * cluster_splits),
+            first_step_of((slice + 1) * cluster_splits)};
   }
 
   // A cluster that hangs over an edge still gives all its blocks the same K loop.

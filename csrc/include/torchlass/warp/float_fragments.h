@@ -32,13 +32,24 @@ TORCHLASS_DEVICE arch::Matrices<4> read_floats(const char* tile, int mn, int k, 
   }
 }
 
-// The pieces of the 16x16 block at (mn, k). Columns `i` and `i + 4` become neighbours, which is
-// harmless if the other operand has the same order.
+// A 16x16 block as two of those, scaled for splitting.
+using ScaledBlock = Array<arch::Matrices<4>, 2>;
+
 template <class Tile>
-TORCHLASS_DEVICE Array<arch::Matrices<4>, kPieces> read_pieces(const char* tile, int mn, int k,
-                                                               unsigned lane) {
-  const arch::Matrices<4> blocks[] = {read_floats<Tile>(tile, mn, k, lane),
-                                      read_floats<Tile>(tile, mn, k + 8, lane)};
+TORCHLASS_DEVICE ScaledBlock read_scaled(const char* tile, int mn, int k, unsigned lane) {
+  ScaledBlock halves{read_floats<Tile>(tile, mn, k, lane),
+                     read_floats<Tile>(tile, mn, k + 8, lane)};
+  TORCHLASS_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    uint32_t& bits = halves[i / 4][i % 4];
+    bits = bit_cast<uint32_t>(bit_cast<float>(bits) * kPieceScale);
+  }
+  return halves;
+}
+
+// Columns `i` and `i + 4` become neighbours, which is harmless if the other operand has the same
+// order.
+TORCHLASS_DEVICE Array<arch::Matrices<4>, kPieces> split_block(const ScaledBlock& blocks) {
   Array<arch::Matrices<4>, kPieces> pieces;
   TORCHLASS_UNROLL
   for (int i = 0; i < 4; ++i) {

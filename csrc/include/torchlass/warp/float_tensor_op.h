@@ -84,9 +84,14 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::MmaSync<bfloat16>>> {
   template <class TileA, class TileB>
   static TORCHLASS_DEVICE void multiply(float* d, const char* a, const char* b, Coord origin, int k,
                                         int lane) {
+    // Blocks have the same swizzle, so their distance is a constant that the load can hold.
+    const auto read = [&]<class Tile>(Tile, const char* tile, int first, int distance) {
+      static_assert(!Tile::kTransposed);
+      return split_block(read_scaled<Tile>(tile + Tile::offset({distance, 0}), first, k, lane));
+    };
     for_each_fragment<Map>(
-        d, [&](int row) { return read_pieces<TileA>(a, origin.row + row, k, lane); },
-        [&](int col) { return read_pieces<TileB>(b, origin.col + col, k, lane); },
+        d, [&](int row) { return read(TileA{}, a, origin.row, row); },
+        [&](int col) { return read(TileB{}, b, origin.col, col); },
         [](float* total, const auto& left, const auto& right, int half) {
           float sums[4] = {};
           for_each_product([&](int of_a, int of_b, bool) {
@@ -94,13 +99,14 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::MmaSync<bfloat16>>> {
             Policy::Operator::mma(sums, &left[of_a][0], column);
           });
           TORCHLASS_UNROLL
-          for (int i = 0; i < 4; ++i) total[i] += sums[i];
+          for (int i = 0; i < 4; ++i) total[i] = fmaf(sums[i], kProductUnscale, total[i]);
         });
   }
 };
 
 // The two wgmma forms take A through registers, so it may have either major and is never copied. B
-// is K-major. They add one stage's product to the strip `d`, which starts at A's `row`, and wait.
+// is K-major. `read` takes a stage's strip of A, and `multiply` adds its product to the strip `d`.
+// That calls `before` and `after` around queueing its wgmmas, and then waits for them.
 
 template <class Operator>
 struct ThroughRegisters : Operator {};
@@ -110,24 +116,30 @@ struct MmaTensorOp<WarpShape, Policy, ThroughRegisters<arch::Wgmma<tfloat32, kN>
   using Map = FragmentMap<WarpShape, Policy>;
   using Accumulators = typename Map::Accumulators;
 
-  template <class TileA, class TileB>
-  static TORCHLASS_DEVICE void multiply(float* d, const char* tile_a, int row, uint32_t b, int lane,
-                                        auto take_turn, auto pass_turn) {
-    // TMA has rounded the values.
-    Array<arch::Matrices<4>, WarpShape::kK / 8> a;
+  using Strip = Array<arch::Matrices<4>, WarpShape::kK / 8>;
+
+  // TMA has rounded the values.
+  template <class TileA>
+  static TORCHLASS_DEVICE Strip read(const char* tile_a, int row, int lane) {
+    Strip a;
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize; ++i) {
       a[i] = read_floats<TileA>(tile_a, row, 8 * i, lane);
       arch::pin_registers(a[i]);
     }
+    return a;
+  }
+
+  template <class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, Strip a, uint32_t b, auto before, auto after) {
     const Descriptor<TileB> first_b(b);
-    take_turn();
+    before();
     arch::wgmma_fence();
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize; ++i)
       Policy::Operator::mma_from_registers(d, &a[i][0], first_b.at(0, 8 * i), true);
     arch::wgmma_commit();
-    pass_turn();
+    after();
     arch::wgmma_wait<0>();
     arch::pin_registers<Map::kStripRegisters>(d);
   }
@@ -139,18 +151,30 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapp
   using Map = FragmentMap<WarpShape, Policy>;
   using Accumulators = typename Map::Accumulators;
 
-  template <class TileA, class TileB>
-  static TORCHLASS_DEVICE void multiply(float* d, const char* tile_a, int row, uint32_t b, int lane,
-                                        auto take_turn, auto pass_turn) {
+  using Strip = Array<ScaledBlock, WarpShape::kK / 16>;
+
+  template <class TileA>
+  static TORCHLASS_DEVICE Strip read(const char* tile_a, int row, int lane) {
+    Strip a;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < a.kSize; ++i) a[i] = read_scaled<TileA>(tile_a, row, 16 * i, lane);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 2 * a.kSize; ++i) arch::pin_registers(a[i / 2][i % 2]);
+    return a;
+  }
+
+  template <class TileB>
+  static TORCHLASS_DEVICE void multiply(float* d, Strip floats, uint32_t b, auto before,
+                                        auto after) {
     Array<Array<arch::Matrices<4>, kPieces>, WarpShape::kK / 16> a;
     TORCHLASS_UNROLL
-    for (int i = 0; i < a.kSize; ++i) a[i] = read_pieces<TileA>(tile_a, row, 16 * i, lane);
+    for (int i = 0; i < a.kSize; ++i) a[i] = split_block(floats[i]);
     TORCHLASS_UNROLL
     for (int i = 0; i < a.kSize * kPieces; ++i) arch::pin_registers(a[i / kPieces][i % kPieces]);
 
     const Descriptor<TileB> first_b(b);
     float sums[Map::kStripRegisters];
-    take_turn();
+    before();
     arch::wgmma_fence();
     for_each_product([&](int left, int right, bool is_first) {
       const int of_a = kSwapped ? right : left, of_b = kSwapped ? left : right;
@@ -161,11 +185,11 @@ struct MmaTensorOp<WarpShape, Policy, InPieces<arch::Wgmma<bfloat16, kN>, kSwapp
       }
     });
     arch::wgmma_commit();
-    pass_turn();
+    after();
     arch::wgmma_wait<0>();
     arch::pin_registers<Map::kStripRegisters>(sums);
     TORCHLASS_UNROLL
-    for (int i = 0; i < Map::kStripRegisters; ++i) d[i] += sums[i];
+    for (int i = 0; i < Map::kStripRegisters; ++i) d[i] = fmaf(sums[i], kProductUnscale, d[i]);
   }
 };
 

@@ -4,6 +4,9 @@
 // a number that is linear in the value, so one multiply-add gives value - zero point, exactly.
 // bfloat16 has room for eight such bits only among its subnormals, which the hardware takes at
 // speed. The scale then rounds once, as it does in the weight's definition.
+//
+// Callers see to two things. e4m3's NaN decodes as 480, and in bfloat16 a scale of 2**122 or more
+// gives values that are not finite.
 #pragma once
 
 #include "torchlass/arch/pairs.h"
@@ -65,10 +68,13 @@ class PairDecoder {
 
 // The same for bfloat16 and integers with no zero points, in three instructions. The middle of
 // the range is a power of two, so its product with the scale is exact, and one multiply-add does it
-// all. The results are `kShortfall` times too small, and exact for scales from 2**-62 to 2**58.
+// all. The results are `kShortfall` times too small. They are exact for scales from 2**-112 to
+// under 2**9, and not finite above that. A larger shortfall would cost small sums their bits.
 template <int kBits>
 struct CentredPairs {
-  static constexpr float kShortfall = 0x1p64f;
+  static constexpr float kShortfall = 0x1p14f;
+  // The bits of 2**-112.
+  static constexpr uint32_t kLeastScale = 15 << 7;
   uint32_t unit, offset;
 
   TORCHLASS_DEVICE explicit CentredPairs(uint32_t scale) {
@@ -76,7 +82,7 @@ struct CentredPairs {
       return arch::multiply_pairs<bfloat16>(
           both, bit_cast<uint32_t>(low) >> 16 | bit_cast<uint32_t>(high));
     };
-    constexpr float kUnit = 0x1p69f, kMiddle = -(1 << (kBits - 1)) / kShortfall;
+    constexpr float kUnit = 0x1p133 / kShortfall, kMiddle = -(1 << (kBits - 1)) / kShortfall;
     unit = times(kUnit, kBits == 4 ? kUnit / 16 : kUnit), offset = times(kMiddle, kMiddle);
   }
 
