@@ -40,7 +40,7 @@ void run_groups_on_cpu(GemmCall whole) {
     }
     call.sizes = {call.a.size(0), call.b.size(0)};
     if (call.a.size(0) > 0) run_on_cpu({call});
-    start = end;
+    start = of_rows ? end : std::clamp<int64_t>(ends[group], 0, size);
   }
 }
 

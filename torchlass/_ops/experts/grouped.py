@@ -67,6 +67,9 @@ def _grouped(
             if a.numel()
             else _of_nothing(a, b, ends, bias, dtype)
         )
+    if b.dim() == 2:
+        # A group of K reads only its own end and the one before, so they must not decrease.
+        ends = ends.cummax(0).values
     result = multiply(a, b, ends, bias, dtype, config)
     if b.dim() == 3:
         binding.zero_rows_past(result, ends)

@@ -1,6 +1,5 @@
 // Schedulers for groups whose sizes only the device knows. Whatever `group_ends` holds, no tile
-// leaves the tensors: a group starts at the largest end before it, one that would end before it
-// starts is empty, and none passes the edge.
+// leaves the tensors: a group that would end before it starts is empty, and none passes the edge.
 #pragma once
 
 #include "torchlass/arch/math.h"
@@ -14,14 +13,6 @@ inline void require_groups(const gemm::Arguments& args, const gemm::Schedule& sc
   require(args.group_ends && args.groups > 0 && args.groups <= epilogue::GroupPlane::kMaxGroups,
           "a grouped kernel needs the ends of 1 to 2**19 groups");
   require(schedule.slices == 1 && schedule.cluster_splits == 1, "a grouped kernel cannot split K");
-}
-
-// A walk through the ends can be most of a block's start, so it must not miss once for every few.
-TORCHLASS_DEVICE void prefetch_ends(const int* ends, int groups) {
-  constexpr int kMost = 512, kPerSector = 8;
-  TORCHLASS_NO_UNROLL
-  for (int group = 0; group < smaller(groups, kMost); group += kPerSector)
-    arch::prefetch_l1(ends + group);
 }
 
 // Each group of A's rows meets its own batch of B. A producer walks the groups as its units rise.
@@ -67,7 +58,11 @@ class RaggedRows : public Dense {
   }
 
   TORCHLASS_DEVICE bool reach(int unit, Progress& now) const {
-    if (now.group < 0) prefetch_ends(ends_, groups_);
+    // At decode the walk is most of a block's start, so it must not miss once for every few groups.
+    TORCHLASS_NO_UNROLL
+    for (int group = 0; now.group < 0 && group < smaller(groups_, kPrefetchedGroups);
+         group += kStride)
+      arch::prefetch_l1(ends_ + group);
     while (unit >= now.end_unit) {
       while (now.group + kStride < groups_ && are_empty(now)) now.group += kStride;
       if (now.group + 1 == groups_) return false;
@@ -93,7 +88,7 @@ class RaggedRows : public Dense {
   }
 
  private:
-  static constexpr int kBandRows = 2048, kStride = 8;
+  static constexpr int kBandRows = 2048, kPrefetchedGroups = 512, kStride = 8;
 
   // The next `kStride` groups, whose loads need not wait for each other.
   TORCHLASS_DEVICE bool are_empty(const Progress& now) const {
@@ -125,17 +120,11 @@ class RaggedDepth : public Dense {
  public:
   static constexpr bool kReadsMemory = true;
 
-  // The last group that was reached, and its start.
-  struct Progress {
-    int group = 0, start = 0;
-  };
-
   RaggedDepth(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord tile,
               int tile_depth, bool swap)
       : Dense({args.a.view.extent.row, args.b.view.extent.row}, args.groups, 1, schedule, tile,
               swap),
         ends_(args.group_ends),
-        groups_(args.groups),
         depth_(args.depth()),
         tile_depth_(tile_depth),
         per_step_(tile_depth) {
@@ -151,22 +140,9 @@ class RaggedDepth : public Dense {
     return args;
   }
 
-  TORCHLASS_DEVICE bool reach(int unit, Progress& now) const {
-    if (unit >= units) return false;
-    const int group = Dense::work(unit, {}).batch;
-    if (now.group == 0) prefetch_ends(ends_, groups_);
-    TORCHLASS_NO_UNROLL
-    for (; now.group < group; now.group = smaller(now.group + kStride, group)) {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kStride; ++i)
-        now.start = larger(now.start, now.group + i < group ? ends_[now.group + i] : 0);
-    }
-    return true;
-  }
-
-  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat, const Progress& now) const {
+  TORCHLASS_HOST_DEVICE WorkTile work(int unit, Seat seat, Progress = {}) const {
     WorkTile tile = Dense::work(unit, seat);
-    const int start = smaller(now.start, depth_);
+    const int start = tile.batch > 0 ? larger(smaller(ends_[tile.batch - 1], depth_), 0) : 0;
     const int size = larger(smaller(ends_[tile.batch], depth_), start) - start;
     tile.batch = start;
     tile.steps = larger(per_step_.divide(size + tile_depth_ - 1).quotient, 1);
@@ -175,11 +151,8 @@ class RaggedDepth : public Dense {
   }
 
  private:
-  // Ends whose loads are in flight together.
-  static constexpr int kStride = 16;
-
   const int* ends_;
-  int groups_, depth_, tile_depth_;
+  int depth_, tile_depth_;
   Divisor per_step_;
 };
 
