@@ -100,21 +100,6 @@ def device(request, built):
 
 
 @pytest.fixture
-def folding_at_any_size(monkeypatch, device, request):
-    if device == "cuda":
-        request.getfixturevalue("hopper")
-    for limit in ("FEWEST_ELEMENTS", "TILE_WIDTH"):
-        monkeypatch.setattr(f"torchlass._ops.block.folded.{limit}", 1)
-
-
-@pytest.fixture
-def rotating_at_any_size(monkeypatch, device, request):
-    if device == "cuda":
-        request.getfixturevalue("hopper")
-    monkeypatch.setattr("torchlass._ops.block.rotated.FEWEST_OUTPUTS", 1)
-
-
-@pytest.fixture
 def joining_at_any_size(monkeypatch):
     """Of the weights' gradients."""
     monkeypatch.setattr("torchlass._ops.block.layers.FEWEST_TOGETHER", 1)

@@ -1,6 +1,6 @@
 """A linear layer for PyTorch on handwritten tensor-core kernels."""
 
-from . import _moved  # noqa: F401
+from . import _stored  # noqa: F401
 from ._build.toolkit import get_include
 from ._convert import convert, explain, quantize, revert
 from ._nn.linear import Linear

@@ -1,6 +1,5 @@
 #include "passes.h"
-#include "tile_counters.h"
-#include "torchlass/gemm/closing.h"
+#include "torchlass/gemm/normed.h"
 #include "torchlass/reference/rows.h"
 
 namespace torchlass::runtime {
@@ -42,8 +41,11 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
-template <class Weights, class Params>
-void launch(void (*kernel)(Params), const Params& params, Stream stream) {
+template <class Weights>
+void launch(const gemm::NormedLayers& args, Stream stream) {
+  bind_context(stream.device);
+  const auto kernel = gemm::normed_layers<Weights>;
+  const gemm::NormedParams params(args, Weights::kStep);
   // The widest input of the most rows, and what leaves room for a second block.
   constexpr int kMostBytes = 200 * 1024, kHalfBytes = 104 * 1024;
   const int bytes = Weights::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
@@ -64,47 +66,19 @@ void launch(void (*kernel)(Params), const Params& params, Stream stream) {
                stream.handle);
 }
 
-// Returns whether the closing went with it. That takes a counter, of which there may be none left.
-template <class Weights>
-bool launch_layers(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
-                   Stream stream) {
-  bind_context(stream.device);
-  unsigned* const counter = closing && args.rows == 1 ? tile_counter(stream) : nullptr;
-  if (counter) {
-    launch<Weights>(gemm::closed_layers<Weights>,
-                    gemm::ClosingParams(args, Weights::kStep, *closing, counter), stream);
-  } else {
-    launch<Weights>(gemm::normed_layers<Weights>, gemm::NormedParams(args, Weights::kStep), stream);
-  }
-  return counter;
-}
-
 template <class Element>
-bool launch_packed(int bits, const auto&... arguments) {
-  return bits == 4 ? launch_layers<gemm::PackedWeights<Element, 4>>(arguments...)
-                   : launch_layers<gemm::PackedWeights<Element, 8>>(arguments...);
-}
-
-bool run_on_device(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
-                   Stream stream) {
-  const Packing& packing = args.layers[0].packing;
-  if (!packing.depth) return launch_layers<gemm::WideWeights>(args, closing, stream);
-  return args.input.type == pass::Type::kBFloat16
-             ? launch_packed<bfloat16>(packing.bits(), args, closing, stream)
-             : launch_packed<float16>(packing.bits(), args, closing, stream);
+void launch_packed(const gemm::NormedLayers& args, Stream stream) {
+  args.layers[0].packing.bits() == 4 ? launch<gemm::PackedWeights<Element, 4>>(args, stream)
+                                     : launch<gemm::PackedWeights<Element, 8>>(args, stream);
 }
 
 }  // namespace
 
-void run_normed_layers(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
-                       std::optional<Stream> stream) {
-  if (!stream) run_on_host(args, args.is_gated ? 1 : args.count);
-  const bool is_closed = stream && run_on_device(args, closing, *stream);
-  if (is_closed || !closing) return;
-  for (const pass::Norm& norm : closing->norms.items) {
-    if (norm.rows) normalize(norm, stream);
-  }
-  if (closing->rotation.width) rotate(closing->rotation, stream);
+void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream) {
+  if (!stream) return run_on_host(args, args.is_gated ? 1 : args.count);
+  if (!args.layers[0].packing.depth) return launch<gemm::WideWeights>(args, *stream);
+  args.input.type == pass::Type::kBFloat16 ? launch_packed<bfloat16>(args, *stream)
+                                           : launch_packed<float16>(args, *stream);
 }
 
 }  // namespace torchlass::runtime

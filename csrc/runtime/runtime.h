@@ -96,8 +96,7 @@ void normalize_backward(const pass::NormGradient& gradient, const Scratch& scrat
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream);
 void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
                      std::optional<Stream> stream);
-void run_normed_layers(const gemm::NormedLayers& args, const std::optional<gemm::Closing>& closing,
-                       std::optional<Stream> stream);
+void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream);
 
 // With no stream, the host runs the same code.
 void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);

@@ -31,7 +31,7 @@ struct Family {
   int stacked, segments_k, segments_n, segments_m;
   // Negative unless its operands are FP8.
   int scale_rows;
-  bool is_packed, rotates;
+  bool is_packed;
 };
 
 void define_family(Family family);

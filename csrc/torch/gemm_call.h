@@ -44,7 +44,6 @@ struct GemmCall {
   std::optional<at::ScalarType> half_dtype;
   // For a packed `b` and `stacked_b`, which are then bytes.
   Array<Packing, 2> packings;
-  gemm::OutputRotation rotation;
   ConfigRequest config;
 
   at::ScalarType dtype() const { return half_dtype.value_or(a.scalar_type()); }

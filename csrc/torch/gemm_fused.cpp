@@ -6,6 +6,7 @@
 #include "checks.h"
 #include "gemm_call.h"
 #include "primitives.h"
+#include "retired.h"
 
 namespace torchlass::binding {
 namespace {
@@ -92,8 +93,12 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList 
                                           std::string_view activation, at::ArrayRef<double> scalars,
                                           int64_t outputs, bool float_output, bool pad_rows,
                                           std::string_view config, int64_t skipped) {
+  if (is_retired_family(name)) {
+    return run_retired_family(name, operands, row_vectors, column_vectors, sources, activation,
+                              scalars, outputs);
+  }
   const Family& family = find_family(name);
-  TORCH_CHECK(family.scale_rows < 0 && !family.is_packed && !family.rotates, "torchlass: ", name,
+  TORCH_CHECK(family.scale_rows < 0 && !family.is_packed, "torchlass: ", name,
               " has an operator of its own");
   const int stores = family.outputs.size(), most = stores + family.reductions.size();
   TORCH_CHECK(outputs >= 1 && outputs <= most, "torchlass: ", name, " has 1 to ", most, " outputs");

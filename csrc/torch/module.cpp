@@ -3,13 +3,12 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "few_rows.h"
 #include "gradients.h"
 #include "grouped.h"
 #include "logits.h"
-#include "normed.h"
 #include "operators.h"
 #include "plan_cache.h"
-#include "rotated.h"
 #include "rows.h"
 
 namespace torchlass::binding {
@@ -82,12 +81,11 @@ void define_family_from_spec(const std::string& name, const py::object& spec) {
        spec.attr("reductions").cast<std::vector<std::pair<bool, std::string>>>())
     reductions.push_back({of_rows, combine == "Max"});
   const auto number = [&](const char* field) { return spec.attr(field).cast<int>(); };
-  define_family({name, major(false), major(true), types("row_vectors"), types("column_vectors"),
-                 types("sources"), types("outputs"), reductions, bool(number("has_float_output")),
-                 number("stacked"), number("segments_k"), number("segments_n"),
-                 number("segments_m"),
-                 spec.attr("scale_rows").cast<std::optional<int>>().value_or(-1),
-                 bool(number("is_packed")), bool(py::bool_(spec.attr("angles")))});
+  define_family(
+      {name, major(false), major(true), types("row_vectors"), types("column_vectors"),
+       types("sources"), types("outputs"), reductions, bool(number("has_float_output")),
+       number("stacked"), number("segments_k"), number("segments_n"), number("segments_m"),
+       spec.attr("scale_rows").cast<std::optional<int>>().value_or(-1), bool(number("is_packed"))});
 }
 
 Problem matmul_problem(const at::Tensor& input, const at::Tensor& other) {
@@ -129,26 +127,27 @@ std::vector<at::Tensor> gemm_fused(std::string_view family, const std::vector<at
       .run();
 }
 
-std::vector<at::Tensor> rotated_linears(
-    const at::Tensor& input, const std::vector<at::Tensor>& weights,
-    const std::vector<OptionalTensor>& biases, const at::Tensor& cos, const at::Tensor& sin,
-    const OptionalTensor& query_weight, const OptionalTensor& key_weight, double epsilon,
-    double weight_offset, bool keeps_unrotated, std::string_view config) {
-  return ops::rotated_linears(input, weights, c10::List<OptionalTensor>(biases), cos, sin,
-                              query_weight, key_weight, epsilon, weight_offset, keeps_unrotated,
-                              config);
+std::vector<at::Tensor> few_rows(const at::Tensor& input, const std::vector<at::Tensor>& weights,
+                                 const std::vector<OptionalTensor>& biases,
+                                 const OptionalTensor& norm_weight, std::optional<double> epsilon,
+                                 double weight_offset, std::string_view activation,
+                                 const OptionalTensor& residual, const OptionalTensor& cos,
+                                 const OptionalTensor& sin, bool interleaved, int64_t head_width) {
+  return ops::few_rows(input, weights, c10::List<OptionalTensor>(biases), norm_weight, epsilon,
+                       weight_offset, activation, residual, cos, sin, interleaved, head_width);
 }
 
-std::vector<at::Tensor> normed_linears(
-    const at::Tensor& input, const std::vector<at::Tensor>& weights,
-    const std::vector<OptionalTensor>& biases, const OptionalTensor& norm_weight,
+std::vector<at::Tensor> packed_few_rows(
+    const at::Tensor& input, const std::vector<at::Tensor>& values,
+    const std::vector<at::Tensor>& scales, const std::vector<OptionalTensor>& zero_points,
+    int64_t bits, const std::vector<OptionalTensor>& biases, const OptionalTensor& norm_weight,
     std::optional<double> epsilon, double weight_offset, std::string_view activation,
-    const OptionalTensor& residual, const std::vector<at::Tensor>& later_weights,
-    double later_epsilon, double later_offset, const OptionalTensor& cos, const OptionalTensor& sin,
+    const OptionalTensor& residual, const OptionalTensor& cos, const OptionalTensor& sin,
     bool interleaved, int64_t head_width) {
-  return ops::normed_linears(input, weights, c10::List<OptionalTensor>(biases), norm_weight,
-                             epsilon, weight_offset, activation, residual, later_weights,
-                             later_epsilon, later_offset, cos, sin, interleaved, head_width);
+  return ops::packed_few_rows(input, values, scales, c10::List<OptionalTensor>(zero_points), bits,
+                              c10::List<OptionalTensor>(biases), norm_weight, epsilon,
+                              weight_offset, activation, residual, cos, sin, interleaved,
+                              head_width);
 }
 
 // The gradients of a layer's weight and bias. Each is wanted if it has a dtype.
@@ -201,8 +200,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("gemm", Released<ops::gemm>::function());
   module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
   module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
-  module.def("normed_linears", torch::wrap_pybind_function_no_gil(normed_linears), primitive);
-  module.def("rotated_linears", torch::wrap_pybind_function_no_gil(rotated_linears), primitive);
+  module.def("few_rows", torch::wrap_pybind_function_no_gil(few_rows), primitive);
+  module.def("packed_few_rows", torch::wrap_pybind_function_no_gil(packed_few_rows), primitive);
   module.def("normalize", Released<ops::normalize>::function(), primitive);
   module.def("normalize_backward", Released<ops::normalize_backward>::function(), primitive);
   module.def("rotate", Released<ops::rotate>::function(), primitive);

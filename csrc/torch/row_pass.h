@@ -70,13 +70,6 @@ inline void check_beside(const at::Tensor& input, const char* name, const Option
               ", but has ", tensor->sym_sizes());
 }
 
-// For a norm that runs inside a GEMM.
-inline void check_norm_weight(const at::Tensor& input, const OptionalTensor& weight,
-                              const c10::SymInt& width) {
-  check_beside(input, "a norm's weight", weight, width);
-  if (is_given(weight)) check_dtype("a norm's weight", *weight, input.scalar_type());
-}
-
 inline void check_width(const char* what, const c10::SymInt& width, int multiple,
                         const c10::SymInt& most) {
   TORCH_CHECK(width > 0 && width % multiple == 0 && width <= most, "torchlass: ", what,

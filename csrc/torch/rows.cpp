@@ -70,6 +70,14 @@ struct RotationCall {
                 "torchlass: a rotation needs at least one head");
   }
 
+  static at::Tensor empty_heads(const at::Tensor& like, at::ScalarType dtype) {
+    const c10::SymInt width = like.sym_size(3), token = like.sym_size(1) * width;
+    at::Tensor result =
+        allocate(like, like.sym_sizes(), {like.sym_size(2) * token, width, token, 1}, dtype);
+    check_kernel_dtype(result);
+    return result;
+  }
+
   pass::Rotation lower(RowPass& lowering, const at::Tensor& query_output,
                        const at::Tensor& key_output) const {
     const auto heads = [&](const at::Tensor& output, const OptionalTensor& weight) {
@@ -91,13 +99,6 @@ struct RotationCall {
 };
 
 }  // namespace
-
-at::Tensor empty_heads(const at::Tensor& beside, c10::SymIntArrayRef sizes, at::ScalarType dtype) {
-  const c10::SymInt token = sizes[1] * sizes[3];
-  at::Tensor result = allocate(beside, sizes, {sizes[2] * token, sizes[3], token, 1}, dtype);
-  check_kernel_dtype(result);
-  return result;
-}
 
 TwoTensors run_norm(const at::Tensor& input, const OptionalTensor& weight,
                     const OptionalTensor& bias, const OptionalTensor& addend, double epsilon,
@@ -160,8 +161,8 @@ TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const a
   const RotationCall call{query,      key,     cos,           sin,        query_weight,
                           key_weight, epsilon, weight_offset, interleaved};
   call.check();
-  const at::Tensor new_query = empty_heads(query, query.sym_sizes(), dtype),
-                   new_key = empty_heads(key, key.sym_sizes(), dtype);
+  const at::Tensor new_query = call.empty_heads(query, dtype),
+                   new_key = call.empty_heads(key, dtype);
   if (!query.is_meta() && query.numel() > 0) {
     RowPass lowering(query);
     pass::Rotation rotation = call.lower(lowering, new_query, new_key);
@@ -186,8 +187,8 @@ FourTensors rotate_backward_kernel(const at::Tensor& query_grad, const at::Tenso
   check_beside(query_grad, "the keys", key, key_grad.sym_sizes());
   TORCH_CHECK(is_given(query) == is_given(query_weight) && is_given(key) == is_given(key_weight),
               "torchlass: a norm's backward needs both its input and its weight");
-  const at::Tensor dquery = empty_heads(query_grad, query_grad.sym_sizes(), dtype),
-                   dkey = empty_heads(key_grad, key_grad.sym_sizes(), dtype);
+  const at::Tensor dquery = call.empty_heads(query_grad, dtype),
+                   dkey = call.empty_heads(key_grad, dtype);
   const auto gradient_of = [&](const OptionalTensor& weight) {
     return empty_if(is_given(weight) ? of_weights : std::nullopt, query_grad.sym_size(3),
                     query_grad);

@@ -29,11 +29,8 @@ FourTensors normalize_backward_kernel(const at::Tensor& grad, const at::Tensor& 
                                       OptionalDType of_weight, OptionalDType of_bias,
                                       OptionalDType of_result);
 
-// For sizes of [batch, heads, positions, width], with each token's heads together.
-at::Tensor empty_heads(const at::Tensor& beside, c10::SymIntArrayRef sizes, at::ScalarType dtype);
-
-// Queries and keys have such sizes, and come back in that layout. The angles are [batch or 1,
-// positions, rotated].
+// Queries and keys are [batch, heads, positions, width], and come back with each token's heads
+// together. The angles are [batch or 1, positions, rotated].
 TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& cos,
                          const at::Tensor& sin, const OptionalTensor& query_weight,
                          const OptionalTensor& key_weight, double epsilon, double weight_offset,

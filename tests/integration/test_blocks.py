@@ -5,6 +5,7 @@ import itertools
 import pickle
 import re
 import sys
+from collections import Counter
 
 import pytest
 import torch
@@ -250,7 +251,7 @@ def test_generation(name, cache, device):
 
 
 @pytest.mark.parametrize("name", sorted(DECODERS.keys() - {"gpt2"}))
-def test_at_decode_a_layer_is_four_launches(name, device):
+def test_at_decode_a_layer_is_four_gemms(name, device):
     ours, stock = (model.eval() for model in pair(name, device))
     truth = copy.deepcopy(stock).float()
     for shape, rows_differ in [((1, 1), False), ((4, 2), False), ((3, 1), True)]:
@@ -265,15 +266,20 @@ def test_at_decode_a_layer_is_four_launches(name, device):
             found = run(ours)
         assert_as_accurate(found, run(stock), run(truth))
         assert ran.counts.total() == 4 * LAYERS + 1 and not ran.counts["torch"]
-        # One norm comes before the head. Those after a branch join it only for a single token.
-        later_norms = (DECODERS[name][1] - 2) * (ids.numel() > 1)
-        assert ran.passes == {"normalize": 1 + LAYERS * later_norms}
+        # One norm comes before the head. Those of a layer's output keep their pass, and so does a
+        # rotation that follows one or is partial.
+        rotations = name in ("qwen3", "gemma3_text", "olmo2", "phi3", "glm")
+        norms = DECODERS[name][1] - 2 * (name != "olmo2")
+        assert ran.passes == Counter(normalize=1 + LAYERS * norms, rotate=LAYERS * rotations)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["qwen3", "gemma3_text", "phi3", "olmo2"])
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [("llama", 4), ("qwen3", 5), ("phi3", 5), ("gemma3_text", 7), ("olmo2", 9)],
+)
 @torch.no_grad()
-def test_one_token_takes_no_further_kernel_and_replays_in_a_graph(name, hopper):
+def test_one_tokens_launches_replay_in_a_graph(name, launches, hopper):
     model, ids = pair(name, "cuda")[0].eval(), torch.tensor([[7]], device="cuda")
     x = model.model.embed_tokens(ids)
     angles = model.model.rotary_emb(x, ids, *["sliding_attention"] * (name == "gemma3_text"))
@@ -285,7 +291,7 @@ def test_one_token_takes_no_further_kernel_and_replays_in_a_graph(name, hopper):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         torch.cuda.synchronize()
-    assert sum(event.name.startswith("void torchlass") for event in profile.events()) == 4
+    assert sum(event.name.startswith("void torchlass") for event in profile.events()) == launches
     with torch.cuda.graph(graph):
         found = run()
     for _ in range(3):
@@ -312,7 +318,7 @@ def test_decoding_honours_hooks_and_the_invariance_flag_and_compiles(family, sha
         assert (found[0] - found[1]).norm() <= 0.05 * found[1].norm(), name
     with torchlass.flags(batch_invariant=True), Gemms() as gemms:
         run(ours)
-    assert not gemms.counts["normed"]
+    assert not gemms.counts["few_rows"]
 
     expected = run(ours)
     torch.compiler.reset()

@@ -131,21 +131,11 @@ class Outputs(Gemms):
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize(
-    ("family", "gemm"),
-    [("qwen2", "gated"), ("qwen2", "normed_gated"), ("mistral", "rotated"), ("bert", "activation")],
-)
-def test_memory_stays_flat_in_the_trainer(
-    family, gemm, autocast, checkpointing, device, tmp_path, request
-):
+@pytest.mark.parametrize(("family", "gemm"), [("qwen2", "gated"), ("bert", "activation")])
+def test_memory_stays_flat_in_the_trainer(family, gemm, autocast, checkpointing, device, tmp_path):
     import transformers
 
-    if gemm == "normed_gated":
-        request.getfixturevalue("folding_at_any_size")
-    if gemm == "rotated":
-        request.getfixturevalue("rotating_at_any_size")
     sizes = dict(hidden_size=32, intermediate_size=72, num_attention_heads=2, num_key_value_heads=1)
-    sizes |= {"head_dim": 64} if gemm == "rotated" else {}
     config = transformers.AutoConfig.for_model(family, vocab_size=67, num_hidden_layers=2, **sizes)
     factory = transformers.AutoModelForMaskedLM if family == "bert" else None
     model = (factory or transformers.AutoModelForCausalLM).from_config(copy.deepcopy(config))

@@ -31,14 +31,10 @@ def with_lora(model):
 
 def converted(kind, device, request):
     wide = dict(hidden_size=128, intermediate_size=128, head_dim=64, num_key_value_heads=2)
-    if kind in ("llama", "bert", "olmo2"):
+    if kind in ("llama", "qwen3", "bert", "olmo2"):
         return torchlass.convert(language_model(kind, device))
     if kind == "lora":
         return torchlass.convert(with_lora(language_model("llama", device)))
-    if kind == "epilogues":
-        request.getfixturevalue("rotating_at_any_size")
-        request.getfixturevalue("folding_at_any_size")
-        return torchlass.convert(language_model("qwen3", device, **wide))
     if kind.endswith("fp8"):
         request.getfixturevalue("fp8_at_any_size")
         model = language_model("llama" if kind == "fp8" else "olmo2", device, **wide)
@@ -67,7 +63,7 @@ def reloaded(program):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
     "kind",
-    ["llama", "bert", "olmo2", "epilogues", "lora", "fp8", "olmo2 in fp8", "int4 with lora"],
+    ["llama", "bert", "olmo2", "qwen3", "lora", "fp8", "olmo2 in fp8", "int4 with lora"],
 )
 def test_a_program_runs_in_either_mode_and_decomposes(kind, mode, device, request):
     model = Logits(converted(kind, device, request)).eval()

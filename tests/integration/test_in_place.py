@@ -240,22 +240,17 @@ def test_the_caller_writes_to_a_result(reentrant, device):
     check(ReturningItsStream(), lambda m, x: add_to(*m(x)["parts"]), device, reentrant)
 
 
-@pytest.fixture(params=["passes", "epilogues"])
-def sizes(request, device):
-    if request.param == "epilogues":
-        request.getfixturevalue("rotating_at_any_size")
-        request.getfixturevalue("folding_at_any_size")
-    return dict(num_hidden_layers=2, head_dim=64)
+SIZES = dict(num_hidden_layers=2, head_dim=64)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
-def test_a_backbones_input_and_hidden_states(name, sizes, device):
+def test_a_backbones_input_and_hidden_states(name, device):
     def run(model, x):
         x += model.model(inputs_embeds=x).last_hidden_state
         states = model.model(inputs_embeds=x, output_hidden_states=True).hidden_states
         return sum(state.mul_(2) for state in states)
 
-    check(language_model(name, **sizes), run, device, shape=(2, 6, 32))
+    check(language_model(name, **SIZES), run, device, shape=(2, 6, 32))
 
 
 class Looping(nn.Module):
@@ -270,8 +265,8 @@ class Looping(nn.Module):
 
 
 @pytest.mark.parametrize("adapters", [False, True])
-def test_a_layer_that_is_wrapped_after_convert(adapters, sizes, device):
-    stock, ids = language_model("llama", device, **sizes), labelled(device)["input_ids"]
+def test_a_layer_that_is_wrapped_after_convert(adapters, device):
+    stock, ids = language_model("llama", device, **SIZES), labelled(device)["input_ids"]
     stock = with_lora(stock).get_base_model() if adapters else stock
     ours = torchlass.convert(copy.deepcopy(stock))
     ours(ids)
@@ -364,11 +359,11 @@ def test_the_usual_models_make_no_copy(name, adapters, reentrant, device):
 
 
 @pytest.mark.parametrize(("name", "adapters"), [("qwen3", False), ("llama", True)])
-def test_inductor_is_left_with_no_copy(name, adapters, sizes, device):
+def test_inductor_is_left_with_no_copy(name, adapters, device):
     from functorch.compile import make_boxed_func
     from torch._inductor.compile_fx import compile_fx
 
-    model = language_model(name, device, attention="sdpa", **sizes)
+    model = language_model(name, device, attention="sdpa", **SIZES)
     torchlass.convert(with_lora(model) if adapters else model)
     layer, graphs = model.model.layers[1], []
 

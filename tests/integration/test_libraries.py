@@ -211,7 +211,7 @@ def test_gradient_checkpointing_and_generate(device):
     prompt = torch.tensor([[5, 6, 7]], device=device)
     with Gemms() as gemms:
         model.eval().generate(prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)
-    assert gemms.counts["normed"] == 2 * 3 * LAYERS and not gemms.counts["torch"]
+    assert gemms.counts["few_rows"] == 2 * 3 * LAYERS and not gemms.counts["torch"]
 
 
 def with_lora(model, targets):

@@ -15,7 +15,7 @@ from support.language_models import labelled, language_model, mixture_of_experts
 from support.packing import WIDE, decoded_twin, outcomes
 
 transformers = pytest.importorskip("transformers")
-FUSED = {12: Counter(packed=3, packed_gated=1, plain=1), 1: Counter(packed_rows=4, plain=1)}
+FUSED = {12: Counter(packed=3, packed_gated=1, plain=1), 1: Counter(packed_few_rows=4, plain=1)}
 # The error of a normal weight.
 ROUNDING = {"int4": 0.115, "int8": 0.008, "fp8": 0.027}
 
@@ -46,13 +46,14 @@ def test_a_block_stays_fused(device, dtype, name, converts_first):
     for step in steps[:: -1 if converts_first else 1]:
         step(model)
     exact = decoded_twin(model).float()(ids).logits.double()
-    for rows, later_norms in [(1, 0), (2, 2 * (name in ("gemma3_text", "olmo2")))]:
+    for rows in (1, 2):
         for count, launches in FUSED.items():
             with torch.no_grad(), Gemms() as gemms:
                 assert error(model(ids[:rows, :count]).logits, exact[:rows, :count]) < 0.03
             assert gemms.counts == launches
-        # At decode the final norm is a pass, and with several rows so are those after a branch.
-        assert gemms.passes == {"normalize": 1 + later_norms}
+        # At decode the final norm is a pass, as are those of a layer's output and RoPE after them.
+        norms = {"gemma3_text": 2, "olmo2": 4}.get(name, 0)
+        assert gemms.passes == Counter(normalize=1 + norms, rotate=int(norms > 0))
     found = outcomes(model)
     assert f"in {dtype} with groups of 128" in found["model.layers.0.mlp.down_proj"]
     assert "not quantised, as it is the output head" in found["lm_head"]

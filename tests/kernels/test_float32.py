@@ -199,10 +199,11 @@ def test_scratch_is_at_most_half_again_the_operands(size, dtype):
             assert scratch <= 1.5 * (a.nbytes + b.nbytes)
 
 
-def test_a_16_bit_config_is_ignored():
+def test_a_16_bit_config_is_refused():
     x = integers(64, 64)
-    config = torchlass.configs(x, x)[0]
-    assert_exact(torchlass.matmul(x.float(), x.float(), config=config), x.double() @ x.double())
+    config = next(c for c in torchlass.configs(x, x) if c.schedule == "multistage")
+    with pytest.raises(ValueError, match="not built for float32"):
+        torchlass.matmul(x.float(), x.float(), config=config)
 
 
 def test_a_users_epilogue(hopper):

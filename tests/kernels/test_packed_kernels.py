@@ -8,7 +8,7 @@ import torch
 import torchlass
 from support.checking import DTYPES, assert_exact, assert_repeatable, embed, integers
 from support.packing import SCHEMES, random_weight
-from torchlass._ops.block.decoding import Ending, normed_linears, rotating
+from torchlass._ops.block.decoding import Ending, few_rows, rotating
 from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
@@ -133,7 +133,7 @@ def test_a_norm_and_a_rotation_fold_as_for_the_decoded_weights(device, scheme, i
     norm = Norm(scale, None, 1e-3, 1.0, False, x.dtype)
     rotation = Rotation(cos, sin, None, None, 0, 0, interleaved, x.dtype)
     found, expected = (
-        torch.cat(normed_linears(x, norm, list(map(Layer, side)), rotating(rotation, 24)), 1)
+        torch.cat(few_rows(x, norm, list(map(Layer, side)), rotating(rotation)), 1)
         for side in (weights, [weight.decoded(x.dtype) for weight in weights])
     )
     torch.testing.assert_close(found, expected, rtol=2**-7, atol=1e-4 * expected.abs().max())

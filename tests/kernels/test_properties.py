@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import functools
 import random
 
 import pytest
@@ -19,13 +18,10 @@ from support.converting import kernels_on
 from support.fp8 import E4M3, E5M2, decoded, powers_of_two
 from support.packing import SCHEMES, random_weight
 from torchlass._ops.activations import ACTIVATIONS
-from torchlass._ops.block.decoding import Ending, normed_linears, rotating
+from torchlass._ops.block.decoding import Ending, few_rows, rotating
 from torchlass._ops.block.encoded import run_layer
-from torchlass._ops.block.folded import folded
 from torchlass._ops.block.layers import Layer
-from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
-from torchlass._ops.block.rotated import rotated
 from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.invariance import is_invariant
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name
@@ -420,97 +416,22 @@ def normed_fp8_case(case, _):
         torch.testing.assert_close(found, F.pad(matrix, padding), rtol=2**-4, atol=1e-4)
 
 
-def folded_case(case, _):
-    case.precision, case.dtype = "bfloat16", torch.bfloat16
-    rows, width, k, n = case.rows(), 8 + case.size() // 8 * 8, 1 + case.size(), 1 + case.size()
-    wide = case.choose(torch.bfloat16, torch.float32)
-    assume(all(rows))
-
-    def ours(x, residual, scale, *weights):
-        # Small weights keep every term near one, so that none that cancel hide the rest.
-        layers = [Layer(weight / 16) for weight in weights]
-        norm = Norm(scale, None, 0.5, 0.0, False, case.dtype)
-        return torch.stack(folded(x, residual, norm, layers, "silu"))
-
-    def exact(x, residual, scale, *weights):
-        out, gate, up, down = (weight / 16 for weight in weights)
-        stream = residual + x @ out.T
-        normed = F.rms_norm(stream, [width], scale, 0.5)
-        return torch.stack((stream, stream + (F.silu(normed @ gate.T) * (normed @ up.T)) @ down.T))
-
-    case.check(
-        ours,
-        exact,
-        case.tensor(*rows, k),
-        case.tensor(*rows, width, dtype=wide),
-        case.tensor(width, dtype=wide),
-        *(
-            case.tensor(*shape, dtype=wide)
-            for shape in [(width, k), (n, width), (n, width), (width, n)]
-        ),
-        compare=case.assert_near_after_layers,
-    )
-
-
-def rotated_case(case, _):
-    case.precision = case.choose("bfloat16", "float16")
-    case.dtype, width = getattr(torch, case.precision), case.choose(64, 128, 256)
-    wide = case.choose(case.dtype, torch.float32) if width < 256 else case.dtype
-    batch, positions, k = case.choose(1, 3), 1 + case.size() // 2, 8 + case.size() // 8 * 8
-    shape = case.choose(1, batch), positions, width
-    cos, sin = (case.tensor(*shape, dtype=wide) for _ in "cs")
-    cols = width * case.choose(1, 2, 3), width * case.choose(1, 2), 8 + case.size() // 8 * 8
-    has_norms = wide is case.dtype and case.choose(False, True)
-
-    def run(is_ours, x, scale, query_weight, key_weight, *tensors):
-        # Small weights keep every term near one, so that none that cancel hide the rest.
-        layers = [Layer(w / 16, b) for w, b in zip(tensors[:3], tensors[3:], strict=True)]
-        norm, angles = (
-            Norm(scale, None, 0.5, 0.0, False, x.dtype),
-            (cos.to(x.device), sin.to(x.device)),
-        )
-        rotation = Rotation(*angles, query_weight, key_weight, 0.5, 1.0, False, x.dtype)
-        if is_ours:
-            *heads, value = rotated(x, norm, layers, rotation)[:3]
-        else:
-            *both, value = (F.linear(norm.in_torch(x), *layer[:2]) for layer in layers)
-            heads = rotation.in_torch(*(y.unflatten(-1, (-1, width)).transpose(1, 2) for y in both))
-        return torch.cat([y.flatten() for y in (*heads, value)])
-
-    case.check(
-        functools.partial(run, True),
-        functools.partial(run, False),
-        case.tensor(batch, positions, k),
-        case.maybe(k),
-        *(case.tensor(width, dtype=wide) if has_norms else None for _ in "qk"),
-        *(case.tensor(n, k) for n in cols),
-        *(case.maybe(n) for n in cols),
-        compare=case.assert_near_after_layers,
-    )
-
-
 def decoding_case(case, _):
-    """A layer with a norm after it, or two with their heads' norms and a rotation."""
+    """A layer with a residual, or two with a rotation."""
     case.precision, case.dtype = "bfloat16", torch.bfloat16
-    rows, k, width = (
-        case.choose(1, 1, 1, 2, 8),
-        8 + case.size() // 8 * 8,
-        16 * case.choose(1, 3, 16),
-    )
+    rows, k, width = case.choose(1, 2, 8), 8 + case.size() // 8 * 8, 8 * case.choose(1, 3, 32)
     counts = [case.choose(1, 2, 7) for _ in range(case.choose(1, 2))]
     x, layers = case.tensor(rows, 1, k), [Layer(case.tensor(n * width, k)) for n in counts]
     plain = [F.linear(x.double(), layer.weight.double()) for layer in layers]
     if len(layers) == 1:
-        residual, weight = case.tensor(*plain[0].shape), case.tensor(counts[0] * width)
-        ending = Ending("", residual, [weight], 0.5, 1.0)
-        exact = [Norm(weight, None, 0.5, 1.0, False, torch.float64).in_torch(plain[0], residual)]
+        residual = case.tensor(*plain[0].shape)
+        ending, exact = Ending(residual=residual), [plain[0] + residual]
     else:
-        angles = [case.tensor(rows, 1, n) for n in [case.choose(width, 16)] * 2]
-        weights = [case.tensor(width) for _ in "qk"] if case.choose(False, True) else [None] * 2
-        rotation = Rotation(*angles, *weights, 0.5, 1.0, case.choose(False, True), torch.float64)
-        ending = rotating(rotation, width)
+        angles = [case.tensor(rows, 1, width) for _ in "cs"]
+        rotation = Rotation(*angles, None, None, 0.0, 0.0, case.choose(False, True), torch.float64)
+        ending = rotating(rotation)
         exact = rotation.in_torch(*(y.view(rows, -1, 1, width) for y in plain))
-    for actual, expected in zip(normed_linears(x, None, layers, ending), exact, strict=True):
+    for actual, expected in zip(few_rows(x, None, layers, ending), exact, strict=True):
         case.assert_near(actual.flatten(), expected.flatten())
 
 
@@ -538,7 +459,7 @@ def loss_case(case, _):
 
 CASES = [linear_case, matmul_case, addmm_case, mlp_case, gated_mlp_case]
 CASES += [linears_case, grouped_case, moe_case, fp8_case, scaled_case, packed_case]
-CASES += [rope_case, norm_case, normed_fp8_case, folded_case, rotated_case, decoding_case]
+CASES += [rope_case, norm_case, normed_fp8_case, decoding_case]
 CASES += [loss_case]
 
 

@@ -19,7 +19,7 @@ from support.checking import (
     integers,
 )
 from support.converting import Gemms, kernels_on
-from torchlass._ops.block.decoding import Ending, normed_linears, rotating
+from torchlass._ops.block.decoding import Ending, few_rows, rotating
 from torchlass._ops.block.feed_forward import feed_forward
 from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.linears import project
@@ -413,15 +413,15 @@ def test_the_norm_and_what_follows_it_at_decode(depth, rows, new, device):
                 actual.double(), truth, rtol=2**-7, atol=0.01 * truth.abs().max()
             )
 
-    assert_close(normed_linears(x, norm, layers, Ending()), exact)
-    gated = normed_linears(x, norm, [Layer(matrices[0][:18]), layers[2]], Ending("gelu"))
+    assert_close(few_rows(x, norm, layers, Ending()), exact)
+    gated = few_rows(x, norm, [Layer(matrices[0][:18]), layers[2]], Ending("gelu"))
     assert_close(gated, [F.gelu(exact[0][..., :18] - layers[0].bias[:18]) * exact[2]])
     for interleaved in (False, True):
         cos, sin = new(rows, 1, 24, grad=False), new(rows, 1, 24, dtype=FLOAT, grad=False)
         heads = [y.view(rows, -1, 1, 24) for y in exact[:2]]
         turned = [rotated(y, cos, sin, interleaved).view(rows, 1, -1) for y in heads]
         rotation = Rotation(cos, sin, None, None, 0, 0, interleaved, BRAIN)
-        assert_close(normed_linears(x, norm, layers, rotating(rotation, 24)), [*turned, exact[2]])
+        assert_close(few_rows(x, norm, layers, rotating(rotation)), [*turned, exact[2]])
 
 
 def every_op(x, weight, vector, down, up):

@@ -9,7 +9,7 @@ from pathlib import Path
 import torchlass
 
 PACKAGE = Path(torchlass.__file__).parent
-PYTHON = ["_spec", "_build", "_runtime", "_plan", "_ops", "_nn", "_convert", "_cli"]
+PYTHON = ["_spec", "_build", "_runtime", "_plan", "_ops", "_nn", "_convert", "_stored", "_cli"]
 HEADERS = "core arch tile warp epilogue launch scheduler mainloop pass gemm reference"
 
 
@@ -36,6 +36,11 @@ def test_python_folders_are_layers():
         below = PYTHON[: PYTHON.index(module.split(".")[1]) + 1]
         used = {f"{name}.".split(".")[1] for name in imported if name.startswith("torchlass")}
         assert used <= set(below), module
+
+
+def test_only_stored_files_need_what_is_kept_for_them():
+    for module, imported in IMPORTS.items():
+        assert "._stored" in module or not any("._stored" in name for name in imported), module
 
 
 def test_no_import_circle():

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch.export.passes import move_to_device_pass
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
 from examples.softcap import softcap
 from support.converting import Gemms
-from torchlass._plan import tuning
+from torchlass._plan import tuning, tuning_file
 
 DATA = Path(__file__).parents[1] / "data"
 # Each program is `case.grad mode.level.pt2`, and its results are beside it in a `.pt`.
@@ -91,7 +92,7 @@ def test_a_language_model_still_keeps_no_logits(device):
     assert_near(output.loss, stored["loss"], "the loss", 2**-8)
 
 
-def test_a_tuning_file_loads_whole_and_with_no_warning(tmp_path, monkeypatch):
+def test_a_tuning_file_loads_with_no_warning_and_keeps_its_entries(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_winners", {})
     text, path = (DATA / "tuning_v2.json").read_text(), tmp_path / "winners.json"
     path.write_text(text)
@@ -100,10 +101,13 @@ def test_a_tuning_file_loads_whole_and_with_no_warning(tmp_path, monkeypatch):
         with torchlass.tune(path):
             pass
     ((gpu, entries),) = json.loads(text)["gpus"].items()
-    assert len(entries) == 9 and path.read_text() == text
+    # The other six are of families that are retired.
+    used = [entry for entry in entries if entry["family"] in ("linear", "linears", "gated")]
     assert {(key[0], key[1].family, str(config)) for key, config in tuning._winners.items()} == {
-        (gpu, entry["family"], entry["config"]) for entry in entries
+        (gpu, entry["family"], entry["config"]) for entry in used
     }
+    tuning_file.save(path, tuning._winners)
+    assert (len(used), len(entries)) == (3, 9) and path.read_text() == text
 
 
 def test_the_programs_hold_every_operator():
@@ -148,3 +152,35 @@ def test_an_exported_program_gives_its_results(name, device):
     assert leaves.keys() == expected["gradients"].keys()
     for key, gradient in expected["gradients"].items():
         assert_near(leaves[key].grad, gradient, key, 2**-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3.grad.training",
+        "qwen3.grad.decomposed",
+        "rotated.grad.training",
+        "kept_for_backward.no_grad.training",
+        "gemma3_token.no_grad.training",
+        "packed_rows.no_grad.training",
+    ],
+)
+@pytest.mark.parametrize("tool", ["decomposed", "compiled"])
+@torch.no_grad()
+def test_retired_operators_can_be_traced_again(name, tool, device):
+    program, x, expected = load_program(name, device)
+    if tool == "decomposed":
+        module = program.run_decompositions().module()
+    else:
+        torch.compiler.reset()
+        module = torch.compile(program.module(), fullgraph=True, backend="aot_eager")
+    for index, pair in enumerate(zip(module(x), expected["outputs"], strict=True)):
+        assert_near(*pair, f"output {index}")
+
+
+def test_the_flops_of_retired_families_are_counted(reference_kernels):
+    program, x, _ = load_program("folded.grad.decomposed", "cpu")
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        program.module()(x)
+    weights = [weight for weight in program.parameters() if weight.dim() == 2]
+    assert counter.get_total_flops() == 2 * x[..., 0].numel() * sum(map(torch.numel, weights))

@@ -49,10 +49,8 @@ class Gemms(TorchDispatchMode):
             self.counts[args[0]] += 1
         elif name == "torchlass::scaled_gemm":
             self.counts["fp8"] += 1
-        elif name in ("torchlass::normed_linears", "torchlass::rotated_linears"):
-            self.counts[name.removeprefix("torchlass::").removesuffix("_linears")] += 1
-        elif name == "torchlass::packed_rows":
-            self.counts["packed_rows"] += 1
+        elif name in ("torchlass::few_rows", "torchlass::packed_few_rows"):
+            self.counts[name.removeprefix("torchlass::")] += 1
         elif name.startswith("torchlass::gemm"):
             self.counts["plain"] += 1
         elif name in ("torchlass::normalize", "torchlass::rotate"):
@@ -141,19 +139,6 @@ def forward_gemms(model, x):
     return gemms.counts
 
 
-def negating(name, run):
-    """`run`, with a hook that changes the result of this part of the first block."""
-
-    def negate(_, __, output):
-        return (-output[0], *output[1:]) if isinstance(output, tuple) else -output
-
-    def run_hooked(model):
-        with model.model.layers[0].get_submodule(name).register_forward_hook(negate):
-            return run(model)
-
-    return run_hooked
-
-
 def slope_at(embeddings):
     """A first derivative, to be differentiated again."""
 
@@ -163,28 +148,3 @@ def slope_at(embeddings):
         return torch.autograd.grad(total, x, create_graph=True)[0]
 
     return slope
-
-
-def check_checkpointed(model, run, reentrant):
-    """It must give the same bits. Returns its GEMMs."""
-    expected = output_and_gradients(model, run)
-    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    with Gemms() as gemms:
-        torch.testing.assert_close(output_and_gradients(model, run), expected, rtol=0, atol=0)
-    return gemms.counts
-
-
-def check_compiled_blocks(model, run, operator):
-    """Under autocast, if it is in float32. Each graph must hold the operator."""
-    run = torch.autocast(model.device.type, torch.bfloat16, model.dtype is torch.float32)(run)
-    expected, graphs = output_and_gradients(model, run), []
-
-    def backend(graph, inputs):
-        graphs.append(graph.code)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    torch.compiler.reset()
-    for block in model.model.layers:
-        block.compile(fullgraph=True, backend=backend)
-    torch.testing.assert_close(output_and_gradients(model, run), expected)
-    assert graphs and all(operator in code for code in graphs)

@@ -3,7 +3,7 @@
 import torch
 
 import torchlass
-from torchlass._ops.block.decoding import Ending, normed_linears
+from torchlass._ops.block.decoding import Ending, few_rows
 from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.fp8.normed import normed_fp8_mlp
@@ -46,14 +46,12 @@ def launches(problem, config, with_inputs, make=torch.empty):
     def vector(length, kind):
         if kind == "int64_t":
             return torch.randint(n, (length,), device="cuda")
-        return new(length).float().abs() + 1 if kind == "float32" else new(length)
+        return new(length).float() if kind == "float32" else new(length)
 
     if family.is_packed:
         return [_packed_launch(problem, text, with_inputs, new)]
     if family.scale_rows is not None:
         return [_scaled_launch(problem, text, with_inputs, new)]
-    if family.angles:
-        return [_rotated_launch(problem, text, with_inputs, new)]
     if family.ragged:
         return [_grouped_launch(problem, text, with_inputs, new)]
     biases = [vector(n, kind) for kind in family.row_vectors]
@@ -119,23 +117,6 @@ def _packed_launch(problem, config, with_inputs, new):
     lists = [[tensor] * count for tensor in (*weight, zero_points)]
     arguments = new(m, k), *lists, bits, [bias] * count, source, ends, "gelu", config
     return lambda: torch.ops.torchlass.packed_gemm(problem.family, *arguments)
-
-
-def _rotated_launch(problem, config, with_inputs, new):
-    """With inputs, it has biases, and norms if it can. Its depth picks its heads' width."""
-    (m, n, k), has_floats = problem[2:5], problem.family == "rotated_float"
-    width = 64 << k // 64 % (2 if has_floats else 3)
-    n += -n % width
-    x, weight, angles = new(1, m, k), new(n, k), new(1, m, width)
-    angles, has_norms = angles.float() if has_floats else angles, with_inputs and not has_floats
-    bias, of_heads = new(n) if with_inputs else None, new(width) if has_norms else None
-    arguments = [weight] * 3, [bias] * 3, angles, angles, of_heads, of_heads, 1e-6, 0, has_norms
-
-    def launch():
-        outputs = torch.ops.torchlass.rotated_linears(x, *arguments, config)
-        return [y.transpose(1, 2) if y.dim() == 4 else y for y in outputs]
-
-    return launch
 
 
 def fp8_launches():
@@ -236,7 +217,7 @@ def pass_launches():
 
 
 def decoding_launches():
-    """Each kind of weight, with each thing that its last block may do."""
+    """Each kind of weight, with each thing that may follow its layers."""
 
     def launch(dtype, bits):
         depth, cols = 2048 + 96, 40 * 128
@@ -258,15 +239,12 @@ def decoding_launches():
 
         x, angles, of_heads = new(5, depth), new(1, 128), layer(cols)
         norm = Norm(None, None, 1e-6, 0, False, dtype)
-        endings = [(1, Ending("", new(1, cols), [new(cols)], 1e-6))]
-        for width in (128, cols):
-            endings += [
-                (3, Ending("", None, [new(width)] * 2, 1e-6, 0, angles, angles, False, 128))
-            ]
+        rotating = Ending(cos=angles, sin=angles, head_width=128)
+        endings = [(1, Ending(residual=new(1, cols))), (2, Ending("silu")), (3, rotating)]
         # These layers end inside a unit.
         calls = [(x, [layer(5002)] * 2, Ending())]
         calls += [(x[:1], [of_heads] * count, ending) for count, ending in endings]
-        return lambda: [y for rows, *rest in calls for y in normed_linears(rows, norm, *rest)]
+        return lambda: [y for rows, *rest in calls for y in few_rows(rows, norm, *rest)]
 
     return {
         f"decoding in {dtype} by weights of {bits} bits": launch(dtype, bits)

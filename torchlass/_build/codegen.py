@@ -35,7 +35,6 @@ _HEADERS_BY_NAME = {
     "::Float8": "mainloop/promoting",
     "::BlockScaled": "mainloop/block_scaled",
     "::Unpacking": "mainloop/unpacking",
-    "::Rotating": "gemm/rotating",
 }
 # By the output's type: steps whose FP8 sums lose less than its own rounding does.
 _PROMOTION_STEPS = {"bfloat16": 4, "float16": 2, FLOAT32: 1}
@@ -165,9 +164,6 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     }
     mainloop = _mainloop(f"{name}_config", family, tiling, dtype)
     epilogue = f"Persistent<{name}_config, {mainloop}::OutputMap>"
-    if family.angles:
-        angle = resolve(family.angles, dtype)
-        epilogue = f"gemm::Rotating<{name}_config, {mainloop}::OutputMap, {angle}>"
     policies = (mainloop, f"scheduler::{_scheduler(family, tiling)}", epilogue)
     kernel = f"struct {name} : {_template('gemm::Hopper', policies)} {{}};"
     return "\n".join([_struct(f"{name}_config", members), kernel])

@@ -1,6 +1,6 @@
 """The residual stream, as a block hands it to the fused child that may add to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,23 +21,13 @@ STREAM = "torchlass_stream"
 class Stream:
     """A child that reads `value` may replace it with an alias, to sum the two gradients itself."""
 
-    def __init__(self, value: Any, before: "Stream | None" = None) -> None:
+    def __init__(self, value: Any) -> None:
         self.value = value
         # Whether the child may add `value` to its result, and whether it has.
         self.wants_sum = self.is_added = False
         # The child may get `value` in place of its norm, and then here its first layers' outputs.
         self.skips_norm = self.is_rotated = False
         self.projected: list[Any] | None = None
-        # The rotated queries and keys, if `projected` has None for them.
-        self.heads: list[Tensor] | None = None
-        # This may run the child's last layer together with the norm that follows the branch.
-        self.close: Callable[[Any, Any, Tensor], tuple[Any, bool]] | None = None
-        # This may run the child's last layer together with the next branch, and give both sums.
-        self.run_ahead: Callable[[Tensor, Layer, Tensor], Any] | None = None
-        self.sums: Any = None
-        # This branch's sum, if the one before has computed it.
-        sums = None if before is None else before.sums
-        self.result = sums[1] if sums is not None and sums[0] is value else None
 
     def take_residual(self, input: Tensor, layer: Layer, later: Sequence[Any]) -> Tensor | None:
         """The value, if this layer's GEMM may add it. `later` are the modules that follow that."""
@@ -81,10 +71,6 @@ def run_first_layers(input: Tensor, layers: list[Layer], stream: Stream | None) 
 
 def run_last_layer(module: Any, input: Any, stream: Stream | None, later: Sequence[Any]) -> Any:
     """`module(input)`, plus the stream if that can be done in the same GEMM."""
-    if stream is not None and stream.close is not None and all(map(is_idle, later)):
-        input, stream.is_added = stream.close(module, input, stream.value)
-        if stream.is_added:
-            return input
     if isinstance(input, Hidden):
         can_join = as_in_forward(module, not drops_input(module))
         if can_join and (layers := layers_of([module], input.input)):
@@ -95,9 +81,7 @@ def run_last_layer(module: Any, input: Any, stream: Stream | None, later: Sequen
         return module(input)
     if stream is None or (residual := stream.take_residual(input, layers[0], later)) is None:
         return project(input, layers)[0]
-    if stream.run_ahead is not None:
-        stream.sums = stream.run_ahead(input, layers[0], residual)
-    return (stream.sums or project(input, layers, residual))[0]
+    return project(input, layers, residual)[0]
 
 
 def _run_mlp(hidden: Hidden, last: Layer, stream: Stream | None, later: Sequence[Any]) -> Any:

@@ -36,7 +36,6 @@ def kernel_key(item: Config | Tiling) -> tuple[object, ...]:
 
 
 _TILINGS = {kernel_key(t): t for family in FAMILIES.values() for t in family.tilings}
-_FOR_HALVES = {kernel_key(t) for f in FAMILIES.values() for t in f.tilings if t.dtypes == HALVES}
 
 
 @functools.cache
@@ -56,10 +55,6 @@ def tiling_of(config: Config) -> Tiling:
 
 def is_on_menu(config: Config) -> bool:
     return kernel_key(config) in _TILINGS
-
-
-def is_for_halves(config: Config) -> bool:
-    return kernel_key(config) in _FOR_HALVES
 
 
 def cluster_splits(config: Config) -> int:
@@ -106,9 +101,6 @@ def _variants(family: Family, tiling: Tiling) -> Iterator[Config]:
             continue
         # A plan for segments along M counts on their being padded to two tiles at most.
         if family.segments_m > 1 and cluster[0] > 2:
-            continue
-        # The fit has seen no tile so flat. Only a pair that shares its long side gains.
-        if family.angles and tiling.tile[0] < 128 and cluster not in ((1, 1), (2, 1)):
             continue
         yield Config(
             kernel=tiling.kernel,

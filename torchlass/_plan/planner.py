@@ -11,7 +11,7 @@ from .._runtime.native import architectures, binding
 from .._runtime.record import note_kernel
 from .._spec.config import Config, parse_config
 from .._spec.copies import Copy, copies
-from .._spec.dtypes import DTYPES, FLOATS
+from .._spec.dtypes import DTYPES
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.problem import Device, Problem
 from .._spec.retired import successor
@@ -21,7 +21,6 @@ from . import cost_model
 from .candidates import (
     MAX_CLUSTER_SIZE,
     cluster_splits,
-    is_for_halves,
     refusal,
     staging_of,
     stream_parts,
@@ -170,8 +169,7 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
             rule = "batch_invariant=True rules out the order in which it sums k"
         if rule is None:
             return config
-        # Programs that give a 16-bit config may also be run in float32.
-        if required and not (is_for_halves(config) and problem.dtype in FLOATS):
+        if required:
             raise ValueError(
                 f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."

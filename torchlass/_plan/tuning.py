@@ -73,9 +73,8 @@ _tuners: list[_Tuner] = []
 
 
 def tuned_config(index: int, problem: Problem, device: Device) -> Config | None:
-    # A stand-in cannot know how the groups will fall, how a weight is packed, or a head's width.
-    family = FAMILIES[problem.family]
-    if family.ragged or family.is_packed or family.angles:
+    # A stand-in cannot know how the groups will fall, or how a weight is packed.
+    if FAMILIES[problem.family].ragged or FAMILIES[problem.family].is_packed:
         return None
     # A user's Epilogue has the activation's tiles, and takes its winners.
     timed = problem

@@ -13,7 +13,7 @@ from filelock import FileLock
 from .._spec.config import Config, parse_config
 from .._spec.dtypes import DTYPES
 from .._spec.problem import Problem
-from .._spec.retired import successor
+from .._spec.retired import RETIRED_FAMILIES, successor
 from .candidates import is_on_menu
 
 # Version 1 lacks the fields after `family`, whose defaults say so.
@@ -70,6 +70,9 @@ def _read(path: Path) -> Entries:
 def load(path: Path) -> dict[tuple[str, Problem], Config]:
     winners = {}
     for key, text in _read(path).items():
+        # No launch can ask for these, so nothing is lost.
+        if key[1].family in RETIRED_FAMILIES:
+            continue
         config = parse_config(text)
         config = successor(config) or config
         if is_on_menu(config):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._spec.families import FAMILIES
+from .._spec.retired import RETIRED_FAMILIES
 from .import_hook import when_imported
 from .native import binding
 
@@ -27,6 +28,8 @@ def _gemm_with_sums(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
 
 
 def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> int:
+    if family in RETIRED_FAMILIES:
+        return _linears(operands[0], operands[1:])
     spec, (a, *others) = FAMILIES[family], operands
     if spec.segments_m > 1:
         return _linears(others[0], [a, *others[1:]])
@@ -55,7 +58,6 @@ def _register(flop_counter: ModuleType) -> None:
     flop_counter.register_flop_formula(torch.ops.torchlass.gemm_into)(_gemm_into)
     flop_counter.register_flop_formula(torch.ops.torchlass.gemm_with_sums)(_gemm_with_sums)
     flop_counter.register_flop_formula(torch.ops.torchlass.gemm_fused)(_gemm_fused)
-    flop_counter.register_flop_formula(torch.ops.torchlass.rotated_linears)(_linears)
     flop_counter.register_flop_formula(torch.ops.torchlass.scaled_gemm)(_scaled_gemm)
     flop_counter.register_flop_formula(torch.ops.torchlass.packed_gemm)(_packed_gemm)
 

@@ -13,7 +13,6 @@ _PARTITIONERS = "torch._functorch.partitioners"
 _GEMMS = (
     "gemm",
     "gemm_fused",
-    "rotated_linears",
     "grouped_mm",
     "scaled_gemm",
     "packed_gemm",

@@ -5,7 +5,6 @@ from dataclasses import replace
 from .dtypes import FLOATS, TFLOAT32
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
 from .float8_families import FLOAT8_FAMILIES
-from .folding_families import FOLDING_FAMILIES
 from .packed_families import PACKED_FAMILIES
 from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, HopperTiling, Majors, PortableTiling, Tiling
 
@@ -257,20 +256,6 @@ FAMILIES |= {
         ("gated_gradient", DGRAD, _LARGE),
     ]
 }
-# Q, K and V with RoPE. A tile holds whole heads, and only ping-pong hides so long an epilogue.
-FAMILIES["rotated"] = Family(
-    "Biased",
-    (*_hopper("pingpong", 64, 256),),
-    header="experts",
-    row_vectors=(OPERAND,),
-    outputs=(OUTPUT,),
-    segments_n=3,
-    angles=OPERAND,
-)
-# So wide a tile has no registers for these.
-FAMILIES["rotated_float"] = replace(
-    FAMILIES["rotated"], tilings=(*_hopper("pingpong", 128, 128),), angles="float32"
-)
 _GROUPED = Family(
     "Biased",
     (*_FUSED, *_hopper("streaming", 64, 16, 64, swap=True)),
@@ -319,7 +304,7 @@ FAMILIES |= {
         ("gated_biased", [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)]),
     ]
 }
-FAMILIES |= FOLDING_FAMILIES | FLOAT8_FAMILIES | PACKED_FAMILIES
+FAMILIES |= FLOAT8_FAMILIES | PACKED_FAMILIES
 BUILT_IN = tuple(FAMILIES)
 
 # A user's Epilogue joins FAMILIES under this plus a digest of its code.

@@ -75,8 +75,6 @@ class Family:
     promotes: bool = False
     # Whether B is a weight of 4 or 8 bits.
     is_packed: bool = False
-    # Their type, if its epilogue applies RoPE to the first two segments, after the functor's bias.
-    angles: str = ""
 
     paths: Paths = Paths(0)  # noqa: RUF009
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.

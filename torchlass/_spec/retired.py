@@ -1,9 +1,17 @@
-"""Tiles that earlier releases had. Programs and tuning files may still name them."""
+"""What earlier releases built. Exported programs and tuning files may still name it."""
 
 from dataclasses import replace
 
 from .config import Config
 
+RETIRED_FAMILIES = (
+    "weighting",
+    "weighting_float",
+    "weighting_gradient",
+    "weighting_gradient_float",
+    "normed_gated",
+    "normed_gated_gradient",
+)
 # By tile, schedule and swap: the nearest tile that is built.
 _SUCCESSORS = {
     ((128, 112, 64), "cooperative", False): (128, 96, 64),

@@ -129,8 +129,7 @@ class Rotate:
     def run(self, owner: Any, stream: Stream | None, function: Any, *tensors: Any) -> Any:
         query, key, cos, sin = tensors
         if stream is not None and stream.is_rotated:
-            heads, stream.heads = stream.heads, None
-            return heads or (query, key)
+            return query, key
         is_known = as_in_forward(owner, self.rotary.is_in_use(owner, function))
         if self.norms:
             if is_known and (rotated := self._with_norms(owner, query, key, cos, sin)):

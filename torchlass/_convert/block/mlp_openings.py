@@ -4,12 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._ops.block.decoding import Ending, can_fold, is_decoding, normed_linears
+from ..._ops.block.decoding import Ending, can_fold, few_rows, is_decoding
 from ..._ops.block.encoded import feed_forward_normed
-from ..._ops.block.folded import can_fold_norm, folded
 from ..._ops.block.layers import Layer
 from ..._ops.block.norm import Norm
-from ..._runtime.ownership import private
 from ..._runtime.recomputation import as_in_forward
 from ..fusion import Fusion, Mlp
 from ..layers import bare_layers_of
@@ -43,7 +41,7 @@ def _decode_mlp(fusion: Fusion, children: Any, norm: Norm, stream: Stream) -> An
     layers = fusion.gate and bare_layers_of(modules, input)
     if not layers or not can_fold(input, norm, layers := fusion.gate_and_up(layers)):
         return None
-    (hidden,) = normed_linears(input, norm, layers, Ending(fusion.activation))
+    (hidden,) = few_rows(input, norm, layers, Ending(fusion.activation))
     return run_last_layer(children[fusion.down], hidden, stream, ())
 
 
@@ -54,18 +52,3 @@ def _normed_mlp(fusion: Fusion, children: Any, given: Norm, stream: Stream) -> A
     adds_input = stream.take_residual(input, layers[-1], ()) is not None
     outputs = feed_forward_normed(input, norm, layers, fusion.activation, adds_input)
     return stream.keep_alias(outputs, 1)[0]
-
-
-def fold_mlp(
-    mlp: Mlp, module: Any, norm: Norm, input: Tensor, last: Layer, residual: Tensor
-) -> Any:
-    """See `folded`. None, with nothing run, if that cannot take them."""
-    fusion = _bare_fusion(mlp, module, residual)
-    if fusion is None or fusion.gate is None or feeding_gemms(norm, residual) is None:
-        return None
-    layers = _layers_of(fusion, module._modules, residual)
-    if layers is None or not can_fold_norm(input, residual, norm, layers := [last, *layers]):
-        return None
-    # Its node saves the stream on either side of the first layer.
-    stream, output = folded(input, private(residual), norm, layers, fusion.activation)
-    return private(stream), output

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.compiler import is_compiling
 
 from ..._ops.block.decoding import is_decoding
-from ..._ops.block.folded import folding_pays, is_bare
-from ..._ops.block.layers import Layer
 from ..._ops.block.nodes import autocast_dtype
 from ..._ops.block.norm import Norm
 from ..._runtime.recomputation import as_in_forward
@@ -20,8 +17,7 @@ from ..guards import Report, is_hooked, is_idle, unhooked_fusion_of
 from ..layers import base_of, is_layer, layer_obstacle
 from ..norms import NormFusion, input_to_save, skippable_norm
 from ..stream import STREAM, Stream, run_last_layer
-from .closing import close, closing_norm
-from .mlp_openings import fold_mlp, open_mlp
+from .mlp_openings import open_mlp
 from .summary import Block
 
 
@@ -51,8 +47,6 @@ class Branch:
     keyword: str | None
     unpacks: bool
     is_layer: bool
-    # A branch that comes straight after, and is nothing but a norm and a call.
-    following: "Branch | None" = None
 
     def enter(self, owner: Any, stream: Stream) -> Any:
         if stream.skips_norm:
@@ -88,11 +82,6 @@ class Branch:
         return self.keyword in (None, fusion.input_name) and fusion.only_projects(main)
 
     def callee(self, owner: Any, stream: Stream) -> Any:
-        if stream.result is not None:
-            stream.skips_norm = stream.is_added = True
-            return lambda _: stream.result
-        if self.following is not None:
-            stream.run_ahead = functools.partial(self.following._fold, owner)
         main = getattr(owner, self.main)
         later = [getattr(owner, name) for name in self.later]
         if self.is_layer:
@@ -105,14 +94,9 @@ class Branch:
         stream.wants_sum = is_last and fusion.returns_tuple == self.unpacks
         is_open = is_plain(stream.value)
         decodes = is_open and is_decoding(stream.value)
-        if decodes and len(later) == 1 and not is_last and fusion.returns_tuple == self.unpacks:
-            norm = closing_norm(later[0], stream.value)
-            stream.close = None if norm is None else functools.partial(close, norm)
         if self.norm and (decodes or (is_open and _may_open(fusion))):
             stream.skips_norm = True
             return functools.partial(self._open, owner, main, stream)
-        if decodes and isinstance(fusion, Block) and fusion.opening and fusion.opening.start:
-            return functools.partial(self._open_without_norm, main, stream)
         return functools.partial(main, **{STREAM: stream})
 
     def _open(self, owner: Any, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
@@ -131,22 +115,6 @@ class Branch:
         if self.keyword is None:
             return main(input, *args[1:], **kwargs, **{STREAM: stream})
         return main(**kwargs | {self.keyword: input, STREAM: stream})
-
-    def _open_without_norm(self, main: Any, stream: Stream, /, *args: Any, **kwargs: Any) -> Any:
-        fusion, input = type(main)._fusion, kwargs[self.keyword] if self.keyword else args[0]
-        if input is stream.value and self.keyword in (None, fusion.input_name):
-            fusion.opening.decode(main, None, stream, kwargs)
-        return main(*args, **kwargs, **{STREAM: stream})
-
-    def _fold(self, owner: Any, input: Tensor, layer: Layer, residual: Tensor) -> Any:
-        """Runs this branch with the layer that ends the one before, if the norm can join both."""
-        if not (is_bare(layer) and as_in_forward(owner, folding_pays(residual))):
-            return None
-        main = getattr(owner, self.main)
-        mlp, norm = _joining(main), self._norm_of(owner, residual)
-        if not isinstance(mlp, Mlp) or norm is None:
-            return None
-        return fold_mlp(mlp, main, norm, input, layer, residual)
 
     def leave(self, owner: Any, stream: Stream, output: Any) -> Any:
         if stream.is_added:

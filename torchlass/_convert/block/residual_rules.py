@@ -104,18 +104,6 @@ def add_branches(editor: Editor) -> None:
         index = _add_branch(editor, index) - 1
 
 
-def _following(editor: Editor, index: int) -> tuple[Branch | None, Any]:
-    """The branch after this statement and its stream's making, if only renamings come between."""
-    if editor.first_branch is None:
-        return None, None
-    step, _, _, start = editor.first_branch
-    making, call = editor.body[start : start + 2]
-    between = [match("A = B", statement) for statement in editor.body[index + 1 : start]]
-    is_next = all(found and name_of(found["A"]) and name_of(found["B"]) for found in between)
-    is_simple = step.norm and not step.later and match("OUTPUT = CALLEE(X)", call)
-    return (step, making) if is_next and is_simple and not step.unpacks else (None, None)
-
-
 def _add_branch(editor: Editor, index: int) -> int:
     """Returns the first statement that has been dealt with."""
     body, holder = editor.body, editor.body[index]
@@ -143,7 +131,6 @@ def _add_branch(editor: Editor, index: int) -> int:
         is_unseen = all(name in rebound or is_dead(name, body[index + 1 :]) for name in lost)
         if residual.id in {*lost, *extras} or not is_unseen:
             continue
-        following, making = _following(editor, index)
         step = Branch(
             norm.child if norm else None,
             main.child,
@@ -151,7 +138,6 @@ def _add_branch(editor: Editor, index: int) -> int:
             main.keyword,
             main.extras is not None or main.is_indexed,
             main.is_plain and editor.is_layer(main.child),
-            following,
         )
         name, stream, output = editor.add(step), editor.temporary(), editor.temporary()
         input = fill(f"{name}.enter(self, {stream})") if norm else main.input
@@ -162,10 +148,8 @@ def _add_branch(editor: Editor, index: int) -> int:
             _call(main, f"{name}.callee(self, {stream})", input, output),
             holder,
         ]
-        if following is not None:
-            making.value.args.append(fill(stream))
         if isinstance(holder, ast.Assign):
-            statements.append(fill(f"del {output}" if following else f"del {stream}, {output}"))
+            statements.append(fill(f"del {stream}, {output}"))
         editor.replace(body, start, index + 1, statements)
         editor.first_branch = step, name_of(main.input), residual.id, start
         return start

@@ -23,7 +23,7 @@ from .editor import Editor, child_called, is_dead, names_in
 from .inline import fuse_mlps
 from .openings import opening_of
 from .routers import use_own_linear
-from .starts import skip_token_norms, skip_views, start_of
+from .starts import start_of
 from .summary import Block
 from .torch_attention import use_own_projections
 from .wrappers import is_checkpointing, rewrapped, unwrapped, with_wrappers_of
@@ -108,9 +108,6 @@ def recognise_block(module: nn.Module, stock: type[nn.Module]) -> Block:
 
     last, returns_tuple = attention_rules.end_in_layer(editor)
     opening = opening_of(list(editor.steps.values()), readers, start)
-    if opening is not None and opening.start is not None:
-        skip_token_norms(editor, opening.start)
-        skip_views(editor, opening.start)
     editors = {name: each for name, each in editors.items() if each.steps or each is editor}
     originals = {name: getattr(stock, name) for name in editors}
     return Block(

@@ -1,9 +1,9 @@
-"""Finds an attention that does nothing to its queries and keys but norm and rotate them."""
+"""Finds an attention that does nothing to its queries and keys but rotate them."""
 
 import ast
 from typing import Any, NamedTuple
 
-from ..source.patterns import Found, fill, match, name_of
+from ..source.patterns import Found, match, name_of
 from .editor import Editor
 
 _SHAPES = "TOKENS = X.shape[:-1]", "SHAPE = (*TOKENS, -1, self.WIDTH)"
@@ -19,34 +19,14 @@ _PACKED = (
     "K = WHOLE[..., CUT:CUT + self.KEYS * self.WIDTH]",
     "V = WHOLE[..., CUT + self.KEYS * self.WIDTH:]",
 )
-# Llama's, Qwen3's, Gemma 3's, OLMo 2's and Phi-3's.
-_FORMS = (
-    _HEADS_OF_LAYERS,
-    (
-        "Q = self.QUERY_NORM(self.FIRST(X).view(SHAPE)).transpose(1, 2)",
-        "K = self.KEY_NORM(self.SECOND(X).view(SHAPE)).transpose(1, 2)",
-        _HEADS_OF_LAYERS[2],
-    ),
-    (*_HEADS_OF_LAYERS, "Q = self.QUERY_NORM(Q)", "K = self.KEY_NORM(K)"),
-    (
-        "Q = self.OF_QUERIES(self.FIRST(X))",
-        "K = self.OF_KEYS(self.SECOND(X))",
-        _LAYERS[2],
-        *_HEADS,
-    ),
-    (*_PACKED, *_HEADS),
-)
+# Llama's and Phi-3's.
+_FORMS = _HEADS_OF_LAYERS, (*_PACKED, *_HEADS)
 
 
 class Start(NamedTuple):
     # The parameter that holds the angles, and the attribute that is a head's width.
     angles: str
     width: str
-    # The variables that hold the queries and the keys.
-    variables: tuple[str, str]
-    # The norms of the queries and the keys: of each head, or of all of a token's heads.
-    head_norms: tuple[str, ...]
-    token_norms: tuple[str, ...]
     # For a packed layer: the config's attribute that counts heads, and the module's for the keys'.
     counts: tuple[str, ...]
 
@@ -73,34 +53,5 @@ def start_of(editor: Editor) -> Start | None:
         return None
     if [found["X"].id] != editor.parameters[1:2] or found["ANGLES"].id not in editor.parameters:
         return None
-    pairs = ("QUERY_NORM", "KEY_NORM"), ("OF_QUERIES", "OF_KEYS"), ("HEADS", "KEYS")
-    attributes = [tuple(found[key] for key in pair if key in found) for pair in pairs]
-    return Start(found["ANGLES"].id, found["WIDTH"], (found["Q"].id, found["K"].id), *attributes)
-
-
-def skip_token_norms(editor: Editor, start: Start) -> None:
-    """Makes their calls depend on the rotation's still being to come."""
-    statements = iter(editor.body)
-    for name in start.token_norms:
-        statement: Any = next(s for s in statements if match(f"Q = self.{name}(X)", s))
-        statement.value = fill(
-            "X if S is not None and S.is_rotated else CALL",
-            X=statement.value.args[0],
-            S=editor.stream,
-            CALL=statement.value,
-        )
-
-
-def skip_views(editor: Editor, start: Start) -> None:
-    """Nothing is made of the queries and the keys while the stream holds their finished heads."""
-    query, key = map(ast.Name, start.variables)
-    statement: Any
-    for statement in editor.body:
-        if match("Q, K = ROTATED", statement, Q=query, K=key):
-            return
-        if any(match("X = VIEW", statement, X=variable) for variable in (query, key)):
-            statement.value = fill(
-                "None if S is not None and S.heads is not None else VIEW",
-                S=editor.stream,
-                VIEW=statement.value,
-            )
+    counts = tuple(found[key] for key in ("HEADS", "KEYS") if key in found)
+    return Start(found["ANGLES"].id, found["WIDTH"], counts)

@@ -1,4 +1,4 @@
-"""The few rows of decoding: layers, with the norms, RoPE or gate around them, as one launch."""
+"""The few rows of decoding: layers, with the norm, RoPE or gate around them, as one launch."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,24 +24,19 @@ NO_NORM = None, None, 0.0
 
 
 class Ending(NamedTuple):
-    """What becomes of the layers' outputs. csrc/torch/normed.h explains these arguments."""
+    """What becomes of the layers' outputs. csrc/torch/few_rows.h explains these arguments."""
 
     activation: str = ""
     residual: Tensor | None = None
-    later_weights: Sequence[Any] = ()
-    later_eps: float = 0.0
-    later_offset: float = 0.0
     cos: Tensor | None = None
     sin: Tensor | None = None
     interleaved: bool = False
     head_width: int = 0
 
 
-def rotating(rotation: Rotation, head_width: int) -> Ending:
-    """Its weights may be as long as a head, or as all of a token's heads."""
-    cos, sin, query_weight, key_weight, eps, offset, interleaved, _ = rotation
-    weights = () if query_weight is None else (query_weight, key_weight)
-    return Ending("", None, weights, eps, offset, cos, sin, interleaved, head_width)
+def rotating(rotation: Rotation) -> Ending:
+    """For a rotation of whole heads that has no norms."""
+    return Ending("", None, rotation.cos, rotation.sin, rotation.interleaved, rotation.cos.size(-1))
 
 
 def is_decoding(input: Tensor) -> bool:
@@ -86,7 +81,7 @@ def _are_paired(input: Tensor, layers: Sequence[Layer]) -> bool:
     return most_rows >= MAX_ROWS or may_choose(input.numel() <= most_rows * width)
 
 
-def can_join(norm: Norm, input: Tensor) -> bool:
+def _can_join(norm: Norm, input: Tensor) -> bool:
     """Whether the kernel can apply this norm to a tensor like `input`."""
     return (
         not norm.centers
@@ -103,18 +98,16 @@ def can_fold(input: Tensor, norm: Norm | None, layers: Sequence[Layer]) -> bool:
     return (
         input.numel() > 0
         and (_are_paired if isinstance(first, Tensor) else first.takes_few_rows)(input, layers)
-        and (norm is None or can_join(norm, input))
+        and (norm is None or _can_join(norm, input))
         and has_every_family(input.get_device())
     )
 
 
 def can_rotate(input: Tensor, rotation: Rotation, layers: Sequence[Layer], head_width: int) -> bool:
-    """Any norms of the rotation `can_join`."""
-    rotated, device = rotation.cos.size(-1), input.get_device()
-    is_by_pairs = rotated == head_width and rotation.query_weight is None
-    shape = (*input.shape[:-1], rotated)
+    """For a rotation that has no norms."""
+    device, shape = input.get_device(), (*input.shape[:-1], head_width)
     return (
-        (head_width % 8 == 0 if is_by_pairs else rotation.suits_lanes(head_width))
+        head_width % 8 == 0
         and rotation.dtype is input.dtype
         and fits(rotation.cos, shape, device)
         and fits(rotation.sin, shape, device)
@@ -122,7 +115,7 @@ def can_rotate(input: Tensor, rotation: Rotation, layers: Sequence[Layer], head_
     )
 
 
-def normed_linears(
+def few_rows(
     input: Tensor, norm: Norm | None, layers: Sequence[Layer], ending: Ending
 ) -> list[Tensor]:
     """Each layer's output. An activation gates two."""
@@ -131,7 +124,7 @@ def normed_linears(
         return list(first.run_few_rows(input, layers, ending, fields))
     weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
     note_call(input, layers, ending.activation)
-    outputs: list[Tensor] = operators().normed_linears(input, weights, biases, *fields, *ending)
+    outputs: list[Tensor] = operators().few_rows(input, weights, biases, *fields, *ending)
     return outputs
 
 

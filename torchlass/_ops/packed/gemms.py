@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
+from ..._runtime.native import operators
 from ..block.decoding import NO_NORM, Ending, may_choose, note_call
 from ..block.feed_forward import hidden_of
 from ..block.frozen import decoded_linear
@@ -89,7 +90,7 @@ def multiply_few_rows(
 ) -> list[Tensor]:
     operands = _operands(input, layers)
     note_call(operands[0], layers, ending.activation)
-    outputs: list[Tensor] = torch.ops.torchlass.packed_rows.default(*operands, *norm, *ending)
+    outputs: list[Tensor] = operators().packed_few_rows(*operands, *norm, *ending)
     return outputs
 
 

@@ -25,15 +25,6 @@ TORCHLASS_HOST_DEVICE float reciprocal(float x) {
 #endif
 }
 
-TORCHLASS_HOST_DEVICE float reciprocal_root(float x) {
-#ifdef __CUDA_ARCH__
-  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return 1 / std::sqrt(x);
-#endif
-}
-
 // A product that is never fused with a later addition.
 TORCHLASS_HOST_DEVICE float rounded_product(float a, float b) {
 #ifdef __CUDA_ARCH__

@@ -81,12 +81,8 @@ struct Hopper {
       int i = 0;
       for (const Arguments* segment = &args; segment; segment = segment->beside, ++i) {
         operands[i] = {Scheduler::for_loaders(*segment), schedule, scheduler.cluster};
-        if constexpr (std::is_constructible_v<typename Epilogue::Params, const Arguments&>) {
-          epilogue[i] = typename Epilogue::Params(*segment);
-        } else {
-          epilogue[i] = typename Epilogue::Params(segment->epilogue, schedule.slots,
-                                                  (kSharedLimit - staging_offset) / kConsumerWarps);
-        }
+        epilogue[i] = typename Epilogue::Params(segment->epilogue, schedule.slots,
+                                                (kSharedLimit - staging_offset) / kConsumerWarps);
         require(segment->a.major == args.a.major && segment->b.major == args.b.major &&
                     epilogue[i].shares_slots_with(epilogue[0]),
                 "segments side by side need the same layouts, sources and outputs");

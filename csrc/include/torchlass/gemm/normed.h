@@ -44,7 +44,8 @@ TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to)
 }
 
 template <class Weights>
-TORCHLASS_DEVICE void run_normed_layers(const NormedParams& params) {
+__global__ void __launch_bounds__(NormedParams::kThreads, 2)
+    normed_layers(const __grid_constant__ NormedParams params) {
   using P = NormedParams;
   extern __shared__ Chunk ring[];
   // With two sets of products in turn, one barrier keeps a unit from overtaking the last one's
@@ -95,12 +96,6 @@ TORCHLASS_DEVICE void run_normed_layers(const NormedParams& params) {
     second = Weights::mend(second, params, places[1], inputs + row * params.row_stride);
     params.finish(layer, first_pair + pair, row, first * scale, second * scale);
   }
-}
-
-template <class Weights>
-__global__ void __launch_bounds__(NormedParams::kThreads, 2)
-    normed_layers(const __grid_constant__ NormedParams params) {
-  run_normed_layers<Weights>(params);
 }
 
 }  // namespace torchlass::gemm

@@ -6,7 +6,6 @@
 #include "torchlass/core/packing.h"
 #include "torchlass/core/status.h"
 #include "torchlass/epilogue/arguments.h"
-#include "torchlass/launch/rows.h"
 
 namespace torchlass::gemm {
 
@@ -42,17 +41,6 @@ struct OperandSums {
   bool is_float = false, of_b = false;
 };
 
-// A pass::Rotation of the output's heads, by halves and whole. Row `i` has the angles of row
-// `i % positions`. The weight has the angles' type.
-struct OutputRotation {
-  // Of a head. With none, nothing is rotated.
-  int width = 0, positions = 1;
-  pass::Rows cos, sin, weight;
-  float epsilon = 0, weight_offset = 0;
-  // If given, it gets the output as it was before.
-  pass::Rows unrotated;
-};
-
 inline constexpr int kMaxSegments = 4;
 
 // epilogue(A * transpose(B))
@@ -69,8 +57,6 @@ struct Arguments {
   // launch.
   const Arguments* beside = nullptr;
   OperandSums sums;
-  // For a kernel whose epilogue is Rotating.
-  OutputRotation rotation;
   // A flag in device memory. If it is false, a kernel whose scheduler can skip does nothing.
   const bool* is_needed = nullptr;
   // For a grouped scheduler, in device memory: where each group of A's rows ends, or of K.

@@ -76,11 +76,4 @@ struct NormedLayers {
   }
 };
 
-// Passes that then run on the outputs, in this order and in place. One that is
-// left out has no rows, or no width. The norms have a weight and no bias, and do not center.
-struct Closing {
-  Array<pass::Norm, 2> norms;
-  pass::Rotation rotation;
-};
-
 }  // namespace torchlass::gemm

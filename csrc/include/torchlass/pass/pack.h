@@ -18,12 +18,11 @@ struct AnyType {};
 template <class Element>
 class Pack {
   static constexpr bool kIsAny = std::is_same_v<Element, AnyType>;
-  static constexpr int kChunks = sizeof(Element) == 2 ? 1 : 2;
 
  public:
   static TORCHLASS_DEVICE Chunk* address(const Rows& rows, int64_t offset) {
     return reinterpret_cast<Chunk*>(kIsAny ? rows.at(offset)
-                                           : static_cast<char*>(rows.data) + 2 * kChunks * offset);
+                                           : static_cast<char*>(rows.data) + 2 * offset);
   }
 
   // Zeros, unless it is `wanted` and the tensor is given.
@@ -31,15 +30,13 @@ class Pack {
     chunks_ = {};
     if (!wanted || !rows) return;
     chunks_[0] = address(rows, offset)[0];
-    if (kIsAny ? rows.is_wide() : kChunks > 1) chunks_[kChunks - 1] = address(rows, offset)[1];
+    if (kIsAny && rows.is_wide()) chunks_[kIsAny] = address(rows, offset)[1];
   }
 
   TORCHLASS_DEVICE Floats widen(const Rows& rows) const {
     if constexpr (kIsAny) {
       if (rows.is_wide()) return bit_cast<Floats>(chunks_);
       return rows.type == Type::kBFloat16 ? unpack<bfloat16>() : unpack<float16>();
-    } else if constexpr (kChunks > 1) {
-      return bit_cast<Floats>(chunks_);
     } else {
       return unpack<Element>();
     }
@@ -82,7 +79,7 @@ class Pack {
     return chunk;
   }
 
-  Array<Chunk, kChunks> chunks_;
+  Array<Chunk, 1 + kIsAny> chunks_;
 };
 
 using AnyPack = Pack<AnyType>;

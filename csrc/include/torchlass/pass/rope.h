@@ -39,17 +39,17 @@ struct RopeParams {
   }
 };
 
-// `Element` is the type of the heads and their gradients. In forward, a warp may stand for a block.
-template <class Element, int kThreads = RopeParams::kThreads>
+// `Element` is the type of the heads and their gradients.
+template <class Element>
 class RopeLane {
  public:
   static constexpr int kHeads = std::is_same_v<Element, AnyType> ? 2 : 4;
 
-  TORCHLASS_DEVICE RopeLane(const RopeParams& params, unsigned block)
+  TORCHLASS_DEVICE explicit RopeLane(const RopeParams& params)
       : params_(params),
         rotation_(params.rotation),
-        side_(block >= params.blocks[0]),
-        block_(block - side_ * params.blocks[0]),
+        side_(blockIdx.x >= params.blocks[0]),
+        block_(blockIdx.x - side_ * params.blocks[0]),
         heads_(rotation_.heads[side_]),
         col_((threadIdx.x & params.lanes - 1) * kPackWidth),
         partner_lane_((threadIdx.x + (rotation_.partner_of(col_) - col_) / kPackWidth) %
@@ -127,10 +127,10 @@ class RopeLane {
   // All lanes shuffle, so one that is past the last task or the head's end gets a task of no heads.
   TORCHLASS_DEVICE void for_each_task(auto body) const {
     const int shift = __ffs(params_.lanes) - 1, tasks = params_.tasks[side_],
-              teams = kThreads >> shift;
+              teams = RopeParams::kThreads >> shift;
     TORCHLASS_NO_UNROLL
     for (int first = block_ * teams; first < tasks; first += params_.blocks[side_] * teams) {
-      const int index = first + (threadIdx.x % kThreads >> shift);
+      const int index = first + (threadIdx.x >> shift);
       const auto [token, group] = params_.tasks_per_token[side_].divide(index);
       const auto [batch, position] = params_.positions.divide(token);
       const bool is_inside = index < tasks && col_ < rotation_.width;
@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(RopeParams::kThreads, kBackward ? 2 : 3)
     rotate(const __grid_constant__ RopeParams params) {
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
-  const RopeLane<Element> lane(params, blockIdx.x);
+  const RopeLane<Element> lane(params);
   kBackward ? lane.backward() : lane.forward();
 }
 

@@ -8,7 +8,6 @@
 #include "torchlass/core/status.h"
 #include "torchlass/epilogue/arity.h"
 #include "torchlass/launch/arguments.h"
-#include "torchlass/reference/rows.h"
 #include "torchlass/reference/tensor_ops.h"
 
 namespace torchlass::reference {
@@ -101,34 +100,6 @@ void run_epilogue(const epilogue::Arguments& args,
   });
 }
 
-// Unlike the kernel, this rotates what has been rounded.
-template <class Element>
-void rotate_output(const gemm::Arguments& args) {
-  const gemm::OutputRotation& given = args.rotation;
-  const auto [rows, cols] = args.epilogue.extent;
-  const TensorRef<void>& output = args.epilogue.outputs[0];
-  const auto type = std::is_same_v<Element, float16> ? pass::Type::kFloat16 : pass::Type::kBFloat16;
-  const pass::Rows matrix{output.data, type, {output.stride.row}};
-  for (int row = 0; row < rows; ++row) write_row(read_row(matrix, cols, row), given.unrotated, row);
-
-  const int64_t stride = output.stride.row;
-  const pass::Rows heads{output.data, type, {given.positions * stride, given.width, stride}};
-  const auto by_position = [](pass::Rows angles) {
-    return pass::Rows{angles.data, angles.type, {0, angles.strides[0]}};
-  };
-  rotate({rows / given.positions,
-          given.positions,
-          given.width,
-          given.width,
-          {{{cols / given.width, heads, given.weight, heads}, {}}},
-          by_position(given.cos),
-          by_position(given.sin),
-          given.epsilon,
-          given.weight_offset,
-          false},
-         false);
-}
-
 // What every kernel must compute. `Element` is the operands' type.
 template <class Op, class Element>
 void gemm(const gemm::Arguments& args) {
@@ -136,7 +107,6 @@ void gemm(const gemm::Arguments& args) {
   for (int i = 0; i < Op::kAccumulators; ++i)
     products_by_accumulator[i] = products<Element>(args, i, Op::kAccumulators);
   run_epilogue<Op>(args.epilogue, products_by_accumulator);
-  if (args.rotation.width) rotate_output<Element>(args);
   if (args.beside) {
     // The kernels need this, and tests without a GPU must see it too.
     require(args.beside->a.major == args.a.major && args.beside->b.major == args.b.major,

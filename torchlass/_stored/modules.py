@@ -2,10 +2,10 @@
 
 import sys
 
-from ._build import toolkit
-from ._ops import linear, mlp
-from ._plan import tuning
-from ._runtime import flags, record
+from .._build import toolkit
+from .._ops import linear, mlp
+from .._plan import tuning
+from .._runtime import flags, record
 
 _MODULES = {
     "_flags": flags,
