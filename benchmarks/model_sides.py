@@ -39,7 +39,8 @@ def applies(side: str, entry: Entry) -> bool:
         return entry.work == work and entry.architecture in ("llama", "qwen3")
     if side == "liger":
         return entry.work == "train" and entry.architecture in ("llama", "qwen3", "gemma3_text")
-    return entry.work == "train" and (side != "no_logits" or entry.architecture != "vit")
+    has_vocabulary = entry.architecture not in ("vit", "embedder")
+    return entry.work == "train" and (side != "no_logits" or has_vocabulary)
 
 
 def is_compiled(side: str) -> bool:

@@ -1,9 +1,10 @@
 """The models that benchmarks.models times, with random weights, and their inputs."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NEW_TOKENS, CACHE_LENGTH = 16, 512
@@ -57,6 +58,7 @@ _QWEN3_MOE = Entry(
 _GEMMA3 = Entry(
     "gemma3_text", _sizes(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512)
 )
+_MINILM = _sizes(6, 384, 1536, (12, 12), 30522)
 _LORA = {"r": 16, "target_modules": "all-linear"}
 MODELS = {
     "llama_1b": _LLAMA_1B,
@@ -71,6 +73,7 @@ MODELS = {
         "gpt2", dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0), (16, 1024)
     ),
     "bert": Entry("bert", {}, (64, 512)),
+    "minilm": Entry("embedder", _MINILM, (64, 96), dtype=torch.float32, autocast=True),
     "vit": Entry("vit", {}, (128,)),
     "vit_float32": Entry("vit", {}, (64,), dtype=torch.float32),
     "generate_1b": _LLAMA_1B._replace(batch=(1, 32), work="generate"),
@@ -95,7 +98,8 @@ def shrunk(entry: Entry, *, tiny: bool = False) -> Entry:
 def build(entry: Entry) -> tuple[Any, dict[str, Any]]:
     torch.manual_seed(0)
     with torch.device(DEVICE):
-        model, inputs = (_vision_model if entry.architecture == "vit" else _language_model)(entry)
+        builders = {"vit": _vision_model, "embedder": _embedding_model}
+        model, inputs = builders.get(entry.architecture, _language_model)(entry)
     return model.train(entry.work == "train"), inputs
 
 
@@ -111,6 +115,32 @@ def _vision_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     size = entry.settings.get("img_size", 224)
     images = torch.randn(*entry.batch, 3, size, size, dtype=entry.dtype)
     return model, {"images": images, "labels": torch.randint(1000, entry.batch)}
+
+
+class _Embedder(nn.Module):
+    """A sentence encoder that is trained on pairs, with the batch's other rows as negatives."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids: Tensor, masks: Tensor) -> SimpleNamespace:
+        embeddings = []
+        for side, mask in zip(ids, masks, strict=True):
+            states = self.encoder(side, mask).last_hidden_state
+            embeddings.append(nn.functional.normalize((states * mask[..., None]).sum(1)))
+        scores = 20 * embeddings[0] @ embeddings[1].T
+        pairs = torch.arange(len(scores), device=scores.device)
+        return SimpleNamespace(loss=nn.functional.cross_entropy(scores, pairs))
+
+
+def _embedding_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
+    import transformers
+
+    config, (rows, length) = transformers.BertConfig(**entry.settings), entry.batch
+    model = _Embedder(transformers.BertModel(config, add_pooling_layer=False)).to(entry.dtype)
+    masks = torch.arange(length) < torch.randint(length // 4, length + 1, (2, rows, 1))
+    return model, {"ids": torch.randint(3, config.vocab_size, masks.shape), "masks": masks.long()}
 
 
 def _language_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:

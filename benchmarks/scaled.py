@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 import torchlass
-from torchlass._ops.fp8.blocks import SQUARES, STRIPS, Blocks
 from torchlass._plan.timing import ROTATION_BYTES, time_calls
+from torchlass._weights.blocks import SQUARES, STRIPS, Blocks
 
 from .checking import check_product
 from .experts import require_as_accurate
