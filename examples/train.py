@@ -70,7 +70,8 @@ def train_both(steps: int, device: str) -> tuple[Run, Run]:
     batches = windows[torch.randint(len(windows), (steps, batch), device=device)]
     stock = train(small_llama(device), batches)
     model = torchlass.convert(small_llama(device))
-    print(f"{torchlass.explain(model)}\n")
+    with torch.autocast("cuda", torch.bfloat16, enabled=batches.is_cuda):
+        print(f"{torchlass.explain(model)}\n")
     return stock, train(model, batches)
 
 

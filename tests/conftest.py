@@ -10,7 +10,7 @@ import torch
 
 import torchlass
 from support.converting import DEVICES, kernels_on
-from torchlass._runtime import native
+from torchlass._runtime import native, routing
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 ISOLATED_SECONDS = 180
@@ -102,7 +102,19 @@ def device(request, built):
 @pytest.fixture
 def joining_at_any_size(monkeypatch):
     """Of the weights' gradients."""
-    monkeypatch.setattr("torchlass._ops.block.layers.FEWEST_TOGETHER", 1)
+    monkeypatch.setattr("torchlass._weights.dense_backward.FEWEST_TOGETHER", 1)
+
+
+@pytest.fixture
+def float32_on_the_reference_too(monkeypatch):
+    """It has to come before `kernels_on`."""
+    real = routing._missing_kernel
+
+    def missing_kernel(device, dtype):
+        is_taken = device.type == "cpu" and dtype in routing.KERNEL_DTYPES
+        return None if is_taken else real(device, dtype)
+
+    monkeypatch.setattr("support.converting._missing_kernel_but_for_the_device", missing_kernel)
 
 
 @pytest.fixture

@@ -2,7 +2,8 @@
 
 from . import _stored  # noqa: F401
 from ._build.toolkit import get_include
-from ._convert import convert, explain, quantize, revert
+from ._convert import convert, explain, revert
+from ._hub.quantizing import quantize
 from ._nn.linear import Linear
 from ._ops.block.linears import linears
 from ._ops.block.norm import norm
@@ -10,10 +11,10 @@ from ._ops.block.rope import rope
 from ._ops.epilogue import Epilogue
 from ._ops.experts.grouped import grouped_mm
 from ._ops.experts.layer import moe
-from ._ops.fp8.scaled_mm import scaled_mm
 from ._ops.linear import addmm, configs, linear, matmul
 from ._ops.loss.function import linear_cross_entropy
 from ._ops.mlp import gated_mlp, mlp
+from ._ops.scaled_mm import scaled_mm
 from ._plan.tuning import tune
 from ._runtime import flops as _flops  # noqa: F401
 from ._runtime import inductor as _inductor  # noqa: F401

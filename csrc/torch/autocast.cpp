@@ -65,7 +65,6 @@ void register_autocast(torch::Library& library) {
   library.impl("matmul", &Autocast<kDevice, ops::matmul>::call);
   library.impl("addmm", &Autocast<kDevice, ops::addmm>::call);
   library.impl("activated_linear", &Autocast<kDevice, ops::activated_linear, 3>::call);
-  library.impl("mlp", &Autocast<kDevice, ops::mlp, 7>::call);
 }
 
 }  // namespace

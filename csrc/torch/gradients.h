@@ -122,10 +122,4 @@ inline void check_first_derivative_of_epilogue() {
               "create_graph=True");
 }
 
-// Whether backward runs under a vmap, which cannot loop over an operator that takes tensor lists.
-inline bool is_batched(const at::Tensor& grad) {
-  return grad.key_set().has_any(
-      c10::DispatchKeySet({c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched}));
-}
-
 }  // namespace torchlass::binding

@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "activations.h"
 #include "few_rows.h"
 #include "gradients.h"
 #include "grouped.h"
@@ -185,7 +186,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("matmul", Released<ops::matmul>::function());
   module.def("addmm", Released<ops::addmm>::function());
   module.def("activated_linear", torch::wrap_pybind_function_no_gil(activated_linear_of_vectors));
-  module.def("mlp", Released<ops::mlp>::function());
   module.def("matmul_into", torch::wrap_pybind_function_no_gil(matmul_into));
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));
@@ -200,6 +200,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("gemm", Released<ops::gemm>::function());
   module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
   module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
+  module.def("activation_backward", torch::wrap_pybind_function_no_gil(activation_backward));
   module.def("few_rows", torch::wrap_pybind_function_no_gil(few_rows), primitive);
   module.def("packed_few_rows", torch::wrap_pybind_function_no_gil(packed_few_rows), primitive);
   module.def("normalize", Released<ops::normalize>::function(), primitive);

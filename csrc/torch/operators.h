@@ -32,12 +32,6 @@ at::Tensor activated_linear(const at::Tensor& input, const at::Tensor& weight,
                             at::TensorList row_vectors, at::TensorList column_vectors,
                             at::TensorList tensors);
 
-at::Tensor mlp(const at::Tensor& input, const at::Tensor& up, const OptionalTensor& gate,
-               const at::Tensor& down, const OptionalTensor& up_bias,
-               const OptionalTensor& gate_bias, const OptionalTensor& down_bias,
-               const OptionalTensor& residual, std::string_view activation, bool recompute,
-               std::string_view config);
-
 // The same as `gemm.run()[0]`, with gradients for the Epilogue's named tensors too.
 at::Tensor run_learned_epilogue(const FusedGemm& gemm);
 
@@ -73,7 +67,6 @@ inline constexpr Operator<binding::matmul> matmul{"torchlass::matmul"};
 inline constexpr Operator<binding::addmm> addmm{"torchlass::addmm"};
 inline constexpr Operator<binding::activated_linear> activated_linear{
     "torchlass::activated_linear"};
-inline constexpr Operator<binding::mlp> mlp{"torchlass::mlp"};
 }  // namespace ops
 
 }  // namespace torchlass::binding

@@ -96,6 +96,7 @@ def test_the_filter_sees_each_layer_and_the_log_tells_all(reference_kernels, log
         "converted: 0.fc1, 0.fc2, 1.gate, 1.down, 2",
         "fused as fc2(gelu(fc1)): 0",
         "fused as silu(gate): 1",
+        "left to torch: `return self.down(self.act(self.gate(x) * self.scale) * self.up(x))`: 1",
         "skipped, as module_filter_fn refused it: 1.up",
     ]
 

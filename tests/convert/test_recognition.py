@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import re
 import time
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from support.converting import (
     HIDDEN,
     WIDTH,
     Gated,
+    Gemms,
     Mlp,
     check_against_stock,
     forward_gemms,
@@ -101,7 +103,10 @@ FUSED = {
 def test_an_mlp_is_fused_however_it_is_written(case, log):
     forward, formula = FUSED[case]
     ours, stock = pair(module_computing(forward))
-    assert f"fused as {formula}: the model" in log.messages
+    assert any(
+        re.fullmatch(f"fused as (LayerNorm, )?{re.escape(formula)}: the model", m)
+        for m in log.messages
+    )
     gemms = check_against_stock(ours, stock, on(tokens()))
     assert gemms["activation"] + gemms["gated"] == 1 and not gemms["torch"]
 
@@ -164,53 +169,121 @@ def changes_both_halves(m, x):
     return m.down(F.silu(gate) * up)
 
 
-UNFUSED = {
-    "scaled input": lambda m, x: m.down(F.gelu(m.a(2 * x))),
-    "scaled hidden": lambda m, x: m.down(F.gelu(m.a(x)) * 1.001),
-    "scaled output": lambda m, x: m.down(F.gelu(m.a(x))) * 2,
+def changes_the_input_between_layers(m, x):
+    gate = m.a(x.detach())
+    x.mul_(2)
+    return m.down(F.silu(gate) * m.b(x))
+
+
+def counts_its_calls(m, x):
+    m.p += 1
+    return m.down(F.gelu(m.a(x))) if m.p > 3 else x
+
+
+def flip(m):
+    m.p = not m.p
+
+
+def sets_a_flag_in_a_method(m, x):
+    flip(m)
+    return m.down(F.gelu(m.a(x))) if m.p else x
+
+
+def keeps_other_statements(m, x):
+    first, *rest = [x * factor for factor in (1, 2, 3)]
+    with torch.no_grad():
+        scale = x.abs().max()
+    while scale > 1:
+        scale = scale / 2
+    for index, part in enumerate(rest):
+        if index:
+            break
+        first = first + part
+    assert first.dim() > 1, f"{first.shape} is flat"
+    return m.down(F.gelu(m.a(first))) * scale
+
+
+def by_a_childs_type(m, x):
+    return (
+        m.down(F.gelu(m.a(x))) if isinstance(m.norm, nn.Identity) else m.down(m.a(x).relu() * 2) + x
+    )
+
+
+# No step may take the last layer with the first.
+NEAR_MISSES = {
+    "scaled hidden": lambda m, x: m.down(F.gelu(m.a(x)) * 1.5),
+    "nearly 1": lambda m, x: m.down(F.gelu(m.a(x)) * 1.001),
     "nearly quick_gelu": lambda m, x: m.down((h := m.a(x)) * torch.sigmoid(1.7 * h)),
-    "clamped": lambda m, x: m.down(F.silu(m.a(x).clamp(max=100)) * m.b(x)),
+    "clamped": lambda m, x: m.down(F.silu(m.a(x).clamp(max=0.1)) * m.b(x)),
     "sum for product": lambda m, x: m.down(F.silu(m.a(x)) + m.b(x)),
     "two inputs": lambda m, x: m.down(F.silu(m.a(x)) * m.b(m.norm(x))),
     "broadcast gate": lambda m, x: m.down(F.silu(m.one(x)) * m.b(x)),
-    "a child changes a copy": lambda m, x: m.down(F.gelu(m.a(m.leaky(x * 1.0)))),
-    "by shape": lambda m, x: m.down(F.gelu(m.a(x))) if x.dim() == 3 else x,
-    "by value": lambda m, x: m.down(F.gelu(m.a(x))) if x.sum() < 1e9 else x,
-    "by dtype": lambda m, x: m.down(F.gelu(m.a(x))) if x.dtype != torch.float16 else x,
-    "by dtype, with is": lambda m, x: x if x.dtype is torch.float16 else F.gelu(m.a(x)),
-    "by a dtype's name": lambda m, x: x if "float16" in f"{x.dtype}" else F.gelu(m.a(x)),
-    "by a tie": lambda m, x: x if m.a is m.b else F.gelu(m.a(x)),
-    "by chance": lambda m, x: x if torch.Tensor(1).uniform_() < 1e-3 else F.gelu(m.a(x)),
-    "by grad mode": lambda m, x: m.down(F.gelu(m.a(x))) if torch.is_grad_enabled() else x,
-    "by a global": lambda m, x: m.down(F.gelu(m.a(x))) if not seen else x,
-    "by an impure function": lambda m, x: m.down(F.gelu(m.a(x))) if is_new(x) else x,
-    "by a child's type": lambda m, x: x if isinstance(m.norm, nn.LayerNorm) else F.gelu(m.a(x)),
     **{
         function.__name__: function
         for function in (
             leaks_to_a_global,
             leaks_to_itself,
-            leaks_to_a_list,
-            drops_a_result,
             swallows_errors,
             halves_along_tokens,
+            changes_both_halves,
+            changes_the_input_between_layers,
+        )
+    },
+}
+AMONG_OTHER_CODE = {
+    "scaled input": lambda m, x: m.down(F.gelu(m.a(2 * x))),
+    "scaled output": lambda m, x: m.down(F.gelu(m.a(x))) * 2,
+    "a child changes a copy": lambda m, x: m.down(F.gelu(m.a(m.leaky(x * 1.0)))) + x,
+    "by shape": lambda m, x: m.down(F.gelu(m.a(x))) if x.dim() == 3 else x,
+    "by value": lambda m, x: m.down(F.gelu(m.a(x))) if x.sum() < 0 else x,
+    "by dtype": lambda m, x: m.down(F.gelu(m.a(x))) if x.dtype != torch.float16 else x,
+    "by dtype, with is": lambda m, x: x if x.dtype is torch.float16 else F.gelu(m.a(x)),
+    "by a dtype's name": lambda m, x: x if "float16" in f"{x.dtype}" else F.gelu(m.a(x)),
+    "by a tie": lambda m, x: x if m.a is m.b else F.gelu(m.a(x)),
+    "by chance": lambda m, x: x if torch.rand(1) < 0.5 else F.gelu(m.a(x)),
+    "by grad mode": lambda m, x: m.down(F.gelu(m.a(x))) if torch.is_grad_enabled() else x,
+    "by a global": lambda m, x: m.down(F.gelu(m.a(x))) if not seen else x,
+    "by an impure function": lambda m, x: m.down(F.gelu(m.a(x))) if is_new(x) else x,
+    **{
+        function.__name__: function
+        for function in (
+            leaks_to_a_list,
+            drops_a_result,
             changes_its_input,
             changes_what_a_child_returned,
-            changes_both_halves,
+            counts_its_calls,
+            sets_a_flag_in_a_method,
+            keeps_other_statements,
         )
     },
 }
 
 
-@pytest.mark.parametrize("case", UNFUSED)
-def test_what_cannot_be_proved_is_left_unfused_and_untouched(case, log):
+@pytest.mark.parametrize("case", NEAR_MISSES | AMONG_OTHER_CODE)
+def test_other_code_runs_as_it_would_have(case):
     seen.clear()
-    module = module_computing(UNFUSED[case])
-    kind, attributes = type(module), set(vars(module))
-    torchlass.convert(module)
-    assert type(module) is kind and type(module.a) is torchlass.Linear
-    assert set(vars(module)) == attributes and not seen and not module.table
-    assert log.messages[-1].startswith("not fused, as ")
+    stock = module_computing((NEAR_MISSES | AMONG_OTHER_CODE)[case]).half()
+    ours = torchlass.convert(copy.deepcopy(stock))
+    assert set(vars(ours)) == set(vars(stock)) and not seen and not ours.table
+    if case in NEAR_MISSES:
+        assert "fused as down(" not in str(torchlass.explain(ours))
+
+    for call, x in enumerate(tokens(8, 4, 6, dtype=torch.float16)):
+        effects = []
+        for model in (ours, stock):
+            torch.manual_seed(call)
+            seen[:] = [x] * (call % 2)
+            with torch.set_grad_enabled(call % 3 > 0 and case != "changes_both_halves"):
+                output = model(given := x.clone() if call % 4 else x[0].clone())
+            effects.append([output, given, [*seen], model.table, getattr(model, "hidden", x)])
+        torch.testing.assert_close(*effects, rtol=0, atol=0.01)
+
+
+def test_a_childs_type_may_choose_the_branch():
+    ours, stock = pair(module_computing(by_a_childs_type))
+    assert not check_against_stock(ours, stock, on(tokens()))["activation_gradient"]
+    ours.norm = stock.norm = nn.Identity()
+    assert check_against_stock(ours, stock, on(tokens()))["activation_gradient"] == 1
 
 
 def test_sequential_is_fused_and_can_still_be_sliced_and_extended():
@@ -253,8 +326,13 @@ def test_functional_dropout_is_fused_in_evaluation_only():
     module = module_computing(FUSED["idle dropout"][0])
     module.p = 0.5
     ours, _ = pair(module)
-    assert forward_gemms(ours, tokens()) == {"plain": 2}
-    assert forward_gemms(ours.eval(), tokens()) == {"activation": 1, "plain": 1}
+    for training in (True, False):
+        with Gemms() as gemms:
+            ours.train(training)(tokens()).sum().backward()
+        assert (gemms.counts["activation"], gemms.counts["activation_gradient"]) == (
+            1,
+            not training,
+        )
 
 
 class Doubled(nn.Module):
@@ -365,18 +443,19 @@ def test_a_layer_that_an_earlier_child_changes_is_honoured(case, name, change, l
     mlp, formula = FUSED[case]
     stock = module_computing(lambda m, x: mlp(m, m.norm(x))).half()
     ours = torchlass.convert(copy.deepcopy(stock))
-    assert f"fused as {formula}: the model" in log.messages
+    assert f"fused as LayerNorm, {formula}: the model" in log.messages
     for model in (ours, stock):
         model.norm.register_forward_hook(lambda *_, model=model: change(model, name) and None)
         model.norm = nn.Sequential(model.norm)
     assert_same_results(ours, stock)
 
 
-def test_a_hook_on_an_earlier_child_leaves_the_mlp_fused():
+def test_a_hook_on_an_earlier_child_is_run():
     ours, stock = pair(module_computing(FUSED["norms around"][0]))
     for model in (ours, stock):
         model.norm.register_forward_hook(lambda _, x, y: 2 * y)
-    assert check_against_stock(ours, stock, on(tokens()))["activation"] == 1
+    assert not check_against_stock(ours, stock, on(tokens()))["torch"]
+    assert "as norm is hooked" in str(torchlass.explain(ours))
 
 
 def test_a_patched_class_is_honoured(monkeypatch):

@@ -104,15 +104,14 @@ def test_the_norm_before_attention_is_not_kept(frozen, device):
             parameter.requires_grad_(not re.search(frozen, key))
     check_against_stock(ours, stock, run)
 
-    def kept_states():
-        saved = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            run(ours)
-        return len({t.data_ptr() for t in saved if t.shape == (3, 12, ours.config.hidden_size)})
-
-    joined = kept_states()
-    with ours.model.layers[1].input_layernorm.register_forward_hook(lambda *_: None):
-        assert kept_states() == joined + (frozen != "proj")
+    results, saved = [], []
+    norm = ours.model.layers[1].input_layernorm
+    with norm.register_forward_hook(lambda _, __, result: results.append(result)):
+        run(ours)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run(ours)
+    alike = [t for t in saved if t.shape == results[0].shape and t.is_contiguous()]
+    assert alike and not any(torch.allclose(t, results[0], atol=0.1) for t in alike)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "phi3"])
@@ -131,7 +130,10 @@ def test_an_mlp_is_one_node_with_its_norm(trained, name, device):
     output = ours.model.layers[1](x, position_embeddings=angles)
     # Gemma's result goes through another norm.
     node = output.grad_fn.next_functions[0][0] if name == "gemma2" else output.grad_fn
-    assert node.name() == "_NormedMlpNodeBackward"
+    layer = ours.model.layers[1]
+    norm = layer.pre_feedforward_layernorm if name == "gemma2" else layer.post_attention_layernorm
+    leaves = {getattr(edge, "variable", None) for edge, _ in node.next_functions}
+    assert all(w in leaves for w in (norm.weight, layer.mlp.down_proj.weight) if w.requires_grad)
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
@@ -354,12 +356,13 @@ def test_patches_made_after_conversion_take_effect(reference_kernels, monkeypatc
         (type(layer.self_attn), "forward", lambda self, hidden_states, **_: (hidden_states, None)),
         (type(layer), "forward", lambda self, x, *_, **__: self.mlp(x)),
     ]
+    before = torchlass.explain(ours)
     for patch in patches:
         with monkeypatch.context() as scope:
             scope.setattr(*patch)
             check_against_stock(ours, stock, run)
-            assert problems_of(ours)
-    assert not problems_of(ours)
+            assert torchlass.explain(ours) != before
+    assert torchlass.explain(ours) == before
 
 
 def test_copies_are_fused_and_revert_restores_everything(reference_kernels):
@@ -396,18 +399,16 @@ def test_the_filter_sees_only_layers_and_without_fuse_only_they_change(reference
 
 def test_explain_follows_the_models_state(reference_kernels):
     ours, stock = pair("llama")
-    assert len(str(torchlass.explain(ours)).splitlines()) <= 8
+    assert len(str(torchlass.explain(ours)).splitlines()) <= 9
     with ours.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None):
+        mlp = "RMSNorm, down_proj(silu(gate_proj) * up_proj) + residual"
         assert dict(problems_of(ours)) == {
-            "not fused (the residual in mlp), as up_proj is hooked": ["model.layers.1"],
-            "not fused (down_proj(silu(gate_proj) * up_proj)), as up_proj is hooked": [
-                "model.layers.1.mlp"
-            ],
+            f"not fused ({mlp}), as mlp.up_proj is hooked": ["model.layers.1"]
         }
     assert not problems_of(ours)
     assert not any(
         row.outcome.startswith(("converted", "fused")) for row in torchlass.explain(stock)
     )
-    assert str(torchlass.explain(ours.float())).split("\n")[0].endswith("is on the cpu device")
+    assert torchlass.explain(ours.float())[0].outcome.endswith("is on the cpu device")
     with pytest.raises(TypeError, match=r"explain takes an nn\.Module"):
         torchlass.explain(None)

@@ -86,7 +86,12 @@ def test_frozen_weights_cost_no_gemm(model, device):
     y = model.requires_grad_(False)(tokens(device=device).requires_grad_())
     with Gemms() as gemms:
         y.sum().backward()
-    assert gemms.counts == {"plain": 2, "pair": 1, "gated_gradient": 1, "activation_gradient": 1}
+    assert gemms.counts == {
+        "plain": 2,
+        "products": 1,
+        "gated_gradient": 1,
+        "activation_gradient": 1,
+    }
 
 
 def test_compile_has_no_break_and_keeps_sizes_symbolic(model, device):
@@ -127,7 +132,7 @@ def test_export(model, device, strict):
     sizes = ({0: torch.export.Dim("tokens")},)
     example = (tokens(5, device=device),)
     program = torch.export.export(model, example, dynamic_shapes=sizes, strict=strict)
-    assert str(program.graph).count("torchlass.mlp") == 2
+    assert str(program.graph).count("torchlass.branch") == 2
     x = tokens(9, device=device)
     assert_same_bits(program.module()(x), model(x))
 

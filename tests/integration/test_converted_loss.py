@@ -219,11 +219,11 @@ def loss_and(loss, logits):
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
-        ("Packing", "has `loss_and(loss, scores)`"),
-        ("Remembering", "has `self.last = "),
-        ("InPlace", "has `logits *= 2`"),
-        ("Regularised", "has `logits.logsumexp`"),
-        ("Delegating", "has `super`"),
+        ("Packing", 'by `return {"loss": loss, "logits": logits}`'),
+        ("Remembering", "by `self.last = "),
+        ("InPlace", "by `logits *= 2`"),
+        ("Regularised", "logits.logsumexp(-1)"),
+        ("Delegating", "has `return super().forward("),
     ],
 )
 def test_a_forward_that_cannot_be_vouched_for(name, reason, reference_kernels):

@@ -170,6 +170,37 @@ def fused_loss(mesh, device):
                 assert gemms.counts[route] == 1
 
 
+def head_as_a_unit(mesh, device):
+    """accelerate shards the output layer by itself, or with the last norm and a tied embedding."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    torch.manual_seed(mesh.get_local_rank())
+    batch = labelled(device)
+
+    def shard(model, dtype, names):
+        head = [model.get_submodule(name) for name in (*names, "lm_head")]
+        for unit in (*model.model.layers, head, model):
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype))
+        return model
+
+    def results(model):
+        found = output_and_gradients(model, lambda model: model(**batch).loss)
+        return {name: local(tensor) for name, tensor in found.items()}
+
+    for names in ([], ["model.norm"], ["model.norm", "model.embed_tokens"]):
+        torch.manual_seed(0)
+        base = language_model("llama", device, torch.float32, tie_word_embeddings=len(names) > 1)
+        stock = results(shard(copy.deepcopy(base), torch.bfloat16, names))
+        truth = results(shard(copy.deepcopy(base), None, names))
+        for keep_logits, route in [(True, "stored loss"), (False, "fused loss")]:
+            model = torchlass.convert(copy.deepcopy(base), keep_logits=keep_logits)
+            shard(model, torch.bfloat16, names)
+            for _ in range(2):
+                with Gemms() as gemms:
+                    assert_as_accurate(results(model), stock, truth)
+                assert gemms.counts[route] == 1
+
+
 def tensor_parallel(mesh, device):
     from torch.distributed.tensor.parallel import (
         ColwiseParallel,
@@ -378,7 +409,8 @@ def run_rank(rank, scenario, device, store):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    "scenario", [ddp, fsdp2, checkpointed_blocks, sharded_experts, fused_loss, tensor_parallel]
+    "scenario",
+    [ddp, fsdp2, checkpointed_blocks, sharded_experts, fused_loss, head_as_a_unit, tensor_parallel],
 )
 def test_two_ranks(scenario, device, built, tmp_path):
     torch.multiprocessing.spawn(run_rank, (scenario, device, tmp_path / "store"), nprocs=RANKS)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -24,6 +25,8 @@ SIZES = {
     0: "pad_token_id",
 }
 MOST_PARAMETERS = 3e6
+# Each family that must run, and whether it must be fused "whole".
+PINNED = dict(map(str.split, Path(__file__).with_name("families.txt").read_text().splitlines()))
 # Those that the project promises to fuse whole.
 WHOLE = {
     "llama",
@@ -121,9 +124,12 @@ def test_every_family(reference_kernels, capsys):
         if is_clean and gemms.counts["linears"] and any("residual" in row.outcome for row in rows):
             whole.append(name)
 
+    found = {name: "whole" if name in whole else "runs" for name in run}
     with capsys.disabled():
-        print(
-            f"\n{len(run)} of {len(NAMES)} families run at a tiny size, and {len(whole)} fuse fully"
-        )
+        print(f"\n{len(run)} of {len(NAMES)} families run at a tiny size, {len(whole)} fused whole")
     assert not wrong
-    assert set(whole) >= WHOLE and len(run) > len(NAMES) / 2
+    # A family that the installed transformers lacks is not asked for.
+    pinned = {name: level for name, level in PINNED.items() if name in NAMES}
+    assert not pinned.keys() - found.keys()
+    assert not [name for name, level in pinned.items() if level == "whole" != found[name]]
+    assert {pinned[name] for name in WHOLE} == {"whole"}

@@ -45,7 +45,7 @@ def test_logits_and_gradients(name, device):
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss"])
-def test_a_routers_gemm_is_ours_unless_f_linear_is_patched(name, device, monkeypatch):
+def test_a_routers_gemm_is_ours_and_follows_a_patch_of_f_linear(name, device, monkeypatch):
     ours, stock = pair(name, device)
     (row,) = [row for row in torchlass.explain(ours) if row.outcome == "fused as a router's GEMM"]
     router, expected = (model.get_submodule(row.modules[0]) for model in (ours, stock))
@@ -58,7 +58,6 @@ def test_a_routers_gemm_is_ours_unless_f_linear_is_patched(name, device, monkeyp
     real = torch.nn.functional.linear
     monkeypatch.setattr(torch.nn.functional, "linear", lambda *tensors: -real(*tensors))
     assert torch.equal(router(x)[0], expected(x)[0])
-    assert "not fused (a router's GEMM), as F.linear is patched" in str(torchlass.explain(ours))
 
 
 def test_convert_selects_it_and_revert_restores_the_old_one(reference_kernels, tmp_path):
@@ -100,7 +99,7 @@ def test_another_can_be_chosen_afterwards(reference_kernels):
 def test_a_release_without_what_we_read_keeps_its_code(reference_kernels, monkeypatch, lacks):
     model, run = mixture_of_experts("qwen3_moe", moe_intermediate_size=32), logits_on("cpu")
     if lacks == "table":
-        monkeypatch.setattr("torchlass._convert.experts._TABLES", ())
+        monkeypatch.setattr("torchlass._hub.transformers.experts._TABLES", ())
     else:
         delattr(model.model.layers[0].mlp.experts, lacks)
     torchlass.quantize(torchlass.convert(model), "int8", group_size=32)

@@ -48,7 +48,7 @@ def fp8_at_any_size(monkeypatch, device, request):
     if device == "cuda":
         request.getfixturevalue("hopper")
     monkeypatch.setattr("torchlass._convert.fp8.LEAST_GAIN", 0)
-    monkeypatch.setattr("torchlass._ops.fp8.selection.FEWEST_TOKENS", 1)
+    monkeypatch.setattr("torchlass._nn.fp8_selection.FEWEST_TOKENS", 1)
 
 
 def assert_near(found, expected):

@@ -22,6 +22,10 @@ from support.converting import (
 )
 from support.language_models import labelled, language_model
 
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="torch has dropped it"
+)
+
 
 class Logits(nn.Module):
     def __init__(self, model):
@@ -84,6 +88,7 @@ def test_onnx_gets_the_stock_graph(name, dynamo, device):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 @pytest.mark.parametrize("name", ["mlps", "vit", "encoder"])
 def test_torchscript_compiles_the_stock_code(name, device):
     stock, x = example(name, device)
@@ -96,12 +101,14 @@ def test_torchscript_compiles_the_stock_code(name, device):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 def test_torchscript_compiles_one_layer():
     layer, x = torchlass.Linear(WIDTH, 5, bias=False), tokens(dtype=torch.float32)
     assert torch.equal(torch.jit.script(layer)(x), layer(x))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@needs_torchscript
 @pytest.mark.parametrize("part", ["mlp", "mlp.act_fn", "mlp.up_proj", "input_layernorm"])
 def test_a_part_that_is_already_scripted_is_left_alone(part, reference_kernels):
     model, batch = language_model("llama"), labelled()

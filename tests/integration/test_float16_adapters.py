@@ -88,6 +88,15 @@ def test_on_a_quantised_base(weights, autocast, device):
         assert (found[name] - gradient).norm() <= tolerance * gradient.norm(), name
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_order_of_a_set_of_dtypes_decides_nothing(order, device, monkeypatch):
+    dtypes = [torch.float16, torch.bfloat16, torch.float32][::order]
+    monkeypatch.setattr("torchlass._convert.rules.layers.KERNEL_DTYPES", dtypes)
+    monkeypatch.setattr("torchlass._convert.rules.norm.KERNEL_DTYPES", dtypes)
+    monkeypatch.setattr("torchlass._convert.plan._plans", {})
+    test_on_a_quantised_base("int8", None, device)
+
+
 def test_compiled(device):
     stock = with_lora(language_model("llama", device, torch.float16))
     ours = torchlass.convert(copy.deepcopy(stock))

@@ -15,7 +15,10 @@ from support.converting import Gemms
 from support.fp8 import E4M3, decoded, error, in_blocks
 from support.language_models import labelled, language_model, mixture_of_experts
 from torchlass._convert import fp8 as marks
-from torchlass._ops.fp8 import selection
+from torchlass._convert import plan, rules
+from torchlass._convert.classes import Converted
+from torchlass._convert.rules.projection import join_norms
+from torchlass._nn import fp8_selection as selection
 
 transformers = pytest.importorskip("transformers")
 
@@ -56,11 +59,11 @@ def test_training_keeps_the_fusions(device, small_layers_gain, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "apart"), [("llama", 0), ("qwen2", 0), ("gemma3_text", 2), ("phi3", 1)]
+    ("name", "apart"), [("llama", 0), ("qwen2", 0), ("gemma3_text", 2), ("phi3", 0)]
 )
 @pytest.mark.parametrize("frozen", ["nothing", "norm", "proj", "embed"])
 def test_the_pass_that_rounds_applies_the_norms(device, small_layers_gain, name, apart, frozen):
-    """Those that follow a layer stay apart, as do a packed QKV's and the model's last."""
+    """Those that follow a layer stay apart, as does the model's last."""
     model, inputs = torchlass.convert(language_model(name, device), fp8=True), labelled(device)
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(frozen not in key)
@@ -70,10 +73,11 @@ def test_the_pass_that_rounds_applies_the_norms(device, small_layers_gain, name,
     with torch.no_grad():
         assert torch.equal(model(**inputs).loss, loss)
     with (
-        mock.patch("torchlass._convert.block.residual._may_open", lambda *_: False),
+        mock.patch.object(rules, "_RULES", [x for x in rules._RULES if x is not join_norms]),
+        mock.patch.multiple(plan, _readings={}, _plans={}),
         Gemms() as gemms,
     ):
-        assert torch.equal(grads, step(model, inputs)[1])
+        assert torch.equal(grads, step(copy.deepcopy(model), inputs)[1])
     assert gemms.passes["normalize"] > apart + 1
 
 
@@ -249,7 +253,7 @@ def test_a_checkpoint_runs_on_its_own_scales(device, tmp_path, name, format, lau
     assert model.generate(ids[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 15)
     after = torchlass.revert(model).state_dict()
     assert all(torch.equal(after[key].float(), value.float()) for key, value in before.items())
-    assert not any(hasattr(module, "_encoding") for module in model.modules())
+    assert not any(isinstance(module, Converted) for module in model.modules())
 
 
 def test_adapters_train_on_a_checkpoint(device, tmp_path):

@@ -344,7 +344,7 @@ class Clones(TorchDispatchMode):
     ],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_the_usual_models_make_no_copy(name, adapters, reentrant, device):
+def test_the_usual_models_copy_only_what_a_caller_hands_in(name, adapters, reentrant, device):
     has_experts = name in ("qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3")
     model = (mixture_of_experts if has_experts else language_model)(
         name, device, num_hidden_layers=1 if has_experts else 2
@@ -355,7 +355,9 @@ def test_the_usual_models_make_no_copy(name, adapters, reentrant, device):
     ids = torch.randint(3, VOCABULARY, (3, 12), device=device)
     with Clones() as clones:
         model(input_ids=ids, labels=ids).loss.backward()
-    assert not [shape for shape in clones.shapes if len(shape) > 2]
+    # Each block's input, in each pass, and the last norm's.
+    most = model.config.num_hidden_layers * (1 + (reentrant is not None)) + 1
+    assert len([shape for shape in clones.shapes if len(shape) > 2]) <= most
 
 
 @pytest.mark.parametrize(("name", "adapters"), [("qwen3", False), ("llama", True)])

@@ -52,7 +52,7 @@ TRANSFORMERS = {
         "fc2(gelu(fc1))",
     ),
     "bloom": ("CausalLM", {}, None),
-    "bert": ("MaskedLM", dict(intermediate_size=72), "gelu(dense)"),
+    "bert": ("MaskedLM", dict(intermediate_size=72), "output.dense(gelu(intermediate.dense))"),
     "distilbert": ("MaskedLM", dict(hidden_dim=72), "lin2(gelu(lin1))"),
     "t5": (
         "Seq2SeqLM",
@@ -105,7 +105,8 @@ def logits_of(name, device="cpu"):
     if name in TIMM:
         images = torch.randn(4, 3, 16, 16, device=device).bfloat16()
         return lambda model: model(images.to(model.head.weight.dtype))
-    ids = torch.randint(3, VOCABULARY, (3, 12), device=device)
+    # With fewer tokens, a rounding that flips one of OPT's ReLUs decides the comparison.
+    ids = torch.randint(3, VOCABULARY, (16, 12), device=device)
     extra = {"decoder_input_ids": ids, "use_cache": False} if name == "t5" else {}
     return lambda model: model(input_ids=ids, **extra).logits
 
@@ -121,13 +122,13 @@ def test_logits_and_gradients(name, device, log):
     stock = build(name, device)
     ours = torchlass.convert(copy.deepcopy(stock))
     formula = (TRANSFORMERS | TIMM)[name][2]
-    fused = {m.split(":")[0] for m in log.messages if m.startswith("fused")}
-    fused = {outcome for outcome in fused if "(" in outcome and "cross_entropy" not in outcome}
-    assert fused == ({f"fused as {formula}"} if formula else set())
+    fused = [m for m in log.messages if m.startswith("fused") and "cross_entropy" not in m]
+    assert any(formula in m for m in fused) if formula else not any("gelu" in m for m in fused)
 
     gemms = check_against_stock(ours, stock, logits_of(name, device))
-    # BERT's head has an activated layer too, and T5 has a decoder.
-    assert fused_count(gemms) == (LAYERS + (name in ("bert", "t5")) if formula else 0)
+    # A masked LM's head has an activated layer too, and T5 has a decoder.
+    extra = name in ("bert", "distilbert", "t5")
+    assert fused_count(gemms) == (LAYERS + extra if formula else 0)
     assert gemms["plain"] and not gemms["torch"]
 
 
@@ -174,9 +175,8 @@ def test_compile_captures_the_fused_operator_in_one_graph(name, reference_kernel
     expected = run(model)
     model.compile(fullgraph=True, dynamic=True, backend=backend)
     assert torch.equal(run(model), expected)
-    assert [len(re.findall(r"torchlass\.(mlp|feed_forward)\b", code)) for code in graphs] == [
-        LAYERS + (name == "t5")
-    ]
+    mlps = [re.findall(r"torchlass\.branch\b.*'(gelu|silu)", code) for code in graphs]
+    assert list(map(len, mlps)) == [LAYERS + (name == "t5")]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma"])

@@ -137,7 +137,7 @@ def test_every_state_of_an_adapter(reference_kernels):
     for step, is_fused in steps:
         step(ours), step(stock)
         compare(is_fused)
-    assert "left to PEFT, as it has a variant of LoRA" in dict(torchlass.explain(ours))
+    assert "as self_attn.q_proj has a variant of LoRA" in str(torchlass.explain(ours))
 
 
 def test_a_block_with_adapters_compiles_to_one_graph(device):

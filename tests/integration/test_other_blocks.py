@@ -37,7 +37,7 @@ def test_a_long_sequential(device):
     x = tokens(device=device)
     check_against_stock(ours, stock, on(x))
     assert forward_gemms(ours, x) == {"activation": 3, "plain": 2}
-    assert "gelu(1); 6(silu(3)); 10(gelu(8))" in outcomes(ours)
+    assert "fused as gelu(1) fused as 6(silu(3)) fused as 10(gelu(8))" in outcomes(ours)
 
     for model in (ours, stock):
         model[3].register_forward_hook(lambda module, args, output: 2 * output)
@@ -82,7 +82,7 @@ def test_an_inline_mlp_follows_its_settings(device):
     assert "fused as down(gelu(up))" in outcomes(ours)
     ours.act = stock.act = torch.sigmoid
     assert check_against_stock(ours, stock, run).keys() == {"plain"}
-    assert "not fused" in outcomes(ours)
+    assert "left to torch: `h = self.act(h)`" in outcomes(ours)
     check_against_stock(*pair(Leaking(), device), run)
 
 

@@ -14,7 +14,7 @@ from support.converting import Gemms
 from support.fp8 import error
 from support.language_models import labelled, language_model, mixture_of_experts
 from support.packing import DTYPES, WIDE, decoded_twin, outcomes, tiny_t5, with_adapters
-from torchlass._ops.packed.weight import PackedWeight
+from torchlass._weights.packed import PackedWeight
 
 transformers = pytest.importorskip("transformers")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)

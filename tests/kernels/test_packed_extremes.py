@@ -5,16 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from support.branches import Ending, few_rows, packed_product
 from support.checking import DTYPES, base_config, embed, integers
 from support.packing import SCHEMES, random_weight
-from torchlass._ops.block.decoding import Ending
-from torchlass._ops.block.layers import Layer
-from torchlass._ops.packed.gemms import multiply_few_rows
 from torchlass._plan.candidates import refusal
 from torchlass._plan.planner import describe_device
 from torchlass._spec import dtypes
 from torchlass._spec.packed_families import PACKED_FAMILIES
 from torchlass._spec.problem import Problem
+from torchlass._weights.format import Layer
 
 ROWS, WIDTH, DEPTH = 37, 200, 512
 KERNELS = [
@@ -83,9 +82,9 @@ def check_few_rows(make, scheme, **options):
     x = sparse_rows(3, **options)
     weights, decoded = zip(*(make(scheme, **options) for _ in range(2)), strict=True)
     layers, exact = list(map(Layer, weights)), [x.double() @ weight.T for weight in decoded]
-    for found, expected in zip(multiply_few_rows(x, layers, Ending()), exact, strict=True):
+    for found, expected in zip(few_rows(x, None, layers, Ending()), exact, strict=True):
         assert_same(found, expected)
-    (gated,) = multiply_few_rows(x, layers, Ending("relu"))
+    (gated,) = few_rows(x, None, layers, Ending("relu"))
     assert_same(gated, exact[0].relu().float() * exact[1].float())
     assert_same(weights[0].decoded(x.dtype), decoded[0])
 
@@ -126,11 +125,11 @@ def test_the_largest_weights(device, group, rows):
     weight, decoded = random_weight(("int4", group, False), WIDTH, DEPTH, device=device)
     weight = weight._replace(scales=weight.scales * 2.0**64 * 2.0**64)
     x = torch.eye(rows, DEPTH, device=device, dtype=torch.bfloat16)
-    assert_same(weight.run(x, [Layer(weight)], None)[0], decoded.T[:rows] * 2.0**128)
+    assert_same(packed_product(x, weight), decoded.T[:rows] * 2.0**128)
 
 
 @pytest.mark.parametrize("name", ["int4", "int8"])
 def test_tiny_inputs_meet_ordinary_weights(device, name):
     weight, decoded = random_weight((name, 128, False), WIDTH, DEPTH, device=device)
     x = integers(ROWS, DEPTH, device=device) * 2.0**-110
-    assert_same(weight.run(x, [Layer(weight)], None)[0], x.double() @ decoded.T)
+    assert_same(packed_product(x, weight), x.double() @ decoded.T)

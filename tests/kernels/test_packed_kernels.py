@@ -6,18 +6,17 @@ import pytest
 import torch
 
 import torchlass
+from support.branches import Ending, few_rows, multiply, packed_product, rotating
 from support.checking import DTYPES, assert_exact, assert_repeatable, embed, integers
 from support.packing import SCHEMES, random_weight
-from torchlass._ops.block.decoding import Ending, few_rows, rotating
-from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
-from torchlass._ops.packed.gemms import multiply, multiply_few_rows
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
 from torchlass._plan.planner import describe_device
 from torchlass._spec import dtypes
 from torchlass._spec.packed_families import PACKED_FAMILIES
 from torchlass._spec.problem import Problem
+from torchlass._weights.format import Layer
 
 KERNELS = [
     pytest.param(name, tiling, dtype, id=f"{name}-{dtype}-{tiling.tile}-{tiling.schedule}")
@@ -116,10 +115,10 @@ def test_few_rows_are_exact(device, dtype, scheme):
         layers = [Layer(weights[0], bias), *map(Layer, weights[1:])]
         exact = [x.double() @ weight.T for weight in decoded]
         exact[0] += bias
-        for found, expected in zip(multiply_few_rows(x, layers, Ending()), exact, strict=True):
+        for found, expected in zip(few_rows(x, None, layers, Ending()), exact, strict=True):
             assert_exact(found, expected)
-        assert_exact(multiply_few_rows(x, layers[:1], Ending("", residual))[0], exact[0] + residual)
-        (gated,) = multiply_few_rows(x, layers[:2], Ending("relu"))
+        assert_exact(few_rows(x, None, layers[:1], Ending("", residual))[0], exact[0] + residual)
+        (gated,) = few_rows(x, None, layers[:2], Ending("relu"))
         assert_exact(gated, exact[0].relu().float() * exact[1].float())
 
 
@@ -153,7 +152,7 @@ def test_the_sizes_that_other_kernels_refuse(hopper, m, n, k, group):
 def test_a_thousand_calls_agree(hopper, m):
     weight, _ = random_weight(("int4", 64, True), 4096, 2048, exact=False)
     x = torch.randn(m, 2048, device="cuda").bfloat16()
-    assert_repeatable(lambda: weight.run(x, [Layer(weight)], None)[0])
+    assert_repeatable(lambda: packed_product(x, weight))
 
 
 @pytest.mark.gpu
@@ -161,7 +160,7 @@ def test_batch_invariance(hopper):
     weight, _ = random_weight(("int4", 128, False), 1024, 4096, exact=False)
     x = torch.randn(3100, 4096, device="cuda").bfloat16()
     with torchlass.flags(batch_invariant=True):
-        whole, *parts = (weight.run(x[:m], [Layer(weight)], None)[0] for m in (3100, 700, 1, 60))
+        whole, *parts = (packed_product(x[:m], weight) for m in (3100, 700, 1, 60))
     assert all(torch.equal(part, whole[: len(part)]) for part in parts)
 
 

@@ -13,18 +13,19 @@ from hypothesis import HealthCheck, assume, given, seed, settings
 from hypothesis import strategies as st
 
 import torchlass
+from support.branches import Ending, few_rows, rotating
 from support.checking import assert_exact, choosing, precision
 from support.converting import kernels_on
 from support.fp8 import E4M3, E5M2, decoded, powers_of_two
 from support.packing import SCHEMES, random_weight
-from torchlass._ops.activations import ACTIVATIONS
-from torchlass._ops.block.decoding import Ending, few_rows, rotating
-from torchlass._ops.block.encoded import run_layer
-from torchlass._ops.block.layers import Layer
+from torchlass._ops.block.linears import frozen_linear
 from torchlass._ops.block.rope import Rotation
 from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.invariance import is_invariant
+from torchlass._runtime.activations import ACTIVATIONS
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name
+from torchlass._weights.format import Layer
+from torchlass._weights.packed_format import PACKED
 
 # Up to these, every integer is exact in bfloat16, and in TF32.
 LARGEST_STORED, LARGEST_OPERAND = 256, 2048
@@ -347,7 +348,7 @@ def packed_case(case, _):
     k += -k % (scheme[1] or 1)
     weight, wide = random_weight(scheme, n, k, dtype=case.dtype, device=case.device)
     case.check(
-        lambda x, bias: run_layer(x, Layer(weight, bias)),
+        lambda x, bias: frozen_linear(x, PACKED, Layer(weight, bias)),
         lambda x, bias: F.linear(x, wide.cpu(), bias),
         case.tensor(*rows, k),
         case.maybe(n),

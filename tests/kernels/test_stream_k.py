@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tools.launching import launches
 
 import torchlass
 from support.checking import (
@@ -15,6 +14,7 @@ from support.checking import (
     integers,
     precision,
 )
+from tests.tools.launching import launches
 from torchlass._plan.candidates import refusal
 from torchlass._plan.planner import describe_device
 from torchlass._spec.config import parse_config

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
+from support.branches import Ending, few_rows, rotating, run_branch
 from support.checking import (
     as_float64,
     assert_exact,
@@ -19,13 +20,10 @@ from support.checking import (
     integers,
 )
 from support.converting import Gemms, kernels_on
-from torchlass._ops.block.decoding import Ending, few_rows, rotating
-from torchlass._ops.block.feed_forward import feed_forward
-from torchlass._ops.block.layers import Layer
-from torchlass._ops.block.linears import project
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
 from torchlass._runtime.native import binding
+from torchlass._weights.format import Layer
 
 HALF, BRAIN, FLOAT = torch.float16, torch.bfloat16, torch.float32
 
@@ -370,7 +368,7 @@ def test_an_mlp_with_adapters_that_adds_its_own_input(has_adapter, gated, new, d
 
     def fused(x, *tensors):
         *first, last = (Layer(*parts, scale=0.5) for parts in layers(tensors))
-        return feed_forward(x, first, last, "silu", x)
+        return run_branch(x, [*first, last], x, activation="silu")
 
     def formula(x, *tensors):
         *first, last = (
@@ -428,12 +426,12 @@ def every_op(x, weight, vector, down, up):
     """A small block, for the tests of torch's transforms."""
     layer = Layer(weight, vector, down, up)
     hidden, x = Norm(vector, vector, 1e-6, 0.0, True, x.dtype).fork(x)
-    q, k, hidden = project(hidden, [layer, Layer(weight)], forks=True)
+    q, k, hidden = run_branch(hidden, [layer, Layer(weight)], forks=True)
     angles = torch.ones(x.size(0), 16, device=x.device).cumsum(0)
     q, k = (y.view(1, -1, 2, 16).transpose(1, 2) for y in (q, k))
     q, k = torchlass.rope(q, k, angles.cos(), angles.sin(), query_weight=vector[:16])
     mixed = (q + k).transpose(1, 2).flatten(2)[0] + hidden
-    return feed_forward(mixed, [layer, layer], layer, "silu", x)[0]
+    return run_branch(mixed, [layer] * 3, x, activation="silu")[0]
 
 
 def every_op_in_torch(x, weight, vector, down, up):
@@ -560,12 +558,15 @@ def test_layers_keep_their_input_only_for_a_gradient_that_reads_it(reader, new):
         ]
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        found = project(x, layers(*tensors))
+        found = run_branch(x, layers(*tensors))
     assert any(t.data_ptr() == x.data_ptr() for t in saved) == bool(reader)
 
     wide = [t.detach().double().requires_grad_(t.requires_grad) for t in tensors]
-    with torchlass.flags(strict=False):
-        exact = [layer.composed(wide[0]) for layer in layers(*wide)]
+    exact = [
+        F.linear(wide[0], weight, bias)
+        + (0 if down is None else (wide[0] if dropped is None else dropped) @ down.T @ up.T)
+        for weight, bias, down, up, dropped, _ in layers(*wide)
+    ]
     grads = [torch.randn_like(y) for y in found]
     for create_graph in (False, True):
         ours, theirs = (

@@ -179,7 +179,7 @@ def check_learned(function, tensors):
 
 
 def test_named_tensors_get_gradients_of_their_shapes(built, monkeypatch):
-    monkeypatch.setattr(routing, "_missing_kernel", lambda input: None)
+    monkeypatch.setattr(routing, "_missing_kernel", lambda device, dtype: None)
     tensors = learned_inputs(40, torch.float16, "meta")
     compiled = torch.compile(learned, fullgraph=True, backend="aot_eager")
     for function, trained in [(compiled, tensors), *((learned, [tensor]) for tensor in tensors)]:

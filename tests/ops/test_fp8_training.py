@@ -75,7 +75,7 @@ def test_mlps(device, function, recompute):
     with Launches() as launches:
         y = function(*inputs, activation="silu", residual=x, recompute=recompute, fp8=True)
         found = torch.autograd.grad(y, inputs, grad)
-    assert (launches.fp8_gemms, launches.other_gemms) == (6 + 2 * recompute, 0)
+    assert (launches.fp8_gemms, launches.other_gemms) == (6 + recompute, 0)
     assert max(map(error, (y, *found), mlp_by_the_recipe(x, first, last, grad))) < 2 * CLOSE
 
 
@@ -101,8 +101,8 @@ def test_the_input_is_saved_in_fp8(device):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         torchlass.linear(x, weight, fp8=True).relu_()
-    assert [t.dtype for t in saved[:3]] == [E4M3, torch.float32, weight.dtype]
-    assert saved[0].numel() == x.numel() and saved[2] is weight
+    assert [t.dtype for t in saved[:3]] == [weight.dtype, E4M3, torch.float32]
+    assert saved[0] is weight and saved[1].numel() == x.numel()
 
 
 def test_an_mlp_saves_nothing_of_its_own_in_sixteen_bits(device):

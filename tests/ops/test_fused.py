@@ -21,7 +21,8 @@ from support.checking import (
     precision,
     preferring,
 )
-from torchlass._ops.activations import ACTIVATIONS
+from support.converting import kernels_on
+from torchlass._runtime.activations import ACTIVATIONS
 from torchlass._spec.dtypes import FLOATS
 from torchlass._spec.families import BUILT_IN, FAMILIES
 
@@ -29,8 +30,8 @@ from torchlass._spec.families import BUILT_IN, FAMILIES
 @pytest.fixture(
     params=["reference", *(pytest.param(k, marks=pytest.mark.gpu) for k in ("hopper", "portable"))]
 )
-def fused(request, built):
-    """The three functions and their device. On the CPU they are the operators beneath them."""
+def fused(request, built, float32_on_the_reference_too):
+    """The three functions and their device. On the CPU they run the host reference."""
     if request.param == "reference":
         ops = torch.ops.torchlass
 
@@ -39,27 +40,10 @@ def fused(request, built):
                 x, weight, bias, residual, None, "", activation, [], [], [], []
             )
 
-        def gated_mlp(
-            x,
-            gate,
-            up,
-            down,
-            gate_b=None,
-            up_b=None,
-            down_b=None,
-            *,
-            activation="silu",
-            residual=None,
-            recompute=False,
-        ):
-            return ops.mlp(x, up, gate, down, up_b, gate_b, down_b, residual, activation, recompute)
-
-        def mlp(x, up, down, up_b=None, down_b=None, *, activation="gelu", **options):
-            return gated_mlp(
-                x, None, up, down, None, up_b, down_b, activation=activation, **options
+        with kernels_on("cpu"):
+            yield SimpleNamespace(
+                linear=linear, mlp=torchlass.mlp, gated_mlp=torchlass.gated_mlp, device="cpu"
             )
-
-        yield SimpleNamespace(linear=linear, mlp=mlp, gated_mlp=gated_mlp, device="cpu")
         return
     if request.param == "hopper":
         request.getfixturevalue("hopper")
@@ -462,4 +446,4 @@ def test_fused_shapes_can_be_tuned():
     with torchlass.tune():
         check_exact(torchlass.gated_mlp, "gated_mlp", tensors)
     families = {problem.family for _, problem in torchlass._plan.tuning._winners}
-    assert families >= {"gated", "gated_gradient", "pair", "linear"}
+    assert families >= {"gated", "gated_gradient", "products", "linear"}

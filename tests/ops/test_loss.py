@@ -16,19 +16,11 @@ from torchlass._ops.loss import head, operators, stored
 from torchlass._ops.loss.gradients import scaled_rows
 from torchlass._ops.loss.objective import Settings
 from torchlass._plan import tuning
-from torchlass._runtime import routing
 from torchlass._spec.families import FAMILIES
 
 BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
 
-
-@pytest.fixture(autouse=True)
-def float32_on_the_reference_too(monkeypatch):
-    real = routing._missing_kernel
-    monkeypatch.setattr(
-        "support.converting._missing_kernel_but_for_the_device",
-        lambda input: None if input.is_cpu and input.dtype in DTYPES else real(input),
-    )
+pytestmark = pytest.mark.usefixtures("float32_on_the_reference_too")
 
 
 @pytest.fixture(params=["whole", "chunks", "small chunks"])

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 import torchlass
 from support.checking import as_float64, base_config, gradients, preferring
-from torchlass._ops.activations import ACTIVATIONS
 from torchlass._ops.experts import fused
+from torchlass._runtime.activations import ACTIVATIONS
 from torchlass._runtime.native import binding
 from torchlass._spec.families import FAMILIES
 

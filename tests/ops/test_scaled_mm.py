@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchlass
 from support.checking import assert_exact, integers
 from support.fp8 import E4M3, E5M2, decoded, error, powers_of_two
-from torchlass._ops.fp8 import blocks
+from torchlass._weights import blocks
 
 KINDS = ["tensor", "row", "mixed", "squares", "strips"]
 

@@ -9,7 +9,19 @@ from pathlib import Path
 import torchlass
 
 PACKAGE = Path(torchlass.__file__).parent
-PYTHON = ["_spec", "_build", "_runtime", "_plan", "_ops", "_nn", "_convert", "_stored", "_cli"]
+PYTHON = [
+    "_spec",
+    "_build",
+    "_runtime",
+    "_plan",
+    "_weights",
+    "_ops",
+    "_nn",
+    "_convert",
+    "_hub",
+    "_stored",
+    "_cli",
+]
 HEADERS = "core arch tile warp epilogue launch scheduler mainloop pass gemm reference"
 
 

@@ -89,7 +89,6 @@ def test_without_torchs_private_names_every_call_goes_to_torch(built):
             torch._C: ["_is_tracing", "_are_functorch_transforms_active", "DisableTorchFunction"],
             torch._C._autograd: ["_top_saved_tensors_default_hooks"],
             torch._C._functorch: ["is_batchedtensor", "is_legacy_batchedtensor"],
-            torch._subclasses.fake_tensor: ["unset_fake_temporarily"],
             torch.nn.modules.module: ["_global_forward_hooks"],
         }
         kept = [(m, name, vars(m).pop(name)) for m, names in gone.items() for name in names]
@@ -105,8 +104,8 @@ def test_without_torchs_private_names_every_call_goes_to_torch(built):
         print(torchlass.explain(model))
         """
     )
-    assert "unfused on torch's ops, as torch" in output and "not fused, as torch" in output
-    assert "has no torch._subclasses.fake_tensor.unset_fake_temporarily, " in output
+    assert "unfused on torch's ops, as torch" in output and "(2(gelu(0))), as torch" in output
+    assert "has no torch._C._are_functorch_transforms_active, " in output
 
 
 def test_modules_that_have_lost_what_we_extend(built):
@@ -141,4 +140,5 @@ def test_a_lora_layer_whose_code_is_not_known(reference_kernels, monkeypatch):
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     ours = peft.get_peft_model(torchlass.convert(language_model("llama")), config)
     check_against_stock(ours, torchlass.revert(copy.deepcopy(ours)), logits_on("cpu"))
-    assert "q_proj is a layer of PEFT whose code is not known" in str(torchlass.explain(ours))
+    (row,) = [row for row in torchlass.explain(ours) if "code is not known" in row.outcome]
+    assert all(name.endswith("q_proj") for name in row.modules)

@@ -52,7 +52,7 @@ def test_a_converted_model_is_fused_and_as_stock(name, device):
     ours = torchlass.convert(copy.deepcopy(stock))
     gemms = check_against_stock(ours, stock, loss_and_logits)
     assert gemms["linears"] == gemms["stored loss"] == 1 and not gemms["torch"]
-    assert "the residual in mlp" in str(torchlass.explain(ours))
+    assert ") + residual" in str(torchlass.explain(ours))
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])

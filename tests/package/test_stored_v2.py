@@ -123,7 +123,7 @@ def load_program(name, device):
     program = torch.export.load(io.BytesIO(EXPORTS[f"{name}.pt2"]))
     (x,), _ = program.example_inputs
     if device != "cpu":
-        program = move_to_device_pass(program, device)
+        program = move_to_device_pass(program, torch.empty(0, device=device).device)
     return program, x.detach().to(device), torch.load(io.BytesIO(EXPORTS[f"{name}.pt"]))
 
 

@@ -16,10 +16,10 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTH, HIDDEN = 16, 40
 
 
-def _missing_kernel_but_for_the_device(input, real=routing._missing_kernel):
-    is_cast = input.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
-    is_sixteen_bits = is_cast or input.dtype in (torch.float16, torch.bfloat16)
-    return None if input.is_cpu and is_sixteen_bits else real(input)
+def _missing_kernel_but_for_the_device(device, dtype, real=routing._missing_kernel):
+    is_cast = dtype == torch.float32 and torch.is_autocast_enabled("cpu")
+    is_sixteen_bits = is_cast or dtype in (torch.float16, torch.bfloat16)
+    return None if device.type == "cpu" and is_sixteen_bits else real(device, dtype)
 
 
 @contextlib.contextmanager

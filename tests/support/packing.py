@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torchlass
-from torchlass._ops.packed.weight import PackedWeight
+from torchlass._weights.packed import PackedWeight
 
 DTYPES = ["int4", "int8", "fp8"]
 WIDE = dict(hidden_size=128, intermediate_size=256, head_dim=64)

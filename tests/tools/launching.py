@@ -3,19 +3,20 @@
 import torch
 
 import torchlass
-from torchlass._ops.block.decoding import Ending, few_rows
-from torchlass._ops.block.layers import Layer
 from torchlass._ops.block.norm import Norm
-from torchlass._ops.fp8.normed import normed_fp8_mlp
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
-from torchlass._ops.packed.weight import PackedWeight
 from torchlass._plan.planner import describe_device
 from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.family import resolve
 from torchlass._spec.tilings import kernel_dtype
+from torchlass._weights.format import Layer
+from torchlass._weights.fp8 import FP8
+from torchlass._weights.packed import PackedWeight
+
+from ..support.branches import Ending, few_rows, run_branch
 
 
 def kernels():
@@ -131,8 +132,9 @@ def fp8_launches():
 
         def run():
             x, *tensors, weight, bias = leaves
-            layers = [tensor for i in range(3) for tensor in tensors[i::3]]
-            y, _ = normed_fp8_mlp(x, Norm(weight, bias, 1e-5, 0, True, dtype), layers, "silu", True)
+            layers = [Layer(*tensors[i::3]) for i in range(3)]
+            parts = {"format": FP8, "norm": (1e-5, 0.0, True), "activation": "silu"}
+            (y,) = run_branch(x, layers, x, weight, bias, **parts)
             return [y.detach(), *torch.autograd.grad(y, leaves, y.detach())]
 
         return run

@@ -2,6 +2,5 @@
 
 from .explanation import explain
 from .model import convert, revert
-from .quantizing import quantize
 
-__all__ = ["convert", "explain", "quantize", "revert"]
+__all__ = ["convert", "explain", "revert"]

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
-from .purity import Unprovable
+from .assumptions import Obstacle
 
 # Each factor with its power.
 Monomial = frozenset[tuple[Hashable, int]]
@@ -57,7 +57,7 @@ def _collect(terms: Iterable[tuple[Monomial, float]]) -> Formula:
     for monomial, scale in terms:
         sums[monomial] += scale
     if len(sums) > MAX_TERMS:
-        raise Unprovable("its arithmetic is far longer than an MLP's")
+        raise Obstacle("its arithmetic is far longer than an MLP's")
     return Formula(frozenset(sums.items()))
 
 

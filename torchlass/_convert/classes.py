@@ -3,7 +3,6 @@
 import copy
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar
@@ -12,14 +11,19 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
+from .._nn.fp8_selection import wants_fp8
 from .._nn.linear import Linear
-from .._nn.quantized import QuantizedLinear
-from .._ops.block.encoded import run_layer
-from .._ops.block.layers import Layer
-from .._ops.fp8.selection import wants_fp8
+from .._nn.quantized import QuantizedLinear, describe
+from .._ops.block.linears import frozen_linear
 from .._ops.linear import addmm, linear
-from .encodings import FP8, fp8_layer_class
-from .wrapping import forward_setters, in_place_of
+from .._weights.format import Layer
+from .._weights.packed_format import PACKED
+from .registry import LIBRARIES, Encoding, LayerKind
+from .wrapping import class_forward, forward_setters, in_place_of, is_outermost
+
+# The attribute in which a module keeps the plans that it has used lately.
+PLANS = "_torchlass_plans"
+_PACKED = Encoding(PACKED, QuantizedLinear.packed, lambda layer: describe(layer.packed()))
 
 
 class _CallOnLoad:
@@ -34,11 +38,11 @@ class Converted(nn.Module):
     """The first base of each class that is derived from a model's own."""
 
     _stock_class: ClassVar[type[nn.Module]]
-    # What the stock forward was found to compute, that forward, and the one that replaces it.
-    _fusion: ClassVar[Any]
-    _stock_forward: ClassVar[Any]
-    _fused_forward: ClassVar[Any]
-    _has_own_call: ClassVar[bool]
+    # The forward that it was made with. Other code may patch the class later.
+    _own_forward: ClassVar[Any]
+    # A layer has the first, and a module with a plan has the second.
+    _kind: ClassVar[LayerKind]
+    _options: ClassVar[Any] = None
     # `convert` itself, which puts itself here since it is built on this module.
     _convert: ClassVar[Callable[..., Any]]
     # What it needs to be told to give this class again.
@@ -50,6 +54,10 @@ class Converted(nn.Module):
         # as PEFT's does, whose copy would then be the bare model.
         if not hasattr(cls, "__deepcopy__"):
             vars(copy)["_deepcopy_dispatch"][cls] = Converted._deep_copy
+
+    def __getstate__(self) -> Any:
+        state = self._stock_class.__getstate__(self)
+        return {key: value for key, value in state.items() if key != PLANS}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds the stock module and a call of `convert`, so it names nothing private."""
@@ -72,34 +80,32 @@ class Converted(nn.Module):
     def _deep_copy(self, memo: dict[int, Any]) -> "Converted":
         twin = memo[id(self)] = object.__new__(type(self))
         # Not self.__getstate__, which a parametrised module refuses.
-        twin.__setstate__(copy.deepcopy(self._stock_class.__getstate__(self), memo))
+        twin.__setstate__(copy.deepcopy(Converted.__getstate__(self), memo))
         return twin
 
 
-def _derive(
-    stock: type[nn.Module], fusion: Any, forward: Callable[..., Any], **more: Any
-) -> type[nn.Module]:
-    members = {"forward": forward, "_fused_forward": forward, "_fusion": fusion}
-    members |= {"_stock_class": stock, "_stock_forward": stock.forward, **more}
-    members["_has_own_call"] = stock.__call__ is not nn.Module.__call__
-    # The name stays, because wrapping and placement policies match on it.
+def derive(stock: type[nn.Module], forward: Callable[..., Any], **members: Any) -> type[nn.Module]:
+    # The names stay, because wrapping policies match on them, and libraries find sources by them.
+    members |= {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
+    members |= {"forward": forward, "_own_forward": forward, "_stock_class": stock}
     return type(stock.__name__, (Converted, stock), members)
 
 
-def conv1d_class() -> type[nn.Module] | None:
-    """GPT-2's layer. No model can hold one unless transformers is already imported."""
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+def layer_kinds() -> dict[type[nn.Module], LayerKind]:
+    """The classes that are converted, each before its bases."""
+    kinds = {stock: kind for library in LIBRARIES for stock, kind in library.layer_kinds().items()}
+    # The first is `nn.MultiheadAttention`'s, and differs only in its name.
+    return kinds | dict.fromkeys([NonDynamicallyQuantizableLinear, nn.Linear], LayerKind())
 
 
-def layer_classes() -> tuple[type[nn.Module] | None, ...]:
-    """The second is `nn.MultiheadAttention`'s, and differs only in its name."""
-    return nn.Linear, NonDynamicallyQuantizableLinear, conv1d_class(), fp8_layer_class()
+def encoding_of(layer: Any) -> Encoding | None:
+    """Of a layer that is converted."""
+    if isinstance(layer, QuantizedLinear):
+        return _PACKED
+    return layer._kind.encoding if isinstance(layer, Converted) else None
 
 
-LAYER = "a linear layer"
-
-
-def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
+def _transposed_forward(self: Any, x: Tensor) -> Tensor:
     weight, bias = self.weight, self.bias
     fp8 = wants_fp8(self, x)
     if bias is None or fp8 or type(weight).__name__ == "DTensor":
@@ -113,36 +119,32 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
 
 
 def _encoded_forward(self: Any, input: Tensor) -> Any:
-    if self._encoding.obstacle(self):
+    encoding = self._kind.encoding
+    if encoding.obstacle(self):
         return self._stock_class.forward(self, input)
-    return run_layer(input, Layer(self._encoding.weight_of(self), self.bias))
+    return frozen_linear(input, encoding.format, Layer(encoding.weight_of(self), self.bias))
 
 
 @functools.cache
 def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
     if stock is nn.Linear:
         return Linear
-    forward = _linear_forward if issubclass(stock, nn.Linear) else _conv1d_forward
-    members: dict[str, Any] = {"__module__": stock.__module__}
-    if stock is fp8_layer_class():
-        forward, members["_encoding"] = _encoded_forward, FP8
-    return _derive(stock, LAYER, in_place_of(stock.forward)(forward), **members)
+    kind = layer_kinds()[stock]
+    plain = _transposed_forward if kind.is_transposed else _linear_forward
+    forward = in_place_of(stock.forward)(_encoded_forward if kind.encoding else plain)
+    return derive(stock, forward, _kind=kind)
 
 
-_fused_classes: list[tuple[tuple[Any, ...], type[nn.Module]]] = []
-
-
-def fused_class(
-    stock: type[nn.Module], make_forward: Callable[..., Any], fusion: Any, **members: Any
-) -> type[nn.Module]:
-    """Equal blocks share a class, and so share their compiled code."""
-    key = stock, stock.forward, fusion
-    for known, fused in _fused_classes:
-        if known == key:
-            return fused
-    fused = _derive(stock, fusion, make_forward(stock, fusion), **members)
-    _fused_classes.append((key, fused))
-    return fused
+def stock_forward(kind: type[nn.Module]) -> Any:
+    """The forward whose source says what a module of this class computes, if there is one."""
+    forward = class_forward(kind)
+    if not issubclass(kind, Converted):
+        return forward
+    # A class that torch has put on top may wrap ours.
+    own = kind._own_forward
+    while forward is not own and is_outermost(forward):
+        forward = forward.__wrapped__
+    return kind._stock_class.forward if forward is own else forward
 
 
 def stock_class(kind: type) -> Any:
@@ -151,7 +153,7 @@ def stock_class(kind: type) -> Any:
 
 def is_converted_layer(module: nn.Module) -> bool:
     kind = type(module)
-    return kind is not stock_class(kind) and stock_class(kind) in layer_classes()
+    return kind is not stock_class(kind) and stock_class(kind) in layer_kinds()
 
 
 def class_owner(module: nn.Module) -> str | None:
@@ -178,7 +180,10 @@ def reverted_class(module: nn.Module) -> type[nn.Module]:
 
 
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
-    setters = forward_setters(module)
+    setters, previous = forward_setters(module), type(module).forward
     module.__class__ = kind
+    vars(module).pop(PLANS, None)
     for setter in setters:
         setter(MethodType(kind.forward, module))
+    for library in LIBRARIES:
+        library.follow_class(module, previous)

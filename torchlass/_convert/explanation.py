@@ -1,29 +1,30 @@
 """explain: what runs fused right now, what does not, and why."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .._nn.packed_module import NOT_QUANTIZED
+from .._ops.block.nodes import autocast_dtype
 from .._runtime.import_hook import failures
-from .._runtime.internals import stock_linear
-from .._runtime.routing import fallback_reason
-from . import classes, encoded_experts, experts, fp8
-from .encodings import encoding_of
-from .guards import Report, fusion_of
-from .layers import is_layer, layer_obstacle
-from .lora import is_lora
-from .loss.forward import head_of
-from .norms import may_be_a_norm
-from .purity import Unprovable
-from .recognisers import conversion_obstacle, fused_class_of, is_candidate, own_layers
-from .wrapping import replacement_of_forward, replacing_library
+from .._runtime.routing import kernel_obstacle
+from . import classes, fp8, patches
+from .assumptions import Assumptions
+from .candidates import conversion_obstacle, is_candidate, options_for, planning_obstacle
+from .layers import is_layer, is_layer_or_wrapper
+from .plan import Reading, make_plan, reading_of
+from .registry import LIBRARIES, Report
+from .report import arithmetic_left, report_of
+from .wrapping import replacement_of_forward
 
 _NOT_CONVERTED = "convert has not been applied to it"
+# A module without children that has one of these is probably a norm.
+_REDUCTIONS = {"mean", "var", "std", "norm", "rsqrt", "normalize", "layer_norm", "rms_norm"}
 
 
 class Row(NamedTuple):
@@ -32,6 +33,19 @@ class Row(NamedTuple):
 
 
 class Explanation(list[Row]):
+    def summary(self) -> str:
+        def count(*starts: str) -> int:
+            return len({name for x, names in self if x.startswith(starts) for name in names})
+
+        converted, left = count("converted"), count("not fused", "left")
+        words = [f"{converted} of {converted + count('skipped')} layers are converted."]
+        words.append(
+            f"Modules with something fused: {count('fused')}; with something left: {left}."
+        )
+        if count("unfused"):
+            words.append("Weights that have no kernel run on torch's ops.")
+        return " ".join(words)
+
     def __str__(self) -> str:
         rows = []
         for outcome, names in self:
@@ -40,7 +54,8 @@ class Explanation(list[Row]):
             groups = [f"{len(names)} layers"] if is_long else groups
             rows += [(group, outcome) for group in groups]
         width = max((len(group) for group, _ in rows), default=0)
-        return "\n".join(f"{group:{width}}  {outcome}" for group, outcome in rows)
+        lines = [f"{group:{width}}  {outcome}" for group, outcome in rows]
+        return "\n".join([self.summary(), *lines])
 
     __repr__ = __str__
 
@@ -68,128 +83,143 @@ def listing(names: list[str]) -> list[str]:
     ]
 
 
-def _of_fused(module: classes.Converted) -> Iterator[str]:
-    # FSDP2 and parametrisations put a class of their own on top, with the same forward.
-    fusion = fusion_of(module)
-    if replacement := replacement_of_forward(module):
-        yield f"not fused, as {replacement}"
-    elif fusion is None:
-        yield "not fused, as its class's forward has been replaced"
-    else:
-        yield from _outcomes(fusion.report(module))
-
-
-def _of_converted(layer: nn.Module) -> str:
-    if (encoding := encoding_of(layer)) is None:
-        return fp8.outcome(layer)
-    obstacle = encoding.obstacle(layer)
-    return f"skipped, as {obstacle}" if obstacle else f"converted, in {encoding.describe(layer)}"
-
-
 def _outcomes(report: Report) -> Iterator[str]:
     by_obstacle = defaultdict(list)
     for part, obstacle in dict.fromkeys(report):
         by_obstacle[obstacle].append(part)
-    if None in by_obstacle:
-        yield f"fused as {'; '.join(by_obstacle.pop(None))}"
+    yield from (f"fused as {part}" for part in by_obstacle.pop(None, ()))
     for obstacle, parts in by_obstacle.items():
         yield f"not fused ({'; '.join(parts)}), as {obstacle}"
 
 
-def _why_not_fused(module: nn.Module) -> str:
-    try:
-        fused_class_of(module)
-    except Unprovable as reason:
-        return str(reason)
-    return _NOT_CONVERTED
+def _of_layer(layer: nn.Module, reason: str | None) -> str:
+    if classes.reverted_class(layer) is type(layer):
+        return f"skipped, as {reason or conversion_obstacle(layer) or _NOT_CONVERTED}"
+    encoding = classes.encoding_of(layer)
+    if why := replacement_of_forward(layer) or (
+        encoding and encoding.obstacle and encoding.obstacle(layer)
+    ):
+        return f"skipped, as {why}"
+    return f"converted, in {encoding.describe(layer)}" if encoding else fp8.outcome(layer)
 
 
-def _is_missed(module: nn.Module) -> bool:
-    """Whether a reader would look for it among the fused modules."""
-    if not is_candidate(module):
-        return False
-    has_norm = any(map(may_be_a_norm, module.children()))
-    is_block = has_norm and sum(own_layers(child) > 0 for child in module.children()) > 1
-    return not module._modules or is_block or own_layers(module) > 1 or head_of(module) is not None
+def _of_planned(module: Any, gathers: bool, covered: set[nn.Module]) -> Iterator[str]:
+    """It adds the children whose forwards are part of the plan to `covered`."""
+    kind = type(module)
+    if replacement := replacement_of_forward(module):
+        yield f"not fused, as {replacement}"
+    elif classes.stock_forward(kind) is not kind._stock_class.forward:
+        yield "not fused, as its class's forward has been replaced"
+    else:
+        plan = make_plan(module, module._options, gathers)
+        if plan.launches:
+            modules = Assumptions(module, plan.reading.scope).modules
+            covered.update(modules[child] for child in plan.reading.inlined)
+        yield from _outcomes(report_of(plan))
+        if why := plan.reading.obstacle or plan.reading.loss_obstacle:
+            yield f"not fused, as {why}"
+        elif not module._options.has_head and (plan.launches or not plan.obstacles):
+            for path, line in arithmetic_left(plan.reading):
+                yield f"left to torch: `{line}`" + f" in {'.'.join(path)}" * bool(path)
 
 
-def _without_adapters(model: nn.Module) -> list[tuple[str, nn.Module]]:
+def _own_arithmetic(reading: Reading) -> list[str]:
+    """The children of a module with no plan speak for themselves."""
+    return [line for path, line in arithmetic_left(reading) if not path]
+
+
+def _looks_fusable(module: nn.Module, reading: Reading) -> bool:
+    """Whether a user would expect it to be fused: a norm, an MLP, attention or a block."""
+    ops = {node.op for node in reading.body.each()} if reading.body else set()
+    if not module._modules:
+        return bool(ops & _REDUCTIONS) or "Norm" in type(module).__name__
+    if sum(map(is_layer_or_wrapper, module.children())) > 1:
+        return True
+    is_block = sum(any(map(is_layer, child.children())) for child in module.children()) > 1
+    return is_block and (not ops or bool(_own_arithmetic(reading)))
+
+
+def _of_unplanned(module: nn.Module) -> Iterator[str]:
+    options = options_for(module)
+    reading = reading_of(module, options)
+    if not (reading.gains or options.has_head or _looks_fusable(module, reading)):
+        return
+    if why := planning_obstacle(module) or reading.obstacle or reading.loss_obstacle:
+        yield f"not fused, as {why}"
+    elif reading.gains:
+        yield f"not fused, as {_NOT_CONVERTED}"
+    elif any(is_layer(x) and classes.reverted_class(x) is type(x) for x in module.children()):
+        yield "not fused, as a layer of it is not converted"
+    else:
+        yield from (f"not fused, as no rule matches `{x}`" for x in _own_arithmetic(reading)[-1:])
+
+
+def _listed_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """An adapter's parts go with its wrapper."""
-    parts = tuple(f"{name}.lora_" for name, module in model.named_modules() if is_lora(module))
-    return [(name, module) for name, module in model.named_modules() if not name.startswith(parts)]
+    modules = list(model.named_modules())
+    parts = {part for _, module in modules for each in LIBRARIES for part in each.own_parts(module)}
+    return [(name, module) for name, module in modules if module not in parts]
 
 
 def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict[str, list[str]]:
-    """The modules that have each outcome. `convert` gives the reasons that it has just found."""
+    """The modules that have each outcome. `convert` gives the reasons that only it knows."""
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
-    for name, module in _without_adapters(model):
-        reason = (reasons or {}).get(name)
-        if whole := vars(module).get(NOT_QUANTIZED):
-            outcomes[f"not quantised, as {whole}"].append(name)
+    covered: set[nn.Module] = set()
+    gathers = any(classes.class_owner(module) == "FSDP2" for module in model.modules())
+    for name, module in _listed_modules(model):
+        found = [f"not quantised, as {why}" for why in [vars(module).get(NOT_QUANTIZED)] if why]
         if is_layer(module):
-            is_converted = classes.reverted_class(module) is not type(module)
-            why = None if is_converted else reason or conversion_obstacle(module) or _NOT_CONVERTED
-            why = why or replacement_of_forward(module)
-            outcomes[f"skipped, as {why}" if why else _of_converted(module)].append(name)
-        elif is_lora(module):
-            if obstacle := layer_obstacle(module):
-                outcomes[f"left to PEFT, as it {obstacle}"].append(name)
-        elif experts.has_experts(module):
-            for outcome in _outcomes(encoded_experts.report(module)):
-                outcomes[outcome].append(name)
-        elif isinstance(module, classes.Converted) and module._fusion is not None:
-            for outcome in _of_fused(module):
-                outcomes[outcome].append(name)
-        elif _is_missed(module) and (reason or reasons is None):
-            outcomes[f"not fused, as {reason or _why_not_fused(module)}"].append(name)
-    return dict(sorted(outcomes.items(), key=lambda item: item[0].split()[0]))
+            found.append(_of_layer(module, (reasons or {}).get(name)))
+        elif not is_candidate(module):
+            found += _outcomes(
+                part for each in LIBRARIES if each.manages(module) for part in each.report(module)
+            )
+        elif module not in covered:
+            is_planned = isinstance(module, classes.Converted)
+            found += _of_planned(module, gathers, covered) if is_planned else _of_unplanned(module)
+        for outcome in found:
+            outcomes[outcome].append(name)
+    return dict(sorted(outcomes.items(), key=lambda item: _rank(item[0])))
+
+
+def _rank(outcome: str) -> int:
+    return 0 if outcome.startswith("converted") else 1 if outcome.startswith("fused") else 2
 
 
 def _without_kernels(model: nn.Module) -> dict[str, list[str]]:
     """The layers whose weights have no kernel for now. If that is all of them, the model."""
-    layers = [(name, module) for name, module in _without_adapters(model) if is_layer(module)]
+    layers = [(name, module) for name, module in _listed_modules(model) if is_layer(module)]
     found = defaultdict(list)
     for name, layer in layers:
-        weight = layer._parameters.get("weight")
-        if (encoding := encoding_of(layer)) and not encoding.obstacle(layer):
-            weight = encoding.weight_of(layer)[0].new_empty(0, dtype=torch.bfloat16)
-        # FSDP2 gathers a DTensor before the call, and `linear` runs on tensor parallelism's shards.
-        if (
-            weight is not None
-            and type(weight).__name__ != "DTensor"
-            and (why := fallback_reason(weight))
-        ):
-            found[f"unfused on torch's ops, as {why.replace('the input', 'the weight')}"].append(
-                name
-            )
+        for weight in itertools.islice(layer.parameters(), 1):
+            is_encoded = classes.encoding_of(layer) is not None
+            dtype = autocast_dtype(weight) or (torch.bfloat16 if is_encoded else weight.dtype)
+            if why := kernel_obstacle(weight.device, dtype):
+                why = why.replace("the input", "the weight")
+                found[f"unfused on torch's ops, as {why}"].append(name)
     return {why: [""] if len(names) == len(layers) else names for why, names in found.items()}
 
 
 def _other_tools(model: nn.Module) -> Iterator[str]:
     """Advice on those that give no sign of a clash with `convert`."""
-    layers = [layer for _, layer in _without_adapters(model) if classes.is_converted_layer(layer)]
+    layers = [layer for _, layer in _listed_modules(model) if classes.is_converted_layer(layer)]
     if not layers:
         return
     for name, error in failures.items():
         yield f"without torchlass's support for {name}, as this release of it differs ({error})"
-    patches = {
-        "F.linear": nn.functional.linear is not stock_linear,
-        "nn.Linear.forward": getattr(nn.Linear.forward, "__globals__", None)
-        is not vars(nn.modules.linear),
-    }
-    for name in filter(patches.get, patches):
-        yield f"not reached by the patch of {name}; revert the layers that need it"
+    yield from patches.bypassed()
     weights = [layer._parameters.get("weight") for layer in layers]
     if any(w is not None and w.is_cpu and w.dtype is torch.float32 for w in weights):
         yield "passed over by quantize_dynamic; revert it first if you use that"
-    if "liger_kernel" in map(replacing_library, model.modules()):
-        yield "patched by Liger, whose code runs instead of the fusions; use only one of the two"
+    for library in LIBRARIES:
+        yield from library.advice(model)
 
 
 def explain(model: nn.Module) -> Explanation:
-    """What runs fused right now, what does not, and why. It prints as a table.
+    """What would run fused if the model were called now, what would not, and why.
 
-    Each row has an `outcome`, and the names of the `modules` that have it.
+    It prints as a summary and a table. Each row has an `outcome`, and the names of the `modules`
+    that have it.
     """
     check_model("explain", model)
     advice = {line: [""] for line in _other_tools(model)}

@@ -3,13 +3,13 @@
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from .._ops.fp8.selection import FEWEST_TOKENS, MARK
-from .block.attention import SharedInput
-from .classes import is_converted_layer, stock_class
-from .encodings import encoding_of
-from .guards import fusion_of
-from .heads import heads_of, sizes_of
-from .layers import base_of, is_layer
+from .._nn.fp8_selection import FEWEST_TOKENS, MARK
+from .assumptions import Assumptions
+from .classes import Converted, encoding_of, is_converted_layer, stock_class
+from .layers import is_layer, sizes_of
+from .plan import reading_of
+from .registry import LIBRARIES
+from .rules.layers import Layers
 
 # Rounding costs in proportion to a layer's inputs plus outputs, and FP8 saves in proportion to
 # their product. Under this ratio of the two, what is left does not repay the host's extra launches.
@@ -22,17 +22,26 @@ def _joint_outputs(model: nn.Module) -> dict[nn.Module, int]:
     """Layers that share their input also share its rounding."""
     found: dict[nn.Module, int] = {}
     for module in model.modules():
-        for step in getattr(fusion_of(module), "steps", ()):
-            if isinstance(step, SharedInput):
-                layers = [base_of(getattr(module, name)) for name in step.names]
-                if all(map(is_layer, layers)):
-                    found |= dict.fromkeys(layers, sum(sizes_of(layer)[0] for layer in layers))
+        if not isinstance(module, Converted) or module._options is None:
+            continue
+        reading = reading_of(module, module._options)
+        modules = Assumptions(module, reading.scope).modules
+        for node in reading.steps():
+            step = getattr(node.step, "layers", node.step)
+            if isinstance(step, Layers) and not step.activation:
+                # A wrapper's first layer is the one that it wraps.
+                layers = [next(filter(is_layer, modules[x].modules())) for x in step.first]
+                total = sum(sizes_of(layer)[0] for layer in layers)
+                found |= {layer: max(total, found.get(layer, 0)) for layer in layers}
     return found
 
 
 def _obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
     """For each converted layer with a plain weight, why it is to stay in 16 bits, if it is."""
-    heads, joint = set(heads_of(model)), _joint_outputs(model)
+    heads, joint = (
+        {head for each in LIBRARIES for head in each.output_layers(model)},
+        _joint_outputs(model),
+    )
     found: dict[nn.Module, str | None] = {}
     for layer in model.modules():
         if is_converted_layer(layer) and encoding_of(layer) is None:
@@ -46,10 +55,12 @@ def _obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
     return found
 
 
-def mark(model: nn.Module) -> None:
-    """Those that are left out note why, for `explain`."""
-    for layer, obstacle in _obstacles(model).items():
+def mark(model: nn.Module) -> bool:
+    """Returns whether any is marked. Those that are left out note why, for `explain`."""
+    obstacles = _obstacles(model)
+    for layer, obstacle in obstacles.items():
         vars(layer)[_REASON if obstacle else MARK] = obstacle or True
+    return not all(obstacles.values())
 
 
 def unmark(module: nn.Module) -> None:

@@ -9,13 +9,15 @@ from typing import TypeVar
 from torch import nn
 
 from .._runtime.routing import warn_of_untuned_gpus
-from . import classes, compressed, experts, quantizing
+from . import classes, patches
 from . import fp8 as fp8_marks
+from .candidates import conversion_obstacle, is_candidate, options_for, planning_obstacle
 from .explanation import check_filter, check_model, listing, outcomes_of
 from .layers import is_layer
-from .loss.forward import head_of
-from .purity import Unprovable
-from .recognisers import conversion_obstacle, fused_class_of, is_candidate, sealed_class_of
+from .plan import reading_of
+from .registry import LIBRARIES, ask
+from .rules.loss import warn_of_kept_logits
+from .run import planned_class
 from .wrapping import replacement_of_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -51,33 +53,36 @@ def convert(
     if not fuse and not keep_logits:
         raise ValueError("torchlass: keep_logits=False fuses the loss, so it needs fuse=True")
     modules = dict(model.named_modules())
-    # All are judged first, so that a filter that raises leaves the model as it was.
-    wanted = {
-        name: module_filter_fn is None or module_filter_fn(module, name)
+    layers = {
+        name: module
         for name, module in modules.items()
         if is_layer(module)
         and not classes.is_converted_layer(module)
         and not conversion_obstacle(module)
     }
-    for name, is_wanted in wanted.items():
-        if is_wanted and compressed.is_compressed(modules[name]):
-            compressed.adopt(modules[name])
-        elif is_wanted:
-            classes.change_class(
-                modules[name], classes.layer_class(classes.stock_class(type(modules[name])))
-            )
-    compressed.take_over_hook(model)
-    failures = _fuse(modules, keep_logits) if fuse else {}
-    if fp8:
-        fp8_marks.mark(model)
+    # All are judged first, so that a filter that raises leaves the model as it was.
+    refused = [
+        name for name, x in layers.items() if module_filter_fn and not module_filter_fn(x, name)
+    ]
+    for name in refused:
+        del layers[name]
+    for layer in layers.values():
+        if not ask(lambda library: library.convert_layer(layer)):  # noqa: B023
+            classes.change_class(layer, classes.layer_class(classes.stock_class(type(layer))))
+    for library in LIBRARIES:
+        library.convert(model, fuse)
+    if fuse:
+        _give_plans(model, keep_logits)
+    if fp8 and not fp8_marks.mark(model):
+        warnings.warn(
+            "torchlass: fp8=True has no effect, as no layer gains from it; see explain",
+            stacklevel=2,
+        )
+    if layers:
+        patches.warn_if_bypassed()
 
     if _logger.isEnabledFor(logging.INFO):
-        refused = {
-            name: "module_filter_fn refused it"
-            for name, is_wanted in wanted.items()
-            if not is_wanted
-        }
-        _log(outcomes_of(model, refused | failures))
+        _log(outcomes_of(model, dict.fromkeys(refused, "module_filter_fn refused it")))
     warn_of_untuned_gpus({p.device.index for p in model.parameters() if p.is_cuda})
     return model
 
@@ -85,29 +90,28 @@ def convert(
 classes.Converted._convert = staticmethod(convert)
 
 
-def _fuse(modules: dict[str, nn.Module], keep_logits: bool) -> dict[str, str]:
-    """Returns why each candidate that is left was not fused."""
-    failures = {}
-    experts.select([module for module in modules.values() if experts.has_experts(module)])
-    # A module's fusion relies on the classes of its children.
-    for name, module in reversed(modules.items()):
-        if is_candidate(module):
-            try:
-                classes.change_class(module, fused_class_of(module, keep_logits))
-            except Unprovable as reason:
-                failures[name] = str(reason)
-                if sealed := sealed_class_of(module):
-                    classes.change_class(module, sealed)
-    if not keep_logits:
-        models = [name for name, module in modules.items() if head_of(module) is not None]
-        if all(name in failures for name in models):
-            why = (
-                f"the loss is not fused, as {failures[models[0]]}"
-                if models
-                else "there is no transformers language model"
-            )
-            warnings.warn(f"torchlass: keep_logits=False has no effect: {why}", stacklevel=3)
-    return failures
+def _give_plans(model: nn.Module, keep_logits: bool) -> None:
+    by_class, losses = defaultdict(list), []
+    for module in reversed([*filter(is_candidate, model.modules())]):
+        options, obstacle = options_for(module, keep_logits), planning_obstacle(module)
+        reading = reading_of(module, options) if obstacle is None else None
+        if options.has_head:
+            losses.append(obstacle or (reading and (reading.obstacle or reading.loss_obstacle)))
+        stock = classes.stock_class(type(module))
+        if reading is not None:
+            by_class[stock, options].append(module)
+        # Children come first, since a reading rests on their classes.
+        if reading is not None and reading.gains:
+            classes.change_class(module, planned_class(stock, options))
+    # Wrapping policies take a name to mean one class. torch's own names are too general for them.
+    for (stock, options), modules in by_class.items():
+        if not stock.__module__.startswith("torch.") and any(type(x) is not stock for x in modules):
+            for module in modules:
+                classes.change_class(module, planned_class(stock, options))
+    if not keep_logits and all(losses):
+        warn_of_kept_logits(
+            str(losses[-1]) if losses else "there is no transformers language model", 4
+        )
 
 
 def revert(model: Model) -> Model:
@@ -117,19 +121,16 @@ def revert(model: Model) -> Model:
     """
     check_model("revert", model)
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
-    quantizing.restore(model)
+    changed = {module for library in LIBRARIES for module in library.revert(model)}
     for name, module in model.named_modules():
-        if experts.restore(module):
-            outcomes["reverted"].append(name)
         fp8_marks.unmark(module)
         stock = classes.reverted_class(module)
-        if stock is type(module):
-            continue
-        if replacement_of_forward(module):
+        if stock is not type(module) and replacement_of_forward(module):
             outcomes["reverted, but a wrapper may still hold the converted forward"].append(name)
-        else:
+        elif stock is not type(module) or module in changed:
             outcomes["reverted"].append(name)
-        classes.change_class(module, stock)
+        if stock is not type(module):
+            classes.change_class(module, stock)
     _log(outcomes)
     return model
 

@@ -1,12 +1,15 @@
 """Forwards that other libraries put on a single module, and the one that we put on a class."""
 
 import functools
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from torch import jit, nn
+
+from .assumptions import Obstacle
+from .registry import Decorator, ask
 
 
 def class_forward(kind: type[nn.Module]) -> Any:
@@ -14,11 +17,13 @@ def class_forward(kind: type[nn.Module]) -> Any:
     return None if issubclass(kind, jit.ScriptModule) else kind.forward
 
 
-def _is_own_forward(value: Any, module: nn.Module) -> bool:
-    return (
-        isinstance(value, MethodType)
-        and value.__self__ is module
-        and value.__func__ is type(module).forward
+def is_own_forward(value: Any, module: nn.Module) -> bool:
+    """A stock class's counts without its decorators too, which accelerate takes off."""
+    if not isinstance(value, MethodType) or value.__self__ is not module:
+        return False
+    kind, function = type(module), value.__func__
+    return function is kind.forward or (
+        not hasattr(kind, "_stock_class") and function is inspect.unwrap(kind.forward)
     )
 
 
@@ -41,24 +46,29 @@ def forward_setters(module: nn.Module) -> list[Callable[[MethodType], None]]:
     setters: list[Callable[[MethodType], None]] = [
         functools.partial(attributes.__setitem__, name)
         for name, value in attributes.items()
-        if _is_own_forward(value, module)
+        if is_own_forward(value, module)
     ]
     seen: set[int] = set()
     return setters + [
         functools.partial(setattr, cell, "cell_contents")
         for name in ("forward", "_old_forward")
         for cell in _cells_in(attributes.get(name), seen)
-        if _is_own_forward(cell.cell_contents, module)
+        if is_own_forward(cell.cell_contents, module)
     ]
 
 
 def replacing_library(module: nn.Module) -> str | None:
     """The one that gave the module a forward of its own, if that does not lead to its class's."""
     forward = vars(module).get("forward")
-    if forward is None or forward_setters(module):
+    if forward is None or is_own_forward(inspect.unwrap(forward), module):
         return None
-    library = getattr(getattr(forward, "func", forward), "__module__", None) or "other code"
-    return library.partition(".")[0]
+    # accelerate wraps whatever forward it finds, and keeps that here.
+    inner = vars(module).get("_original_forward") or vars(module).get("_old_forward") or forward
+    if is_own_forward(inner, module) or (inner is forward and forward_setters(module)):
+        return None
+    inner = getattr(inner, "func", inner)
+    library = getattr(inner, "__globals__", {}).get("__name__") or inner.__module__
+    return (library or "other code").partition(".")[0]
 
 
 def replacement_of_forward(module: nn.Module) -> str | None:
@@ -66,27 +76,39 @@ def replacement_of_forward(module: nn.Module) -> str | None:
     return (library := replacing_library(module)) and f"{library} has replaced its forward"
 
 
-def wrapper_is_idle(module: Any) -> bool:
-    """Whether its own forward adds nothing, for an input on the device of its weights.
-
-    accelerate leaves one when it removes a hook, and a resident module's hook only moves inputs.
-    """
-    forward, hook = module.__dict__["forward"], module.__dict__.get("_hf_hook")
-    if hook is None:
-        return _is_own_forward(forward, module)
-    return (
-        type(hook) is getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
-        and not (hook.offload or hook.io_same_device or hook.no_grad)
-        and type(forward) is functools.partial
-        and forward.func.__module__ == "accelerate.hooks"
-        and _is_own_forward(module._old_forward, module)
-    )
+def undecorated(function: Any) -> tuple[Any, list[Decorator]]:
+    """The function inside, and its decorators from the outermost on, which must all be known."""
+    decorators = []
+    while hasattr(function, "__wrapped__"):
+        decorator = ask(lambda library, function=function: library.decorator(function))  # type: ignore[misc]
+        if decorator is None:
+            home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+            raise Obstacle(f"{function.__name__} has a decorator from {home}")
+        decorators.append(decorator)
+        function = function.__wrapped__
+    return function, decorators
 
 
-def moves(module: Any, input: Any) -> bool:
-    """Whether accelerate's hook may have work to do, as where a block lies on two devices."""
-    device = getattr(input, "device", None)
-    return any(weight.device != device for weight in module.parameters())
+def rewrapped(wrapper: Any, inner: Any) -> FunctionType:
+    """A copy of one decorator's wrapper, around another function."""
+    itself = CellType()
+    replaced = {id(wrapper.__wrapped__): CellType(inner), id(wrapper): itself}
+    cells = tuple(replaced.get(id(cell.cell_contents), cell) for cell in wrapper.__closure__)
+    copy = itself.cell_contents = FunctionType(wrapper.__code__, wrapper.__globals__, closure=cells)
+    return copy
+
+
+def is_outermost(function: Any) -> bool:
+    decorator = ask(lambda library: library.decorator(function))
+    return decorator is not None and decorator.is_outermost
+
+
+def with_decorators_of(original: Any, function: FunctionType) -> FunctionType:
+    """All but those that act only as the class's own forward."""
+    if not hasattr(original, "__wrapped__"):
+        return function
+    inner = with_decorators_of(original.__wrapped__, function)
+    return inner if is_outermost(original) else rewrapped(original, inner)
 
 
 def in_place_of(stock: Any) -> Callable[[Any], Callable[..., Any]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._ops.packed.weight import PackedWeight
+from .._weights.packed import PackedWeight
 
 
 class Owner(Protocol):

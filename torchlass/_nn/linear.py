@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 
-from .._ops.fp8.selection import wants_fp8
 from .._ops.linear import linear
+from .fp8_selection import wants_fp8
 
 
 def _can_be_a_leaf(layer: torch.nn.Module, input: Any) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from .._ops.packed.weight import PackedWeight
 from .._runtime.routing import is_plain
+from .._weights.packed import PackedWeight
 from . import decoded, offloading
 
 SUFFIXES = ("_scale", "_packed", "_zero_point", "_shape")

@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from .._ops.block.encoded import run_layer
-from .._ops.block.layers import Layer
-from .._ops.packed.weight import PackedWeight
-from . import sharding  # noqa: F401
+from .._ops.block.linears import frozen_linear
+from .._weights.format import Layer
+from .._weights.packed import PackedWeight
+from .._weights.packed_format import PACKED
 from .linear import Linear
 from .packed_module import PackedModule, stored
 
@@ -23,7 +23,7 @@ class QuantizedLinear(PackedModule, nn.Linear):
         return stored(self._parameters, "weight", self.bits, self.in_features)
 
     def forward(self, input: Tensor) -> Tensor:
-        return run_layer(input, Layer(self.packed(), self._parameters["bias"]))
+        return frozen_linear(input, PACKED, Layer(self.packed(), self._parameters["bias"]))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {describe(self.packed())}"

@@ -10,14 +10,18 @@ from torch.compiler import is_compiling
 
 from .._plan import cost_model
 from .._plan.planner import describe_device
+from .._runtime.activations import torch_activation
 from .._runtime.flags import config_prefix
 from .._runtime.native import binding, operators
 from .._runtime.routing import announce_fallback, fallback_reason
 from .._spec.config import Config
 from .._spec.problem import Problem
-from .activations import torch_activation
+from .._weights.blocks import has_fp8_kernels
+from .._weights.format import Layer
+from .._weights.fp8 import FP8
+from .block.branch import branch_for
+from .block.nodes import autocast_dtype, fit_each_other
 from .epilogue import Epilogue
-from .fp8.training import fp8_linears, suits_fp8
 
 
 def _config_text(config: Config | None) -> str:
@@ -99,8 +103,11 @@ def linear(
 
     if fp8 and (config is not None or isinstance(activation, Epilogue)):
         raise ValueError("torchlass: fp8=True takes neither a config nor an Epilogue")
-    if fp8 and out_dtype in (None, torch.float32, input.dtype) and suits_fp8(input, [weight, bias]):
-        return _fp8_linear(input, [weight, bias], activation, residual, out_dtype)
+    if fp8 and out_dtype in (None, torch.float32, input.dtype):
+        layer = Layer(weight, bias)
+        # What is empty, odd or wrong is left to the 16-bit code.
+        if fit_each_other(input, [layer]) and has_fp8_kernels(input):
+            return _fp8_linear(input, layer, activation, residual, out_dtype)
     text = _config_text(config)
     if activation is None and residual is None:
         plain: Tensor = operators().linear(input, weight, bias, out_dtype, text)
@@ -113,12 +120,12 @@ def linear(
 
 
 def _fp8_linear(
-    input: Tensor, parameters: list[Any], activation: Any, residual: Any, out_dtype: Any
+    input: Tensor, layer: Layer, activation: Any, residual: Any, out_dtype: Any
 ) -> Tensor:
+    branch = branch_for(input, out_dtype or autocast_dtype(input) or input.dtype, format=FP8)
     if activation is None:
-        output: Tensor = fp8_linears(input, parameters, residual, False, out_dtype)[0]
-        return output
-    output = torch_activation(activation)(fp8_linears(input, parameters, None, False, out_dtype)[0])
+        return branch.run(input, residual, None, None, [layer])[0]
+    output = torch_activation(activation)(branch.run(input, None, None, None, [layer])[0])
     return output if residual is None else output + residual
 
 

@@ -1,21 +1,22 @@
 """A transformer's MLP as one autograd node."""
 
-from typing import Any
+from dataclasses import replace
+from typing import NoReturn
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from .._runtime.flags import config_prefix
+from .._runtime.activations import torch_activation
 from .._runtime.internals import are_transforms_active
-from .._runtime.native import operators
-from .._runtime.routing import fallback_reason
-from .activations import torch_activation
-from .fp8.training import fp8_mlp, suits_fp8
+from .._runtime.routing import KERNEL_DTYPES, fallback_reason
+from .._weights.blocks import has_fp8_kernels
+from .._weights.dense import DENSE
+from .._weights.format import Layer
+from .._weights.fp8 import FP8
+from .block.branch import branch_for
+from .block.nodes import autocast_dtype
 from .linear import linear
-
-# A weight and a bias. Both are None for a layer that is absent.
-Weights = tuple[Any, Tensor | None]
 
 
 def mlp(
@@ -35,19 +36,8 @@ def mlp(
     Backward keeps one hidden tensor, or none with `recompute`, which runs `up` again. For
     `fp8`, see `linear`.
     """
-    return _run(
-        input,
-        up_weight,
-        None,
-        down_weight,
-        up_bias,
-        None,
-        down_bias,
-        residual,
-        activation,
-        recompute,
-        fp8,
-    )
+    first, last = [Layer(up_weight, up_bias)], Layer(down_weight, down_bias)
+    return _run(input, first, last, residual, activation, recompute, fp8)
 
 
 def gated_mlp(
@@ -69,59 +59,86 @@ def gated_mlp(
     Backward keeps two hidden tensors, or none with `recompute`, which runs gate and up again.
     For `fp8`, see `linear`.
     """
-    return _run(
-        input,
-        up_weight,
-        gate_weight,
-        down_weight,
-        up_bias,
-        gate_bias,
-        down_bias,
-        residual,
-        activation,
-        recompute,
-        fp8,
-    )
+    first = [Layer(gate_weight, gate_bias), Layer(up_weight, up_bias)]
+    return _run(input, first, Layer(down_weight, down_bias), residual, activation, recompute, fp8)
 
 
-def hidden_layer(input: Tensor, gate: Weights, up: Weights, activation: str) -> Tensor:
-    """The input of the down projection, by separate calls of `linear`."""
-    if gate[0] is None:
-        return linear(input, *up, activation=activation)
-    return linear(input, *gate, activation=activation) * linear(input, *up)
+def _check(input: Tensor, first: list[Layer], last: Layer, residual: Tensor | None) -> None:
+    """Before any launch, so that the first kernel does not run before the second refuses."""
+    names = [*["gate", "up"][-len(first) :], "down"]
+    is_cast, up = autocast_dtype(input) is not None, first[-1].weight
+    for name, (weight, bias, *_) in zip(names, [*first, last], strict=True):
+        if weight.dim() != 2:
+            _refuse(f"{name}_weight must be a matrix, but has shape {list(weight.shape)}")
+        if bias is not None and bias.shape != weight.shape[:1]:
+            _refuse(f"{name}_bias must have shape [{len(weight)}], but has {list(bias.shape)}")
+        for part, tensor in (("weight", weight), ("bias", bias)):
+            if tensor is not None and tensor.device != input.device:
+                _refuse(f"{name}_{part} is on {tensor.device}, but the input is on {input.device}")
+            if tensor is not None and tensor.dtype not in (
+                KERNEL_DTYPES if is_cast else [input.dtype]
+            ):
+                _refuse(f"{name}_{part} must have the dtype {input.dtype}, but has {tensor.dtype}")
+    if input.dim() == 0 or input.size(-1) != up.size(1):
+        shapes = f"{list(input.shape)} and {list(up.shape)}"
+        _refuse(
+            f"the inner dimensions must match, but the input and up_weight have shapes {shapes}"
+        )
+    if first[0].weight.shape != up.shape:
+        shapes = f"{list(first[0].weight.shape)} and {list(up.shape)}"
+        _refuse(f"gate_weight and up_weight must have one shape, but have {shapes}")
+    if last.weight.size(1) != up.size(0):
+        shapes = f"{list(last.weight.shape)} and {list(up.shape)}"
+        rule = "down_weight must have as many columns as up_weight has rows"
+        _refuse(f"{rule}, but they have shapes {shapes}")
+    if residual is None:
+        return
+    sizes = [*input.shape[:-1], last.weight.size(0)]
+    pairs = zip(reversed(residual.shape), reversed(sizes), strict=False)
+    if residual.dim() > len(sizes) or any(own != 1 and own != size for own, size in pairs):
+        _refuse(f"the residual of shape {list(residual.shape)} does not broadcast to {sizes}")
+    if residual.device != input.device:
+        _refuse(f"the residual is on {residual.device}, but the input is on {input.device}")
+
+
+def _refuse(why: str) -> NoReturn:
+    raise RuntimeError(f"torchlass: {why}")
 
 
 def _run(
     input: Tensor,
-    up: Tensor,
-    gate: Tensor | None,
-    down: Tensor,
-    up_bias: Tensor | None,
-    gate_bias: Tensor | None,
-    down_bias: Tensor | None,
+    first: list[Layer],
+    last: Layer,
     residual: Tensor | None,
     activation: str,
     recompute: bool,
     fp8: bool,
 ) -> Tensor:
     torch_activation(activation)
-    tensors = input, up, gate, down, up_bias, gate_bias, down_bias, residual
-    has_kernels = not fallback_reason(*tensors)
-    first, last = [gate, gate_bias] * (gate is not None) + [up, up_bias], [down, down_bias]
-    is_fp8 = fp8 and has_kernels and suits_fp8(input, first, last)
-    if has_kernels and not is_fp8:
-        fused: Tensor = operators().mlp(*tensors, activation, recompute, config_prefix())
-        return fused
+    tensors = [tensor for layer in (*first, last) for tensor in layer[:2]]
+    if not fallback_reason(input, residual, *tensors):
+        _check(input, first, last, residual)
+        dtype = autocast_dtype(input) or input.dtype
+        if residual is not None and residual.dtype not in (dtype, torch.float32):
+            residual = residual.to(torch.promote_types(residual.dtype, dtype))
+        is_empty = input.numel() * last.weight.numel() == 0
+        format = FP8 if fp8 and not is_empty and has_fp8_kernels(input) else DENSE
+        branch = branch_for(
+            input, dtype, format=format, activation=activation, recomputes=recompute
+        )
+        if is_empty:
+            # The families that only Hopper has take no empty operand.
+            branch = replace(branch, has_every_family=False)
+        return branch.run(input, residual, None, None, [*first, last])[0]
 
-    def layers() -> Any:
-        if is_fp8:
-            return fp8_mlp(input, first + last, activation, residual)[0]
-        hidden = hidden_layer(input, (gate, gate_bias), (up, up_bias), activation)
-        return linear(hidden, down, down_bias, residual=residual)
+    def layers() -> Tensor:
+        hidden = linear(input, *first[0][:2], activation=activation)
+        if len(first) > 1:
+            hidden = hidden * linear(input, *first[1][:2])
+        return linear(hidden, *last[:2], residual=residual)
 
     # torch.func cannot checkpoint.
     if recompute and not are_transforms_active():
         recomputed: Tensor = torch.utils.checkpoint.checkpoint(layers, use_reentrant=False)
         return recomputed
-    output: Tensor = layers()
-    return output
+    return layers()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from .._runtime.activations import torch_activation
 from .._spec.config import Config
-from .activations import torch_activation
 from .shards import Layout, from_local, to_local
 
 
@@ -69,7 +69,7 @@ def sharded_linear(
     output = Layout.of(mesh, shape, [rule.output for rule in rules])
     is_summed = any(placement.is_partial() for placement in output.placements)
 
-    def local(tensor: Any, pairs: list[tuple[Placement, Placement]]) -> Any:
+    def local(tensor: Any, pairs: Any) -> Any:
         return None if tensor is None else to_local(tensor, Layout.of(mesh, tensor.shape, pairs))
 
     product = linear(

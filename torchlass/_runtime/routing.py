@@ -13,13 +13,21 @@ from torch.compiler import is_dynamo_compiling
 
 from .._build.toolkit import can_run
 from . import flags, record
-from .internals import FakeTensor, FunctionalTensor, are_transforms_active, is_tracing
+from .internals import (
+    FakeTensor,
+    FunctionalTensor,
+    are_transforms_active,
+    count_transforms,
+    innermost_saving_hooks,
+    is_tracing,
+)
 from .native import architectures, unavailable_reason
-from .recomputation import as_in_forward
+from .recomputation import transforms_as_in_forward
 
-_PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
+PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor})
 KERNEL_DTYPES = frozenset({torch.float16, torch.bfloat16, torch.float32})
 _TUNED_CAPABILITY = (9, 0)
+_TRANSFORMED = "torch.func or forward-mode AD is active"
 _has_kernels: dict[int, bool] = {}
 _warns_of_untuned_gpus = False
 
@@ -60,27 +68,27 @@ def warn_of_untuned_gpus(in_use: Iterable[int]) -> None:
 _device_is_supported._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _missing_kernel(input: Tensor) -> str | None:
+def _missing_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
     """Tests replace this, to send CPU tensors to the host reference."""
-    if not input.is_cuda:
-        return f"the input is on the {input.device.type} device"
-    if input.dtype not in KERNEL_DTYPES:
-        return f"{input.dtype} has no kernel"
-    if not _device_is_supported(input.get_device()):
+    if device.type != "cuda":
+        return f"the input is on the {device.type} device"
+    if dtype not in KERNEL_DTYPES:
+        return f"{dtype} has no kernel"
+    if not _device_is_supported(device.index or 0):
         return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"
     return None
 
 
-def _exports_to_onnx() -> bool:
+def exports_to_onnx() -> bool:
     onnx = sys.modules.get("torch.onnx")
     return onnx is not None and onnx.is_in_onnx_export()
 
 
-_exports_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+exports_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_plain(tensor: object) -> bool:
-    return type(tensor) in _PLAIN_TYPES
+    return type(tensor) in PLAIN_TYPES
 
 
 def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
@@ -91,18 +99,29 @@ def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
         if tensor is None:
             continue
         # A collective's result waits, and becomes a plain tensor, inside any operator.
-        if type(tensor) not in _PLAIN_TYPES and type(tensor).__name__ != "AsyncCollectiveTensor":
+        if type(tensor) not in PLAIN_TYPES and type(tensor).__name__ != "AsyncCollectiveTensor":
             return f"{type(tensor).__name__} is not a plain tensor"
         if tensor.layout is not strided or tensor.is_nested:
             return "sparse and nested tensors have no kernel"
-    if reason := _missing_kernel(input):
+    is_usual = input.is_cuda and input.dtype in KERNEL_DTYPES
+    if not (is_usual and _device_is_supported(input.get_device())) and (
+        reason := _missing_kernel(input.device, input.dtype)
+    ):
         return reason
-    if (type(input) is not Tensor or is_dynamo_compiling() or is_tracing()) and _exports_to_onnx():
+    is_compiling = is_dynamo_compiling()
+    if (is_compiling or type(input) is not Tensor or is_tracing()) and exports_to_onnx():
         return "ONNX has no operator of torchlass"
-    is_transformed = are_transforms_active() or forward_ad._current_level >= 0
-    if as_in_forward(None, is_transformed):
-        return "torch.func or forward-mode AD is active"
-    return None
+    if not is_compiling and innermost_saving_hooks(True) is not None:
+        levels = transforms_as_in_forward((count_transforms(), forward_ad._current_level))
+        return None if levels == (0, -1) else _TRANSFORMED
+    return _TRANSFORMED if are_transforms_active() or forward_ad._current_level >= 0 else None
+
+
+def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """`fallback_reason` for any plain tensors of this kind, as things are now."""
+    if reason := unavailable_reason or _missing_kernel(device, dtype):
+        return reason
+    return _TRANSFORMED if are_transforms_active() or forward_ad._current_level >= 0 else None
 
 
 @functools.cache

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.activations import torch_activation
 from .._ops.block.nodes import define_operator
+from .._runtime.activations import torch_activation
 
 
 def _weighting(

@@ -6,9 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.internals import is_batched, is_legacy_batched
+from ..._runtime.internals import (
+    are_transforms_active,
+    is_batched,
+    is_legacy_batched,
+    without_transforms,
+)
+from ..._weights.format import Gradients, Layer
 
-Gradients = list[Tensor | None]
+_FLOAT = torch.float32
 _library = torch.library.Library("torchlass", "FRAGMENT")
 
 
@@ -19,18 +25,18 @@ def define_operator(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.torchlass, name).default
 
 
-def with_alias(outputs: Sequence[Tensor], count: int, input: Tensor, forks: bool) -> list[Tensor]:
-    """An operator's `count` outputs, and with `forks` an alias of its input.
-
-    A node returns the alias only if it needs it. A program that was traced in one grad mode may run
-    in another, so an operator always does.
-    """
-    return [*outputs, input.view_as(input)] if forks and len(outputs) == count else list(outputs)
-
-
 def applier(node: Any) -> Callable[..., Any]:
-    """`node.apply`, without its slow preparations for torch.func, under which no node runs."""
-    return super(torch.autograd.Function, node).apply  # type: ignore[no-any-return]
+    """`node.apply`, without its slow preparations for torch.func."""
+    bare = super(torch.autograd.Function, node).apply
+
+    def apply(*arguments: Any) -> Any:
+        if not are_transforms_active():
+            return bare(*arguments)
+        # Only a checkpoint's recomputation gets here, and its tensors are outside the transforms.
+        with without_transforms():
+            return bare(*arguments)
+
+    return apply
 
 
 def is_recorded(tensors: Iterable[Tensor | None]) -> bool:
@@ -46,23 +52,39 @@ def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def gradient_dtypes(tensors: Iterable[Tensor | None]) -> list[torch.dtype | None]:
+def fit_each_other(input: Tensor, layers: Sequence[Layer]) -> bool:
+    """Whether these plain layers can read the input, and nothing is empty."""
+    if input.dim() == 0 or input.numel() == 0:
+        return False
+    is_cast = autocast_dtype(input) is not None
+    for weight, bias, *_ in layers:
+        if weight.dim() != 2 or weight.size(1) != input.size(-1) or weight.size(0) == 0:
+            return False
+        if bias is not None and bias.shape != weight.shape[:1]:
+            return False
+        for dtype in (weight.dtype, input.dtype if bias is None else bias.dtype):
+            if dtype is not input.dtype and (not is_cast or dtype is torch.float64):
+                return False
+    return True
+
+
+def gradient_dtypes(tensors: Iterable[Any], wanted: Iterable[bool]) -> list[torch.dtype | None]:
     """None for each that takes no gradient."""
-    return [
-        None
-        if t is None or not t.requires_grad
-        else torch.float32
-        if t.is_leaf and t.grad_dtype is torch.float32
-        else t.dtype
-        for t in tensors
-    ]
+    dtypes: list[torch.dtype | None] = []
+    for tensor, is_wanted in zip(tensors, wanted, strict=False):
+        dtype = tensor.dtype if is_wanted else None
+        if is_wanted and dtype is not _FLOAT and tensor.is_leaf and tensor.grad_dtype is _FLOAT:
+            dtype = _FLOAT
+        dtypes.append(dtype)
+    return dtypes
 
 
 def needs_composition(grads: Iterable[Tensor | None]) -> bool:
     """Whether this backward is differentiated again, or runs under a vmap."""
-    return torch.is_grad_enabled() or any(
-        grad is not None and (is_legacy_batched(grad) or is_batched(grad)) for grad in grads
-    )
+    for grad in grads:
+        if grad is not None and (is_legacy_batched(grad) or is_batched(grad)):
+            return True
+    return torch.is_grad_enabled()
 
 
 def differentiate(
@@ -75,7 +97,7 @@ def differentiate(
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Through views, since one of the tensors may have been computed from another.
-        views: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        views: list[Any] = [x.view_as(x) if isinstance(x, Tensor) else x for x in inputs]
         outputs = composition(*views)
     pairs = [
         (y, g) for y, g in zip(outputs, grads, strict=True) if g is not None and y.requires_grad

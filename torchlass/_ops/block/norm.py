@@ -9,15 +9,14 @@ from torch.compiler import is_compiling
 
 from ..._runtime.native import binding
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
+from ..._weights.format import Gradients
 from .nodes import (
-    Gradients,
     applier,
     define_operator,
     differentiate,
     gradient_dtypes,
     is_recorded,
     needs_composition,
-    with_alias,
 )
 
 MAX_WIDTH = 8192
@@ -31,19 +30,19 @@ class Norm(NamedTuple):
     centers: bool
     dtype: torch.dtype
 
-    def has_kernel(self, input: Tensor, residual: Tensor | None = None) -> bool:
-        weight, bias = self.weight, self.bias
-        if fallback_reason(input, weight, bias, residual) or not (shape := input.shape):
+    def fits(self, input: Tensor, residual: Tensor | None = None) -> bool:
+        """Whether the kernel takes these tensors, if it takes their device."""
+        if not (shape := input.shape) or not (0 < shape[-1] <= MAX_WIDTH and shape[-1] % 8 == 0):
             return False
-        width, device = shape[-1], input.get_device()
-        return (
-            0 < width <= MAX_WIDTH
-            and width % 8 == 0
-            and self.dtype in KERNEL_DTYPES
-            and (weight is None or fits(weight, (width,), device))
-            and (bias is None or fits(bias, (width,), device))
-            and (residual is None or fits(residual, shape, device))
-        )
+        row, device = shape[-1:], input.device
+        for tensor, needed in ((self.weight, row), (self.bias, row), (residual, shape)):
+            if tensor is not None and (
+                tensor.shape != needed
+                or tensor.dtype not in KERNEL_DTYPES
+                or tensor.device != device
+            ):
+                return False
+        return self.dtype in KERNEL_DTYPES
 
     def in_torch(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
@@ -70,32 +69,24 @@ class Norm(NamedTuple):
     ) -> Gradients:
         """The input's plus `addend`, the weight's, the bias's, and then the result again.
 
-        Each needs a dtype.
+        Each is computed only if `dtypes` gives it one.
         """
         settings = self.weight_offset, self.centers, *dtypes
         results = binding.normalize_backward(grad, input, statistics, *self[:2], addend, *settings)
         return [result if dtype else None for result, dtype in zip(results, dtypes, strict=True)]
 
 
-def fits(tensor: Tensor, shape: tuple[int, ...], device: int) -> bool:
-    return tensor.shape == shape and tensor.dtype in KERNEL_DTYPES and tensor.get_device() == device
-
-
-class NormNode(torch.autograd.Function):
+class _NormNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, residual: Any, *arguments: Any) -> tuple[Tensor, ...]:
         *fields, forks = arguments
         norm = Norm(*fields)
         result, statistics = binding.normalize(input, *norm[:2], residual, *norm[2:], True)
-        NormNode.save(ctx, input, norm, statistics)
-        return (result, input) if forks else (result,)
-
-    @staticmethod
-    def save(ctx: Any, input: Tensor, norm: Norm, statistics: Tensor) -> None:
-        tensors = input, norm.weight, norm.bias
+        tensors, wanted = (input, norm.weight, norm.bias), ctx.needs_input_grad
         ctx.save_for_backward(*tensors, statistics)
         ctx.set_materialize_grads(False)
-        ctx.settings, ctx.dtypes = norm[2:], gradient_dtypes(tensors)
+        ctx.settings, ctx.dtypes = norm[2:], gradient_dtypes(tensors, (wanted[0], *wanted[2:4]))
+        return (result, input) if forks else (result,)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -116,6 +107,12 @@ class NormNode(torch.autograd.Function):
         return found[0], grad if ctx.needs_input_grad[1] else None, *found[1:], *[None] * 5
 
 
+def _from_operator(input: Tensor, *arguments: Any) -> list[Tensor]:
+    """Its outputs are the same in every grad mode, since a program may run in any of them."""
+    result, *alias = _norm(input, *arguments)
+    return [result, *(alias or [input.view_as(input)] * arguments[-1])]
+
+
 def _norm(input: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
     weight, bias, *settings, forks = arguments
     if is_recorded((input, weight, bias, residual)):
@@ -123,11 +120,11 @@ def _norm(input: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
     return binding.normalize(input, weight, bias, residual, *settings, False)[:1]
 
 
-_apply = applier(NormNode)
+_apply = applier(_NormNode)
 _OPERATOR = define_operator(
     "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
     "float weight_offset, bool centers, ScalarType dtype, bool forks) -> Tensor[]",
-    lambda input, *others: with_alias(_norm(input, *others), 1, input, forks=others[-1]),
+    _from_operator,
 )
 
 
@@ -164,4 +161,5 @@ def norm(
             )
     dtype = input.dtype if residual is None else torch.promote_types(input.dtype, residual.dtype)
     chosen = Norm(weight, bias, eps, weight_offset, kind == "layer", out_dtype or dtype)
-    return (chosen.run if chosen.has_kernel(input, residual) else chosen.in_torch)(input, residual)
+    has_kernel = not fallback_reason(input, weight, bias, residual) and chosen.fits(input, residual)
+    return (chosen.run if has_kernel else chosen.in_torch)(input, residual)

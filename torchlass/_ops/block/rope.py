@@ -1,23 +1,22 @@
 """Rotary embeddings of queries and keys, with their heads' RMSNorm, in one pass."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
+from ..._runtime.internals import any_requires_grad
 from ..._runtime.native import binding
-from ..._runtime.routing import fallback_reason
+from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from .nodes import (
     applier,
     define_operator,
     differentiate,
     gradient_dtypes,
-    is_recorded,
     needs_composition,
 )
-from .norm import Norm, fits
+from .norm import Norm
 
 MAX_HEAD_WIDTH = 256
 
@@ -47,34 +46,29 @@ class Rotation(NamedTuple):
     interleaved: bool
     dtype: torch.dtype
 
-    def suits_lanes(self, width: int) -> bool:
-        """Whether a part of a warp can hold a head of this width, and pair its columns."""
-        rotated = self.cos.size(-1)
+    def fits(self, query: Tensor, key: Tensor) -> bool:
+        """Whether the kernel takes these tensors, if it takes the queries' device and dtype."""
+        cos, sin, query_weight, key_weight, _, _, interleaved, _ = self
+        if query.dim() != 4 or key.dim() != 4 or cos.dim() != 3 or key.dtype is not query.dtype:
+            return False
+        (batch, heads, positions, width), key_heads = query.shape, key.shape[1]
+        device, (batches, _, rotated) = query.device, cos.shape
+        angles = 1 if batches == 1 else batch, positions, rotated
+        shapes = (batch, key_heads, positions, width), angles, angles, (width,), (width,)
+        for tensor, shape in zip((key, cos, sin, query_weight, key_weight), shapes, strict=True):
+            if tensor is not None and (
+                tensor.shape != shape
+                or tensor.dtype not in KERNEL_DTYPES
+                or tensor.device != device
+            ):
+                return False
+        # A part of a warp holds a head, and pairs its columns.
         return (
             0 < rotated <= width <= MAX_HEAD_WIDTH
             and width % 8 == 0
-            and rotated % (8 if self.interleaved else 16) == 0
-        )
-
-    def has_kernel(self, query: Tensor, key: Tensor) -> bool:
-        cos, sin, query_weight, key_weight = self[:4]
-        if fallback_reason(query, key, cos, sin, query_weight, key_weight):
-            return False
-        shape, angles, device = query.shape, cos.shape, query.get_device()
-        if len(shape) != 4 or key.dim() != 4 or len(angles) != 3:
-            return False
-        (batch, heads, positions, width), key_heads, rotated = shape, key.size(1), angles[2]
-        angles_needed = 1 if angles[0] == 1 else batch, positions, rotated
-        return (
-            self.suits_lanes(width)
+            and rotated % (8 if interleaved else 16) == 0
             and heads * key_heads > 0
-            and key.dtype is query.dtype
-            and fits(key, (batch, key_heads, positions, width), device)
-            and fits(cos, angles_needed, device)
-            and fits(sin, angles_needed, device)
-            and (query_weight is None or fits(query_weight, (width,), device))
-            and (key_weight is None or fits(key_weight, (width,), device))
-            and not is_recorded((cos, sin))
+            and not ((cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled())
         )
 
     def in_torch(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,25 +89,27 @@ class Rotation(NamedTuple):
         x = x * self.cos.unsqueeze(1) + turned * self.sin.unsqueeze(1)
         return torch.cat((x, rest), -1).to(self.dtype)
 
-    def run(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        query, key = (_OPERATOR if is_compiling() else _rope)(query, key, *self)
+    def run(self, query: Tensor, key: Tensor, in_operator: bool = False) -> tuple[Tensor, Tensor]:
+        is_traced = is_dynamo_compiling() or (type(query) is not Tensor and is_compiling())
+        if is_traced and not in_operator:
+            query, key = _OPERATOR(query, key, *self)
+        elif torch.is_grad_enabled() and any_requires_grad(query, key, *self[:4]):
+            query, key = _apply(query, key, *self)
+        else:
+            query, key = binding.rotate(query, key, *self)
         return query, key
-
-
-def weights_dtype(dtypes: Sequence[torch.dtype | None]) -> torch.dtype | None:
-    """The one in which backward gives the gradients of both norms' weights."""
-    wanted = set(dtypes) - {None}
-    return torch.float32 if len(wanted) > 1 else next(iter(wanted), None)
 
 
 class _RopeNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        weights = arguments[2:4]
+        weights = query_weight, key_weight = arguments[2:4]
         # A rotation alone is linear, so its backward needs no input.
-        kept = [None if w is None else x for x, w in zip((query, key), weights, strict=True)]
+        kept = None if query_weight is None else query, None if key_weight is None else key
         ctx.save_for_backward(*kept, *arguments[:4])
-        ctx.of_weights = weights_dtype(gradient_dtypes(weights))
+        # Backward gives both weights' gradients one dtype.
+        dtypes = set(gradient_dtypes(weights, ctx.needs_input_grad[4:6])) - {None}
+        ctx.of_weights = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
         ctx.settings, ctx.dtype = arguments[4:], query.dtype
         query, key = binding.rotate(query, key, *arguments)
         return query, key
@@ -141,16 +137,12 @@ class _RopeNode(torch.autograd.Function):
         return *(g if w else None for g, w in zip(found, wanted, strict=False)), *[None] * 4
 
 
-def _rope(*arguments: Any) -> Any:
-    return (_apply if is_recorded(arguments[:6]) else binding.rotate)(*arguments)
-
-
 _apply = applier(_RopeNode)
 _OPERATOR = define_operator(
     "rope(Tensor query, Tensor key, Tensor cos, Tensor sin, Tensor? query_weight, "
     "Tensor? key_weight, float eps, float weight_offset, bool interleaved, ScalarType dtype) "
     "-> (Tensor, Tensor)",
-    _rope,
+    lambda query, key, *fields: Rotation(*fields).run(query, key, in_operator=True),
 )
 
 
@@ -191,4 +183,5 @@ def rope(
     rotation = Rotation(
         angles[0], angles[1], query_weight, key_weight, eps, weight_offset, interleaved, query.dtype
     )
-    return (rotation.run if rotation.has_kernel(query, key) else rotation.in_torch)(query, key)
+    has_kernel = not fallback_reason(query, key, *rotation[:4]) and rotation.fits(query, key)
+    return (rotation.run if has_kernel else rotation.in_torch)(query, key)

@@ -7,14 +7,15 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding
 from ..._runtime.routing import fallback_reason
-from ..block.layers import Layer
+from ..._weights.blocks import STRIPS, Blocks, has_fp8_kernels, hidden_to_fp8, to_fp8
+from ..._weights.format import Layer
+from ..._weights.packed import PackedWeight
+from ..._weights.packed_format import packed_gemm
 from ..block.nodes import is_recorded
-from ..fp8.blocks import STRIPS, Blocks, has_fp8_kernels, hidden_to_fp8, to_fp8
-from ..packed.gemms import has_packed_kernels, multiply
-from ..packed.weight import PackedWeight
 from .composed import Experts, composed_layer
 from .fused import gate_of
 
@@ -63,8 +64,9 @@ def _in_fp8(rows: Tensor, ends: Tensor, first: Blocks, last: Blocks, between: Be
 
 
 def _packed(rows: Tensor, ends: Tensor, first: Any, last: Any, between: Between) -> Tensor:
-    (pre,) = multiply("packed_grouped", rows, [Layer(first)], ends=ends)
-    return multiply("packed_grouped", _function(between)(pre), [Layer(last)], ends=ends)[0]
+    (pre,) = packed_gemm("packed_grouped", rows, [Layer(first)], config_prefix(), ends=ends)
+    hidden = _function(between)(pre)
+    return packed_gemm("packed_grouped", hidden, [Layer(last)], config_prefix(), ends=ends)[0]
 
 
 def _function(between: Between) -> Any:
@@ -92,7 +94,7 @@ def encoded_layer(
         or input.dtype is torch.float32
         or input.size(1) % 8
         or indices.numel() == 0
-        or not (has_packed_kernels if is_packed else has_fp8_kernels)(input)
+        or not (has_every_family(input.get_device()) if is_packed else has_fp8_kernels(input))
     ):
         return decoded(input, weights)
     rows, ends, slots = _rows_by_expert(input, indices, first.values.size(0))

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime.activations import torch_activation
 from ..._runtime.internals import count_dispatch_modes
 from ..._runtime.native import binding
-from ..activations import torch_activation
 from ..block.nodes import differentiate, is_recorded, needs_composition
 from ..linear import matmul
 from .composed import Experts, composed_layer

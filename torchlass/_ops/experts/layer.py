@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from ..._runtime.activations import torch_activation
 from ..._runtime.flags import config_prefix
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
-from ..activations import torch_activation
 from ..block.nodes import autocast_dtype
 from .composed import Experts, composed_layer
 from .flops import register_formulas

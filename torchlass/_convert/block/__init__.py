@@ -1,1 +1,0 @@
-"""Fuses the steps of a transformer block inside its own forward."""

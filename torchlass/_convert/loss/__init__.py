@@ -1,1 +1,0 @@
-"""Gives a transformers model the fused loss."""

@@ -1,0 +1,167 @@
+"""Read, match, resolve: from a module's source to the flat function that runs in its place.
+
+A `Reading` is the graph with the steps that the rules have found. It depends on the module's code
+and settings. A `Plan` is a reading whose steps are resolved, and so also depends on the weights'
+formats, on hooks and on torch's modes. Neither holds a module or a tensor, so each is made once and
+serves every module for which its assumptions hold.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import nn
+
+from . import patches, rules
+from .assumptions import Assumptions, Obstacle, Scope
+from .classes import Converted, stock_class
+from .emit import emit
+from .graph import Block, Node
+from .read.reader import read
+from .rules.logits import without_stand_ins
+from .rules.loss import Head, warn_of_kept_logits
+from .site import Launch, Site, require_unhooked
+from .wrapping import class_forward, undecorated, with_decorators_of
+
+# For each class. Older ones are made again if they are needed.
+MOST_KEPT = 64
+
+
+@dataclass(eq=False)
+class Reading:
+    holds: Callable[[nn.Module], bool]
+    scope: Scope
+    conditions: tuple[str, ...]
+    forward: Any
+    # None if the source cannot be followed, and then why.
+    body: Block | None
+    obstacle: str | None = None
+    inlined: tuple[str, ...] = ()
+    # Why some children are called and not inlined, and why the model's loss is not fused.
+    refusals: dict[str, str] = field(default_factory=dict)
+    loss_obstacle: str | None = None
+
+    def steps(self) -> Iterator[Node]:
+        return self.body.each("step") if self.body else iter(())
+
+    @functools.cached_property
+    def gains(self) -> bool:
+        """Whether it has a step that the children's own plans would not have."""
+        for node in self.steps():
+            paths = {inner.place.path[:1] for inner in node.walk()}
+            if not getattr(node.step, "is_incidental", False) and (len(paths) > 1 or () in paths):
+                return True
+        return False
+
+
+@dataclass(eq=False)
+class Plan:
+    holds: Callable[[nn.Module], bool]
+    # The emitted function, or the module's own forward.
+    run: Callable[..., Any]
+    reading: Reading
+    launches: dict[Node, Launch]
+    obstacles: dict[Node, str]
+
+    @property
+    def loss_obstacle(self) -> str | None:
+        of_head = (why for node, why in self.obstacles.items() if isinstance(node.step, Head))
+        return self.reading.obstacle or self.reading.loss_obstacle or next(of_head, None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Plan":
+        return self
+
+
+Guarded = TypeVar("Guarded", Reading, Plan)
+_readings: dict[Any, collections.deque[Reading]] = {}
+_plans: dict[Any, collections.deque[Plan]] = {}
+
+
+def _cached(
+    table: dict[Any, collections.deque[Guarded]],
+    key: Any,
+    module: nn.Module,
+    make: Callable[[], Guarded],
+) -> Guarded:
+    known = table.setdefault(key, collections.deque(maxlen=MOST_KEPT))
+    # A copy, since another thread may add to it.
+    found = next((each for each in tuple(known) if each.holds(module)), None)
+    if found is None:
+        known.appendleft(found := make())
+    return found
+
+
+def _stock_of(module: nn.Module) -> Any:
+    return module._stock_class if isinstance(module, Converted) else stock_class(type(module))
+
+
+def _read(module: nn.Module, options: rules.Options) -> Reading:
+    stock, seen = _stock_of(module), Assumptions(module)
+    forward = class_forward(stock)
+    seen.require_value(f"{seen.scope.name_of(stock)}.forward", forward)
+    try:
+        function, decorators = undecorated(forward)
+        renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
+        graph = read(function, seen, renamed=renamed, wanted=rules.wanted_modules(module))
+    except Obstacle as obstacle:
+        return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, None, str(obstacle))
+    loss_obstacle = rules.apply(graph, options)
+    # A known value is this one module's, which the reading must not keep alive.
+    for node in (inner for outer in graph.body.nodes for inner in outer.walk()):
+        for value in (*node.inputs, *node.outputs):
+            value.known = None
+    found = graph.body, None, tuple(dict.fromkeys(graph.inlined)), graph.refusals, loss_obstacle
+    return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, *found)
+
+
+def reading_of(module: nn.Module, options: rules.Options) -> Reading:
+    return _cached(_readings, (_stock_of(module), options), module, lambda: _read(module, options))
+
+
+def _resolve(block: Block, site: Site, plan: Plan) -> None:
+    """The nodes inside a step are resolved too, since they run whenever the step does not."""
+    for node in block.each("step"):
+        try:
+            plan.launches[node] = node.step.resolve(site)
+        except Obstacle as obstacle:
+            plan.obstacles[node] = str(obstacle)
+        _resolve(node.blocks[0], site, plan)
+
+
+def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) -> Plan:
+    """See `Site` for `gathers`."""
+    reading = reading_of(module, options)
+    seen = Assumptions(module, reading.scope, reading.conditions)
+    plan = Plan(reading.holds, reading.forward, reading, {}, {})
+    if reading.body is None or not reading.gains:
+        return plan
+    site = Site(seen, gathers)
+    # A new plan is the occasion to warn of a patch that has been made since `convert`.
+    seen.fix(f"{seen.scope.name_of(nn.functional)}.linear")
+    seen.fix(f"{seen.scope.name_of(nn.Linear)}.forward")
+    try:
+        site.require_no_global_hook()
+        for child in reading.inlined:
+            require_unhooked(child, seen)
+    except Obstacle as obstacle:
+        plan.obstacles = dict.fromkeys(reading.steps(), str(obstacle))
+    else:
+        _resolve(reading.body, site, plan)
+    if plan.launches:
+        function = emit(undecorated(reading.forward)[0], reading.body, seen.scope, plan.launches)
+        plan.run = with_decorators_of(reading.forward, function)
+    if any(isinstance(node.step, Head) for node in plan.launches):
+        plan.run = without_stand_ins(plan.run)
+    plan.holds = seen.guard()
+    return plan
+
+
+def plan_of(module: nn.Module, options: rules.Options) -> Plan:
+    """It warns of what the user would otherwise not notice."""
+    plan = _cached(_plans, (_stock_of(module), options), module, lambda: make_plan(module, options))
+    patches.warn_if_bypassed()
+    if not options.keep_logits and module.training and (why := plan.loss_obstacle):
+        warn_of_kept_logits(why)
+    return plan

@@ -1,0 +1,1 @@
+"""Reads a forward's source into a graph."""

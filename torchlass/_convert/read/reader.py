@@ -1,0 +1,394 @@
+"""Walks a function's statements in order, and adds a node for each operation.
+
+A branch that the module's settings decide is followed, and a loop over its children is unrolled.
+Any other `if` becomes a node with two blocks. Other constructs are kept as they are, in one node.
+"""
+
+import ast
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..assumptions import RESERVED, Assumptions, Obstacle
+from ..graph import Block, Effect, Node, Place, Value
+from .builder import Builder
+from .calls import Argument, Calls, Keywords
+from .operations import OPERATORS
+from .source import source_of
+
+Variables = dict[str, Value]
+# The reader's own variables.
+_ITERABLE, _CHOICE, _KEPT = "_torchlass_iterable", "_torchlass_choice", "_torchlass_kept"
+
+
+@dataclass
+class Graph:
+    body: Block
+    parameters: dict[str, Value]
+    seen: Assumptions
+    # The variables of the children whose forwards are part of it, and why others' are not.
+    inlined: list[str]
+    refusals: dict[str, str]
+
+
+def read(
+    function: FunctionType,
+    seen: Assumptions,
+    *,
+    is_method: bool = True,
+    renamed: frozenset[str] = frozenset(),
+    wanted: Collection[nn.Module] = (),
+) -> Graph:
+    """`renamed` are keywords that a decorator has taken away. See `Calls` for `wanted`."""
+    build = Builder(seen)
+    calls: Calls = Calls(build, lambda *inlined: _Frame(calls, *inlined).result(), wanted)
+    signature = source_of(function).parameters
+    if is_method:
+        build.written.add_module(seen.modules["self"])
+    build.written.add_function(function)
+    names = [node.arg for node in ast.iter_child_nodes(signature) if isinstance(node, ast.arg)]
+    if taken := next(filter(RESERVED.fullmatch, names), None):
+        raise Obstacle(f"a plan needs the name of its parameter {taken}")
+    parameters = {name: Value(code=name) for name in names}
+    if is_method:
+        if not (signature.posonlyargs or signature.args) or "self" in names[1:]:
+            raise Obstacle("its forward does not take the module first")
+        parameters[names[0]] = build.module("self")
+    if signature.kwarg:
+        others = parameters[signature.kwarg.arg]
+        calls.keywords[others] = Keywords({}, others, renamed | set(names))
+    frame = _Frame(calls, function, dict(parameters), "self", is_inlined=False)
+    frame.statements(frame.source.body)
+    build.block.drop_unused()
+    return Graph(build.block, parameters, seen, calls.inlined, calls.refusals)
+
+
+def _names(nodes: Sequence[ast.AST], *contexts: type) -> list[str]:
+    parts = [part for node in nodes for part in ast.walk(node)]
+    # A comprehension's variables are its own.
+    own = {n for p in parts if isinstance(p, ast.comprehension) for n in ast.walk(p.target)}
+    found = []
+    for part in parts:
+        match part:
+            case ast.Name(name, context) if isinstance(context, contexts) and part not in own:
+                found.append(name)
+            case ast.alias(name, alias) if ast.Store in contexts:
+                found.append((alias or name).partition(".")[0])
+            case (
+                ast.MatchAs(name=str(name))
+                | ast.MatchStar(name=str(name))
+                | ast.MatchMapping(rest=str(name))
+            ) if ast.Store in contexts:
+                found.append(name)
+    return list(dict.fromkeys(found))
+
+
+def _deleted_in(statement: ast.stmt) -> set[str]:
+    """`except ... as name` deletes it too."""
+    handlers = (part for part in ast.walk(statement) if isinstance(part, ast.ExceptHandler))
+    return {*_names([statement], ast.Del), *(each.name for each in handlers if each.name)}
+
+
+def _has(nodes: Sequence[ast.AST], *kinds: type) -> bool:
+    return any(isinstance(part, kinds) for node in nodes for part in ast.walk(node))
+
+
+class _Frame:
+    """One function while it is read."""
+
+    def __init__(
+        self,
+        calls: Calls,
+        function: FunctionType,
+        variables: Variables,
+        module: str,
+        is_inlined: bool = True,
+    ) -> None:
+        self.calls, self.build, self.function, self.module = calls, calls.build, function, module
+        self.source, self.variables, self.is_inlined = source_of(function), variables, is_inlined
+        self.locals = {*variables, *_names(self.source.body, ast.Store)}
+        self.returned: Value | None = None
+        self.open_branches = 0
+        # IPython's autoreload gives the same function new code.
+        seen = self.build.seen
+        seen.require_value(f"{seen.scope.name_of(function)}.__code__", function.__code__)
+
+    def result(self) -> Value:
+        place = self.build.place
+        try:
+            if self.statements(self.source.body) and self.returned is None:
+                raise Obstacle(f"it ends in `{self.build.place.line}`")
+        finally:
+            self.build.place = place
+        return self.returned or self.build.constant(None)
+
+    def statements(self, body: Sequence[ast.stmt]) -> bool:
+        """Whether they end in a return or a raise."""
+        for statement in body:
+            path = self.build.seen.scope.path_of(self.module)
+            self.build.place = Place(path, self.source.quote(statement))
+            if self.statement(statement):
+                return True
+        return False
+
+    def statement(self, node: ast.stmt) -> bool:
+        build = self.build
+        match node:
+            case ast.Assign(targets, value):
+                result = self.expression(value)
+                for target in targets:
+                    self.assign(target, result)
+            case ast.AnnAssign(target, value=value):
+                if value is not None:
+                    self.assign(target, self.expression(value))
+            case ast.AugAssign(ast.Name(name), operator, value):
+                self.variables[name] = self.update(name, operator, value)
+            case ast.Expr(value):
+                count = len(build.block.nodes)
+                maker = self.expression(value).node
+                is_last = maker in build.block.nodes[count:][-1:]
+                if maker and is_last and maker.output not in build.changed_to.values():
+                    # It is there for its effect, as `items.add(x)` is.
+                    build.give_any_effect(maker)
+            case ast.Return(value):
+                self.finish(build.constant(None) if value is None else self.expression(value))
+                return True
+            case ast.If(test, body, orelse):
+                sides = [lambda side=side: self.statements(side) for side in (body, orelse)]
+                return self.branch(self.expression(test), *sides)
+            case ast.Assert(test, message):
+                error = ast.Call(
+                    ast.Name("AssertionError", ast.Load()), [message] if message else [], []
+                )
+                check = ast.If(test, [], [ast.copy_location(ast.Raise(error), node)])
+                return self.statement(check) if __debug__ else False
+            case ast.For(target, iterable, body, []) if not _has(body, ast.Break, ast.Continue):
+                return self.loop(node, target, iterable, body)
+            case ast.Delete(targets) if all(isinstance(target, ast.Name) for target in targets):
+                for name in _names(targets, ast.Del):
+                    self.variables.pop(name, None)
+            case ast.Pass():
+                pass
+            case _:
+                self.keep(node)
+                return isinstance(node, ast.Raise)
+        return False
+
+    def finish(self, value: Value) -> None:
+        if not self.is_inlined:
+            self.build.add("return", "return {0}", [value], Effect.ANY, outputs=0)
+        elif self.open_branches:
+            raise Obstacle(
+                f"whether it reaches `{self.build.place.line}` is known only at run time"
+            )
+        self.returned = value
+
+    def update(self, name: str, operator: ast.operator, operand: ast.expr) -> Value:
+        inputs = [self.name(name), self.expression(operand)]
+        op, symbol = OPERATORS[type(operator)]
+        if inputs[0].known and type(inputs[0].known.value) in (int, float):
+            return self.build.fold(op, f"({{0}} {symbol} {{1}})", inputs)
+        code = f"{{outputs[0]}} = {{0}}; {{outputs[0]}} {symbol}= {{1}}"
+        return self.build.add(f"{op}_", code, inputs, Effect.ANY).output
+
+    def loop(self, node: ast.stmt, target: ast.expr, iterable: ast.expr, body: Any) -> bool:
+        self.variables[_ITERABLE] = value = self.expression(iterable)
+        items = self.build.items(value)
+        if items is None:
+            kept = ast.For(target, ast.Name(_ITERABLE, ast.Load()), body, [])
+            self.keep(ast.copy_location(kept, node))
+        del self.variables[_ITERABLE]
+        for item in items or ():
+            self.assign(target, item)
+            if self.statements(body):
+                return True
+        return False
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        build = self.build
+        match target:
+            case ast.Name(name):
+                self.variables[name] = value
+            case ast.Tuple(parts) | ast.List(parts):
+                stars = ["*" * isinstance(part, ast.Starred) for part in parts]
+                items = None if any(stars) else build.items(value)
+                if items is None or len(items) != len(parts):
+                    # What unknown code returns may be a generator.
+                    effect = value.node.effect if value.node else Effect.NONE
+                    code = "".join(f"{star}{{outputs[{i}]}}, " for i, star in enumerate(stars))
+                    code = f"({code}) = {{0}}"
+                    node = build.add("unpack", code, [value], effect, outputs=len(parts))
+                    # `rows, columns = x.shape` may be there to check the rank.
+                    node.must_run, items = True, node.outputs
+                for part, item in zip(parts, items, strict=True):
+                    self.assign(part.value if isinstance(part, ast.Starred) else part, item)
+            case ast.Attribute(owner, name):
+                inputs = [self.expression(owner), value]
+                build.add("setattr", f"{{0}}.{name} = {{1}}", inputs, Effect.ANY, outputs=0)
+            case ast.Subscript(owner, index):
+                inputs = [self.expression(owner), self.expression(index), value]
+                build.add("setitem", "{0}[{1}] = {2}", inputs, Effect.ANY, outputs=0)
+
+    def branch(self, test: Value, *sides: Callable[[], bool]) -> bool:
+        """Each side returns whether it has ended the function."""
+        build = self.build
+        if (outcome := build.truth(test)) is not None:
+            return sides[not outcome]()
+        node = build.add("if", "{0}", [test], outputs=0)
+        node.blocks = Block(owner=node), Block(owner=node)
+        before, place = self.variables, build.place
+        open_ends: list[tuple[Block, Variables]] = []
+        # A change in place on one side must not look like the first use of the tensor.
+        for value in before.values():
+            value._users.append(node)
+        self.open_branches += 1
+        try:
+            for block, side in zip(node.blocks, sides, strict=True):
+                self.variables, build.place = dict(before), place
+                with build.inside(block):
+                    if not side():
+                        open_ends.append((block, self.variables))
+        finally:
+            for value in before.values():
+                value._users.remove(node)
+        self.open_branches -= 1
+        build.place = place
+        node.effect = max((inner.effect for inner in node.walk()), default=Effect.NONE)
+        self.variables = self.join(node, before, open_ends)
+        return not open_ends
+
+    def join(self, node: Node, before: Variables, ends: list[tuple[Block, Variables]]) -> Variables:
+        """A variable that a side has assigned to becomes an output of the `if`."""
+        joined = {}
+        for name in dict.fromkeys(name for _, variables in ends for name in variables):
+            values = [variables.get(name) for _, variables in ends]
+            if all(value is before.get(name) for value in values):
+                joined[name] = before[name]
+                continue
+            node.outputs.append(output := Value(node))
+            for (block, _), value in zip(ends, values, strict=True):
+                inputs = [self.current(value) if value else self.build.constant(None)]
+                block.add(Node("copy", inputs, "{0}", Effect.NONE, node.place, (), [output]))
+            joined[name] = output
+        return joined
+
+    def choice(self, test: Value, *sides: Callable[[], Value]) -> Value:
+        """The value of whichever side runs."""
+
+        def assigning(side: Callable[[], Value]) -> bool:
+            value = side()
+            self.variables[_CHOICE] = value
+            return False
+
+        self.branch(test, *(lambda side=side: assigning(side) for side in sides))
+        return self.variables.pop(_CHOICE)
+
+    def current(self, value: Value) -> Value:
+        while value in self.build.changed_to:
+            value = self.build.changed_to[value]
+        return value
+
+    def name(self, name: str) -> Value:
+        if name in self.variables:
+            return self.current(self.variables[name])
+        if name in self.locals:
+            raise Obstacle(f"`{self.build.place.line}` uses {name} before it has a value")
+        return self.build.outer_name(self.function, name)
+
+    def expression(self, node: ast.expr) -> Value:
+        build, evaluate = self.build, self.expression
+        match node:
+            case ast.Constant(value):
+                return build.constant(value)
+            case ast.Name(name):
+                return self.name(name)
+            case ast.NamedExpr(ast.Name(name), value):
+                self.variables[name] = result = evaluate(value)
+                return result
+            case ast.Attribute(owner, name):
+                return build.attribute(evaluate(owner), name)
+            case ast.Subscript(owner, index):
+                return build.item(evaluate(owner), evaluate(index))
+            case ast.Slice(lower, upper, step):
+                parts = [evaluate(x) if x else build.constant(None) for x in (lower, upper, step)]
+                code = f"{build.seen.scope.name_of(slice)}({{0}}, {{1}}, {{2}})"
+                return build.add("slice", code, parts).output
+            case ast.Tuple(items):
+                return build.pack(self.arguments(items, []))
+            case ast.List(items):
+                packed = build.pack(self.arguments(items, []))
+                return build.add("list", "[*{0}]", [packed]).output
+            case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
+                op, symbol = OPERATORS[type(operator)]
+                inputs = [evaluate(left), evaluate(right)]
+                if op in ("is", "is not"):
+                    inputs = [build.without_literal(value) for value in inputs]
+                if op in ("in", "not in") and isinstance(right, ast.List):
+                    inputs[1] = inputs[1].node.inputs[0] if inputs[1].node else inputs[1]
+                return build.fold(op, f"({{0}} {symbol} {{1}})", inputs)
+            case ast.UnaryOp(operator, operand):
+                op, symbol = OPERATORS[type(operator)]
+                return build.fold(op, f"({symbol}{{0}})", [evaluate(operand)])
+            case ast.IfExp(test, body, orelse):
+                return self.choice(evaluate(test), lambda: evaluate(body), lambda: evaluate(orelse))
+            case ast.BoolOp(operator, [first, *others]):
+                head, rest = evaluate(first), ast.BoolOp(operator, others)
+                sides = [lambda: evaluate(rest if others[1:] else others[0]), lambda: head]
+                return self.choice(head, *(sides if isinstance(operator, ast.And) else sides[::-1]))
+            case ast.Call(ast.Attribute(owner, name), positional, keywords):
+                receiver = evaluate(owner)
+                return self.calls.method(
+                    receiver, name, self.arguments(positional, keywords), self.module
+                )
+            case ast.Call(callee, positional, keywords):
+                function = evaluate(callee)
+                return self.calls.call(function, self.arguments(positional, keywords), self.module)
+        self.keep(ast.copy_location(ast.Assign([ast.Name(_KEPT, ast.Store())], node), node))
+        return self.variables.pop(_KEPT)
+
+    def arguments(self, positional: list[ast.expr], named: list[ast.keyword]) -> list[Argument]:
+        found: list[Argument] = []
+        for node in positional:
+            if isinstance(node, ast.Starred):
+                value = self.expression(node.value)
+                items = self.build.items(value)
+                found += [("*", value)] if items is None else [(None, item) for item in items]
+            else:
+                found.append((None, self.expression(node)))
+        found += [(keyword.arg or "**", self.expression(keyword.value)) for keyword in named]
+        return [(keyword, self.current(value)) for keyword, value in found]
+
+    def keep(self, statement: ast.stmt) -> None:
+        """Compiles it as a function of the variables that it uses, in the original's scope."""
+        if _has([statement], ast.Return):
+            raise Obstacle(f"it returns from inside `{self.build.place.line}`")
+        original, written = self.function, _names([statement], ast.Store)
+        if not _deleted_in(statement).isdisjoint(written):
+            raise Obstacle(f"it deletes a variable inside `{self.build.place.line}`")
+        used = [n for n in _names([statement], ast.Load, ast.Store, ast.Del) if n in self.variables]
+        # A variable that the statement may leave unassigned is None.
+        unset = "".join(f"{name} = " for name in written if name not in used)
+        results = "".join(f"{name}, " for name in written)
+        tree: Any = ast.parse(
+            f"def _torchlass_outer({', '.join(original.__code__.co_freevars)}):\n"
+            f" def _torchlass_inner({', '.join(used)}): {unset}None; return ({results})"
+        )
+        tree.body[0].body[0].body.insert(1, statement)
+        code = compile(ast.fix_missing_locations(tree), original.__code__.co_filename, "exec")
+        for name in ("_torchlass_outer", "_torchlass_inner"):
+            code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+        cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+        closure = tuple(cells[name] for name in code.co_freevars)
+        function = FunctionType(code, original.__globals__, original.__name__, None, closure)
+
+        arguments = ", ".join(f"{{{index}}}" for index in range(len(used)))
+        call = f"{self.build.seen.scope.name_of(function)}({arguments})"
+        inputs = [self.name(name) for name in used]
+        targets = "".join(f"{{outputs[{index}]}}, " for index in range(len(written)))
+        node = self.build.add(
+            "kept", f"({targets}) = {call}", inputs, Effect.ANY, outputs=len(written)
+        )
+        self.variables |= zip(written, node.outputs, strict=True)

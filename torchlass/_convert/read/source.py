@@ -1,0 +1,120 @@
+"""A function's syntax tree, shown to be that of the code that runs."""
+
+import ast
+import functools
+import inspect
+import io
+import linecache
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+from ..assumptions import Obstacle
+
+_NESTED_CODE = (
+    *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef),
+    *(ast.Global, ast.Nonlocal, ast.Yield, ast.YieldFrom, ast.Await),
+)
+# These would see the plan's frame, and not the function's.
+_SEEING_THE_FRAME = {"locals", "globals", "vars", "eval", "exec", "super", "_getframe"}
+# These may change a setting whose name is known only at run time.
+_SETTING_ANY_NAME = {"setattr", "delattr", "__setattr__", "__dict__"}
+# These are done with a generator when they return.
+_CONSUMING = {"all", "any", "max", "min", "sum", "prod", "next", "sorted", "join", "extend"}
+_CONSUMING |= {"dict", "list", "set", "tuple"}
+
+
+@dataclass(frozen=True)
+class Source:
+    parameters: ast.arguments
+    body: list[ast.stmt]
+    lines: list[str]
+
+    def quote(self, node: Any) -> str:
+        """The first line of a statement, or all of a short one."""
+        end = node.lineno if hasattr(node, "body") else node.end_lineno
+        return textwrap.shorten(
+            " ".join(self.lines[node.lineno - 1 : end]), 100, placeholder=" ..."
+        )
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from codes_in(inner)
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(text: str, by_statement: bool) -> frozenset[CodeType]:
+    """A notebook compiles each statement by itself, which can give other instructions."""
+    units: list[Any] = [text]
+    if by_statement:
+        units = [ast.Module([statement], []) for statement in ast.parse(text).body]
+    files = (compile(unit, "", "exec", dont_inherit=True) for unit in units)
+    return frozenset(code for file in files for code in codes_in(file))
+
+
+def _definition(code: CodeType, lines: list[str]) -> tuple[ast.arguments, list[ast.stmt]]:
+    if code.co_name == "<lambda>":
+        nodes = ast.walk(ast.parse("".join(lines)))
+        (found,) = (
+            n for n in nodes if isinstance(n, ast.Lambda) and n.lineno == code.co_firstlineno
+        )
+        return found.args, [ast.copy_location(ast.Return(found.body), found.body)]
+    # Only its own lines are parsed, since a model's whole file takes far longer.
+    block = inspect.getblock(lines[code.co_firstlineno - 1 :])
+    is_indented = block[0][0].isspace()
+    tree: Any = ast.parse("if 1:\n" * is_indented + "".join(block)).body[0]
+    definition = tree.body[0] if is_indented else tree
+    ast.increment_lineno(definition, code.co_firstlineno - 1 - is_indented)
+    return definition.args, definition.body
+
+
+def _name_in(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else getattr(node, "attr", "")
+
+
+def _is_followable(node: ast.AST, consumed: set[ast.AST]) -> bool:
+    name = _name_in(node)
+    is_mangled = name.startswith("__") and not name.endswith("__")
+    if is_mangled or name in _SEEING_THE_FRAME or name in _SETTING_ANY_NAME:
+        return False
+    if isinstance(node, ast.GeneratorExp):
+        # It gets copies of its variables, so it must end before they change, and assign to none.
+        return node in consumed and not any(isinstance(n, ast.NamedExpr) for n in ast.walk(node))
+    return not isinstance(node, _NESTED_CODE)
+
+
+@functools.lru_cache(maxsize=512)
+def _source(code: CodeType, text: str) -> Source | str:
+    """The text says why there is none."""
+    # `splitlines` would also break at a form feed, which the compiler does not.
+    lines = io.StringIO(text).readlines()
+    try:
+        if not any(code in _compiled(text, by_statement) for by_statement in (False, True)):
+            return "has no source, or that has changed since it was imported"
+        source = Source(*_definition(code, lines), lines)
+    except (SyntaxError, ValueError):
+        return "has source that cannot be told from its neighbours'"
+    nodes = [node for statement in source.body for node in ast.walk(statement)]
+    calls = [n for n in nodes if isinstance(n, ast.Call) and _name_in(n.func) in _CONSUMING]
+    consumed: set[ast.AST] = {argument for call in calls for argument in call.args}
+    unpackings = (n for n in nodes if isinstance(n, ast.Assign))
+    consumed |= {n.value for n in unpackings if all(isinstance(t, ast.Tuple) for t in n.targets)}
+    for node in nodes:
+        if not _is_followable(node, consumed):
+            return f"has `{source.quote(node)}`, which cannot be followed"
+    return source
+
+
+def source_of(function: Any) -> Source:
+    if not isinstance(function, FunctionType):
+        raise Obstacle(f"{getattr(function, '__name__', 'its forward')} is not written in Python")
+    code = function.__code__
+    found = _source(code, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+    if isinstance(found, str):
+        raise Obstacle(f"{function.__qualname__} {found}")
+    return found

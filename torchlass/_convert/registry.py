@@ -1,0 +1,145 @@
+"""What other libraries add to `convert`. Each registers a `Library` in `_hub`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from torch import nn
+
+from .._weights.format import WeightFormat
+from .assumptions import Assumptions
+
+Answer = TypeVar("Answer")
+# What is fused, each with what keeps it from being so right now, if anything does.
+Report = Iterator[tuple[str, str | None]]
+
+
+class Decorator(NamedTuple):
+    """A wrapper around a forward, which may be copied to go around a plan instead."""
+
+    # Keywords that it renames. Without those it adds nothing, so a parent may inline the forward.
+    renamed: frozenset[str] = frozenset()
+    is_transparent: bool = True
+    # Whether it acts only while it is the class's own forward.
+    is_outermost: bool = False
+
+
+class Adapter(NamedTuple):
+    """A low-rank adapter: the variables of its modules, and code for its scale."""
+
+    down: str
+    up: str
+    dropout: str
+    scale: str
+
+
+class Encoding(NamedTuple):
+    """How to read the weight of a layer that stores it in few bits."""
+
+    format: WeightFormat
+    weight_of: Callable[[Any], Any]
+    describe: Callable[[Any], str]
+    # Why a layer's weight cannot be read as it is now, if it cannot.
+    obstacle: Callable[[Any], str | None] | None = None
+
+
+class LayerKind(NamedTuple):
+    # The attributes that hold its sizes.
+    outputs: str = "out_features"
+    inputs: str = "in_features"
+    # Whether its weight is `[inputs, outputs]`.
+    is_transposed: bool = False
+    encoding: Encoding | None = None
+
+
+class Library:
+    """Every method has a default that knows nothing. Modules are given by their variables."""
+
+    def decorator(self, function: Any) -> Decorator | None:
+        return None
+
+    def function_in(self, wrapper: Any, code: str, seen: Assumptions, caller: str) -> Any:
+        """The plain function that a callable object stands for, while `caller` calls it."""
+
+    def leaves_forward_alone(self, module: str, seen: Assumptions) -> bool:
+        """Whether the forward that the library has put on this one module adds nothing."""
+        return False
+
+    def follow_class(self, module: nn.Module, previous: Any) -> None:
+        """The module's class has changed. A wrapper may still hold `previous`, the old forward."""
+
+    def layer_kinds(self) -> dict[type[nn.Module], LayerKind]:
+        """Its own classes of linear layer."""
+        return {}
+
+    def wraps_layer(self, module: nn.Module) -> bool:
+        return False
+
+    def unwrap_layer(self, module: str, seen: Assumptions) -> tuple[str, Adapter | None] | None:
+        """The layer that a wrapper runs now, and its adapter. Raises `Obstacle` if it does more."""
+        return None
+
+    def own_parts(self, module: nn.Module) -> Iterator[nn.Module]:
+        """The modules inside a wrapper that `explain` does not list."""
+        return iter(())
+
+    def head_of(self, module: nn.Module) -> nn.Module | None:
+        """The output layer, if this is a model that computes a loss from it."""
+        return None
+
+    def output_layers(self, model: nn.Module) -> Iterator[nn.Module]:
+        """Those whose outputs are choices, and so are kept out of FP8."""
+        return iter(())
+
+    def loss_functions(self, attribute: str) -> tuple[Callable[..., Any], ...]:
+        """What a model's attribute of this name may be, if it computes the loss."""
+        return ()
+
+    def is_output_class(self, kind: Any) -> bool:
+        """Whether it only holds its keyword arguments."""
+        return False
+
+    def around_hooks(self, layer: nn.Module) -> Callable[..., Any] | None:
+        """For a layer whose hooks only gather its weights: what runs a function between those.
+
+        It takes the layer, its input, and a function of the input, the weight and the bias.
+        """
+        return None
+
+    def class_members(self, stock: type[nn.Module]) -> dict[str, Any]:
+        """For the class that `convert` derives from this one."""
+        return {}
+
+    def manages(self, module: nn.Module) -> bool:
+        """Whether the methods below see to it, so that it is not read, and keeps its class."""
+        return False
+
+    def layer_obstacle(self, layer: nn.Module) -> str | None:
+        """Why a layer that it manages cannot be converted, if it cannot."""
+        return None
+
+    def convert_layer(self, layer: nn.Module) -> bool:
+        """Whether it manages this layer, and has converted it."""
+        return False
+
+    def convert(self, model: nn.Module, fuses: bool) -> None:
+        """Its own part of `convert`, which runs after the layers are converted."""
+
+    def revert(self, model: nn.Module) -> list[nn.Module]:
+        """Its own part of `revert`, which runs first. Returns the modules that it has changed."""
+        return []
+
+    def report(self, module: nn.Module) -> Report:
+        """For `explain`, of a module that it manages."""
+        return iter(())
+
+    def advice(self, model: nn.Module) -> Iterator[str]:
+        """What `explain` says of the whole model."""
+        return iter(())
+
+
+LIBRARIES: list[Library] = []
+
+
+def ask(question: Callable[[Library], Answer]) -> Answer | None:
+    """The first library's answer that is not false."""
+    return next(filter(None, map(question, LIBRARIES)), None)

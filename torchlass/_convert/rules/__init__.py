@@ -1,0 +1,53 @@
+"""The rules, in the order in which they are tried. Each file has one thing that `convert` knows.
+
+A rule finds some nodes and puts a step in their place. Later rules join steps to larger ones. This
+is what becomes of a Llama block, with the source on the left:
+
+    h = input_layernorm(x)                   Layers(norm, q_proj, k_proj, v_proj), which forks x
+    q, k, v = q_proj(h), k_proj(h), v_proj(h)
+    q, k = apply_rotary_pos_emb(q, k, ...)   Rotate
+    a = attention_interface(q, k, v, ...)    (stays as it is, with the cache)
+    x = x + o_proj(a)                        Layers(o_proj, residual)
+    h = post_attention_layernorm(x)          Layers(norm, gate_proj, up_proj, silu, down_proj,
+    x = x + down_proj(silu(gate_proj(h)) * up_proj(h))                               residual)
+"""
+
+from typing import NamedTuple
+
+from ..read.reader import Graph
+from . import attention, decoding, loss, mlp, norm, projection, residual, rope, router, saving
+from .loss import wanted_modules
+
+__all__ = ["Options", "apply", "wanted_modules"]
+
+
+class Options(NamedTuple):
+    # Whether the module is a model that computes a loss from an output layer.
+    has_head: bool = False
+    keep_logits: bool = True
+
+
+_RULES = (
+    norm.find_norms,
+    rope.find_rotations,
+    projection.take_layers,
+    projection.share_inputs,
+    projection.cut_packed_layers,
+    mlp.find_hidden_layers,
+    residual.add_in_steps,
+    mlp.join_last_layers,
+    residual.fork_streams,
+    projection.join_norms,
+    decoding.join_rotations,
+    router.find_scores,
+    attention.find_torchs,
+    saving.copy_what_may_change,
+)
+
+
+def apply(graph: Graph, options: Options) -> str | None:
+    """Returns why the model's loss is not fused, if it has one that is not."""
+    obstacle = loss.find_loss(graph, options.keep_logits) if options.has_head else None
+    for rule in _RULES:
+        rule(graph)
+    return obstacle

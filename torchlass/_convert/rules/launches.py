@@ -1,0 +1,192 @@
+"""What a step of layers does at each call. `Layers.resolve` puts these together, once for a plan.
+
+Each launch takes a `Branch` and then the arguments of `Branch.run`. It returns the outputs, or None
+if it cannot take these tensors.
+"""
+
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from ..._nn import fp8_selection
+from ..._ops.block.branch import Branch
+from ..._ops.block.composed import adapter_dtype, with_adapter
+from ..._runtime.activations import activated
+from ..._runtime.native import binding
+from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
+from ..._weights.format import Layer
+from ..._weights.fp8 import FP8
+from ..assumptions import Obstacle
+from ..site import LayerFacts
+
+Run = Callable[..., Any]
+# One for each dtype that the input may have.
+Branches = dict[torch.dtype, Branch]
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a packed layer's output is cut up. A width of None is an equal share of the rest."""
+
+    widths: tuple[int | None, ...]
+    # Whether the last part is an MLP's gate.
+    is_reversed: bool = False
+    # The output's number of dimensions, if the code counts them from the front.
+    rank: int | None = None
+    # Whether the step also gets `batch, positions, heads, width`, and returns the parts as heads.
+    gives_heads: bool = False
+
+    def widths_of(self, layer: LayerFacts) -> list[int]:
+        rest, shares = layer.outputs - sum(filter(None, self.widths)), self.widths.count(None)
+        widths = [rest // max(shares, 1) if width is None else width for width in self.widths]
+        if sum(widths) != layer.outputs or min(widths) <= 0:
+            raise Obstacle(f"{layer.label} is not cut into {len(widths)} whole parts")
+        return widths
+
+
+def checking(
+    choices: dict[torch.dtype, tuple[Branch, Run]],
+    device: torch.device | None,
+    layers: list[LayerFacts],
+    copied: Collection[torch.dtype],
+) -> Run:
+    """All that is known only at the call: what kind of tensors the input and the residual are."""
+    depth, width = layers[0].inputs, layers[-1].outputs
+
+    def run(input: Any, residual: Any, weight: Any, bias: Any, *rows: Any) -> Any:
+        # A collective's result waits, and becomes a plain tensor, inside any operator.
+        if type(input) not in PLAIN_TYPES and type(input).__name__ != "AsyncCollectiveTensor":
+            return None
+        choice = choices.get(input.dtype)
+        if (
+            choice is None
+            or input.device != device
+            or input.is_nested
+            or input.layout is not torch.strided
+        ):
+            return None
+        (branch, launch), shape = choice, input.shape
+        if not shape or shape[-1] != depth or input.numel() == 0:
+            return None
+        if residual is not None and (
+            type(residual) not in PLAIN_TYPES
+            or residual.is_nested
+            or residual.shape != (*shape[:-1], width)
+            or residual.dtype not in (branch.dtype, torch.float32)
+            or residual.device != device
+            or residual.layout is not torch.strided
+        ):
+            return None
+        if input.dtype in copied and torch.is_grad_enabled():
+            copy = input.clone()
+            input, residual = copy, copy if residual is input else residual
+        return launch(branch, input, residual, weight, bias, *rows)
+
+    return run
+
+
+def plain(activation: str, config: str) -> Run:
+    """`linear` has its node in C++, which takes the host less time."""
+
+    def launch(_: Branch, input: Any, residual: Any, __: Any, ___: Any, rows: Any) -> Any:
+        linear = (torch.ops.torchlass if is_dynamo_compiling() else binding).activated_linear
+        weight, bias = rows[0][:2]
+        output = linear(input, weight, bias, residual, None, config, activation, [], [], [], [])
+        for weight, bias, *_ in rows[1:]:
+            output = output * linear(input, weight, bias, None, None, config, "", [], [], [], [])
+        return (output,)
+
+    return launch
+
+
+def in_fp8(some: Branch, is_several: bool) -> Run:
+    def launch(branch: Branch, input: Any, *others: Any) -> Any:
+        if fp8_selection.has_enough_tokens(input):
+            return rounding[branch.dtype].run(input, *others)
+        return None if is_several and not branch.has_every_family else branch.run(input, *others)
+
+    rounding = {dtype: replace(some, format=FP8, dtype=dtype) for dtype in KERNEL_DTYPES}
+    return launch
+
+
+def with_adapter_apart(base: Run) -> Run:
+    """The adapter's result becomes its layer's residual."""
+
+    def launch(branch: Branch, input: Any, residual: Any, _: Any, __: Any, rows: Any) -> Any:
+        layer = Layer(*rows[0])
+        addend = with_adapter(input, layer, residual)
+        return base(branch, input, addend, None, None, [Layer(layer.weight, layer.bias)])
+
+    return launch
+
+
+def activating(layers: Run, activation: str) -> Run:
+    def launch(*arguments: Any) -> Any:
+        pre = layers(*arguments)
+        return pre and (activated(activation, pre),)
+
+    return launch
+
+
+def dropping(layers: Run) -> Run:
+    """Masks are drawn when the launch is sure to run, or the unfused code would draw again."""
+
+    def dropped(input: Any, layer: Layer) -> Layer:
+        if layer.dropped is None:
+            return layer
+        cast = input.to(adapter_dtype(input.dtype, layer.down))
+        return layer._replace(dropped=layer.dropped(cast))
+
+    def launch(
+        branch: Branch, input: Any, residual: Any, weight: Any, bias: Any, rows: Any, *heads: Any
+    ) -> Any:
+        rows = [dropped(input, Layer(*row)) for row in rows]
+        return layers(branch, input, residual, weight, bias, rows, *heads)
+
+    return launch
+
+
+def checking_cut(layers: Run, cut: Cut) -> Run:
+    def launch(branch: Branch, input: Any, *others: Any) -> Any:
+        is_misshapen = cut.gives_heads and input.shape[:-1] != others[-1][:2]
+        if is_misshapen or cut.rank not in (None, input.dim()):
+            return None
+        return layers(branch, input, *others)
+
+    return launch
+
+
+def cutting(layers: Run, cut: Cut, widths: list[int], activation: str) -> Run:
+    """The parts of the weight get their gradients from the GEMMs, with no `cat` of the outputs'."""
+
+    def launch(
+        branch: Branch,
+        input: Any,
+        residual: Any,
+        weight: Any,
+        bias: Any,
+        rows: Any,
+        heads: Any = None,
+    ) -> Any:
+        packed = Layer(*rows[0])
+        # An adapter's dropout would be drawn once, but its gradient taken for each part.
+        if activation or (torch.is_grad_enabled() and packed.dropped is None):
+            split = packed.split(widths)
+            rows = [*(split[::-1] if cut.is_reversed else split), *rows[1:]]
+        outputs = layers(branch, input, residual, weight, bias, rows)
+        if outputs is None or activation:
+            return outputs
+        parts = outputs[:3]
+        if len(rows) == 1:
+            # Autograd forbids writing to the results of `split`, which the model may do to slices.
+            ends = zip(itertools.accumulate(widths), widths, strict=True)
+            parts = [outputs[0].narrow(-1, end - width, width) for end, width in ends]
+        if heads:
+            parts = [part.reshape(heads).transpose(1, 2) for part in parts]
+        return (*parts, *outputs[len(rows) :])
+
+    return launch

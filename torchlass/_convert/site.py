@@ -1,0 +1,238 @@
+"""What a step may ask of the module that it is resolved for. Each answer becomes an assumption."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_modules
+
+from .._nn.fp8_selection import MARK
+from .._nn.linear import Linear
+from .._nn.quantized import QuantizedLinear
+from .._plan.planner import has_every_family
+from .._runtime import flags
+from .._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES, kernel_obstacle
+from .._weights.dense import DENSE
+from .._weights.format import WeightFormat
+from .assumptions import Assumptions, Obstacle
+from .classes import encoding_of, is_converted_layer, layer_kinds, stock_class
+from .layers import is_wrapper
+from .registry import ask
+from .wrapping import is_own_forward, replacing_library
+
+_HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+_HALVES = torch.float16, torch.bfloat16
+_OWN_FORWARDS = {kind: kind.forward for kind in (Linear, QuantizedLinear)}
+
+
+class Launch(NamedTuple):
+    """A step, made ready for one module."""
+
+    # It returns the step's outputs, or None with nothing done if it cannot take these tensors.
+    run: Callable[..., Any]
+    # Code for its arguments, in which `{0}`, `{1}` and so on are the step's inputs.
+    arguments: list[str]
+    # For `explain`, which leaves out a step that has none.
+    description: str | None
+
+
+class Step(Protocol):
+    """What a rule puts in the place of some nodes. Its text is what `explain` calls it."""
+
+    def resolve(self, site: "Site") -> Launch:
+        """It raises `Obstacle` if the nodes that it replaces have to run instead."""
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    label: str
+    format: WeightFormat
+    outputs: int
+    inputs: int
+    # None for a frozen format, which multiplies in its input's.
+    dtype: torch.dtype | None
+    # Code for each field of its `Layer`, with the adapter's dropout in the place of its result.
+    fields: tuple[str, ...]
+    is_marked_fp8: bool = False
+    adapter: Tensor | None = None
+    drops_input: bool = False
+
+    @property
+    def row(self) -> str:
+        return f"({', '.join(self.fields)})"
+
+
+def require_unhooked(module: str, seen: Assumptions) -> None:
+    """That nothing but its class's forward would run if it were called."""
+    label = seen.label(module)
+    if seen.decide(" or ".join(f"{module}._{name}" for name in _HOOKS)):
+        raise Obstacle(f"{label} is hooked")
+    if not seen.decide(f"{module}._compiled_call_impl is None"):
+        raise Obstacle(f"{label} is compiled by itself")
+    if not seen.decide(f"'forward' in {module}.__dict__"):
+        return
+    if seen.decide(f"{seen.scope.name_of(is_own_forward)}({module}.forward, {module})"):
+        return
+    if not ask(lambda library: library.leaves_forward_alone(module, seen)):
+        library = replacing_library(seen.modules[module])
+        raise Obstacle(
+            f"{library} has replaced the forward of {label}" if library else f"{label} is hooked"
+        )
+
+
+class Site:
+    def __init__(self, seen: Assumptions, gathers: bool = False) -> None:
+        """With `gathers`, sharded weights count as the whole ones that they will be in a call."""
+        self.seen, self.gathers, name_of = seen, gathers, seen.scope.name_of
+        # Those of its first parameter.
+        self.device: torch.device | None = None
+        self.usual_dtype = torch.bfloat16
+        parameters = seen.modules["self"].named_parameters()
+        first = next(parameters, None)
+        if first is not None and first[1].dtype not in KERNEL_DTYPES:
+            # A quantised weight does not tell the model's dtype.
+            first = next((each for each in parameters if each[1].dtype in _HALVES), first)
+        if first is None:
+            seen.require("next(self.parameters(), None) is None")
+        else:
+            *path, name = first[0].split(".")
+            owner = "self"
+            for part in path:
+                owner = seen.child(owner, part)
+            self.device, dtype = seen.fix(
+                f"((_t := {owner}._parameters[{name!r}]).device, _t.dtype)"
+            )
+            self.usual_dtype = (
+                dtype if dtype.is_floating_point and dtype.itemsize > 1 else self.usual_dtype
+            )
+        kind = "cuda" if self.device is None or self.device.type == "cuda" else "cpu"
+        self.autocast: torch.dtype | None = None
+        if seen.decide(f"{name_of(torch.is_autocast_enabled)}({kind!r})"):
+            self.autocast = seen.fix(f"{name_of(torch.get_autocast_dtype)}({kind!r})")
+        is_invariant = seen.decide(f"{name_of(flags.current)}.batch_invariant")
+        self.config = flags.INVARIANT if is_invariant else ""
+        self._layers: dict[str, LayerFacts] = {}
+
+    def require_kernels(self, dtype: torch.dtype) -> None:
+        name_of = self.seen.scope.name_of
+        if self.device is None:
+            return
+        code = f"{name_of(kernel_obstacle)}({name_of(self.device)}, {name_of(dtype)})"
+        if not self.seen.decide(f"{code} is None"):
+            raise Obstacle(self.seen.peek(code).replace("the input is", "the weights are"))
+
+    def has_every_family(self, dtype: torch.dtype) -> bool:
+        index = self.device.index if self.device and self.device.type == "cuda" else -1
+        return dtype is not torch.float32 and has_every_family(index or 0)
+
+    def require_no_global_hook(self) -> None:
+        home = self.seen.scope.name_of(torch_modules)
+        if self.seen.decide(" or ".join(f"{home}._global_{name}" for name in _HOOKS)):
+            raise Obstacle("every module is hooked")
+
+    def tensor(self, code: str, label: str) -> Any:
+        """None, or a tensor that a kernel can read. Its values are never assumed."""
+        seen = self.seen
+        if (tensor := seen.peek(code)) is None:
+            return seen.fix(code)
+        is_plain = f"type(_t := {code}) in {seen.scope.name_of(PLAIN_TYPES)}"
+        if not (seen.peek(is_plain) or (self.gathers and type(tensor).__name__ == "DTensor")):
+            raise Obstacle(f"{label} is a {seen.fix(f'type({code})').__name__}")
+        # One line, since it is checked for every tensor on every call.
+        facts = f"({is_plain}, _t.dtype, _t.device, _t.shape, _t.layout)"
+        _, dtype, device, _, layout = seen.fix(facts)
+        if dtype not in KERNEL_DTYPES or layout is not torch.strided:
+            raise Obstacle(f"{label} is {dtype if layout is torch.strided else 'sparse'}")
+        if device != self.device:
+            raise Obstacle(f"{label} is on {device}, and other weights on {self.device}")
+        return tensor
+
+    def parameter(self, module: str, name: str) -> tuple[str, Any]:
+        label = f"the {name} of {self.seen.label(module)}"
+        # Where it is there, the assumptions about it imply that.
+        if name not in self.seen.modules[module]._parameters:
+            self.seen.require(f"{name!r} not in {module}._parameters")
+            raise Obstacle(f"{label} is computed")
+        code = f"{module}._parameters[{name!r}]"
+        return code, self.tensor(code, label)
+
+    def layer(self, module: str) -> LayerFacts:
+        if module not in self._layers:
+            require_unhooked(module, self.seen)
+            is_wrapped = is_wrapper(self.seen.modules[module])
+            self._layers[module] = self._wrapped(module) if is_wrapped else self._plain(module)
+        return self._layers[module]
+
+    def _require_local(self, code: str, label: str) -> None:
+        name_of = self.seen.scope.name_of
+        is_plain = f"type({code}) in {name_of(PLAIN_TYPES)}"
+        is_local = self.seen.decide(f"{is_plain} and {code}.device == {name_of(self.device)}")
+        if not is_local and not self.gathers:
+            raise Obstacle(f"the weight of {label} is sharded, or on another device")
+
+    def _plain(self, module: str) -> LayerFacts:
+        seen, layer, label = self.seen, self.seen.modules[module], self.seen.label(module)
+        name_of, own = seen.scope.name_of, seen.fix(f"type({module})")
+        expected = _OWN_FORWARDS.get(own) or getattr(own, "_own_forward", None)
+        if not is_converted_layer(layer) or not seen.decide(
+            f"{name_of(own)}.forward is {name_of(expected)}"
+        ):
+            raise Obstacle(f"{label} is not a converted layer")
+        kind, (bias_code, bias) = layer_kinds()[stock_class(own)], self.parameter(module, "bias")
+        others = bias_code if bias is not None else "None", "None", "None", "None", "1.0"
+        if encoding := encoding_of(layer):
+            test = f"{name_of(encoding.obstacle)}({module})"
+            if encoding.obstacle and not seen.decide(f"{test} is None"):
+                raise Obstacle(f"{label} keeps its own forward: {seen.peek(test)}")
+            for name, tensor in layer._parameters.items():
+                if tensor is not None and not name.endswith(("bias", "shape")):
+                    self._require_local(f"{module}._parameters[{name!r}]", label)
+            sizes = seen.fix(f"({module}.{kind.outputs}, {module}.{kind.inputs})")
+            fields = f"{name_of(encoding.weight_of)}({module})", *others
+            return LayerFacts(label, encoding.format, sizes[0], sizes[1], None, fields)
+        code, weight = self.parameter(module, "weight")
+        if weight is None or weight.dim() != 2 or weight.numel() == 0:
+            raise Obstacle(f"the weight of {label} is sharded or empty")
+        outputs, inputs = reversed(weight.shape) if kind.is_transposed else weight.shape
+        if bias is not None and (
+            bias.shape != (outputs,) or not (self.autocast or bias.dtype is weight.dtype)
+        ):
+            raise Obstacle(f"the bias of {label} does not fit its weight")
+        fields = code + ".t()" * kind.is_transposed, *others
+        is_marked = seen.decide(f"{MARK!r} in {module}.__dict__")
+        return LayerFacts(label, DENSE, outputs, inputs, weight.dtype, fields, is_marked)
+
+    def _wrapped(self, module: str) -> LayerFacts:
+        seen, label = self.seen, self.seen.label(module)
+        found = ask(lambda library: library.unwrap_layer(module, seen))
+        assert found is not None
+        base, adapter = replace(self.layer(found[0]), label=label), found[1]
+        if adapter is None:
+            return base
+        codes, matrices = [], []
+        for part in (adapter.down, adapter.up):
+            require_unhooked(part, self.seen)
+            is_plain = seen.fix(f"type({part})") in (nn.Linear, Linear)
+            if not is_plain or self.parameter(part, "bias")[1] is not None:
+                raise Obstacle(f"the adapter of {label} is wrapped, or has a bias")
+            code, matrix = self.parameter(part, "weight")
+            codes.append(code)
+            matrices.append(matrix)
+        drops = not self._is_idle(adapter.dropout)
+        fields = *base.fields[:2], *codes, adapter.dropout if drops else "None", adapter.scale
+        return replace(base, fields=fields, adapter=matrices[0], drops_input=drops)
+
+    def _is_idle(self, dropout: str) -> bool:
+        kind = self.seen.fix(f"type({dropout})")
+        is_active = kind is nn.Dropout and self.seen.decide(
+            f"{dropout}.training and {dropout}.p != 0"
+        )
+        if is_active or kind not in (nn.Dropout, nn.Identity):
+            return False
+        try:
+            require_unhooked(dropout, self.seen)
+        except Obstacle:
+            return False
+        return True

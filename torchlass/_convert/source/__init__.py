@@ -1,1 +1,0 @@
-"""Reads what a function computes from its source."""

@@ -1,0 +1,23 @@
+"""All that knows another library by name. Importing it registers them, and imports none of them."""
+
+from .._convert.registry import LIBRARIES
+from . import fsdp_integers  # noqa: F401
+from .accelerate import Accelerate
+from .compressed_tensors.library import CompressedTensors
+from .fsdp import Fsdp
+from .liger import Liger
+from .peft.wrappers import Peft
+from .quantizing import Quantization
+from .transformers.expert_formats import Experts
+from .transformers.library import Transformers
+
+LIBRARIES += [
+    Quantization(),
+    CompressedTensors(),
+    Transformers(),
+    Experts(),
+    Peft(),
+    Accelerate(),
+    Fsdp(),
+    Liger(),
+]

@@ -1,0 +1,1 @@
+"""compressed-tensors: the layers that it loads, and its config."""

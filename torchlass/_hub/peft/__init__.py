@@ -1,0 +1,1 @@
+"""PEFT: its wrappers around layers, and what it trains."""

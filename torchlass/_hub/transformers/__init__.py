@@ -1,0 +1,1 @@
+"""transformers: its layers, decorators, losses, experts and checkpoints."""

@@ -1,0 +1,160 @@
+"""transformers' experts implementation "torchlass", and how `convert` selects it."""
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._convert.registry import Report
+from ..._convert.wrapping import class_forward
+from ..._ops.block.nodes import autocast_dtype, is_recorded
+from ..._ops.experts.composed import Experts, composed_layer
+from ..._ops.experts.layer import moe
+from ..._plan.planner import has_every_family
+from ..._runtime.recomputation import as_in_forward
+from ..._runtime.routing import fallback_reason
+from . import packed_experts
+from .fp8_layers import FP8_SOURCE
+from .gates import fused_activation
+
+NAME = "torchlass"
+SOURCE = "transformers.integrations.moe"
+_TABLES = (SOURCE, "ALL_EXPERTS_FUNCTIONS"), (FP8_SOURCE, "ALL_FP8_EXPERTS_FUNCTIONS")
+# What we read of transformers' experts.
+_ATTRIBUTES = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate")
+# A selected module's attributes: the model's own config, and what that named at the time.
+_SHARED = "_config_before_torchlass"
+_PREVIOUS = "_experts_implementation_before_torchlass"
+
+
+def has_experts(module: nn.Module) -> bool:
+    """Of transformers, also in a release whose experts we cannot run."""
+    source = getattr(class_forward(type(module)), "__globals__", {}).get("__name__")
+    return source == SOURCE or (source == FP8_SOURCE and "down_proj" in module._parameters)
+
+
+def table_of(module: nn.Module) -> Any:
+    """The table of implementations that its forward asks, if that is one of transformers'."""
+    forward = class_forward(type(module))
+    if getattr(forward, "__globals__", {}).get("__name__") != SOURCE:
+        return None
+    tables = [getattr(sys.modules.get(source), name, None) for source, name in _TABLES]
+    cells = [cell.cell_contents for cell in forward.__closure__ or ()]
+    return next((table for table in tables if table and any(c is table for c in cells)), None)
+
+
+def version_obstacle(module: Any) -> str | None:
+    """Why this release of transformers keeps its own code for them, if it does."""
+    table = table_of(module)
+    if not hasattr(table, "get_interface") or NAME not in table:
+        return "this release of transformers takes no implementation for these experts"
+    missing = [name for name in _ATTRIBUTES if not hasattr(module, name)]
+    return f"this release of transformers gives its experts no {missing[0]}" if missing else None
+
+
+def _models_choice(module: Any) -> str | None:
+    """What the model's own config names."""
+    name: str | None = module.__dict__.get(_SHARED, module.config)._experts_implementation
+    return name
+
+
+def is_switched_off(module: Any) -> bool:
+    """Whether the user has chosen another implementation since ours was selected."""
+    choice, previous = _models_choice(module), module.__dict__.get(_PREVIOUS)
+    # On a GPU, `generate` makes that change by itself.
+    return choice not in (NAME, previous) and (previous, choice) != ("grouped_mm", "batched_mm")
+
+
+def previous_forward(module: Any, table: Any) -> Any:
+    choice = _models_choice(module)
+    name = (module.__dict__.get(_PREVIOUS) if choice == NAME else choice) or "eager"
+    return table.get_interface(name, type(module).forward.__wrapped__)
+
+
+def select(modules: list[Any]) -> None:
+    """Gives them a copy of their config that names ours.
+
+    The config itself stays as it is, since other models may be built from it.
+    """
+    copies: dict[int, Any] = {}
+    for module in modules:
+        packed_experts.upgrade(module)
+        if version_obstacle(module):
+            continue
+        fused_activation(module)
+        shared = vars(module).get(_SHARED, module.config)
+        if (choice := shared._experts_implementation) == NAME:
+            continue
+        if id(shared) not in copies:
+            copies[id(shared)] = copy.copy(shared)
+            copies[id(shared)]._experts_implementation_internal = NAME
+        vars(module).update({_SHARED: shared, _PREVIOUS: choice, "config": copies[id(shared)]})
+
+
+def restore(module: Any) -> bool:
+    """Whether `convert` had selected it."""
+    attributes = vars(module)
+    if _PREVIOUS not in attributes:
+        return False
+    if _SHARED in attributes:
+        module.config = attributes[_SHARED]
+    elif module.config._experts_implementation == NAME:
+        # Older pickles name ours in the model's own config.
+        module.config._experts_implementation_internal = attributes[_PREVIOUS]
+    attributes.pop(_SHARED, None)
+    del attributes[_PREVIOUS]
+    return True
+
+
+def _experts_of(module: Any) -> Experts:
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    names = first, "down_proj", f"{first}_bias", "down_proj_bias"
+    tensors = [getattr(module, name) for name in names[: 2 + 2 * module.has_bias]]
+    return Experts._make((*tensors, None, None)[:4])
+
+
+def _has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
+    if getattr(module, "has_post_expert_norm", False) or fallback_reason(input, *experts):
+        return False
+    cast = autocast_dtype(input)
+    return (
+        (cast or input.dtype) is not torch.float32
+        and has_every_family(input.get_device())
+        and (cast is not None or experts.first_weight.dtype is input.dtype)
+    )
+
+
+def experts_forward(
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    experts = _experts_of(self)
+    if not _has_kernels(self, hidden_states, experts):
+        forward = previous_forward(self, sys.modules[SOURCE].ALL_EXPERTS_FUNCTIONS)
+        output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
+        return output.to(hidden_states.dtype)
+    if is_recorded((hidden_states, top_k_weights, *experts)):
+        # Stock's code saves only the rows that it has gathered, so its caller may change these.
+        hidden_states, top_k_weights = hidden_states.clone(), top_k_weights.clone()
+    if activation := as_in_forward(self, fused_activation(self)):
+        output = moe(hidden_states, top_k_index, top_k_weights, *experts, activation=activation)
+    else:
+        if self.is_transposed:
+            experts = Experts(experts.first_weight.mT, experts.last_weight.mT, *experts[2:])
+        between = self._apply_gate if self.has_gate else self.act_fn
+        output = composed_layer(hidden_states, top_k_index, top_k_weights, experts, between)
+    return output.to(hidden_states.dtype)
+
+
+def report(module: Any) -> Report:
+    if obstacle := version_obstacle(module):
+        yield "experts", obstacle
+    elif module.config._experts_implementation != NAME or is_switched_off(module):
+        yield "experts", f"the experts implementation is {_models_choice(module)!r}"
+    elif getattr(module, "has_post_expert_norm", False):
+        yield "experts", "each expert's output has a norm"
+    elif activation := fused_activation(module):
+        yield f"experts with {activation}", None
+    else:
+        yield "grouped GEMMs around the experts' own activation", None

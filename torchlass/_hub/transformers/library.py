@@ -1,0 +1,108 @@
+"""What the reader and the rules need to know of transformers' models."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..._convert import classes
+from ..._convert.assumptions import Assumptions
+from ..._convert.registry import Decorator, LayerKind, Library
+from .fp8_layers import FP8_KIND, fp8_layer_class
+
+_CONV1D = LayerKind("nf", "nx", is_transposed=True)
+# By the source and the name of the wrapper's code.
+_DECORATORS = {
+    ("transformers.utils.deprecation", "deprecate_kwarg", "wrapped_func"): Decorator(),
+    ("transformers.utils.generic", "can_return_tuple", "wrapper"): Decorator(is_transparent=False),
+    ("transformers.modeling_layers", "", "forward_with_checkpointing"): Decorator(
+        is_transparent=False, is_outermost=True
+    ),
+    # It chooses the kernel hub's functions.
+    ("kernels", "", "new_forward"): Decorator(),
+}
+
+
+def _public(module: str, name: str) -> Any:
+    """No model can hold one unless its module is already imported."""
+    return getattr(sys.modules.get(f"transformers.{module}"), name, None)
+
+
+def _home_of(function: FunctionType) -> str:
+    home: str = function.__globals__.get("__name__", "")
+    return "kernels" if home.startswith("kernels.") else home
+
+
+def _is_made_by(function: FunctionType, maker: str) -> bool:
+    """A file may have several decorators whose wrappers have one name."""
+    codes = [function.__globals__[maker].__code__] if maker in function.__globals__ else []
+    for code in codes:
+        codes += [inner for inner in code.co_consts if inspect.iscode(inner)]
+    return not maker or function.__code__ in codes
+
+
+def _is_kernelized(owner: str, function: str, seen: Assumptions) -> bool:
+    """Each model has its own copy of the module that the kernel hub makes of a function."""
+    copies = f"{owner}.__dict__.get('_kernel_funcs', ())"
+    names = seen.fix(f"tuple({copies})")
+    modules = [function, *(f"{copies}[{name!r}]" for name in names)]
+    return any(seen.decide(f"'forward' in {x}.__dict__ or {x}._forward_hooks") for x in modules)
+
+
+def _resized_head(model: Any, head: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """transformers makes a new `nn.Linear` when the vocabulary changes."""
+    resized = model._stock_class._get_resized_lm_head(model, head, *args, **kwargs)
+    if classes.is_converted_layer(head) and type(resized) is nn.Linear:
+        classes.change_class(resized, classes.layer_class(nn.Linear))
+    return resized
+
+
+class Transformers(Library):
+    def decorator(self, function: Any) -> Decorator | None:
+        if not isinstance(function, FunctionType):
+            return None
+        origin = _home_of(function), function.__code__.co_name
+        for (home, maker, name), decorator in _DECORATORS.items():
+            if origin == (home, name) and _is_made_by(function, maker):
+                old_name = inspect.getclosurevars(function).nonlocals.get("old_name")
+                return decorator._replace(renamed=frozenset(filter(None, [old_name])))
+        return None
+
+    def function_in(self, wrapper: Any, code: str, seen: Assumptions, caller: str) -> Any:
+        """The kernel hub makes a module of a function, which calls it until `kernelize` runs."""
+        forward = getattr(type(wrapper), "forward", None)
+        if not isinstance(forward, FunctionType) or _home_of(forward) != "kernels":
+            return None
+        if _is_kernelized(caller, code, seen):
+            return None
+        return inspect.getclosurevars(forward).nonlocals.get("func")
+
+    def layer_kinds(self) -> dict[type[nn.Module], LayerKind]:
+        kinds = {_public("pytorch_utils", "Conv1D"): _CONV1D, fp8_layer_class(): FP8_KIND}
+        return {stock: kind for stock, kind in kinds.items() if stock is not None}
+
+    def head_of(self, module: nn.Module) -> nn.Module | None:
+        if not isinstance(module, _public("modeling_utils", "PreTrainedModel") or ()):
+            return None
+        if "labels" not in inspect.signature(type(module).forward).parameters:
+            return None
+        try:
+            head: nn.Module = module.get_output_embeddings()
+        except (AttributeError, NotImplementedError):
+            return None
+        return head if any(head is child for child in module.modules()) else None
+
+    def loss_functions(self, attribute: str) -> tuple[Callable[..., Any], ...]:
+        names = ("ForCausalLMLoss", "ForMaskedLMLoss") if attribute == "loss_function" else ()
+        return tuple(filter(None, (_public("loss.loss_utils", name) for name in names)))
+
+    def is_output_class(self, kind: Any) -> bool:
+        base = _public("utils.generic", "ModelOutput")
+        return base is not None and getattr(kind, "__post_init__", None) is base.__post_init__
+
+    def class_members(self, stock: type[nn.Module]) -> dict[str, Any]:
+        name = "_get_resized_lm_head"
+        return {name: _resized_head} if hasattr(stock, name) else {}

@@ -1,0 +1,146 @@
+"""Layers and MLPs, in every format of weight: the one way to their GEMMs.
+
+    residual + last(activation(first(norm(input))))
+
+`first` is one to three layers, and everything else may be left out. Without an activation there is
+no last layer, and each of the first has an output.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from ..._plan.planner import has_every_family
+from ..._runtime.flags import config_prefix
+from ..._runtime.internals import any_requires_grad
+from ..._weights import fp8, packed_format, scaled  # noqa: F401
+from ..._weights.dense import DENSE
+from ..._weights.format import FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
+from .branch_node import Parts, apply_node
+from .nodes import define_operator
+
+_NO_ROTATION = Rotating()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch(Parts):
+    """Its tensors must have kernels, and fit each other."""
+
+    def run(
+        self,
+        input: Tensor,
+        residual: Any,
+        weight: Any,
+        bias: Any,
+        rows: Sequence[Any],
+        *,
+        in_operator: bool = False,
+    ) -> Sequence[Tensor]:
+        """`weight` and `bias` are the norm's, and each row has the fields of a `Layer`."""
+        is_traced = is_dynamo_compiling() or (type(input) is not Tensor and is_compiling())
+        if is_traced and not in_operator:
+            return _call_operator(self, input, residual, weight, bias, rows)
+        layers = list(map(as_layer, rows))
+        if torch.is_grad_enabled():
+            tensors = sum(rows, (input, residual, weight, bias))
+            if any_requires_grad(*tensors):
+                outputs: Sequence[Tensor] = apply_node(self, layers, *tensors)
+                return (*outputs, input) if self.forks and not input.requires_grad else outputs
+
+        format, is_mlp = self.format, bool(self.activation)
+        layers, _ = format.load(layers, self)  # type: ignore[assignment]
+        first, norm = layers[:-1] if is_mlp else layers, self.norm and (weight, bias, *self.norm)
+        found = None
+        if norm and bias is None and (len(first) == 2 if is_mlp else residual is None):
+            found = self.few_rows(input, weight, first)
+        if found is None:
+            operand, _, _ = format.read(input, norm, self, False)
+            if is_mlp:
+                found = format.activate(operand, first, layers[-1], self, Keep.NOTHING)[:1]
+            else:
+                found, _ = format.project(operand, first, residual, self)
+        if is_mlp:
+            found, _ = format.project(found[0], layers[-1:], residual, self)
+        return (*found, input) if self.forks else found
+
+    def run_as_operator(self, input: Tensor, *arguments: Any) -> list[Tensor]:
+        """An operator may not return its own argument."""
+        outputs = self.run(input, *arguments, in_operator=True)
+        return [input.view_as(input) if output is input else output for output in outputs]
+
+    def few_rows(
+        self, input: Tensor, weight: Any, layers: Sequence[Layer], rotating: Rotating = _NO_ROTATION
+    ) -> Sequence[Tensor] | None:
+        """The norm and the first layers in decoding's one launch, if that can take them.
+
+        float16 is left out, since its rows could overflow before they are divided.
+        """
+        norm, dtype = self.norm, torch.bfloat16
+        if (
+            norm is None
+            or norm[2]
+            or not (self.has_every_family and self.dtype is input.dtype is dtype)
+            or (weight is not None and weight.dtype is not dtype)
+        ):
+            return None
+        return self.format.few_rows(input, (weight, None, *norm), layers, self.activation, rotating)
+
+
+def branch_for(
+    input: Tensor, dtype: torch.dtype, format: WeightFormat = DENSE, **parts: Any
+) -> Branch:
+    """On the input's device, under the present flags."""
+    has_all = dtype is not torch.float32 and has_every_family(input.get_device())
+    return Branch(
+        dtype=dtype, format=format, config=config_prefix(), has_every_family=has_all, **parts
+    )
+
+
+def _call_operator(
+    branch: Branch, input: Tensor, residual: Any, weight: Any, bias: Any, rows: Sequence[Any]
+) -> Sequence[Tensor]:
+    tensors: list[Any] = []
+    sizes: list[int] = []
+    for row in rows:
+        of_weight, own_sizes = branch.format.flatten(row[0])
+        tensors += [*of_weight, *row[1:-1]]
+        sizes += own_sizes
+    layers = tensors, sizes, [row[-1] for row in rows], branch.format.name
+    norm = weight, bias, *(branch.norm or (None, 0.0, False))
+    options = branch.activation, branch.forks, branch.recomputes, branch.dtype, branch.config
+    outputs: list[Tensor] = _OPERATOR(input, residual, *layers, *norm, *options)
+    return outputs
+
+
+def _from_operator(
+    input: Tensor,
+    residual: Tensor | None,
+    tensors: list[Any],
+    sizes: list[int],
+    scales: list[float],
+    name: str,
+    *others: Any,
+) -> list[Tensor]:
+    weight, bias, eps, offset, centers, activation, forks, recomputes, dtype, config = others
+    format, rows = FORMATS[name], []
+    each, sizes_each = len(tensors) // len(scales), len(sizes) // len(scales)
+    for i, scale in enumerate(scales):
+        *of_weight, layer_bias, down, up, dropped = tensors[i * each : (i + 1) * each]
+        own = format.unflatten(of_weight, sizes[i * sizes_each : (i + 1) * sizes_each])
+        rows.append((own, layer_bias, down, up, dropped, scale))
+    norm = None if eps is None else (eps, offset, centers)
+    parts = {"activation": activation, "forks": forks, "recomputes": recomputes}
+    branch = replace(branch_for(input, dtype, format=format, norm=norm, **parts), config=config)
+    return branch.run_as_operator(input, residual, weight, bias, rows)
+
+
+_OPERATOR = define_operator(
+    "branch(Tensor input, Tensor? residual, Tensor?[] layers, int[] sizes, float[] scales, "
+    "str format, Tensor? weight, Tensor? bias, float? eps, float weight_offset, bool centers, "
+    "str activation, bool forks, bool recomputes, ScalarType dtype, str config) -> Tensor[]",
+    _from_operator,
+)

@@ -1,1 +1,0 @@
-"""FP8: the scaled GEMM, training, and the layers of FP8 checkpoints."""

@@ -1,0 +1,1 @@
+"""One class for each format of weight, behind the protocol of `format.py`."""

@@ -1,0 +1,138 @@
+"""Matrices in FP8 with their scales, how they are made, and their products."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._plan.planner import has_every_family
+from .._runtime.flags import config_prefix
+from .._spec.float8_families import SCALE_BLOCK
+
+# How many rows share a scale, which serves 128 values of each. With none, a copy is not made.
+NO_COPY, STRIPS, SQUARES = 0, 1, SCALE_BLOCK
+FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
+_FAMILIES = {None: "fp8_rows", STRIPS: "fp8_strips", SQUARES: "fp8_squares"}
+
+
+class Blocks(NamedTuple):
+    """`[..., rows, k]`, with scales of `[rows / scale_rows, k / 128]` or with rows to spare."""
+
+    values: Tensor
+    scales: Tensor
+    scale_rows: int
+
+    def rows(self, first: int, count: int) -> "Blocks":
+        """`first` is the start of a block."""
+        scales = self.scales[first // self.scale_rows :] if first else self.scales
+        is_whole = first == 0 and count == self.values.size(0)
+        values = self.values if is_whole else self.values[first : first + count]
+        return Blocks(values, scales, self.scale_rows)
+
+    def parts(self, counts: Sequence[int]) -> list["Blocks"]:
+        """The matrices that were joined into it."""
+        return [self.rows(*span) for span in zip(starts_of(counts), counts, strict=True)]
+
+    def decoded(self, dtype: torch.dtype) -> Tensor:
+        rows, cols = self.values.shape[-2:]
+        scales = self.scales.repeat_interleave(self.scale_rows, -2)[..., :rows, :]
+        return (self.values.float() * scales.repeat_interleave(SCALE_BLOCK, -1)[..., :cols]).to(
+            dtype
+        )
+
+
+def blocks_in(size: int) -> int:
+    return (size + SCALE_BLOCK - 1) // SCALE_BLOCK
+
+
+def starts_of(sizes: Sequence[int]) -> list[int]:
+    """Each of the matrices that are joined takes whole blocks."""
+    return [SCALE_BLOCK * sum(blocks_in(size) for size in sizes[:i]) for i in range(len(sizes))]
+
+
+class Copies(NamedTuple):
+    plain: Blocks
+    transposed: Blocks
+    # Its rows add up to the columns' sums, from before the rounding.
+    sums: Tensor
+
+
+def copies_of(results: Sequence[Tensor], plain: int, transposed: int) -> Copies:
+    return Copies(
+        Blocks(results[0], results[1], plain),
+        Blocks(results[2], results[3], transposed),
+        results[4],
+    )
+
+
+def to_fp8(
+    matrices: Sequence[Tensor],
+    plain: int,
+    transposed: int = NO_COPY,
+    *,
+    stacks: bool = False,
+    sums: bool = False,
+) -> Copies:
+    """In one pass, with the matrices side by side, or above each other."""
+    results = torch.ops.torchlass.to_fp8.default(matrices, stacks, plain, transposed, sums)
+    return copies_of(results, plain, transposed)
+
+
+def hidden_to_fp8(
+    pre: Sequence[Tensor], activation: str, keeps_pre: bool = False
+) -> tuple[Blocks, list[Tensor]]:
+    """Also the pre-activations' values and scales, if they are to be kept."""
+    values, scales, *kept = torch.ops.torchlass.hidden_to_fp8.default(pre, activation, keeps_pre)
+    return Blocks(values, scales, STRIPS), kept
+
+
+def family_of(scale_rows: int | None, dtype: torch.dtype) -> str:
+    return _FAMILIES[scale_rows] + "_float" * (dtype is torch.float32)
+
+
+def products(
+    a: Blocks,
+    bs: Sequence[Blocks],
+    dtype: torch.dtype,
+    biases: Sequence[Tensor | None] = (),
+    addend: Tensor | None = None,
+    config: str | None = None,
+) -> list[Tensor]:
+    """`a @ b.T + bias + addend` for each b, in one launch. `a` is in strips."""
+    outputs: list[Tensor] = torch.ops.torchlass.scaled_gemm.default(
+        family_of(bs[0].scale_rows, dtype),
+        a.values,
+        a.scales,
+        [b.values for b in bs],
+        [b.scales for b in bs],
+        [bias if bias is None else bias.to(dtype) for bias in biases],
+        addend if addend is None else addend.to(dtype),
+        None,
+        dtype,
+        config_prefix() if config is None else config,
+    )
+    return outputs
+
+
+def sum_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
+    return torch.float32 if residual is not None and residual.dtype is torch.float32 else dtype
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        "torchlass has FP8 kernels only for compute capability 9.0, so this GPU multiplies in "
+        "16 bits.",
+        stacklevel=4,
+    )
+
+
+def has_fp8_kernels(input: Any) -> bool:
+    """For a tensor on a device that has torchlass's other kernels."""
+    has_them = has_every_family(input.get_device())
+    if not has_them and not torch.compiler.is_compiling():
+        _warn_once()
+    return has_them

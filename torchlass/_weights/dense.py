@@ -1,0 +1,169 @@
+"""Weights that are plain tensors. An adapter is one more segment of its layer's GEMM, along K."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import record
+from .._runtime.native import binding, operators
+from .dense_backward import DenseBackward, gemm, joined, sum_of_products
+from .few_rows import MAX_ROWS, may_choose, note_call
+from .format import (
+    Backward,
+    Keep,
+    Layer,
+    NormArguments,
+    Rotating,
+    Saved,
+    Settings,
+    as_layer,
+    registered,
+)
+
+# Decoding's kernel keeps its input in shared memory, in whole steps.
+_STEP, _MOST_INPUTS = 512, 64 * 1024
+_NO_ADAPTER = {type(None)}
+_TENSORS = len(Layer._fields) - 1
+
+
+def adapter_operands(input: Tensor, layers: Sequence[Layer], config: str) -> list[Tensor]:
+    """Each layer's part of the second segment's b, and then its a, which has all their ranks."""
+    adapted = [layer for layer in layers if layer.down is not None]
+    if all(layer.dropped is None and layer.scale == adapted[0].scale for layer in adapted):
+        lows = [gemm(input, joined([layer.down for layer in adapted], 0), config, adapted[0].scale)]
+    else:
+        lows = [
+            gemm(input if a.dropped is None else a.dropped, a.down, config, a.scale)
+            for a in adapted
+        ]
+    ups = [
+        input.new_empty(layer.weight.size(0), 0) if layer.up is None else layer.up
+        for layer in layers
+    ]
+    if len(ups) > 1:
+        ups = list(torch.block_diag(*ups).split([up.size(0) for up in ups]))
+    return [*ups, joined(lows, -1)]
+
+
+class Dense:
+    name = "dense"
+    has_second_derivative = saves_plain_input = takes_adapters = True
+
+    def decoded(self, weight: Any, dtype: torch.dtype) -> Tensor:
+        cast: Tensor = weight.to(dtype)
+        return cast
+
+    def flatten(self, weight: Any) -> tuple[Sequence[Tensor | None], Sequence[int]]:
+        return [weight], []
+
+    def unflatten(self, tensors: Sequence[Tensor | None], sizes: Sequence[int]) -> Any:
+        return tensors[0]
+
+    def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
+        """float32 tensors are cast in one launch. Autocast caches the copies."""
+        dtype = settings.dtype
+        for weight, bias, down, _, _, _ in layers:
+            if (
+                weight.dtype is not dtype
+                or down is not None
+                or (bias is not None and bias.dtype is not dtype)
+            ):
+                tensors = [tensor for layer in layers for tensor in layer[:_TENSORS]]
+                copies = tuple(binding.weight_copies(tensors, dtype))
+                return self.reload(layers, copies, settings), copies
+        return layers, ()
+
+    def reload(self, layers: Sequence[Layer], saved: Saved, settings: Settings) -> Sequence[Layer]:
+        if not saved:
+            return layers
+        loaded = []
+        for index, (weight, bias, down, up, dropped, scale) in enumerate(layers):
+            # A tensor that needed no cast has no copy.
+            copies = saved[index * _TENSORS : (index + 1) * _TENSORS]
+            weight = weight if copies[0] is None else copies[0]
+            bias = bias if copies[1] is None else copies[1]
+            if down is not None:
+                owns = zip((down, up, dropped), copies[2:], strict=True)
+                down, up, dropped = (own if copy is None else copy for own, copy in owns)
+            loaded.append(as_layer((weight, bias, down, up, dropped, scale)))
+        return loaded
+
+    def read(
+        self, input: Tensor, norm: NormArguments | None, settings: Settings, saves: bool
+    ) -> tuple[Any, Tensor | None, Saved]:
+        statistics = None
+        if norm is not None:
+            input, statistics = binding.normalize(
+                input, *norm[:2], None, *norm[2:], settings.dtype, True
+            )
+        elif input.dtype is not settings.dtype:
+            input = input.to(settings.dtype)
+        return input, statistics, (input if saves else None,)
+
+    def project(
+        self, operand: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
+    ) -> tuple[Sequence[Tensor], Saved]:
+        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
+        operands, config, low = [operand, *weights], settings.config, None
+        if set(map(type, downs)) != _NO_ADAPTER:
+            operands += adapter_operands(operand, layers, config)
+            low = operands[-1]
+        if len(layers) == 1:
+            return [sum_of_products(operands, biases[0], residual, config)], (low,)
+        family = "linears" if low is None else "adapted_linears"
+        return binding.gemm_fused(family, operands, biases, [], [], "", [], 1, False, config), (
+            low,
+        )
+
+    def activate(
+        self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
+    ) -> tuple[Any, Saved]:
+        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
+        operands, config, low = [operand, *weights], settings.config, None
+        family = "gated" if len(layers) > 1 else "activation"
+        if set(map(type, downs)) != _NO_ADAPTER:
+            operands += adapter_operands(operand, layers, config)
+            family, low = f"adapted_{family}", operands[-1]
+        count = 1 + len(layers) * (keep is Keep.PRE_ACTIVATIONS)
+        hidden, *pre = binding.gemm_fused(
+            family, operands, biases, [], [], settings.activation, [], count, True, config
+        )
+        return hidden, (low, hidden if keep is Keep.HIDDEN else None, *pre)
+
+    def few_rows(
+        self,
+        input: Tensor,
+        norm: NormArguments,
+        layers: Sequence[Layer],
+        activation: str,
+        rotating: Rotating,
+    ) -> Sequence[Tensor] | None:
+        depth = input.shape[-1]
+        most_rows = min(MAX_ROWS, _MOST_INPUTS // (depth + -depth % _STEP))
+        if not may_choose(input.numel() <= most_rows * depth):
+            return None
+        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
+        for weight, down in zip(weights, downs, strict=True):
+            if down is not None or weight.shape[0] % 2 or weight.stride(1) != 1:
+                return None
+        if record.active:
+            note_call(input, layers, activation)
+        outputs: list[Tensor] = operators().few_rows(
+            input, weights, biases, norm[0], *norm[2:4], activation, None, *rotating
+        )
+        return outputs
+
+    def backward(
+        self,
+        layers: Sequence[Layer],
+        grads: Sequence[Tensor | None],
+        wanted: Sequence[Layer],
+        wants_input: bool,
+        settings: Settings,
+    ) -> Backward:
+        return DenseBackward(layers, grads, wanted, settings)
+
+
+DENSE = registered(Dense())

@@ -1,0 +1,135 @@
+"""Which kernel multiplies by a packed weight, by the number of rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import record
+from .._runtime.native import operators
+from .few_rows import MAX_ROWS, may_choose, note_call
+from .format import Keep, Layer, NormArguments, Rotating, Saved, Settings, registered
+from .frozen import Frozen
+from .packed import PackedWeight
+
+# Decoding's kernel keeps the input in shared memory, in whole steps, with two blocks on an SM.
+_STEP, _MOST_INPUTS = 2048, 40 * 1024
+# It reads one row after another, which pays for more than these only if a norm comes along.
+_FEW_ROWS = 2
+# The gated kernel has a tile of this many rows.
+_GATED_ROWS = 64
+# From here on, writing the weight out in 16 bits costs less than decoding it for every tile.
+_MANY_ROWS = 3072
+
+
+def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
+    first = layers[0].weight
+    for other, *_ in layers[1:]:
+        if (
+            first.bits != other.bits
+            or first.values.dtype is not other.values.dtype
+            or first.scales.size(-1) != other.scales.size(-1)
+        ):
+            return False
+    return True
+
+
+def _takes_few_rows(input: Tensor, layers: Sequence[Layer], most: int) -> bool:
+    depth = input.shape[-1]
+    most_rows = min(most, _MOST_INPUTS // (depth + -depth % _STEP))
+    if depth % 32 or not may_choose(input.numel() <= most_rows * depth):
+        return False
+    for layer in layers:
+        if layer.down is not None or layer.weight.values.size(0) % 2:
+            return False
+    return _can_share_a_launch(layers)
+
+
+def _operands(input: Tensor, layers: Sequence[Layer]) -> tuple[Any, ...]:
+    dtype, values, scales, zero_points, biases = input.dtype, [], [], [], []
+    for weight, bias, *_ in layers:
+        values.append(weight.values)
+        scales.append(weight.scales if weight.scales.dtype is dtype else weight.scales.to(dtype))
+        zero_points.append(weight.zero_points)
+        biases.append(bias)
+    return input, values, scales, zero_points, weight.bits, biases
+
+
+def packed_gemm(
+    family: str,
+    input: Tensor,
+    layers: Sequence[Layer],
+    config: str,
+    residual: Tensor | None = None,
+    ends: Tensor | None = None,
+    activation: str = "",
+) -> list[Tensor]:
+    outputs: list[Tensor] = torch.ops.torchlass.packed_gemm.default(
+        family, *_operands(input, layers), residual, ends, activation, config
+    )
+    return outputs
+
+
+def _few_rows(
+    input: Tensor,
+    layers: Sequence[Layer],
+    activation: str = "",
+    residual: Tensor | None = None,
+    norm: Sequence[Any] = (None, None, 0.0),
+    rotating: Sequence[Any] = Rotating(),
+) -> list[Tensor]:
+    if record.active:
+        note_call(input, layers, activation)
+    outputs: list[Tensor] = operators().packed_few_rows(
+        *_operands(input, layers), *norm, activation, residual, *rotating
+    )
+    return outputs
+
+
+class Packed(Frozen):
+    name, weight_class, tensor_count = "packed", PackedWeight, 3
+
+    def has_kernels(self, input: Tensor, settings: Settings) -> bool:
+        has_many_rows = may_choose(input.numel() >= _MANY_ROWS * input.shape[-1])
+        return settings.has_every_family and not has_many_rows
+
+    def multiply(
+        self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
+    ) -> Sequence[Tensor]:
+        if residual is not None and residual.dtype is torch.float32:
+            return [self.multiply(input, layers, None, settings)[0] + residual]
+        if _takes_few_rows(input, layers, _FEW_ROWS):
+            return _few_rows(input, layers, residual=residual)
+        if _can_share_a_launch(layers):
+            return packed_gemm("packed", input, layers, settings.config, residual)
+        return [self.multiply(input, [layer], None, settings)[0] for layer in layers]
+
+    def activate(
+        self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
+    ) -> tuple[Any, Saved]:
+        is_bare = len(layers) == 2 and layers[0].down is None and layers[1].down is None
+        if is_bare and keep is Keep.NOTHING and self.has_kernels(operand, settings):
+            activation, config = settings.activation, settings.config
+            if _takes_few_rows(operand, layers, _FEW_ROWS):
+                return _few_rows(operand, layers, activation)[0], ()
+            is_tall = may_choose(operand.numel() > _GATED_ROWS * operand.shape[-1])
+            if _can_share_a_launch(layers) and not is_tall:
+                family = "packed_gated"
+                return packed_gemm(family, operand, layers, config, activation=activation)[0], ()
+        return super().activate(operand, layers, last, settings, keep)
+
+    def few_rows(
+        self,
+        input: Tensor,
+        norm: NormArguments,
+        layers: Sequence[Layer],
+        activation: str,
+        rotating: Rotating,
+    ) -> Sequence[Tensor] | None:
+        if not _takes_few_rows(input, layers, MAX_ROWS):
+            return None
+        return _few_rows(input, layers, activation, None, (norm[0], *norm[2:4]), rotating)
+
+
+PACKED = registered(Packed())
