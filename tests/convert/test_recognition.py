@@ -422,6 +422,18 @@ def test_later_changes_are_honoured(make, change):
     assert_same_results(ours, stock)
 
 
+@pytest.mark.parametrize("scale", [3.0, torch.tensor(1.0)])
+def test_one_modules_multiplier_does_not_unfuse_another(scale):
+    class Fresh(Gated):
+        """No reading of it is left from another test."""
+
+    scaled, plain = Fresh().half(), Fresh().half()
+    scaled.scale = scale
+    x = tokens(dtype=torch.float16)
+    assert not forward_gemms(torchlass.convert(scaled), x)["gated"]
+    assert forward_gemms(torchlass.convert(plain), x)["gated"] == 1
+
+
 def double_weight(model, name):
     layer = model.get_submodule(name)
     layer.weight = nn.Parameter(2 * layer.weight.detach())

@@ -144,7 +144,7 @@ def test_float32_models(name):
 
 
 @pytest.mark.parametrize(
-    ("multipliers", "fused"), [((1.0, 1.0), 1), ((0.5, 1.0), 0), ((1.0, 2.0), 0)]
+    ("multipliers", "fused"), [((1.0, 1.0), 1), ((0.5, 1.0), 0), ((1.0, 2.0), 1)]
 )
 def test_falcon_h1_has_llamas_names_but_not_its_formula(multipliers, fused, reference_kernels):
     from transformers.models.falcon_h1.modeling_falcon_h1 import FalconH1Config, FalconH1MLP

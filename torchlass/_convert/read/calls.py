@@ -249,7 +249,7 @@ class Calls:
             if [keyword for keyword, _ in arguments] != [None] or not is_fusable_layer(module):
                 return None
             return build.add("layer", "{0}({1})", [callee, arguments[0][1]], Effect.ORDERED).output
-        if variable == "self" or kind.__call__ is not nn.Module.__call__:
+        if variable == "self" or kind.__call__ is not nn.Module.__call__ or not class_forward(kind):
             return None
         forward, name_of = stock_forward(kind), seen.scope.name_of
         # A deeper child is a block. It has a plan of its own, and may be sharded or compiled alone.

@@ -102,6 +102,18 @@ class _GateSecond(Layers):
         return layers
 
 
+def _note_multipliers(block: Block, terms: dict[Value, Term], graph: Graph) -> None:
+    """One that is not 1 prevents a fusion, but only for the modules where it is not.
+
+    Its value is not assumed, since a schedule may change that at every step.
+    """
+    for node in block.nodes:
+        if node.op in ("mul", "div") and any(value in terms for value in node.inputs):
+            for known in (value.known for value in node.inputs):
+                if known and not known.is_constant:
+                    graph.seen.decide(f"type(_t := {known.code}) in (int, float) and _t == 1")
+
+
 def _find_in(block: Block, graph: Graph) -> None:
     # For each layer's output, and each half of one: its step, its place there and its half.
     sources: dict[Value, tuple[Node, int, int | None]] = {}
@@ -111,6 +123,7 @@ def _find_in(block: Block, graph: Graph) -> None:
         if is_bare(node):
             sources |= {half: (node, 0, i) for i, half in enumerate(halves_of(node.output, graph))}
     terms = elementwise_terms(block.nodes, list(sources))
+    _note_multipliers(block, terms, graph)
     # From the end, so that a gate is found whole.
     for value in reversed(terms):
         if value in sources or not value.node or value.node.block is not block:
