@@ -4,6 +4,7 @@
 #include "passes.h"
 #include "torchlass/pass/caster.h"
 #include "torchlass/pass/norm.h"
+#include "torchlass/pass/placer.h"
 #include "torchlass/pass/rope.h"
 #include "torchlass/pass/row_sum.h"
 #include "torchlass/reference/rows.h"
@@ -115,6 +116,17 @@ void cast_tensors(const pass::Casts& casts, std::optional<Stream> stream) {
     params.ends[i] = blocks += ceil_div<int64_t>(count, params.kPacksPerBlock * pass::kPackWidth);
   }
   if (stream) launch_pass(pass::cast_tensors, params, blocks, params.kThreads, *stream);
+}
+
+void place_matrices(const pass::Placements& placements, std::optional<Stream> stream) {
+  pass::PlacerParams params{placements};
+  int blocks = 0;
+  for (int i = 0; i < placements.kSize; ++i) {
+    const pass::Placement& each = placements[i];
+    for (int at = 0; !stream && at < each.count; ++at) each.write<1>(at, 0);
+    params.ends[i] = blocks += ceil_div(each.count, params.kElementsPerBlock);
+  }
+  if (stream) launch_pass(pass::place_matrices, params, blocks, params.kThreads, *stream);
 }
 
 }  // namespace torchlass::runtime

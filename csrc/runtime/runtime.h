@@ -12,6 +12,7 @@
 #include "torchlass/launch/chosen_experts.h"
 #include "torchlass/launch/logits.h"
 #include "torchlass/launch/normed.h"
+#include "torchlass/launch/placements.h"
 #include "torchlass/launch/quantization.h"
 #include "torchlass/launch/routing.h"
 #include "torchlass/launch/rows.h"
@@ -101,6 +102,7 @@ void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> str
 // With no stream, the host runs the same code.
 void add_rows(const pass::RowSum& sum, std::optional<Stream> stream);
 void cast_tensors(const pass::Casts& casts, std::optional<Stream> stream);
+void place_matrices(const pass::Placements& placements, std::optional<Stream> stream);
 
 void unpack(DType dtype, const pass::Unpacked& work, std::optional<Stream> stream);
 

@@ -1,6 +1,7 @@
 // linear with an activation or a residual, as one kernel and one autograd node.
 #include <torch/library.h>
 
+#include "accumulation.h"
 #include "activations.h"
 #include "checks.h"
 #include "gemm_call.h"
@@ -62,6 +63,7 @@ struct ActivatedLinear : torch::autograd::Function<ActivatedLinear> {
                        .for_weight = wanted(ctx, traits, kWeight),
                        .for_bias = wanted(ctx, traits, kBias),
                        .weight_is_transposed = options[kWeightIsTransposed].toBool(),
+                       .total = total_behind<ActivatedLinear>(ctx, kWeight),
                        .config = options[kConfig].toStringView()}
             .run();
     return {dx, dweight, dbias, result[kResidual], {}, {}};

@@ -2,6 +2,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "accumulation.h"
 #include "gradients.h"
 
 namespace torchlass::binding {
@@ -56,6 +57,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
                        .for_weight = wanted(ctx, traits, kB),
                        .for_bias = wanted(ctx, traits, kBias),
                        .weight_is_transposed = options[kWeightIsTransposed].toBool(),
+                       .total = as_weight(total_behind<Gemm>(ctx, kB)),
                        .batched = options[kIsBatched].toBool(),
                        .alpha = options[kAlpha].toDouble(),
                        .config = options[kConfig].toStringView()}

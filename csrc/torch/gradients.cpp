@@ -50,6 +50,15 @@ bool is_transposed(const at::Tensor& weight) {
          TORCH_GUARD_OR_FALSE(weight.sym_stride(-2).sym_eq(1));
 }
 
+// The total as the weight's GEMM would write it, if it can.
+static at::Tensor fitting_total(const LinearBackward& backward) {
+  const at::Tensor& total = backward.total;
+  const at::ScalarType dtype = backward.for_weight.as_float ? at::kFloat : backward.dtype;
+  if (!total.defined() || total.scalar_type() != dtype) return {};
+  const at::Tensor sum = backward.weight_is_transposed ? total.mT() : total;
+  return sum.is_contiguous() ? sum : at::Tensor();
+}
+
 LinearBackward::Gradients LinearBackward::run() const {
   const auto product = [&](const at::Tensor& left, const at::Tensor& right, bool as_float,
                            std::string_view preferred) {
@@ -86,10 +95,13 @@ LinearBackward::Gradients LinearBackward::run() const {
       std::tie(result.weight, result.bias) =
           ops::gemm_with_sums(left, right, weight_is_transposed, alpha, for_weight.as_float,
                               for_bias.as_float, any_order);
+    } else if (const at::Tensor sum = any_order.empty() ? fitting_total(*this) : at::Tensor();
+               sum.defined()) {
+      ops::gemm_into(sum, left.mT(), right.mT(), {}, sum, alpha, 1, "");
     } else {
       result.weight = product(left.mT(), right, for_weight.as_float, any_order);
     }
-    if (weight_is_transposed) result.weight = result.weight.mT();
+    if (weight_is_transposed && result.weight.defined()) result.weight = result.weight.mT();
   }
   if (for_bias.needed && !result.bias.defined()) {
     result.bias =

@@ -97,6 +97,8 @@ struct LinearBackward {
   Wanted for_x, for_weight, for_bias;
   // The weight's gradient then lies as the weight does, or accumulating it would cost a transpose.
   bool weight_is_transposed = false;
+  // See accumulation.h. If the weight's gradient is added to it, there is none among the results.
+  at::Tensor total;
   bool batched = false;
   double alpha = 1;
   std::string_view config;

@@ -3,7 +3,9 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "accumulation.h"
 #include "activations.h"
+#include "adapters.h"
 #include "few_rows.h"
 #include "gradients.h"
 #include "grouped.h"
@@ -154,15 +156,39 @@ std::vector<at::Tensor> packed_few_rows(
 // The gradients of a layer's weight and bias. Each is wanted if it has a dtype.
 std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const at::Tensor& input,
                                                   OptionalDType of_weight, OptionalDType of_bias,
-                                                  bool weight_is_transposed) {
+                                                  bool weight_is_transposed,
+                                                  const OptionalTensor& total) {
   const auto found = LinearBackward{.grad = grad,
                                     .x = input,
                                     .dtype = input.scalar_type(),
                                     .for_weight = {of_weight.has_value(), of_weight == at::kFloat},
                                     .for_bias = {of_bias.has_value(), of_bias == at::kFloat},
-                                    .weight_is_transposed = weight_is_transposed}
+                                    .weight_is_transposed = weight_is_transposed,
+                                    .total = or_undefined(total)}
                          .run();
   return {found.weight, found.bias};
+}
+
+// Those of the weights of layers that share an input, in one launch.
+std::vector<at::Tensor> weight_gradients(const std::vector<at::Tensor>& grads,
+                                         const at::Tensor& input, bool as_float) {
+  if (grads.size() == 1) {
+    const at::ScalarType dtype = as_float ? at::kFloat : input.scalar_type();
+    return {layer_gradients(grads[0], input, dtype, {}, false, {}).first};
+  }
+  FusedGemm gemm{.family = "weight_gradients", .float_output = as_float};
+  for (const at::Tensor& grad : grads) {
+    gemm.operands.push_back(as_matrix(grad).t());
+    if (gemm.operands.size() == 1) gemm.operands.push_back(as_matrix(input).t());
+  }
+  return gemm.run();
+}
+
+std::vector<at::Tensor> join_vectors_of_adapters(const std::vector<at::Tensor>& downs,
+                                                 const std::vector<at::Tensor>& ups,
+                                                 const std::vector<double>& scales,
+                                                 at::ScalarType dtype) {
+  return join_adapters(downs, ups, scales, dtype);
 }
 
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
@@ -200,6 +226,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("gemm", Released<ops::gemm>::function());
   module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
   module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
+  module.def("weight_gradients", torch::wrap_pybind_function_no_gil(weight_gradients), primitive);
+  module.def("join_adapters", torch::wrap_pybind_function_no_gil(join_vectors_of_adapters),
+             primitive);
+  module.def("adapter_gradients", torch::wrap_pybind_function_no_gil(adapter_gradients), primitive);
+  module.def("running_totals", torch::wrap_pybind_function(running_totals));
+  module.def("accumulates_unseen", torch::wrap_pybind_function(accumulates_unseen));
   module.def("activation_backward", torch::wrap_pybind_function_no_gil(activation_backward));
   module.def("few_rows", torch::wrap_pybind_function_no_gil(few_rows), primitive);
   module.def("packed_few_rows", torch::wrap_pybind_function_no_gil(packed_few_rows), primitive);

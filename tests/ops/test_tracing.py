@@ -41,6 +41,8 @@ def test_opcheck(backend):
         (ops.activation_gradient, (new(5, 13).detach(), new(5, 13).detach(), "gelu")),
         (ops.align, (new(5, 13),)),
         (ops.cast_weights, ([new(n, 4).detach().float() for n in (6, 3)], torch.float16)),
+        (ops.join_adapters, ([new(3, 16).detach()], [new(5, 3).detach()], [2.0], torch.float16)),
+        (ops.split_adapters, ([None, new(5, 8).detach()], [3], [2.0], torch.float32)),
         (ops.linear, (new(5, 16), new(8, 16), new(8))),
         (ops.matmul, (new(2, 1, 5, 16), new(3, 16, 8))),
         (ops.addmm, (new(5, 8), new(5, 16), new(16, 8))),

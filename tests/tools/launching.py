@@ -212,10 +212,27 @@ def expert_launches():
     return {f"experts on {tokens} tokens": launch(tokens) for tokens in (2, 700)}
 
 
+def adapter_launches():
+    """The passes around their GEMMs, with ranks that fill no slot."""
+    x = torch.randn(700, 1096, device="cuda", dtype=torch.bfloat16)
+    layers = [
+        Layer(x.new_ones(rows, 1096), None, *(torch.randn(s, device="cuda") for s in shapes))
+        for rows, rank in ((1000, 3), (264, 20), (520, 8))
+        for shapes in [((rank, 1096), (rows, rank))]
+    ]
+    leaves = [matrix.requires_grad_() for layer in layers for matrix in layer[2:4]]
+
+    def run():
+        outputs = run_branch(x, layers)
+        values = [output.detach() for output in outputs]
+        return [*values, *torch.autograd.grad(outputs, leaves, values)]
+
+    return {"three adapters": run}
+
+
 def pass_launches():
-    return (
-        loss_launches() | row_launches() | decoding_launches() | expert_launches() | fp8_launches()
-    )
+    kinds = loss_launches, row_launches, decoding_launches, expert_launches, adapter_launches
+    return {name: run for kind in (*kinds, fp8_launches) for name, run in kind().items()}
 
 
 def decoding_launches():

@@ -34,6 +34,7 @@ count_dispatch_modes = _find("torch._C", "_len_torch_dispatch_stack")
 innermost_saving_hooks = _find("torch._C._autograd", "_top_saved_tensors_default_hooks")
 is_batched = _find("torch._C._functorch", "is_batchedtensor")
 is_legacy_batched = _find("torch._C._functorch", "is_legacy_batchedtensor")
+running_node = _find("torch._C", "_current_autograd_node")
 stock_linear = _find("torch._C._nn", "linear")
 
 # These change, so each use reads them from their own module.

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from .._runtime import record
 from .._runtime.native import binding, operators
-from .dense_backward import DenseBackward, gemm, joined, sum_of_products
+from .adapters import adapter_operands
+from .dense_backward import DenseBackward
 from .few_rows import MAX_ROWS, may_choose, note_call
 from .format import (
+    ABSENT,
     Backward,
     Keep,
     Layer,
@@ -21,30 +23,10 @@ from .format import (
     as_layer,
     registered,
 )
+from .products import sum_of_products
 
 # Decoding's kernel keeps its input in shared memory, in whole steps.
 _STEP, _MOST_INPUTS = 512, 64 * 1024
-_NO_ADAPTER = {type(None)}
-_TENSORS = len(Layer._fields) - 1
-
-
-def adapter_operands(input: Tensor, layers: Sequence[Layer], config: str) -> list[Tensor]:
-    """Each layer's part of the second segment's b, and then its a, which has all their ranks."""
-    adapted = [layer for layer in layers if layer.down is not None]
-    if all(layer.dropped is None and layer.scale == adapted[0].scale for layer in adapted):
-        lows = [gemm(input, joined([layer.down for layer in adapted], 0), config, adapted[0].scale)]
-    else:
-        lows = [
-            gemm(input if a.dropped is None else a.dropped, a.down, config, a.scale)
-            for a in adapted
-        ]
-    ups = [
-        input.new_empty(layer.weight.size(0), 0) if layer.up is None else layer.up
-        for layer in layers
-    ]
-    if len(ups) > 1:
-        ups = list(torch.block_diag(*ups).split([up.size(0) for up in ups]))
-    return [*ups, joined(lows, -1)]
 
 
 class Dense:
@@ -64,13 +46,13 @@ class Dense:
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
         """float32 tensors are cast in one launch. Autocast caches the copies."""
         dtype = settings.dtype
-        for weight, bias, down, _, _, _ in layers:
+        for weight, bias, _, _, dropped, _ in layers:
             if (
                 weight.dtype is not dtype
-                or down is not None
                 or (bias is not None and bias.dtype is not dtype)
+                or (dropped is not None and dropped.dtype is not dtype)
             ):
-                tensors = [tensor for layer in layers for tensor in layer[:_TENSORS]]
+                tensors = [tensor for x in layers for tensor in (x.weight, x.bias, x.dropped)]
                 copies = tuple(binding.weight_copies(tensors, dtype))
                 return self.reload(layers, copies, settings), copies
         return layers, ()
@@ -81,12 +63,10 @@ class Dense:
         loaded = []
         for index, (weight, bias, down, up, dropped, scale) in enumerate(layers):
             # A tensor that needed no cast has no copy.
-            copies = saved[index * _TENSORS : (index + 1) * _TENSORS]
+            copies = saved[3 * index : 3 * index + 3]
             weight = weight if copies[0] is None else copies[0]
             bias = bias if copies[1] is None else copies[1]
-            if down is not None:
-                owns = zip((down, up, dropped), copies[2:], strict=True)
-                down, up, dropped = (own if copy is None else copy for own, copy in owns)
+            dropped = dropped if copies[2] is None else copies[2]
             loaded.append(as_layer((weight, bias, down, up, dropped, scale)))
         return loaded
 
@@ -107,15 +87,18 @@ class Dense:
     ) -> tuple[Sequence[Tensor], Saved]:
         weights, biases, downs, _, _, _ = zip(*layers, strict=True)
         operands, config, low = [operand, *weights], settings.config, None
-        if set(map(type, downs)) != _NO_ADAPTER:
-            operands += adapter_operands(operand, layers, config)
+        if set(map(type, downs)) != ABSENT:
+            operands += adapter_operands(operand, layers, settings)
             low = operands[-1]
         if len(layers) == 1:
             return [sum_of_products(operands, biases[0], residual, config)], (low,)
         family = "linears" if low is None else "adapted_linears"
-        return binding.gemm_fused(family, operands, biases, [], [], "", [], 1, False, config), (
-            low,
-        )
+        outputs = binding.gemm_fused(family, operands, biases, [], [], "", [], 1, False, config)
+        return outputs, (low,)
+
+    def saved_by_project(self, operand: Any, layers: Sequence[Layer], settings: Settings) -> Saved:
+        is_adapted = any(layer.down is not None for layer in layers)
+        return (adapter_operands(operand, layers, settings)[-1] if is_adapted else None,)
 
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
@@ -123,8 +106,8 @@ class Dense:
         weights, biases, downs, _, _, _ = zip(*layers, strict=True)
         operands, config, low = [operand, *weights], settings.config, None
         family = "gated" if len(layers) > 1 else "activation"
-        if set(map(type, downs)) != _NO_ADAPTER:
-            operands += adapter_operands(operand, layers, config)
+        if set(map(type, downs)) != ABSENT:
+            operands += adapter_operands(operand, layers, settings)
             family, low = f"adapted_{family}", operands[-1]
         count = 1 + len(layers) * (keep is Keep.PRE_ACTIVATIONS)
         hidden, *pre = binding.gemm_fused(

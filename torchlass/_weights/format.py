@@ -15,6 +15,8 @@ from torch import Tensor
 
 # A gated MLP has three layers, and so do Q, K and V.
 MAX_LAYERS = 3
+# The types in a field of some layers, if none of them has it.
+ABSENT = {type(None)}
 Saved = tuple[Tensor | None, ...]
 Gradients = list[Tensor | None]
 # A norm's weight, bias, epsilon, the offset of its weight, and whether it takes the mean away.
@@ -83,8 +85,11 @@ class Backward(Protocol):
 
     def grad_input(self, dtype: torch.dtype, addend: Tensor | None) -> Tensor: ...
 
-    def grad_layers(self, input: Saved, saved: Saved) -> list[Layer]:
-        """`input` is from `read` or `through_activation`, and `saved` from the layers' forward."""
+    def grad_layers(self, input: Saved, saved: Saved, totals: Sequence[Layer]) -> list[Layer]:
+        """`input` is from `read` or `through_activation`, and `saved` from the layers' forward.
+
+        A gradient that has a total may be added to that, and is then None.
+        """
 
     def through_activation(
         self, first: Sequence[Layer], wanted: Sequence[Layer], wants_input: bool, saved: Saved
@@ -123,6 +128,9 @@ class WeightFormat(Protocol):
         self, operand: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> tuple[Sequence[Tensor], Saved]:
         """Each layer's output. Only a lone layer takes a residual."""
+
+    def saved_by_project(self, operand: Any, layers: Sequence[Layer], settings: Settings) -> Saved:
+        """For outputs that nothing will read."""
 
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep

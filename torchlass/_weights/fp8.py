@@ -64,7 +64,7 @@ class Fp8Backward:
         weight = joined.rows(0, self.weights[0].size(1))
         return products(self.grad.plain, [weight], dtype, (), addend, self.settings.config)[0]
 
-    def grad_layers(self, input: Saved, saved: Saved) -> list[Layer]:
+    def grad_layers(self, input: Saved, saved: Saved, totals: Sequence[Layer]) -> list[Layer]:
         widths = [weight.size(0) for weight in self.weights]
         spans, dtypes = (
             list(zip(starts_of(widths), widths, strict=True)),

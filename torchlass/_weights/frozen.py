@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .._runtime.activations import activated
-from .dense import DENSE, Dense, adapter_operands
-from .dense_backward import sum_of_products
+from .adapters import adapter_operands
+from .dense import DENSE, Dense
 from .format import Keep, Layer, NormArguments, Rotating, Saved, Settings
+from .products import sum_of_products
 
 
 class _Decoding:
@@ -29,8 +30,8 @@ class _Decoding:
 
 
 def _cast(layer: Layer, weight: Any, dtype: torch.dtype) -> Layer:
-    others = (t if t is None or t.dtype is dtype else t.to(dtype) for t in layer[1:-1])
-    return Layer._make((weight, *others, layer.scale))
+    bias, dropped = (t if t is None else t.to(dtype) for t in (layer.bias, layer.dropped))
+    return Layer(weight, bias, layer.down, layer.up, dropped, layer.scale)
 
 
 class Frozen(Dense):
@@ -57,8 +58,8 @@ class Frozen(Dense):
         return self.weight_class(*tensors, *sizes)
 
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
-        for _, bias, down, _, _, _ in layers:
-            if down is not None or (bias is not None and bias.dtype is not settings.dtype):
+        for _, bias, _, _, dropped, _ in layers:
+            if dropped is not None or (bias is not None and bias.dtype is not settings.dtype):
                 return [_cast(layer, layer.weight, settings.dtype) for layer in layers], ()
         return layers, ()
 
@@ -77,7 +78,7 @@ class Frozen(Dense):
         if all(layer.down is None for layer in layers):
             return self.multiply(operand, layers, residual, settings), (None,)
         # An adapter's result becomes its layer's residual.
-        *ups, low = adapter_operands(operand, layers, settings.config)
+        *ups, low = adapter_operands(operand, layers, settings)
         outputs: list[Tensor] = []
         for layer, up in zip(layers, ups, strict=True):
             addend = residual

@@ -7,15 +7,25 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ..._weights.format import Gradients, Keep, Layer, Saved, Settings, WeightFormat, as_layer
+from ..._weights.format import (
+    MAX_LAYERS,
+    Gradients,
+    Keep,
+    Layer,
+    Saved,
+    Settings,
+    WeightFormat,
+    as_layer,
+)
 from .composed import composed_hidden, composed_layer
-from .nodes import applier, differentiate, gradient_dtypes, needs_composition
+from .nodes import applier, differentiate, gradient_dtypes, needs_composition, totals_of
 from .norm import Norm
 
 # The node's arguments are the input, the residual, the norm's weight and bias, and then the fields
 # of each layer.
 _OWN, _FIELDS = 4, len(Layer._fields)
 _WEIGHTS, _SCALES = slice(_OWN, None, _FIELDS), slice(_OWN + _FIELDS - 1, None, _FIELDS)
+_NO_TOTALS = [Layer(None)] * MAX_LAYERS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +38,8 @@ class Parts(Settings):
     forks: bool = False
     # Whether backward runs an MLP's first layers again, so that no hidden tensor is kept.
     recomputes: bool = False
+    # Whether the node is recorded only for its backward, so that its last GEMM is left out.
+    is_output_unread: bool = False
 
 
 class _Unpacked(NamedTuple):
@@ -93,9 +105,13 @@ class _BranchNode(torch.autograd.Function):
         if is_mlp:
             now = Keep.NOTHING if recomputes else keep
             operand, of_first = format.activate(operand, layers[:-1], layers[-1], parts, now)
-        outputs, of_last = format.project(
-            operand, layers[-1:] if is_mlp else layers, residual, parts
-        )
+        last = layers[-1:] if is_mlp else layers
+        if parts.is_output_unread:
+            dtype = torch.promote_types(parts.dtype, residual.dtype)
+            outputs: Sequence[Tensor] = [torch.empty_like(residual, dtype=dtype)]
+            of_last = format.saved_by_project(operand, last, parts)
+        else:
+            outputs, of_last = format.project(operand, last, residual, parts)
 
         if not has_input:
             source = None
@@ -150,6 +166,7 @@ def _backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend: Any) -> 
     format, wants_input = parts.format, bool(dtypes[0] or dtypes[2] or dtypes[3])
     layers, wanted = format.reload(saved.layers, saved.copies, parts), _layers_in(dtypes)
     of_input, of_first = saved.of_input or (input,), saved.of_first
+    totals = _layers_in(totals_of(ctx, dtypes)) or _NO_TOTALS
     if ctx.recomputes:
         loaded, _ = format.load(saved.layers, parts)
         given = parts.norm and (weight, bias, *parts.norm)
@@ -166,7 +183,7 @@ def _backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend: Any) -> 
         hidden: Saved = (None,)
         if ctx.keep is not Keep.NOTHING:
             first, hidden = last.through_activation(layers[:-1], wanted[:-1], wants_input, of_first)
-        grad_last = last.grad_layers(hidden, saved.of_last)
+        grad_last = last.grad_layers(hidden, saved.of_last, totals[-1:])
         del last, hidden
         if first is None:
             return [*found, *[None] * (_FIELDS * (len(layers) - 1)), *grad_last[0]]
@@ -184,7 +201,7 @@ def _backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend: Any) -> 
             of_input = (normed if wants_input else norm.run(input),)
     elif wants_input:
         found[0] = first.grad_input(dtypes[0], addend)
-    for layer in (*first.grad_layers(of_input, of_first), *grad_last):
+    for layer in (*first.grad_layers(of_input, of_first, totals), *grad_last):
         found += layer
     return found
 

@@ -10,8 +10,10 @@ from ..._runtime.internals import (
     are_transforms_active,
     is_batched,
     is_legacy_batched,
+    running_node,
     without_transforms,
 )
+from ..._runtime.native import binding
 from ..._weights.format import Gradients, Layer
 
 _FLOAT = torch.float32
@@ -77,6 +79,11 @@ def gradient_dtypes(tensors: Iterable[Any], wanted: Iterable[bool]) -> list[torc
             dtype = _FLOAT
         dtypes.append(dtype)
     return dtypes
+
+
+def totals_of(ctx: Any, dtypes: Sequence[torch.dtype | None]) -> Gradients:
+    """For each argument, the `.grad` that backward may add to by itself. Empty if there is none."""
+    return binding.running_totals(dtypes) if running_node() is ctx else []
 
 
 def needs_composition(grads: Iterable[Tensor | None]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.library import CustomOpDef  # type: ignore[attr-defined]
 
 from ..._runtime.import_hook import when_imported
+from ..block.nodes import totals_of
 from ..linear import linear
 from .flops import register_formulas
 from .gradients import Factored, scaled_rows
@@ -56,7 +57,9 @@ def _(grad: Tensor, wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     return tuple(Head(*arguments[:3]).empty_results(wanted, arguments[0].dtype))
 
 
-def _recompute(head: Head, settings: Settings, grad: Tensor, wanted: list[bool]) -> Gradients:
+def _recompute(
+    head: Head, settings: Settings, grad: Tensor, wanted: list[bool], _: Tensor | None
+) -> Gradients:
     return list(_head_gradients(grad, wanted, *head, *settings)[1:])
 
 
@@ -76,16 +79,23 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _multiply(
-    head: Head, settings: Settings, grad: Tensor, wanted: list[bool], *kept: Tensor
+    head: Head,
+    settings: Settings,
+    grad: Tensor,
+    wanted: list[bool],
+    total: Tensor | None,
+    *kept: Tensor,
 ) -> Gradients:
     stored, lone, factors = kept
     grad = torch.where(settings.target != settings.ignore_index, grad, 0)
     gradient = Factored(stored, lone, factors * grad, settings.target.clamp(0, stored.size(1) - 1))
-    return [
-        gradient.of_input(head.weight, head.input.dtype) if wanted[0] else None,
-        gradient.of_weight(head.input) if wanted[1] else None,
-        gradient.of_bias() if wanted[2] else None,
-    ]
+    of_input = gradient.of_input(head.weight, head.input.dtype) if wanted[0] else None
+    of_weight = None
+    if total is not None and total.is_contiguous() and total.data_ptr() % 16 == 0:
+        gradient.add_for_weight(head.input, total, is_first=False)
+    elif wanted[1]:
+        of_weight = gradient.of_weight(head.input)
+    return [of_input, of_weight, gradient.of_bias() if wanted[2] else None]
 
 
 @_operator("head_loss_and_gradients", f"(bool[] wanted, {_ARGUMENTS}) -> {_FOUR}")
@@ -104,11 +114,16 @@ def _(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _scale(
-    head: Head, settings: Settings, grad: Tensor, wanted: list[bool], *kept: Tensor
+    head: Head,
+    settings: Settings,
+    grad: Tensor,
+    wanted: list[bool],
+    total: Tensor | None,
+    *kept: Tensor,
 ) -> Gradients:
     # A program that was traced with a frozen tensor may be run with a trained one.
     if any(is_wanted and not part.numel() for is_wanted, part in zip(wanted, kept, strict=True)):
-        return _recompute(head, settings, grad.expand(head.input.size(0)), wanted)
+        return _recompute(head, settings, grad.expand(head.input.size(0)), wanted, total)
     return [
         scaled_rows(torch.atleast_2d(part), grad, head.input.dtype).view(part.shape)
         if is_wanted
@@ -129,7 +144,10 @@ def _differentiably(head: Head, settings: Settings, grad: Tensor, wanted: list[b
 def _register_backward(
     operator: CustomOpDef, formula: Callable[..., Gradients], first: int = 0
 ) -> None:
-    """`first` is the input's place among the arguments. Autograd rounds a float32 gradient."""
+    """`first` is the input's place among the arguments. Autograd rounds a float32 gradient.
+
+    A formula is also given the weight's `.grad`, if it may add to that.
+    """
 
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         *kept, input, weight, bias, target, class_weights = ctx.saved_tensors
@@ -139,7 +157,8 @@ def _register_backward(
         if grad is not None and torch.is_grad_enabled():
             found = _differentiably(head, settings, grad, wanted)
         elif grad is not None:
-            found = formula(head, settings, grad, wanted, *kept)
+            totals = totals_of(ctx, [input.dtype if each else None for each in wanted])
+            found = formula(head, settings, grad, wanted, totals[1] if totals else None, *kept)
         found = [part if is_wanted else None for part, is_wanted in zip(found, wanted, strict=True)]
         return *[None] * first, *found, *NO_SETTINGS_GRADIENT
 

@@ -1,0 +1,30 @@
+// Finds the `.grad` that a backward may add to by itself, which spares autograd's own pass over it.
+//
+// Such a tensor is called a total. The node then returns no gradient for that input.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "operators.h"
+
+namespace torchlass::binding {
+
+// Undefined, unless nothing could tell that the gradient along this edge never came.
+at::Tensor total_behind(torch::autograd::Node& node, size_t edge);
+
+// The same for a C++ function's backward, whose node may not be the one that autograd is running.
+template <class Function>
+at::Tensor total_behind(torch::autograd::AutogradContext* ctx, size_t edge) {
+  const auto running = torch::autograd::get_current_node();
+  auto* const own = dynamic_cast<torch::autograd::CppNode<Function>*>(running.get());
+  return own && &own->ctx_ == ctx ? total_behind(*own, edge) : at::Tensor();
+}
+
+// Of the running node, given the dtype of each argument's gradient, if it takes one. No two are the
+// same tensor. It is empty if no argument has a total.
+std::vector<at::Tensor> running_totals(const std::vector<OptionalDType>& wanted);
+
+// Whether the running node's gradients, but for its first `skipped`, all go unseen into a `.grad`.
+bool accumulates_unseen(size_t skipped);
+
+}  // namespace torchlass::binding

@@ -1,0 +1,33 @@
+"""GEMMs outside autograd, in the forms that the formats share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._runtime.native import binding
+
+
+def gemm(a: Tensor, b: Tensor, config: str) -> Tensor:
+    product: Tensor = binding.gemm(a, b, None, None, 1.0, 1.0, False, config, False, False)
+    return product
+
+
+def sum_of_products(
+    operands: list[Tensor], bias: Tensor | None, addend: Tensor | None, config: str
+) -> Tensor:
+    """The operands are a and b, and then each further b and a. A float32 addend is not rounded."""
+    is_float = addend is not None and addend.dtype is torch.float32
+    if len(operands) == 2:
+        options = 1.0, 1.0, is_float, config, False, False
+        total: Tensor = binding.gemm(*operands, bias, addend, *options)
+        return total
+    family = "adapted_float_linear" if is_float else "products"
+    totals: list[Tensor] = binding.gemm_fused(
+        family, operands, [bias], [], [addend], "", [], 1, False, config
+    )
+    return totals[0]
+
+
+def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
