@@ -410,6 +410,22 @@ def test_a_method_of_another_module_is_followed():
     assert model(x).abs().max() > 0.1
 
 
+def test_a_branch_may_use_a_variable_that_has_no_value():
+    def forward(m, x):
+        if not m.training:
+            late = x
+        if x.dim() == 1:
+            x = late
+        return m.mlp(x)
+
+    ours, _ = module_computing(forward)
+    assert "before it has a value" not in str(torchlass.explain(ours.train()))
+    x = tokens(dtype=torch.float16)
+    assert not forward_gemms(ours, x)["torch"]
+    with pytest.raises(UnboundLocalError, match="late"):
+        ours(x[0, 0])
+
+
 def test_a_setting_may_make_a_branch_that_is_not_taken_raise():
     def forward(m, x):
         if x.dim() == 1:  # noqa: SIM102

@@ -26,6 +26,7 @@ from support.converting import (
     tokens,
 )
 from support.language_models import labelled, language_model, mixture_of_experts
+from support.padding import BlockTokens, padded
 
 RANKS = 2
 
@@ -168,6 +169,37 @@ def fused_loss(mesh, device):
                 with Gemms() as gemms:
                     assert_as_accurate(results(model), stock, truth)
                 assert gemms.counts[route] == 1
+
+
+def skipped_padding(mesh, device):
+    """The ranks have different numbers of tokens, and on one the padding may have to stay."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    rank = mesh.get_local_rank()
+    torch.manual_seed(0)
+    base = language_model("qwen3", device, attention="sdpa", num_hidden_layers=2)
+    base.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.manual_seed(rank)
+    batch = padded("right", device, [(12, 5, 8), (3, 12, 2)][rank])
+    counting_pads = batch | {"labels": batch["input_ids"]} if rank else batch
+
+    def shard(model):
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(model.dtype))
+        return model
+
+    def results(model, batch):
+        found = output_and_gradients(model, lambda model: model(**batch).loss)
+        return {name: local(tensor).clone() for name, tensor in found.items()}
+
+    for parallelise in (shard, nn.parallel.DistributedDataParallel):
+        stock, wide = parallelise(copy.deepcopy(base)), parallelise(copy.deepcopy(base).float())
+        model = parallelise(torchlass.convert(copy.deepcopy(base), skip_padding=True))
+        for given, counts in [(batch, (25, 17)), (counting_pads, (25, 36))]:
+            with BlockTokens() as seen:
+                found = results(model, given)
+            assert_as_accurate(found, results(stock, given), results(wide, given))
+            assert seen.counts == {counts[rank]}
 
 
 def head_as_a_unit(mesh, device):
@@ -410,7 +442,16 @@ def run_rank(rank, scenario, device, store):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "scenario",
-    [ddp, fsdp2, checkpointed_blocks, sharded_experts, fused_loss, head_as_a_unit, tensor_parallel],
+    [
+        ddp,
+        fsdp2,
+        checkpointed_blocks,
+        sharded_experts,
+        fused_loss,
+        skipped_padding,
+        head_as_a_unit,
+        tensor_parallel,
+    ],
 )
 def test_two_ranks(scenario, device, built, tmp_path):
     torch.multiprocessing.spawn(run_rank, (scenario, device, tmp_path / "store"), nprocs=RANKS)

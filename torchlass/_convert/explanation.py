@@ -17,12 +17,14 @@ from . import classes, fp8, patches
 from .assumptions import Assumptions
 from .candidates import conversion_obstacle, is_candidate, options_for, planning_obstacle
 from .layers import is_layer, is_layer_or_wrapper
+from .padding.finding import stacks_in
 from .plan import Reading, make_plan, reading_of
 from .registry import LIBRARIES, Report
 from .report import arithmetic_left, report_of
 from .wrapping import replacement_of_forward
 
 _NOT_CONVERTED = "convert has not been applied to it"
+_PACKED = "blocks that skip padding"
 # A module without children that has one of these is probably a norm.
 _REDUCTIONS = {"mean", "var", "std", "norm", "rsqrt", "normalize", "layer_norm", "rms_norm"}
 
@@ -112,6 +114,8 @@ def _of_planned(module: Any, gathers: bool, covered: set[nn.Module]) -> Iterator
         yield "not fused, as its class's forward has been replaced"
     else:
         plan = make_plan(module, module._options, gathers)
+        if plan.options.skips_padding and not (plan.options.has_head or plan.reading.gains):
+            return
         if plan.launches:
             modules = Assumptions(module, plan.reading.scope).modules
             covered.update(modules[child] for child in plan.reading.inlined)
@@ -166,9 +170,12 @@ def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict
     outcomes: defaultdict[str, list[str]] = defaultdict(list)
     covered: set[nn.Module] = set()
     gathers = any(classes.class_owner(module) == "FSDP2" for module in model.modules())
+    stacks = {stack.module: stack for stack in stacks_in(model) if stack.is_asked}
     for name, module in _listed_modules(model):
         found = [f"not quantised, as {why}" for why in [vars(module).get(NOT_QUANTIZED)] if why]
-        if is_layer(module):
+        if stack := stacks.get(module):
+            found += _outcomes(iter([(_PACKED, stack.present_obstacle())]))
+        elif is_layer(module):
             found.append(_of_layer(module, (reasons or {}).get(name)))
         elif not is_candidate(module):
             found += _outcomes(

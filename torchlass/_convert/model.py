@@ -1,6 +1,7 @@
 """convert and revert."""
 
 import logging
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from . import fp8 as fp8_marks
 from .candidates import conversion_obstacle, is_candidate, options_for, planning_obstacle
 from .explanation import check_filter, check_model, listing, outcomes_of
 from .layers import is_layer
+from .padding.finding import stacks_in
+from .padding.stack import warn_of_padding
 from .plan import reading_of
 from .registry import LIBRARIES, ask
 from .rules.loss import warn_of_kept_logits
@@ -33,6 +36,7 @@ def convert(
     fuse: bool = True,
     keep_logits: bool = True,
     fp8: bool = False,
+    skip_padding: bool = False,
 ) -> Model:
     """Moves a model's linear layers to torchlass's kernels, in place, and returns the model.
 
@@ -47,11 +51,15 @@ def convert(
             None for them.
         fp8: Run forward's and backward's GEMMs in FP8, in the layers that gain from it, until
             `revert`. The parameters stay as they are.
+        skip_padding: A transformers text model runs its blocks only on the positions that
+            `attention_mask` marks as real. Its hidden states are zeros at the others.
     """
     check_model("convert", model)
     check_filter(module_filter_fn)
     if not fuse and not keep_logits:
         raise ValueError("torchlass: keep_logits=False fuses the loss, so it needs fuse=True")
+    if not fuse and skip_padding:
+        raise ValueError("torchlass: skip_padding=True runs fused blocks, so it needs fuse=True")
     modules = dict(model.named_modules())
     layers = {
         name: module
@@ -72,7 +80,8 @@ def convert(
     for library in LIBRARIES:
         library.convert(model, fuse)
     if fuse:
-        _give_plans(model, keep_logits)
+        # A pickle converts each module as it loads, after its children, whose options must stay.
+        _give_plans(model, keep_logits, skip_padding, is_loading=module_filter_fn is operator.is_)
     if fp8 and not fp8_marks.mark(model):
         warnings.warn(
             "torchlass: fp8=True has no effect, as no layer gains from it; see explain",
@@ -90,10 +99,20 @@ def convert(
 classes.Converted._convert = staticmethod(convert)
 
 
-def _give_plans(model: nn.Module, keep_logits: bool) -> None:
+def _give_plans(model: nn.Module, keep_logits: bool, skip_padding: bool, is_loading: bool) -> None:
     by_class, losses = defaultdict(list), []
+    stacks = [*stacks_in(model)] if skip_padding else []
+    skipping = {
+        x for each in stacks if not each.class_obstacle() for x in (each.module, *each.models)
+    }
     for module in reversed([*filter(is_candidate, model.modules())]):
-        options, obstacle = options_for(module, keep_logits), planning_obstacle(module)
+        had = (
+            getattr(type(module), "_options", None)
+            if isinstance(module, classes.Converted)
+            else None
+        )
+        options = options_for(module, keep_logits)._replace(skips_padding=module in skipping)
+        options, obstacle = had if had and is_loading else options, planning_obstacle(module)
         reading = reading_of(module, options) if obstacle is None else None
         if options.has_head:
             losses.append(obstacle or (reading and (reading.obstacle or reading.loss_obstacle)))
@@ -101,7 +120,7 @@ def _give_plans(model: nn.Module, keep_logits: bool) -> None:
         if reading is not None:
             by_class[stock, options].append(module)
         # Children come first, since a reading rests on their classes.
-        if reading is not None and reading.gains:
+        if reading is not None and (reading.gains or options.skips_padding or had):
             classes.change_class(module, planned_class(stock, options))
     # Wrapping policies take a name to mean one class. torch's own names are too general for them.
     for (stock, options), modules in by_class.items():
@@ -112,6 +131,9 @@ def _give_plans(model: nn.Module, keep_logits: bool) -> None:
         warn_of_kept_logits(
             str(losses[-1]) if losses else "there is no transformers language model", 4
         )
+    obstacles = [stack.class_obstacle() or stack.obstacle() for stack in stacks]
+    if skip_padding and all(obstacles) and not is_loading:
+        warn_of_padding(str(obstacles[0]) if stacks else "there is no transformers text model", 4)
 
 
 def revert(model: Model) -> Model:

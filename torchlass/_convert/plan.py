@@ -8,25 +8,30 @@ serves every module for which its assumptions hold.
 
 import collections
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from . import patches, rules
 from .assumptions import Assumptions, Obstacle, Scope
-from .classes import Converted, stock_class
+from .classes import PLANS, Converted, stock_class
 from .emit import emit
 from .graph import Block, Node
+from .padding.tokenwise import pack_attention, read_packed
 from .read.reader import read
 from .rules.logits import without_stand_ins
 from .rules.loss import Head, warn_of_kept_logits
-from .site import Launch, Site, require_unhooked
+from .site import Launch, Site, require_no_global_hook, require_unhooked
 from .wrapping import class_forward, undecorated, with_decorators_of
 
 # For each class. Older ones are made again if they are needed.
 MOST_KEPT = 64
+# On each module: training and evaluation, with and without autocast, and packed or not.
+_RECENT = 6
 
 
 @dataclass(eq=False)
@@ -61,6 +66,7 @@ class Plan:
     holds: Callable[[nn.Module], bool]
     # The emitted function, or the module's own forward.
     run: Callable[..., Any]
+    options: rules.Options
     reading: Reading
     launches: dict[Node, Launch]
     obstacles: dict[Node, str]
@@ -104,10 +110,15 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
     try:
         function, decorators = undecorated(forward)
         renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
-        graph = read(function, seen, renamed=renamed, wanted=rules.wanted_modules(module))
+        if options.packed:
+            graph = read_packed(function, seen, renamed, options.packed)
+        else:
+            graph = read(function, seen, renamed=renamed, wanted=rules.wanted_modules(module))
+        loss_obstacle = rules.apply(graph, options)
+        if options.packed:
+            pack_attention(graph, options.packed)
     except Obstacle as obstacle:
         return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, None, str(obstacle))
-    loss_obstacle = rules.apply(graph, options)
     # A known value is this one module's, which the reading must not keep alive.
     for node in (inner for outer in graph.body.nodes for inner in outer.walk()):
         for value in (*node.inputs, *node.outputs):
@@ -134,22 +145,26 @@ def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) 
     """See `Site` for `gathers`."""
     reading = reading_of(module, options)
     seen = Assumptions(module, reading.scope, reading.conditions)
-    plan = Plan(reading.holds, reading.forward, reading, {}, {})
-    if reading.body is None or not reading.gains:
+    plan = Plan(reading.holds, reading.forward, options, reading, {}, {})
+    if options.packed and reading.body is None:
+        raise RuntimeError(
+            f"torchlass: a block changed while its tokens were packed: {reading.obstacle}"
+        )
+    if reading.body is None or not (reading.gains or options.packed):
         return plan
     site = Site(seen, gathers)
     # A new plan is the occasion to warn of a patch that has been made since `convert`.
     seen.fix(f"{seen.scope.name_of(nn.functional)}.linear")
     seen.fix(f"{seen.scope.name_of(nn.Linear)}.forward")
     try:
-        site.require_no_global_hook()
+        require_no_global_hook(seen)
         for child in reading.inlined:
             require_unhooked(child, seen)
     except Obstacle as obstacle:
         plan.obstacles = dict.fromkeys(reading.steps(), str(obstacle))
     else:
         _resolve(reading.body, site, plan)
-    if plan.launches:
+    if plan.launches or options.packed:
         function = emit(undecorated(reading.forward)[0], reading.body, seen.scope, plan.launches)
         plan.run = with_decorators_of(reading.forward, function)
     if any(isinstance(node.step, Head) for node in plan.launches):
@@ -164,4 +179,15 @@ def plan_of(module: nn.Module, options: rules.Options) -> Plan:
     patches.warn_if_bypassed()
     if not options.keep_logits and module.training and (why := plan.loss_obstacle):
         warn_of_kept_logits(why)
+    return plan
+
+
+def remembered_plan(module: nn.Module, options: rules.Options) -> Plan:
+    """`plan_of`, which the module then keeps among the few that it tries first."""
+    find = plan_of
+    if "torch._dynamo" in sys.modules:
+        # After a graph break, the compiler would trace whatever function runs next.
+        find = torch.compiler.disable(plan_of)
+    plan = find(module, options)
+    vars(module)[PLANS] = (plan, *vars(module).get(PLANS, ()))[:_RECENT]
     return plan

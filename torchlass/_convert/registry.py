@@ -1,12 +1,14 @@
 """What other libraries add to `convert`. Each registers a `Library` in `_hub`."""
 
+import enum
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._weights.format import WeightFormat
 from .assumptions import Assumptions
+from .graph import Node
 
 Answer = TypeVar("Answer")
 # What is fused, each with what keeps it from being so right now, if anything does.
@@ -51,6 +53,43 @@ class LayerKind(NamedTuple):
     encoding: Encoding | None = None
 
 
+class Calling(enum.Enum):
+    """What calling a block that has no hook does around its forward."""
+
+    PLAIN = enum.auto()
+    # It runs under `torch.utils.checkpoint`, with the default options.
+    CHECKPOINTED = enum.auto()
+    OTHER = enum.auto()
+
+
+class Conventions(Protocol):
+    """What skipping padding must know of a library's text models. Methods may raise `Obstacle`."""
+
+    # The names of a block's parameters. Any that is not `given` must keep its default of None.
+    mask: str
+    angles: str
+    caches: frozenset[str]
+    given: frozenset[str]
+
+    def attention(self, call: Node, seen: Assumptions) -> Callable[..., Any] | None:
+        """If this calls attention, a function that takes `Sequences` in the place of its mask."""
+
+    def check_argument(self, name: str, value: Any) -> None:
+        """Of a block's call."""
+
+    def __hash__(self) -> int: ...
+
+    def calling(self, block: Any) -> Calling: ...
+
+    def counted_positions(
+        self, model: nn.Module, arguments: dict[str, Any], hidden: Tensor
+    ) -> Tensor | None:
+        """Those of the hidden states that the model's loss or its pooling reads in this call."""
+
+    def with_hidden_states(self, output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+        """A backbone's output, with its last hidden states changed."""
+
+
 class Library:
     """Every method has a default that knows nothing. Modules are given by their variables."""
 
@@ -59,6 +98,10 @@ class Library:
 
     def function_in(self, wrapper: Any, code: str, seen: Assumptions, caller: str) -> Any:
         """The plain function that a callable object stands for, while `caller` calls it."""
+
+    def is_setting(self, owner: object, name: str) -> bool:
+        """Whether this property only returns what was assigned to it."""
+        return False
 
     def leaves_forward_alone(self, module: str, seen: Assumptions) -> bool:
         """Whether the forward that the library has put on this one module adds nothing."""
@@ -86,6 +129,14 @@ class Library:
         """The output layer, if this is a model that computes a loss from it."""
         return None
 
+    def is_model(self, module: nn.Module) -> bool:
+        """Whether it is a whole model of this library, or a backbone or a tower of one."""
+        return False
+
+    def conventions(self, module: nn.Module) -> Conventions | None:
+        """If it is such a model, of text."""
+        return None
+
     def output_layers(self, model: nn.Module) -> Iterator[nn.Module]:
         """Those whose outputs are choices, and so are kept out of FP8."""
         return iter(())
@@ -104,6 +155,10 @@ class Library:
         It takes the layer, its input, and a function of the input, the weight and the bias.
         """
         return None
+
+    def hooks_only_gather(self, module: str, seen: Assumptions) -> bool:
+        """Whether the module has hooks, and all that they do is fetch its weights."""
+        return False
 
     def class_members(self, stock: type[nn.Module]) -> dict[str, Any]:
         """For the class that `convert` derives from this one."""

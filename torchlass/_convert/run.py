@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import sys
 import threading
 import types
 from collections.abc import Callable
@@ -18,24 +17,12 @@ from .._runtime.internals import count_dispatch_modes, innermost_saving_hooks, i
 from .._runtime.recomputation import as_in_forward
 from .._runtime.routing import exports_to_onnx
 from .classes import PLANS, derive
-from .plan import Plan, plan_of
+from .padding.blocks import PACKED
+from .padding.stack import call_skipping
+from .plan import plan_of, remembered_plan
 from .registry import LIBRARIES
 from .rules import Options
 from .wrapping import in_place_of, is_outermost, rewrapped
-
-# Training and evaluation, each with and without autocast.
-_RECENT = 4
-
-
-def _another_plan(module: nn.Module, options: Options) -> Plan:
-    find = plan_of
-    if "torch._dynamo" in sys.modules:
-        # After a graph break, the compiler would trace whatever function runs next.
-        find = torch.compiler.disable(plan_of)
-    plan = find(module, options)
-    vars(module)[PLANS] = (plan, *vars(module).get(PLANS, ()))[:_RECENT]
-    return plan
-
 
 # The compiler cannot trace the making of a plan. So that is done while it compiles, and it is given
 # the plan's name. It then traces the plan's guard, which makes each assumption a guard of its own.
@@ -80,19 +67,25 @@ def _forward_of(stock: type[nn.Module], options: Options) -> Callable[..., Any]:
         if (args and isinstance(args[0], Proxy)) or (is_traced and exports_to_onnx()):
             # torch.fx and ONNX are to see the stock code.
             return stock.forward(self, *args, **kwargs)
+        wanted = kwargs.pop(PACKED, options)
         for plan in self.__dict__.get(PLANS, ()):
-            if plan.holds(self):
+            if plan.options == wanted and plan.holds(self):
                 break
         else:
-            plan = _another_plan(self, options)
+            plan = remembered_plan(self, wanted)
         if innermost_saving_hooks(True) is not None:
             plan = as_in_forward(self, plan)
         return plan.run(self, *args, **kwargs)
 
+    def skipping_padding(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return forward(self, *args, **kwargs)
+        return call_skipping(self, forward, args, kwargs)
+
     if is_outermost(stock.forward):
         return functools.wraps(stock.forward)(rewrapped(stock.forward, forward))
-    wrapper = in_place_of(stock.forward)(forward)
-    if options.has_head:
+    wrapper = in_place_of(stock.forward)(skipping_padding if options.skips_padding else forward)
+    if options.has_head or options.skips_padding:
         # accelerate strips a model's forward of all that it can unwrap. TorchScript needs to unwrap
         # ours, but cannot compile such a model anyway.
         del wrapper.__wrapped__  # type: ignore[attr-defined]
@@ -106,10 +99,7 @@ def planned_class(stock: type[nn.Module], options: Options) -> type[nn.Module]:
     members = {
         name: member for each in LIBRARIES for name, member in each.class_members(stock).items()
     }
-    return derive(
-        stock,
-        _forward_of(stock, options),
-        _options=options,
-        _convert_options={} if options.keep_logits else {"keep_logits": False},
-        **members,
-    )
+    given = {} if options.keep_logits else {"keep_logits": False}
+    given |= {"skip_padding": True} if options.skips_padding else {}
+    forward = _forward_of(stock, options)
+    return derive(stock, forward, _options=options, _convert_options=given, **members)

@@ -82,6 +82,12 @@ def require_unhooked(module: str, seen: Assumptions) -> None:
         )
 
 
+def require_no_global_hook(seen: Assumptions) -> None:
+    home = seen.scope.name_of(torch_modules)
+    if seen.decide(" or ".join(f"{home}._global_{name}" for name in _HOOKS)):
+        raise Obstacle("every module is hooked")
+
+
 class Site:
     def __init__(self, seen: Assumptions, gathers: bool = False) -> None:
         """With `gathers`, sharded weights count as the whole ones that they will be in a call."""
@@ -126,11 +132,6 @@ class Site:
     def has_every_family(self, dtype: torch.dtype) -> bool:
         index = self.device.index if self.device and self.device.type == "cuda" else -1
         return dtype is not torch.float32 and has_every_family(index or 0)
-
-    def require_no_global_hook(self) -> None:
-        home = self.seen.scope.name_of(torch_modules)
-        if self.seen.decide(" or ".join(f"{home}._global_{name}" for name in _HOOKS)):
-            raise Obstacle("every module is hooked")
 
     def tensor(self, code: str, label: str) -> Any:
         """None, or a tensor that a kernel can read. Its values are never assumed."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._convert.assumptions import Assumptions
 from .._convert.classes import class_owner, reverted_class
 from .._convert.registry import Library
 
@@ -29,10 +30,20 @@ def _between_hooks(layer: Any, input: Tensor, function: Callable[..., Tensor]) -
     return result + seen.flatten()[:0].sum()
 
 
+def _is_bare_unit(module: nn.Module) -> bool:
+    """Whether it is a unit of FSDP2, and has no other hook."""
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    has_others = module._backward_hooks or module._backward_pre_hooks or "forward" in vars(module)
+    return class_owner(module) == "FSDP2" and not has_others and all(map(_is_fsdps, hooks))
+
+
 class Fsdp(Library):
     def around_hooks(self, layer: nn.Module) -> Callable[..., Any] | None:
-        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values()]
-        is_converted = reverted_class(layer) is not type(layer)
-        is_unit = class_owner(layer) == "FSDP2" and isinstance(layer, nn.Linear) and is_converted
-        has_others = layer._backward_hooks or layer._backward_pre_hooks or "forward" in vars(layer)
-        return _between_hooks if is_unit and not has_others and all(map(_is_fsdps, hooks)) else None
+        is_converted = isinstance(layer, nn.Linear) and reverted_class(layer) is not type(layer)
+        return _between_hooks if is_converted and _is_bare_unit(layer) else None
+
+    def hooks_only_gather(self, module: str, seen: Assumptions) -> bool:
+        is_bare = f"{seen.scope.name_of(_is_bare_unit)}({module})"
+        return seen.decide(
+            f"{module}._forward_pre_hooks and {module}._compiled_call_impl is None and {is_bare}"
+        )

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from ..assumptions import Assumptions, Obstacle, is_literal
 from ..graph import Block, Effect, Known, Node, Place, Value
 from ..layers import is_layer_or_wrapper
+from ..registry import ask
 from .writes import Writes
 
 MOST_NODES = 20_000
@@ -37,7 +38,10 @@ def _is_settled(value: object) -> bool:
 
 def is_computed(owner: object, name: str) -> bool:
     """Whether looking the attribute up runs code, which must wait for the forward."""
-    return isinstance(getattr(type(owner), name, None), (property, functools.cached_property))
+    is_property = isinstance(
+        getattr(type(owner), name, None), (property, functools.cached_property)
+    )
+    return is_property and not ask(lambda library: library.is_setting(owner, name))
 
 
 def _reader_of(function: FunctionType, name: str) -> FunctionType:
@@ -191,6 +195,8 @@ class Builder:
             # FSDP1 or pruning, the source is read again.
             self.seen.require(f"{name!r} in {known.code}._parameters")
             code = f"{{0}}._parameters[{name!r}]"
+        elif is_setting and is_module and isinstance(getattr(target, name, None), Tensor):
+            self.seen.require(f"{name!r} not in {known.code}._parameters")
         value = self.add(f".{name}", code, [owner]).output
         if is_setting:
             with contextlib.suppress(Exception):

@@ -8,7 +8,7 @@ import ast
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -41,8 +41,12 @@ def read(
     is_method: bool = True,
     renamed: frozenset[str] = frozenset(),
     wanted: Collection[nn.Module] = (),
+    absent: Collection[str] = (),
 ) -> Graph:
-    """`renamed` are keywords that a decorator has taken away. See `Calls` for `wanted`."""
+    """See `Calls` for `wanted`.
+
+    `renamed` are keywords that a decorator has taken away, and `absent` parameters will be None.
+    """
     build = Builder(seen)
     calls: Calls = Calls(build, lambda *inlined: _Frame(calls, *inlined).result(), wanted)
     signature = source_of(function).parameters
@@ -52,7 +56,9 @@ def read(
     names = [node.arg for node in ast.iter_child_nodes(signature) if isinstance(node, ast.arg)]
     if taken := next(filter(RESERVED.fullmatch, names), None):
         raise Obstacle(f"a plan needs the name of its parameter {taken}")
-    parameters = {name: Value(code=name) for name in names}
+    parameters = {
+        name: build.constant(None) if name in absent else Value(code=name) for name in names
+    }
     if is_method:
         if not (signature.posonlyargs or signature.args) or "self" in names[1:]:
             raise Obstacle("its forward does not take the module first")
@@ -64,6 +70,10 @@ def read(
     frame.statements(frame.source.body)
     build.block.drop_unused()
     return Graph(build.block, parameters, seen, calls.inlined, calls.refusals)
+
+
+def _unbound(name: str) -> NoReturn:
+    raise UnboundLocalError(f"cannot access local variable {name!r} before it has a value")
 
 
 def _names(nodes: Sequence[ast.AST], *contexts: type) -> list[str]:
@@ -294,6 +304,10 @@ class _Frame:
     def name(self, name: str) -> Value:
         if name in self.variables:
             return self.current(self.variables[name])
+        if name in self.locals and self.open_branches:
+            # The stock code would fail here, so this side is probably never taken.
+            code = f"{self.build.seen.scope.name_of(_unbound)}({name!r})"
+            return self.build.add("unbound", code, [], Effect.ANY).output
         if name in self.locals:
             raise Obstacle(f"`{self.build.place.line}` uses {name} before it has a value")
         return self.build.outer_name(self.function, name)

@@ -26,7 +26,7 @@ _CONSUMING = {"all", "any", "max", "min", "sum", "prod", "next", "sorted", "join
 _CONSUMING |= {"dict", "list", "set", "tuple"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     parameters: ast.arguments
     body: list[ast.stmt]
@@ -79,8 +79,7 @@ def _name_in(node: ast.AST) -> str:
 
 def _is_followable(node: ast.AST, consumed: set[ast.AST]) -> bool:
     name = _name_in(node)
-    is_mangled = name.startswith("__") and not name.endswith("__")
-    if is_mangled or name in _SEEING_THE_FRAME or name in _SETTING_ANY_NAME:
+    if name in _SEEING_THE_FRAME or name in _SETTING_ANY_NAME:
         return False
     if isinstance(node, ast.GeneratorExp):
         # It gets copies of its variables, so it must end before they change, and assign to none.
@@ -99,18 +98,25 @@ def _source(code: CodeType, text: str) -> Source | str:
         source = Source(*_definition(code, lines), lines)
     except (SyntaxError, ValueError):
         return "has source that cannot be told from its neighbours'"
+    for node in (node for statement in source.body for node in ast.walk(statement)):
+        # Outside its class, such a name would not be mangled.
+        if (name := _name_in(node)).startswith("__") and not name.endswith("__"):
+            return f"has `{source.quote(node)}`, which cannot be followed"
+    return source
+
+
+@functools.lru_cache(maxsize=512)
+def _unfollowable(source: Source) -> ast.AST | None:
     nodes = [node for statement in source.body for node in ast.walk(statement)]
     calls = [n for n in nodes if isinstance(n, ast.Call) and _name_in(n.func) in _CONSUMING]
     consumed: set[ast.AST] = {argument for call in calls for argument in call.args}
     unpackings = (n for n in nodes if isinstance(n, ast.Assign))
     consumed |= {n.value for n in unpackings if all(isinstance(t, ast.Tuple) for t in n.targets)}
-    for node in nodes:
-        if not _is_followable(node, consumed):
-            return f"has `{source.quote(node)}`, which cannot be followed"
-    return source
+    return next((node for node in nodes if not _is_followable(node, consumed)), None)
 
 
-def source_of(function: Any) -> Source:
+def definition_of(function: Any) -> Source:
+    """Its source, which can be compiled again but may be beyond the reader."""
     if not isinstance(function, FunctionType):
         raise Obstacle(f"{getattr(function, '__name__', 'its forward')} is not written in Python")
     code = function.__code__
@@ -118,3 +124,11 @@ def source_of(function: Any) -> Source:
     if isinstance(found, str):
         raise Obstacle(f"{function.__qualname__} {found}")
     return found
+
+
+def source_of(function: Any) -> Source:
+    source = definition_of(function)
+    if (node := _unfollowable(source)) is not None:
+        quoted = source.quote(node)
+        raise Obstacle(f"{function.__qualname__} has `{quoted}`, which cannot be followed")
+    return source

@@ -15,6 +15,7 @@ is what becomes of a Llama block, with the source on the left:
 from typing import NamedTuple
 
 from ..read.reader import Graph
+from ..registry import Conventions
 from . import attention, decoding, loss, mlp, norm, projection, residual, rope, router, saving
 from .loss import wanted_modules
 
@@ -25,6 +26,12 @@ class Options(NamedTuple):
     # Whether the module is a model that computes a loss from an output layer.
     has_head: bool = False
     keep_logits: bool = True
+    # Whether it is a stack of blocks that skips padding, or a model around one.
+    skips_padding: bool = False
+    # For a block that such a stack calls with packed tokens.
+    packed: Conventions | None = None
+    # Whether that block is recorded only when it is run again, for its backward.
+    is_recomputed: bool = False
 
 
 _RULES = (
@@ -41,7 +48,6 @@ _RULES = (
     decoding.join_rotations,
     router.find_scores,
     attention.find_torchs,
-    saving.copy_what_may_change,
 )
 
 
@@ -50,4 +56,9 @@ def apply(graph: Graph, options: Options) -> str | None:
     obstacle = loss.find_loss(graph, options.keep_logits) if options.has_head else None
     for rule in _RULES:
         rule(graph)
+    # Packed tokens are the stack's own copy, and no unknown code gets them.
+    if options.packed is None:
+        saving.copy_what_may_change(graph)
+    if options.is_recomputed:
+        saving.skip_unread_output(graph)
     return obstacle

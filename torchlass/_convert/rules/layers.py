@@ -31,6 +31,7 @@ class Layers:
     has_residual: bool = False
     forks: bool = False
     copies_input: bool = False
+    is_output_unread: bool = False
 
     @property
     def is_lone(self) -> bool:
@@ -89,6 +90,7 @@ class Layers:
                 format=layer.format,
                 norm=self.norm.settings if self.norm else None,
                 forks=self.forks,
+                is_output_unread=self.is_output_unread,
             )
             for given, result in results.items()
             if site.autocast or result is fixed or (fixed is None and result is not torch.float32)

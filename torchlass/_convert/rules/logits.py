@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._ops.linear import linear
 from ..._ops.loss.function import linear_cross_entropy
-from ..._ops.loss.objective import Settings
+from ..._ops.loss.objective import Settings, counted_rows
 from ..._ops.loss.restored import Origin, restoring_cross_entropy
 from ..._runtime.routing import fallback_reason, is_plain
 
@@ -154,6 +154,8 @@ class Deferred(Logits):
     in_head: Callable[[Tensor, Callable[..., Tensor]], Tensor]
     classes: int
     dtype: torch.dtype
+    # No more labels than this count, if the host knows that.
+    most_counted: int | None = None
     inner: Any = 1.0
     outer: Any = None
 
@@ -170,6 +172,10 @@ class Deferred(Logits):
         return (logits if self.outer is None else logits.tanh() * self.outer).to(self.dtype)
 
     def loss(self, settings: Settings, reduction: str) -> Tensor:
+        rows = self.input
+        if self.most_counted is not None and self.most_counted < len(rows) and reduction != "none":
+            rows, settings = counted_rows(rows, settings, self.most_counted)
+
         def loss(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return linear_cross_entropy(
                 input,
@@ -183,7 +189,7 @@ class Deferred(Logits):
                 softcap=self.outer,
             )
 
-        return self.in_head(self.input, loss)
+        return self.in_head(rows, loss)
 
     def float(self) -> Any:
         return replace(self, dtype=torch.float32)

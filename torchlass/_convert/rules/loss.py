@@ -23,6 +23,7 @@ from ..assumptions import Assumptions, Obstacle
 from ..classes import reverted_class
 from ..graph import Node, Value, wrap
 from ..layers import is_wrapper
+from ..padding.current import most_counted_by
 from ..patterns import assume
 from ..read.operations import SIZE_QUERIES
 from ..read.reader import Graph, read
@@ -110,10 +111,9 @@ class Head:
             if input.device != head.weight.device:
                 return None
             if defers:
-                dtype = autocast or input.dtype
-                return (
-                    Deferred(input, functools.partial(in_head, head), head.out_features, dtype),
-                )
+                in_own_head, dtype = functools.partial(in_head, head), autocast or input.dtype
+                counted = most_counted_by(model)
+                return (Deferred(input, in_own_head, head.out_features, dtype, counted),)
             # Cast here, so that the head and the loss save one tensor.
             source = input.to(autocast or input.dtype)
             return (stored(head(source), _origin(source, head)),)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ..graph import Effect, Node, Value
 from ..read.operations import SIZE_QUERIES, VIEWS
 from ..read.reader import Graph
+from .layers import Layers
 
 _HOLDING = {"copy", "tuple", "list", "dict", "unpack", "pop", "dropout"}
 
@@ -55,3 +56,14 @@ def copy_what_may_change(graph: Graph) -> None:
             saved = node.inputs[: len(getattr(node.step, "norms", [None]))]
             if any(may_change(value, places[node]) for value in saved):
                 node.step = replace(node.step, copies_input=True)
+
+
+def skip_unread_output(graph: Graph) -> None:
+    """Recomputation is for what the steps save, so the GEMM that ends the graph is wasted."""
+    (value,) = graph.body.nodes[-1].inputs
+    while (node := value.node) and len(value.users) == 1:
+        if isinstance(step := node.step, Layers) and step.has_residual and not step.is_hidden:
+            node.step = replace(step, is_output_unread=value is node.outputs[0])
+        if node.op != "copy":
+            return
+        (value,) = node.inputs

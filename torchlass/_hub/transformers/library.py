@@ -10,8 +10,9 @@ from torch import nn
 
 from ..._convert import classes
 from ..._convert.assumptions import Assumptions
-from ..._convert.registry import Decorator, LayerKind, Library
+from ..._convert.registry import Conventions, Decorator, LayerKind, Library
 from .fp8_layers import FP8_KIND, fp8_layer_class
+from .padding import TEXT_MODELS
 
 _CONV1D = LayerKind("nf", "nx", is_transposed=True)
 # By the source and the name of the wrapper's code.
@@ -80,17 +81,28 @@ class Transformers(Library):
             return None
         return inspect.getclosurevars(forward).nonlocals.get("func")
 
+    def is_setting(self, owner: object, name: str) -> bool:
+        config = _public("configuration_utils", "PreTrainedConfig") or ()
+        return name == "_attn_implementation" and isinstance(owner, config)
+
     def layer_kinds(self) -> dict[type[nn.Module], LayerKind]:
         kinds = {_public("pytorch_utils", "Conv1D"): _CONV1D, fp8_layer_class(): FP8_KIND}
         return {stock: kind for stock, kind in kinds.items() if stock is not None}
 
+    def is_model(self, module: nn.Module) -> bool:
+        return isinstance(module, _public("modeling_utils", "PreTrainedModel") or ())
+
+    def conventions(self, module: nn.Module) -> Conventions | None:
+        is_of_text = self.is_model(module) and module.main_input_name == "input_ids"
+        return TEXT_MODELS if is_of_text else None
+
     def head_of(self, module: nn.Module) -> nn.Module | None:
-        if not isinstance(module, _public("modeling_utils", "PreTrainedModel") or ()):
+        if not self.is_model(module):
             return None
         if "labels" not in inspect.signature(type(module).forward).parameters:
             return None
         try:
-            head: nn.Module = module.get_output_embeddings()
+            head: nn.Module = module.get_output_embeddings()  # type: ignore[operator]
         except (AttributeError, NotImplementedError):
             return None
         return head if any(head is child for child in module.modules()) else None

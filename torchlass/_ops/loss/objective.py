@@ -71,6 +71,15 @@ class Settings(NamedTuple):
         )
 
 
+def counted_rows(input: Tensor, settings: Settings, most: int) -> tuple[Tensor, Settings]:
+    """`most` of the tokens, with all those that count. It does not wait for the device."""
+    is_ignored, most = settings.target == settings.ignore_index, max(most, 1)
+    is_ignored, order = is_ignored.view(torch.uint8).sort(stable=True)
+    torch._assert_async(is_ignored[most:].all(), "torchlass: the loss counts labels that are -100")
+    order = order[:most]
+    return input.index_select(0, order), settings._replace(target=settings.target[order])
+
+
 def centre_of(at_target: Tensor) -> Tensor:
     """What label smoothing takes from each logit, so that a part they share cannot swamp it."""
     return at_target.clamp(min=torch.finfo(torch.float32).min)

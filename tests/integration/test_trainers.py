@@ -1,0 +1,128 @@
+"""skip_padding in the trainers that people use, against the stock model's run."""
+
+import copy
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import torchlass
+from support.language_models import VOCABULARY, language_model, pretrained_distilgpt2
+from support.padding import BlockTokens
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    words = {
+        word: i for i, word in enumerate(["pad", "bos", "eos", *map(str, range(3, VOCABULARY))])
+    }
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "pad"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="pad", eos_token="eos"
+    )
+
+
+def text(most):
+    return "".join(
+        f" {word}" for word in torch.randint(3, VOCABULARY, [torch.randint(2, most, ())]).tolist()
+    )
+
+
+def settings(folder, device, **more):
+    fixed = {"logging_steps": 1, "disable_tqdm": True, "save_strategy": "no", "max_steps": 4}
+    return fixed | {"output_dir": str(folder), "use_cpu": device == "cpu"} | more
+
+
+def curve(trainer, key="loss"):
+    return torch.tensor([row[key] for row in trainer.state.log_history if key in row])
+
+
+def assert_skips_padding(model):
+    assert "fused as blocks that skip padding" in str(torchlass.explain(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "columns"),
+    [("SFT", ["prompt", "completion"]), ("DPO", ["prompt", "chosen", "rejected"])],
+)
+def test_trl_with_lora(kind, columns, device, tmp_path):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import peft
+
+    rows = datasets.Dataset.from_list([{name: text(12) for name in columns} for _ in range(16)])
+    stock, trainers = language_model("qwen3", device, attention="sdpa", num_hidden_layers=2), []
+    for model in (torchlass.convert(copy.deepcopy(stock), skip_padding=True), stock):
+        options = settings(tmp_path, device, learning_rate=0.01, per_device_train_batch_size=4)
+        torch.manual_seed(1)
+        trainer = getattr(trl, f"{kind}Trainer")(
+            model,
+            args=getattr(trl, f"{kind}Config")(**options),
+            train_dataset=rows,
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear"),
+        )
+        trainer.train()
+        trainers.append(trainer)
+    assert_skips_padding(trainers[0].model)
+    for key in ("loss", "grad_norm"):
+        torch.testing.assert_close(*(curve(x, key) for x in trainers), rtol=0.05, atol=0)
+
+
+def test_the_manuals_example(device, tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    import transformers
+
+    model = language_model("llama", device, attention="sdpa")
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model
+    )
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_: tokenizer())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs" / "finetuning.md").read_text("utf-8")
+    exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names := {})
+    assert names["trainer"].state.global_step == 12
+    assert_skips_padding(model)
+
+
+def test_the_trainer_follows_the_stock_curve_through_evaluation_and_resuming(device, tmp_path):
+    import transformers
+
+    stock, ids = pretrained_distilgpt2(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
+    del stock.transformer.h[2:]
+    rows = [ids[0, start : start + length] for start, length in [(0, 9), (9, 3), (5, 4), (12, 8)]]
+
+    def collate(rows):
+        labels = torch.nn.utils.rnn.pad_sequence(rows, True, -100)
+        return {"input_ids": labels.clamp(0), "attention_mask": labels >= 0, "labels": labels}
+
+    def trained(model, folder, resumed=None):
+        saving = {
+            "save_strategy": "steps",
+            "save_steps": 2,
+            "eval_strategy": "steps",
+            "eval_steps": 2,
+        }
+        options = settings(folder, device, bf16=True, per_device_train_batch_size=2, **saving)
+        trainer = transformers.Trainer(
+            model, transformers.TrainingArguments(**options), collate, rows, rows[:2]
+        )
+        trainer.train(resumed)
+        return trainer
+
+    def skipping():
+        return torchlass.convert(copy.deepcopy(stock), skip_padding=True)
+
+    with BlockTokens() as seen:
+        ours = trained(skipping(), tmp_path / "ours")
+    resumed = trained(skipping(), tmp_path / "resumed", str(tmp_path / "ours" / "checkpoint-2"))
+    theirs = trained(stock, tmp_path / "stock")
+    assert seen.counts and max(seen.counts) <= 17
+    for key in ("loss", "eval_loss"):
+        torch.testing.assert_close(curve(ours, key), curve(theirs, key), rtol=0.03, atol=0)
+        torch.testing.assert_close(curve(resumed, key), curve(ours, key), rtol=0.01, atol=0)

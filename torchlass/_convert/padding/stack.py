@@ -1,0 +1,101 @@
+"""Runs a stack's blocks on the real tokens, if that is the same. Otherwise its own loop runs."""
+
+import functools
+import sys
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._ops.block.nodes import autocast_dtype
+from ..._runtime.internals import is_tracing
+from ..._runtime.recomputation import as_in_forward
+from ..._runtime.routing import fallback_reason
+from ..assumptions import Obstacle
+from ..registry import Conventions, ask
+from .arguments import packed_calls, parameters_of
+from .blocks import packed_plan, run_block
+from .current import ModelCall, current_call
+from .loop import Call, with_detour
+
+# Why each stack's latest call kept its padding, if it did.
+latest_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
+
+
+def conventions_of(module: nn.Module) -> Conventions | None:
+    return ask(lambda library: library.conventions(module))
+
+
+def require_sixteen_bits(dtype: torch.dtype) -> None:
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise Obstacle("variable-length attention needs 16 bits, or autocast")
+
+
+def _run(stack: nn.Module, hidden: Tensor, calls: list[Call], model: ModelCall) -> Tensor | None:
+    conventions, route = model.conventions, None
+    try:
+        require_sixteen_bits(autocast_dtype(hidden) or hidden.dtype)
+        plans = [packed_plan(call.block, i, conventions) for i, call in enumerate(calls)]
+        route = plans, *packed_calls(hidden, calls, model)
+        latest_obstacles[stack] = None
+    except Obstacle as obstacle:
+        latest_obstacles[stack] = str(obstacle)
+        if stack.training:
+            warn_of_padding(str(obstacle))
+    # A checkpoint around the whole stack runs it again without the model's labels.
+    if (in_forward := as_in_forward(stack, route)) is None:
+        return None
+    plans, packing, calls = route or in_forward
+    model.packing, hidden = packing, packing.pack(hidden)
+    for each in model.outwards():
+        each.most_counted = packing.needed
+    for call, plan in zip(calls, plans, strict=True):
+        hidden = run_block(call, plan, hidden, conventions)
+    return packing.unpack(hidden)
+
+
+def offer(stack: nn.Module, hidden: Any, list_calls: Callable[[], list[Call]]) -> Tensor | None:
+    """It steps aside for one token, and wherever the host cannot wait for the device."""
+    model = current_call.get()
+    if model is None or type(hidden) is not Tensor or is_tracing() or fallback_reason(hidden):
+        return None
+    if hidden.dim() != 3 or hidden.size(1) < 2 or hidden.numel() == 0:
+        return None
+    if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    # After a graph break, the compiler would trace the blocks.
+    run = torch.compiler.disable(_run) if "torch._dynamo" in sys.modules else _run
+    found: Tensor | None = run(stack, hidden, calls, model) if (calls := list_calls()) else None
+    return found
+
+
+def call_skipping(module: Any, planned: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A call of a stack, or of a model around one."""
+    original = module._stock_class.forward
+    try:
+        forward: Callable[..., Any] = with_detour(original, offer)
+    except Obstacle:
+        forward = planned
+    if (conventions := conventions_of(module)) is None:
+        return forward(module, *args, **kwargs)
+
+    arguments = dict(zip(parameters_of(original), args, strict=False)) | kwargs
+    loss = functools.partial(conventions.counted_positions, module, arguments)
+    model = ModelCall(module, conventions, loss, current_call.get())
+    token = current_call.set(model)
+    try:
+        output = forward(module, *args, **kwargs)
+    finally:
+        current_call.reset(token)
+    packing = model.packing
+    if packing is None or len(packing.places) == packing.shape[0] * packing.shape[1]:
+        return output
+    # A final norm's bias has reached the padding.
+    return conventions.with_hidden_states(output, packing.cleared)
+
+
+def warn_of_padding(why: str, stacklevel: int = 2) -> None:
+    warnings.warn(f"torchlass: skip_padding=True has no effect, as {why}", stacklevel=stacklevel)

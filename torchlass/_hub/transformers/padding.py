@@ -1,0 +1,137 @@
+"""How transformers' text models call their blocks and attention, and what their losses read."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from ..._convert.assumptions import Assumptions, Obstacle
+from ..._convert.graph import Effect, Node
+from ..._convert.patterns import assume, maker
+from ..._convert.read.operations import torch_op
+from ..._convert.registry import Calling
+from ..._ops.sequences import UNLIMITED, Sequences, attend
+
+# SDPA's function either follows these keywords as `_attention` does, or ignores them.
+_KEYWORDS = {"dropout", "scaling", "is_causal", "sliding_window", "position_ids", "**"}
+_CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
+_OTHER_TARGETS = "start_positions", "next_sentence_label", "sentence_order_label", "mc_labels"
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: Sequences,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    window = sequences.window
+    if window is None:
+        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        window = UNLIMITED, 0 if is_causal else UNLIMITED
+    return attend((query, key, value), sequences, window, dropout, scaling), None
+
+
+def _pooled_positions(model: Any, ids: Tensor | None, hidden: Tensor) -> Tensor:
+    """A decoder's classifier reads the last token but for pad tokens, and others the first."""
+    positions = torch.arange(hidden.size(1), device=hidden.device).expand(hidden.shape[:2])
+    if not hasattr(model, "score"):
+        return positions == 0
+    pad = model.config.get_text_config().pad_token_id
+    counted = positions if ids is None or pad is None else positions * (ids != pad).to(positions)
+    return positions == counted.amax(1, keepdim=True)
+
+
+class TextModels:
+    mask, angles = "attention_mask", "position_embeddings"
+    caches = frozenset({"past_key_values", "cache", "layer_past"})
+    given = frozenset({mask, angles, *caches, "position_ids", "cache_position", "use_cache"})
+
+    def attention(self, call: Node, seen: Assumptions) -> Callable[..., Any] | None:
+        """It is `ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, ...)`."""
+        choice = maker(call.inputs[0], "call")
+        method = choice and maker(choice.inputs[0], ".get_interface")
+        name = choice and method and maker(choice.inputs[1], "._attn_implementation")
+        if not (choice and method and name):
+            return None
+        table, config = method.inputs[0].known, name.inputs[0].known
+        if not (table and config):
+            return None
+        sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
+        chosen = f"{table.code}.get_interface({config.code}._attn_implementation, None)"
+        if not seen.decide(f"{chosen} is {seen.scope.name_of(sdpa)}"):
+            raise Obstacle('its attn_implementation is not "sdpa"')
+        if not torch_op(seen.fix(f"{seen.scope.name_of(F)}.scaled_dot_product_attention")):
+            raise Obstacle("F.scaled_dot_product_attention is patched")
+        for keyword, value in zip(call.keywords[6:], call.inputs[6:], strict=True):
+            is_none = (
+                value.known and value.known.value is None and assume(value.known, seen) is None
+            )
+            if keyword not in _KEYWORDS and not is_none:
+                if value.known:
+                    seen.require(f"{value.known.code} is not None")
+                raise Obstacle(f"its attention is given {keyword or 'further arguments'}")
+        # The choice is now an assumption, so the plan need not make it.
+        choice.effect = Effect.NONE
+        return _attention
+
+    def check_argument(self, name: str, value: Any) -> None:
+        if name in _CHANGING_ATTENTION and value is not None and value is not False:
+            raise Obstacle(f"its blocks are given {name}")
+        if name in self.caches and value is not None:
+            if type(value) is not sys.modules["transformers.cache_utils"].DynamicCache:
+                raise Obstacle(f"its cache is a {type(value).__name__}")
+            if value.get_seq_length():
+                raise Obstacle("its cache already holds tokens")
+
+    def calling(self, block: Any) -> Calling:
+        base = sys.modules["transformers.modeling_layers"].GradientCheckpointingLayer
+        if type(block).__call__ not in (nn.Module.__call__, base.__call__):
+            return Calling.OTHER
+        if not (isinstance(block, base) and block.gradient_checkpointing and block.training):
+            return Calling.PLAIN
+        function = block._gradient_checkpointing_func
+        is_torchs = type(function) is functools.partial and function.func is checkpoint
+        is_usual = is_torchs and function.keywords.keys() <= {"use_reentrant"}
+        return Calling.CHECKPOINTED if is_usual else Calling.OTHER
+
+    def counted_positions(
+        self, model: nn.Module, arguments: dict[str, Any], hidden: Tensor
+    ) -> Tensor | None:
+        for target in _OTHER_TARGETS:
+            if arguments.get(target) is not None:
+                raise Obstacle(f"the loss of {target} may read padded positions")
+        name = type(model).__name__
+        has_pooler = model._modules.get("pooler") is not None and "labels" not in arguments
+        if has_pooler or name.endswith("ForSequenceClassification"):
+            return _pooled_positions(model, arguments.get("input_ids"), hidden)
+        labels, shifted = arguments.get("labels"), arguments.get("shift_labels")
+        if labels is None:
+            return None
+        targets = labels if shifted is None else shifted
+        if targets.shape != hidden.shape[:2]:
+            raise Obstacle("its labels are not one for each position")
+        counted: Tensor = targets.to(hidden.device) != arguments.get("ignore_index", -100)
+        if shifted is not None or name.endswith(("MaskedLM", "TokenClassification")):
+            return counted
+        # A position predicts the next label. Not every model says so, and both readings are safe.
+        return counted | F.pad(counted[:, 1:], (0, 1))
+
+    def with_hidden_states(self, output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+        if isinstance(output, tuple):
+            return change(output[0]), *output[1:]
+        if getattr(output, "last_hidden_state", None) is not None:
+            output.last_hidden_state = change(output.last_hidden_state)
+        return output
+
+
+TEXT_MODELS = TextModels()
