@@ -47,9 +47,21 @@ def is_compiled(side: str) -> bool:
     return side.endswith("compiled") or side == "torchao"
 
 
-def _synchronise() -> None:
+def synchronise() -> None:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def compiled_blocks(model: Any, *, dynamic: bool, with_loss: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for block in blocks_of(model):
+            block.compile(dynamic=dynamic)
+            undo.callback(delattr, block, "_compiled_call_impl")
+        if with_loss and hasattr(model, "loss_function"):
+            model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
+            undo.callback(delattr, model, "_loss_function")
+        yield
 
 
 class Contest:
@@ -83,12 +95,9 @@ class Contest:
                 torchlass.convert(self.model, keep_logits=side != "no_logits", fp8=side == "fp8")
                 undo.callback(torchlass.revert, self.model)
                 undo.enter_context(torchlass.flags(strict=DEVICE == "cuda"))
-            for block in blocks_of(self.model) if is_compiled(side) else ():
-                block.compile(dynamic=False)
-                undo.callback(delattr, block, "_compiled_call_impl")
-            if side in ("compiled", "torchao") and hasattr(self.inner, "loss_function"):
-                self.inner.loss_function = torch.compile(self.inner.loss_function, dynamic=False)
-                undo.callback(delattr, self.inner, "_loss_function")
+            if is_compiled(side):
+                with_loss = side != "torchlass_compiled"
+                undo.enter_context(compiled_blocks(self.inner, dynamic=False, with_loss=with_loss))
             undo.callback(self.model.zero_grad)
             work = self.entry.work
             yield (
@@ -164,7 +173,7 @@ class Contest:
         steps *= 20 if self.entry.work == "token" else 1
         step()
         self.model.zero_grad()
-        _synchronise()
+        synchronise()
         if DEVICE == "cuda":
             torch.cuda.reset_peak_memory_stats()
         resident = torch.cuda.memory_allocated()
@@ -173,7 +182,7 @@ class Contest:
         start = time.perf_counter()
         for _ in range(min(steps, CACHE_LENGTH // 2)):
             step()
-        _synchronise()
+        synchronise()
         milliseconds = (time.perf_counter() - start) * 1000 / min(steps, CACHE_LENGTH // 2)
         gc.unfreeze()
         weights = sum(parameter.nbytes for parameter in self.model.parameters())

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     lora: dict[str, Any] | None = None
 
 
-def _sizes(
+def sizes_of(
     layers: int, width: int, hidden: int, heads: tuple[int, int], vocabulary: int, **more: Any
 ) -> dict[str, Any]:
     return {
@@ -36,12 +36,12 @@ def _sizes(
     }
 
 
-_LLAMA_1B = Entry("llama", _sizes(16, 2048, 8192, (32, 8), 128256))
-_LLAMA_8B = Entry("llama", _sizes(8, 4096, 14336, (32, 8), 128256, tie_word_embeddings=False))
-_QWEN3 = Entry("qwen3", _sizes(28, 1024, 3072, (16, 8), 151936, head_dim=128))
+_LLAMA_1B = Entry("llama", sizes_of(16, 2048, 8192, (32, 8), 128256))
+_LLAMA_8B = Entry("llama", sizes_of(8, 4096, 14336, (32, 8), 128256, tie_word_embeddings=False))
+_QWEN3 = Entry("qwen3", sizes_of(28, 1024, 3072, (16, 8), 151936, head_dim=128))
 _QWEN3_MOE = Entry(
     "qwen3_moe",
-    _sizes(
+    sizes_of(
         6,
         2048,
         6144,
@@ -56,9 +56,9 @@ _QWEN3_MOE = Entry(
     ),
 )
 _GEMMA3 = Entry(
-    "gemma3_text", _sizes(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512)
+    "gemma3_text", sizes_of(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512)
 )
-_MINILM = _sizes(6, 384, 1536, (12, 12), 30522)
+_MINILM = sizes_of(6, 384, 1536, (12, 12), 30522)
 _LORA = {"r": 16, "target_modules": "all-linear"}
 MODELS = {
     "llama_1b": _LLAMA_1B,
@@ -90,7 +90,9 @@ def shrunk(entry: Entry, *, tiny: bool = False) -> Entry:
     if entry.architecture == "vit":
         settings = {"depth": 1} | ({"embed_dim": 96, "img_size": 32} if tiny else {})
     else:
-        settings = _sizes(1, 128, 64, (8, 8), 99, head_dim=16) if tiny else {"num_hidden_layers": 1}
+        settings = (
+            sizes_of(1, 128, 64, (8, 8), 99, head_dim=16) if tiny else {"num_hidden_layers": 1}
+        )
     batch = tuple(min(size, most) for size, most in zip(entry.batch, (2, 8), strict=False))
     return entry._replace(settings=entry.settings | settings, batch=batch if tiny else entry.batch)
 

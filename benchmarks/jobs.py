@@ -1,0 +1,192 @@
+"""Fine-tuning as people run it: a few padded rows at a time, with accumulation.
+
+python -m benchmarks.jobs [--sides SIDE ...] [--json PATH] [NAME ...]
+
+Both converted sides have keep_logits=False.
+"""
+
+import argparse
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+import torchlass
+
+from .flat import FLAT_ATTENTION, flattened
+from .model_sides import compiled_blocks, synchronise
+from .model_zoo import DEVICE, MODELS, Entry, build, shrunk, sizes_of
+
+STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048
+SIDES = "stock", "compiled_flat", "converted", "skip_padding"
+# From the first side's, as shares.
+_MOST_DIFFERENCES = {"loss": 0.002, "norm": 0.05}
+Batch = dict[str, Any]
+
+
+class Job(NamedTuple):
+    model: Entry
+    rows: int
+    median_length: int
+
+
+_LORA = MODELS["llama_8b_lora"].lora
+_DROPPING = {**(_LORA or {}), "lora_dropout": 0.05}
+JOBS = {
+    "qwen2_3b_lora": Job(
+        Entry("qwen2", sizes_of(36, 2048, 11008, (16, 2), 151936), lora=_LORA), 2, 250
+    ),
+    "qwen3": Job(MODELS["qwen3"], 4, 250),
+    "llama_8b_lora": Job(MODELS["llama_8b_lora"], 4, 400),
+    "llama_1b": Job(MODELS["llama_1b"], 8, 400),
+    "llama_3b_dropout": Job(
+        Entry("llama", sizes_of(28, 3072, 8192, (24, 8), 128256), lora=_DROPPING), 1, 450
+    ),
+}
+
+
+def draw_batch(job: Job, vocabulary: int) -> Batch:
+    """Lengths are log-normal, and 10 to 70% of each row is a prompt."""
+    lengths = (job.median_length * (0.8 * torch.randn(job.rows, 1)).exp()).clamp(4, LONGEST).long()
+    positions = torch.arange(int(lengths.max()))
+    mask, is_prompt = (
+        positions < lengths,
+        positions < lengths * (0.1 + 0.6 * torch.rand(job.rows, 1)),
+    )
+    ids = torch.randint(3, vocabulary, mask.shape) * mask
+    labels = ids.masked_fill(is_prompt | ~mask, -100)
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
+
+
+class Training:
+    """The sides take turns on the same weights, which a learning rate of 0 leaves as they are."""
+
+    def __init__(self, job: Job, seed: int) -> None:
+        self.model = build(job.model)[0]
+        self.inner = self.model.get_base_model() if job.model.lora else self.model
+        if job.model.lora:
+            self.inner.gradient_checkpointing_enable({"use_reentrant": False})
+        self.trained = [p for p in self.model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trained, lr=0.0, fused=True)
+        torch.manual_seed(seed)
+        vocabulary = self.inner.config.vocab_size
+        self.batches = [draw_batch(job, vocabulary) for _ in range(STEPS * MICRO_BATCHES)]
+
+    @contextlib.contextmanager
+    def side(self, side: str) -> Iterator[Callable[[], Tensor]]:
+        batches = self.batches
+        with contextlib.ExitStack() as undo:
+            if side == "compiled_flat":
+                batches = [flattened(batch) for batch in batches]
+                self.inner.set_attn_implementation(FLAT_ATTENTION)
+                undo.callback(self.inner.set_attn_implementation, "sdpa")
+                undo.enter_context(compiled_blocks(self.inner, dynamic=True, with_loss=True))
+            elif side != "stock":
+                torchlass.convert(
+                    self.model, keep_logits=False, skip_padding=side == "skip_padding"
+                )
+                undo.callback(torchlass.revert, self.model)
+            yield lambda: self.run(batches)
+
+    def run(self, batches: list[Batch]) -> Tensor:
+        """Returns the mean loss, and the last step's norm of the gradients."""
+        losses = []
+        for start in range(0, len(batches), MICRO_BATCHES):
+            for batch in batches[start : start + MICRO_BATCHES]:
+                loss = self.model(**batch).loss
+                (loss / MICRO_BATCHES).backward()
+                losses.append(loss.detach())
+            norm = torch.nn.utils.clip_grad_norm_(self.trained, 1.0)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+        return torch.stack([torch.stack(losses).mean(), norm.float()])
+
+
+def covered(spans: list[tuple[int, int]]) -> int:
+    """A kernel may start while the one before it is ending, so their durations overlap."""
+    total = reached = 0
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total
+
+
+def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
+    times = []
+    if DEVICE == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    for _ in range(1 + laps):
+        synchronise()
+        start = time.perf_counter()
+        loss, norm = run().tolist()
+        times.append(1000 * (time.perf_counter() - start))
+    found = {"first_ms": times[0], "ms": min(times[1:]), "loss": loss, "norm": norm}
+    if DEVICE != "cuda":
+        return found | {"busy": 0.0, "launches": 0, "gib": 0.0}
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        run().tolist()
+    events = profiler.profiler.kineto_results.events()
+    on_gpu = (x for x in events if x.device_type() == torch.autograd.DeviceType.CUDA)
+    kernels = [(x.start_ns(), x.start_ns() + x.duration_ns()) for x in on_gpu]
+    busy, gib = covered(kernels) / 1e6 / found["ms"], torch.cuda.max_memory_allocated() / 2**30
+    return found | {"busy": busy, "launches": len(kernels), "gib": gib}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(JOBS)}")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--laps", type=int, default=2, help="after the first")
+    parser.add_argument("--seed", type=int, default=0, help="of the rows' lengths")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(JOBS):
+        parser.error(f"no job is named {', '.join(unknown)}; choose from {', '.join(JOBS)}")
+    if options.laps < 1:
+        parser.error("--laps must be at least 1")
+    if DEVICE != "cuda" and not options.tiny:
+        parser.error("the full sizes need a GPU; --tiny runs without one")
+    if DEVICE != "cuda":
+        options.sides = [side for side in options.sides if side != "compiled_flat"]
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jobs": {}}
+    print(f"{device}, torch {torch.__version__}")
+    print(f"{'':32}{'ms':>8}{'first lap':>11}{'GPU busy':>10}{'launches':>10}{'GiB':>7}{'loss':>9}")
+    failed = []
+    for name in options.names or JOBS:
+        job = JOBS[name]
+        job = Job(shrunk(job.model, tiny=True), job.rows, 8) if options.tiny else job
+        training, row = Training(job, options.seed), report["jobs"].setdefault(name, {})
+        for side in options.sides:
+            with training.side(side) as run:
+                row[side] = found = measure(run, options.laps)
+            line = "{ms:8.0f}{first_ms:11.0f}{busy:10.0%}{launches:10}{gib:7.1f}{loss:9.4f}"
+            print(f"{name:18}{side:14}{line.format(**found)}", flush=True)
+            first = row[options.sides[0]]
+            if not all(
+                abs(found[x] / first[x] - 1) < most for x, most in _MOST_DIFFERENCES.items()
+            ):
+                failed.append(f"{name} ({side})")
+            if options.json:
+                options.json.write_text(json.dumps(report, indent=1) + "\n")
+        del training, run
+        torch.compiler.reset()
+    if failed:
+        raise SystemExit(f"These disagree with the first side: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
