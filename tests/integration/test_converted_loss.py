@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchlass
 from support.converting import Gemms, check_against_stock, output_and_gradients
-from support.language_models import VOCABULARY, labelled, language_model, pretrained_distilgpt2
+from support.language_models import VOCABULARY, labelled, language_model, pretrained
 
 FAMILIES = {
     "llama": {},
@@ -349,7 +349,7 @@ def test_a_long_full_fine_tune_with_checkpointing_follows_the_stock_curve(device
 
 
 def test_a_fine_tune_of_distilgpt2_follows_the_stock_curve(reference_kernels, tmp_path):
-    stock, ids = pretrained_distilgpt2(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    stock, ids = pretrained(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     rows = [{"input_ids": part, "labels": part} for part in ids[0, :24].view(2, 12)]
     ours = torchlass.convert(copy.deepcopy(stock), keep_logits=False)
     settings = dict(max_steps=6, learning_rate=1e-4)

@@ -18,7 +18,7 @@ from support.converting import (
     small_model,
     tokens,
 )
-from support.language_models import VOCABULARY, labelled, language_model, pretrained_distilgpt2
+from support.language_models import VOCABULARY, labelled, language_model, pretrained
 
 # The libraries are imported where they are used, so that only workers that need them wait for them.
 LAYERS = 2
@@ -331,7 +331,7 @@ def test_conv1d_saves_its_parameter_as_zero3_needs(device):
 
 
 def test_perplexity_of_distilgpt2(device):
-    model, ids = (part.to(device) for part in pretrained_distilgpt2())
+    model, ids = (part.to(device) for part in pretrained())
 
     @torch.no_grad()
     def perplexity():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchlass
-from support.language_models import VOCABULARY, language_model, pretrained_distilgpt2
+from support.language_models import VOCABULARY, language_model, pretrained
 from support.padding import BlockTokens
 
 
@@ -93,8 +93,9 @@ def test_the_manuals_example(device, tmp_path, monkeypatch):
 def test_the_trainer_follows_the_stock_curve_through_evaluation_and_resuming(device, tmp_path):
     import transformers
 
-    stock, ids = pretrained_distilgpt2(attn_pdrop=0.0, embd_pdrop=0.0, resid_pdrop=0.0)
-    del stock.transformer.h[2:]
+    # The host reference would take many minutes for all 30 blocks.
+    layers = {"num_hidden_layers": 3} if device == "cpu" else {}
+    stock, ids = pretrained("HuggingFaceTB/SmolLM2-135M", **layers)
     rows = [ids[0, start : start + length] for start, length in [(0, 9), (9, 3), (5, 4), (12, 8)]]
 
     def collate(rows):

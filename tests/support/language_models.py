@@ -76,12 +76,11 @@ def logits_on(device):
     return lambda model: model(input_ids=ids).logits
 
 
-def pretrained_distilgpt2(**settings):
+def pretrained(name="distilbert/distilgpt2", **settings):
     """The model in float32, and a passage's tokens."""
     import huggingface_hub
     import transformers
 
-    name = "distilbert/distilgpt2"
     try:
         # Unlike a download, this does not retry when there is no network.
         huggingface_hub.get_hf_file_metadata(

@@ -1,0 +1,113 @@
+"""A job through transformers' Trainer and TRL's trainers, with LoRA and their defaults.
+
+python -m benchmarks.trainers [--job NAME] [TRAINER ...]
+"""
+
+import argparse
+import tempfile
+import time
+from typing import Any
+
+import datasets
+import peft
+import tokenizers
+import torch
+import transformers
+import trl
+
+import torchlass
+
+from .jobs import JOBS, Job, draw_batch
+from .model_sides import synchronise
+from .model_zoo import DEVICE, build, shrunk
+
+TRAINERS = "Trainer", "SFT", "DPO"
+# Of the first epoch, which is not timed, and of the second.
+ROWS = 64
+
+
+class EpochClock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_epoch_end(self, *_: Any, **__: Any) -> None:
+        synchronise()
+        self.times.append(time.perf_counter())
+
+
+def number_tokenizer(vocabulary: int) -> Any:
+    """Each token's text is its number."""
+    words = {str(token): token for token in range(vocabulary)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    names = {"pad_token": "<pad>", "eos_token": "<eos>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **names)
+
+
+def draw_rows(kind: str, job: Job, vocabulary: int) -> list[dict[str, Any]]:
+    batch, rows = draw_batch(job._replace(rows=ROWS), vocabulary), []
+    for ids, mask, labels in zip(*(tensor.cpu() for tensor in batch.values()), strict=True):
+        ids, labels = ids[mask.bool()], labels[mask.bool()]
+        prompt, answer, other = (
+            "".join(f" {token}" for token in part.tolist())
+            for part in (ids[labels < 0], ids[labels >= 0], ids[labels >= 0][::2])
+        )
+        columns = {
+            "Trainer": {"input_ids": ids.tolist(), "labels": labels.tolist()},
+            "SFT": {"prompt": prompt, "completion": answer},
+            "DPO": {"prompt": prompt, "chosen": answer, "rejected": other},
+        }
+        rows.append(columns[kind])
+    return rows
+
+
+def train(kind: str, job: Job, converts: bool, folder: str) -> tuple[float, float]:
+    """Returns the second epoch's milliseconds, and the mean loss."""
+    model = build(job.model._replace(lora=None))[0]
+    # The tokenizer adds its pad and its end.
+    words = model.config.vocab_size - 2
+    tokenizer, clock = number_tokenizer(words), EpochClock()
+    if converts:
+        # TRL's trainers have losses of their own.
+        torchlass.convert(model, skip_padding=True, keep_logits=kind != "Trainer")
+    rows, lora = draw_rows(kind, job, words), peft.LoraConfig(r=16, target_modules="all-linear")
+    given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
+    settings = {"num_train_epochs": 2, "save_strategy": "no", "use_cpu": DEVICE == "cpu"}
+    if kind == "Trainer":
+        arguments = transformers.TrainingArguments(folder, **settings)
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        model = peft.get_peft_model(model, lora)
+        trainer = transformers.Trainer(model, arguments, collator, **given)
+    else:
+        arguments = getattr(trl, f"{kind}Config")(folder, **settings)
+        trainer = getattr(trl, f"{kind}Trainer")(model, args=arguments, peft_config=lora, **given)
+    trainer.add_callback(clock)
+    loss = trainer.train().training_loss
+    return 1000 * (clock.times[1] - clock.times[0]), loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", metavar="TRAINER", help=f"any of {', '.join(TRAINERS)}")
+    parser.add_argument("--job", choices=JOBS, default="qwen3", help="its model and rows' lengths")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
+    options = parser.parse_args()
+    if unknown := set(options.kinds) - set(TRAINERS):
+        parser.error(f"no trainer is named {', '.join(unknown)}; choose from {', '.join(TRAINERS)}")
+    if DEVICE != "cuda" and not options.tiny:
+        parser.error("the full sizes need a GPU; --tiny runs without one")
+    job = JOBS[options.job]
+    job = Job(shrunk(job.model, tiny=True), job.rows, 8) if options.tiny else job
+    lines = [f"{'':8}{'stock ms':>10}{'ours':>8}{'ratio':>7}{'stock loss':>12}{'ours':>9}"]
+    for kind in options.kinds or TRAINERS:
+        with tempfile.TemporaryDirectory() as folder:
+            (stock, loss), (ours, our_loss) = (train(kind, job, x, folder) for x in (False, True))
+        lines.append(
+            f"{kind:8}{stock:10.0f}{ours:8.0f}{stock / ours:7.2f}{loss:12.4f}{our_loss:9.4f}"
+        )
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    print(f"{device}, torch {torch.__version__}: an epoch of {ROWS} rows", *lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
