@@ -437,6 +437,8 @@ def run_rank(rank, scenario, device, store):
         scenario(mesh, device)
     dist.barrier()
     dist.destroy_process_group()
+    # The mesh keeps gloo's threads, and one that frees a tensor while Python shuts down aborts.
+    os._exit(0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
