@@ -98,8 +98,7 @@ class Node:
         """It, and all the nodes inside it."""
         yield self
         for block in self.blocks:
-            for node in block.nodes:
-                yield from node.walk()
+            yield from block.walk()
 
     def reads(self) -> Iterator[Value]:
         return (value for node in self.walk() for value in node.inputs)
@@ -127,6 +126,11 @@ class Block:
         node.block = self
         self.nodes.insert(len(self.nodes) if index is None else index, node)
         return node
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, and all the nodes inside them."""
+        for node in self.nodes:
+            yield from node.walk()
 
     def each(self, *ops: str) -> Iterator[Node]:
         """Its nodes and its branches' that no step has taken yet. Rules may fuse as they go."""

@@ -106,11 +106,7 @@ def _give_plans(model: nn.Module, keep_logits: bool, skip_padding: bool, is_load
         x for each in stacks if not each.class_obstacle() for x in (each.module, *each.models)
     }
     for module in reversed([*filter(is_candidate, model.modules())]):
-        had = (
-            getattr(type(module), "_options", None)
-            if isinstance(module, classes.Converted)
-            else None
-        )
+        had = type(module)._options if isinstance(module, classes.Converted) else None
         options = options_for(module, keep_logits)._replace(skips_padding=module in skipping)
         options, obstacle = had if had and is_loading else options, planning_obstacle(module)
         reading = reading_of(module, options) if obstacle is None else None

@@ -80,6 +80,7 @@ class Plan:
         return self
 
 
+Result = TypeVar("Result")
 Guarded = TypeVar("Guarded", Reading, Plan)
 _readings: dict[Any, collections.deque[Reading]] = {}
 _plans: dict[Any, collections.deque[Plan]] = {}
@@ -120,7 +121,7 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
     except Obstacle as obstacle:
         return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, None, str(obstacle))
     # A known value is this one module's, which the reading must not keep alive.
-    for node in (inner for outer in graph.body.nodes for inner in outer.walk()):
+    for node in graph.body.walk():
         for value in (*node.inputs, *node.outputs):
             value.known = None
     found = graph.body, None, tuple(dict.fromkeys(graph.inlined)), graph.refusals, loss_obstacle
@@ -182,12 +183,13 @@ def plan_of(module: nn.Module, options: rules.Options) -> Plan:
     return plan
 
 
+def untraced(function: Callable[..., Result]) -> Callable[..., Result]:
+    """After a graph break, the compiler would trace whatever function runs next."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
 def remembered_plan(module: nn.Module, options: rules.Options) -> Plan:
     """`plan_of`, which the module then keeps among the few that it tries first."""
-    find = plan_of
-    if "torch._dynamo" in sys.modules:
-        # After a graph break, the compiler would trace whatever function runs next.
-        find = torch.compiler.disable(plan_of)
-    plan = find(module, options)
+    plan = untraced(plan_of)(module, options)
     vars(module)[PLANS] = (plan, *vars(module).get(PLANS, ()))[:_RECENT]
     return plan

@@ -1,7 +1,6 @@
 """Runs a stack's blocks on the real tokens, if that is the same. Otherwise its own loop runs."""
 
 import functools
-import sys
 import warnings
 import weakref
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from ..._runtime.internals import is_tracing
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from ..assumptions import Obstacle
+from ..plan import untraced
 from ..registry import Conventions, ask
 from .arguments import packed_calls, parameters_of
 from .blocks import packed_plan, run_block
@@ -66,10 +66,7 @@ def offer(stack: nn.Module, hidden: Any, list_calls: Callable[[], list[Call]]) -
         return None
     if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
-    # After a graph break, the compiler would trace the blocks.
-    run = torch.compiler.disable(_run) if "torch._dynamo" in sys.modules else _run
-    found: Tensor | None = run(stack, hidden, calls, model) if (calls := list_calls()) else None
-    return found
+    return untraced(_run)(stack, hidden, calls, model) if (calls := list_calls()) else None
 
 
 def call_skipping(module: Any, planned: Callable[..., Any], args: Any, kwargs: Any) -> Any:

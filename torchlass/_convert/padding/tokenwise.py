@@ -219,7 +219,7 @@ def _require_all_unhooked(parent: str, seen: Assumptions) -> None:
 
 def _require_only_parameters_to_train(graph: Graph) -> None:
     """A block that recomputes by itself looks for gradients nowhere else."""
-    for node in (inner for outer in graph.body.nodes for inner in outer.walk()):
+    for node in graph.body.walk():
         for known in (value.known for value in node.inputs):
             if not known or not isinstance(known.value, Tensor) or "._parameters[" in known.code:
                 continue

@@ -290,7 +290,7 @@ class Calls:
             renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
             with build.inside(trial):
                 result = self.read_body(function, self._bind(function, arguments, renamed), module)
-            trial_nodes = [node for outer in trial.nodes for node in outer.walk()]
+            trial_nodes = [*trial.walk()]
             if not _is_worth_inlining(trial_nodes):
                 unknown = next(node for node in trial_nodes if node.effect is Effect.ANY)
                 raise Obstacle(f"`{unknown.place.line}` is not understood")

@@ -30,7 +30,7 @@ def _shared_inputs(node: Node) -> list[Value]:
 def aliases_in(graph: Graph) -> dict[Value, list[Value]]:
     """Values that may share memory have the same list, of them all."""
     groups: dict[Value, list[Value]] = {}
-    for node in (node for outer in graph.body.nodes for node in outer.walk()):
+    for node in graph.body.walk():
         for given in _shared_inputs(node):
             for output in node.outputs if not (given.known and given.known.is_constant) else ():
                 first, second = (groups.setdefault(value, [value]) for value in (given, output))
@@ -41,7 +41,7 @@ def aliases_in(graph: Graph) -> dict[Value, list[Value]]:
 
 
 def copy_what_may_change(graph: Graph) -> None:
-    nodes = [node for outer in graph.body.nodes for node in outer.walk()]
+    nodes = [*graph.body.walk()]
     places, groups = {node: place for place, node in enumerate(nodes)}, aliases_in(graph)
 
     def may_change(value: Value, after: int) -> bool:
