@@ -22,6 +22,7 @@ import torchlass
 from .flat import FLAT_ATTENTION, flattened
 from .model_sides import compiled_blocks, synchronise
 from .model_zoo import DEVICE, MODELS, Entry, build, shrunk, sizes_of
+from .options import parse_with_names
 
 STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048
 SIDES = "stock", "compiled_flat", "converted", "skip_padding"
@@ -34,6 +35,9 @@ class Job(NamedTuple):
     model: Entry
     rows: int
     median_length: int
+
+    def tiny(self) -> "Job":
+        return Job(shrunk(self.model, tiny=True), self.rows, 8)
 
 
 _LORA = MODELS["llama_8b_lora"].lora
@@ -141,19 +145,13 @@ def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(JOBS)}")
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--laps", type=int, default=2, help="after the first")
     parser.add_argument("--seed", type=int, default=0, help="of the rows' lengths")
-    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(JOBS):
-        parser.error(f"no job is named {', '.join(unknown)}; choose from {', '.join(JOBS)}")
+    options = parse_with_names(parser, "job", JOBS)
     if options.laps < 1:
         parser.error("--laps must be at least 1")
-    if DEVICE != "cuda" and not options.tiny:
-        parser.error("the full sizes need a GPU; --tiny runs without one")
     if DEVICE != "cuda":
         options.sides = [side for side in options.sides if side != "compiled_flat"]
     return options
@@ -166,9 +164,8 @@ def main() -> None:
     print(f"{device}, torch {torch.__version__}")
     print(f"{'':32}{'ms':>8}{'first lap':>11}{'GPU busy':>10}{'launches':>10}{'GiB':>7}{'loss':>9}")
     failed = []
-    for name in options.names or JOBS:
-        job = JOBS[name]
-        job = Job(shrunk(job.model, tiny=True), job.rows, 8) if options.tiny else job
+    for name in options.names:
+        job = JOBS[name].tiny() if options.tiny else JOBS[name]
         training, row = Training(job, options.seed), report["jobs"].setdefault(name, {})
         for side in options.sides:
             with training.side(side) as run:

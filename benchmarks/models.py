@@ -20,6 +20,7 @@ import torch
 
 from .model_sides import APART, SIDES, Contest, applies, is_compiled
 from .model_zoo import DEVICE, MODELS, Entry, shrunk
+from .options import parse_with_names
 
 # bfloat16 gradients from two correct implementations differ by a few percent.
 LARGEST_DIFFERENCE = 0.1
@@ -83,16 +84,10 @@ def warm_compiler(entries: list[Entry], sides: list[str]) -> None:
 
 def parse_with_models(parser: argparse.ArgumentParser, known: list[str]) -> argparse.Namespace:
     """Adds the choice of models and of their size, which it gives as `entries`."""
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
-    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
-    options = parser.parse_args()
-    if unknown := set(options.names) - set(known):
-        parser.error(f"no model is named {', '.join(unknown)}; choose from {', '.join(known)}")
-    if DEVICE != "cuda" and not options.tiny:
-        parser.error("the full sizes need a GPU; --tiny runs without one")
+    options = parse_with_names(parser, "model", known)
     options.entries = {
         name: shrunk(MODELS[name], tiny=True) if options.tiny else MODELS[name]
-        for name in options.names or known
+        for name in options.names
     }
     return options
 

@@ -19,7 +19,8 @@ import torchlass
 
 from .jobs import JOBS, Job, draw_batch
 from .model_sides import synchronise
-from .model_zoo import DEVICE, build, shrunk
+from .model_zoo import DEVICE, build
+from .options import parse_with_names
 
 TRAINERS = "Trainer", "SFT", "DPO"
 # Of the first epoch, which is not timed, and of the second.
@@ -88,18 +89,11 @@ def train(kind: str, job: Job, converts: bool, folder: str) -> tuple[float, floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", metavar="TRAINER", help=f"any of {', '.join(TRAINERS)}")
     parser.add_argument("--job", choices=JOBS, default="qwen3", help="its model and rows' lengths")
-    parser.add_argument("--tiny", action="store_true", help="toy sizes, which need no GPU")
-    options = parser.parse_args()
-    if unknown := set(options.kinds) - set(TRAINERS):
-        parser.error(f"no trainer is named {', '.join(unknown)}; choose from {', '.join(TRAINERS)}")
-    if DEVICE != "cuda" and not options.tiny:
-        parser.error("the full sizes need a GPU; --tiny runs without one")
-    job = JOBS[options.job]
-    job = Job(shrunk(job.model, tiny=True), job.rows, 8) if options.tiny else job
+    options = parse_with_names(parser, "trainer", TRAINERS)
+    job = JOBS[options.job].tiny() if options.tiny else JOBS[options.job]
     lines = [f"{'':8}{'stock ms':>10}{'ours':>8}{'ratio':>7}{'stock loss':>12}{'ours':>9}"]
-    for kind in options.kinds or TRAINERS:
+    for kind in options.names:
         with tempfile.TemporaryDirectory() as folder:
             (stock, loss), (ours, our_loss) = (train(kind, job, x, folder) for x in (False, True))
         lines.append(
