@@ -102,7 +102,16 @@ std::vector<at::Tensor> split_adapters_kernel(const c10::List<OptionalTensor>& j
   return cut_gradients(joined.vec(), ranks, scales, dtype, {});
 }
 
+// A gradient that is added to its total has an undefined tensor in its place.
+std::vector<at::Tensor> add_adapters_kernel(const c10::List<OptionalTensor>& joined,
+                                            at::IntArrayRef ranks, at::ArrayRef<double> scales,
+                                            at::ScalarType dtype,
+                                            const c10::List<OptionalTensor>& totals) {
+  return cut_gradients(joined.vec(), ranks, scales, dtype, totals.vec());
+}
+
 constexpr Operator<split_adapters_kernel> split_adapters{"torchlass::split_adapters"};
+constexpr Operator<add_adapters_kernel> add_adapters{"torchlass::add_adapters"};
 
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   const std::vector<at::Tag> tags{at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
@@ -112,6 +121,10 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   library.def(
       "split_adapters(Tensor?[] joined, int[] ranks, float[] scales, ScalarType dtype) -> Tensor[]",
       tags);
+  library.def(
+      "add_adapters(Tensor?[] joined, int[] ranks, float[] scales, ScalarType dtype, "
+      "Tensor(a!)?[] totals) -> Tensor[]");
+  define_everywhere(library, "add_adapters", TORCH_FN(add_adapters_kernel));
   define_everywhere(library, "join_adapters", TORCH_FN(join_adapters_kernel));
   define_everywhere(library, "split_adapters", TORCH_FN(split_adapters_kernel));
 }
@@ -152,10 +165,11 @@ std::vector<at::Tensor> adapter_gradients(const std::vector<OptionalTensor>& joi
   std::vector<at::Tensor> results(joined.size());
   // With no tensor, the dispatcher could not tell the device.
   if (std::ranges::none_of(joined, is_given)) return results;
+  const c10::List<OptionalTensor> sums(joined);
   const std::vector<at::Tensor> found =
       std::ranges::any_of(totals, is_given)
-          ? cut_gradients(joined, ranks, scales, dtype, totals)
-          : split_adapters(c10::List<OptionalTensor>(joined), ranks, scales, dtype);
+          ? add_adapters(sums, ranks, scales, dtype, c10::List<OptionalTensor>(totals))
+          : split_adapters(sums, ranks, scales, dtype);
   for (size_t i = 0, next = 0; i < joined.size(); ++i) {
     if (is_given(joined[i])) results[i] = found[next++];
   }

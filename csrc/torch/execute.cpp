@@ -34,6 +34,7 @@ void check(const GemmCall& call) {
 void execute(GemmCalls& calls) {
   for (const GemmCall& call : calls) check(call);
   if (calls[0].a.is_meta()) return;
+  note_launch();
   for (auto call = calls.begin(); call != calls.end();) {
     if (call->rows() > 0 && call->sizes.back() > 0) {
       ++call;

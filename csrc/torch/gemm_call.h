@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "family.h"
+#include "tape.h"
 
 namespace torchlass::binding {
 
@@ -79,6 +80,7 @@ inline int64_t aligned_stride(int64_t cols) { return round_up<int64_t>(cols, col
 runtime::Stream current_stream(const at::Tensor& tensor);
 
 inline std::optional<runtime::Stream> stream_if_on_cuda(const at::Tensor& tensor) {
+  note_launch();
   return tensor.is_cuda() ? std::optional(current_stream(tensor)) : std::nullopt;
 }
 

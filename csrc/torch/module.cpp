@@ -13,6 +13,7 @@
 #include "operators.h"
 #include "plan_cache.h"
 #include "rows.h"
+#include "tape.h"
 
 namespace torchlass::binding {
 namespace {
@@ -191,6 +192,28 @@ std::vector<at::Tensor> join_vectors_of_adapters(const std::vector<at::Tensor>& 
   return join_adapters(downs, ups, scales, dtype);
 }
 
+Tensors with_undefined(const std::vector<OptionalTensor>& tensors) {
+  Tensors found(tensors.size());
+  std::ranges::transform(tensors, found.begin(), or_undefined);
+  return found;
+}
+
+void define_tapes(py::module& module) {
+  py::class_<Tape>(module, "Tape", py::module_local())
+      .def("replay", torch::wrap_pybind_function_no_gil([](const Tape& tape, const Tensors& given) {
+             return tape.replay(given);
+           }));
+  module.def("layouts", torch::wrap_pybind_function([](const Tensors& given) {
+               const std::optional<std::string> found = layouts(given);
+               return found ? py::object(py::bytes(*found)) : py::none();
+             }));
+  module.def("record_tape", [](const py::function& function, const Tensors& given, bool keeps) {
+    const auto run = [&] { return with_undefined(function().cast<std::vector<OptionalTensor>>()); };
+    auto [results, tape] = record(run, given, keeps);
+    return std::pair(std::move(results), std::move(tape));
+  });
+}
+
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
 template <const auto& kOperator>
 struct Released;
@@ -247,6 +270,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("combine_slots", torch::wrap_pybind_function_no_gil(combine_slots));
   module.def("spread_tokens", torch::wrap_pybind_function_no_gil(spread_tokens));
   module.def("chosen_experts", torch::wrap_pybind_function_no_gil(chosen_experts));
+
+  define_tapes(module);
 
   module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);

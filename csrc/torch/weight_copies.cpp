@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "gradients.h"
 #include "operators.h"
 #include "row_pass.h"
 
@@ -77,7 +78,6 @@ std::vector<at::Tensor> cast_weights_kernel(at::TensorList weights, at::ScalarTy
   return copies;
 }
 
-// For a compiler, which would otherwise cast each weight in a launch of its own.
 constexpr Operator<cast_weights_kernel> cast_weights{"torchlass::cast_weights"};
 
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
@@ -105,22 +105,24 @@ std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights
   }
   if (chosen.empty()) return copies;
 
-  const auto copy_chosen = [&](auto cast) {
+  const auto copy_chosen = [&] {
+    const at::NoGradGuard outside_autograd;
+    const BelowAutogradIfOff untracked;
     std::vector<at::Tensor> originals;
     for (const size_t i : chosen) originals.push_back(*weights[i]);
-    const std::vector<at::Tensor> made = cast(originals, dtype);
+    const std::vector<at::Tensor> made = cast_weights(originals, dtype);
     for (size_t j = 0; j < chosen.size(); ++j) copies[chosen[j]] = made[j];
   };
   if (is_compiling) {
-    const at::NoGradGuard outside_autograd;
-    copy_chosen(cast_weights);
+    copy_chosen();
     return copies;
   }
 
   // Threads may share a region's cache, and none may find a copy before its launch is queued.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  const bool caches = at::autocast::is_autocast_enabled(first.device().type());
+  const bool caches = at::autocast::is_autocast_enabled(first.device().type()) &&
+                      at::autocast::is_autocast_cache_enabled();
   at::Tensor owner;
   CopyCache* const cache = caches ? CopyCache::of_region(owner) : nullptr;
   const auto entry = [&](size_t i) -> at::Tensor& {
@@ -129,7 +131,7 @@ std::vector<at::Tensor> weight_copies(const std::vector<OptionalTensor>& weights
     return is_kept ? cache->entry(weight, dtype) : copies[i];
   };
   std::erase_if(chosen, [&](size_t i) { return (copies[i] = entry(i)).defined(); });
-  if (!chosen.empty()) copy_chosen(cast_weights_kernel);
+  if (!chosen.empty()) copy_chosen();
   for (const size_t i : chosen) entry(i) = copies[i];
   return copies;
 }

@@ -68,6 +68,7 @@ class Plan:
     run: Callable[..., Any]
     options: rules.Options
     reading: Reading
+    scope: Scope
     launches: dict[Node, Launch]
     obstacles: dict[Node, str]
 
@@ -112,7 +113,7 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
         function, decorators = undecorated(forward)
         renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
         if options.packed:
-            graph = read_packed(function, seen, renamed, options.packed)
+            graph = read_packed(function, seen, renamed, options.packed, options.has_cache)
         else:
             graph = read(function, seen, renamed=renamed, wanted=rules.wanted_modules(module))
         loss_obstacle = rules.apply(graph, options)
@@ -146,7 +147,7 @@ def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) 
     """See `Site` for `gathers`."""
     reading = reading_of(module, options)
     seen = Assumptions(module, reading.scope, reading.conditions)
-    plan = Plan(reading.holds, reading.forward, options, reading, {}, {})
+    plan = Plan(reading.holds, reading.forward, options, reading, seen.scope, {}, {})
     if options.packed and reading.body is None:
         raise RuntimeError(
             f"torchlass: a block changed while its tokens were packed: {reading.obstacle}"

@@ -72,7 +72,8 @@ class Conventions(Protocol):
     given: frozenset[str]
 
     def attention(self, call: Node, seen: Assumptions) -> Callable[..., Any] | None:
-        """If this calls attention, a function that takes `Sequences` in the place of its mask."""
+        """If this calls attention, a function that takes None for its module, and `Sequences` for
+        its mask."""
 
     def check_argument(self, name: str, value: Any) -> None:
         """Of a block's call."""

@@ -221,19 +221,19 @@ class Site:
             code, matrix = self.parameter(part, "weight")
             codes.append(code)
             matrices.append(matrix)
-        drops = not self._is_idle(adapter.dropout)
-        fields = *base.fields[:2], *codes, adapter.dropout if drops else "None", adapter.scale
-        return replace(base, fields=fields, adapter=matrices[0], drops_input=drops)
+        dropout = self._dropout(adapter.dropout)
+        fields = *base.fields[:2], *codes, dropout or "None", adapter.scale
+        return replace(base, fields=fields, adapter=matrices[0], drops_input=bool(dropout))
 
-    def _is_idle(self, dropout: str) -> bool:
-        kind = self.seen.fix(f"type({dropout})")
-        is_active = kind is nn.Dropout and self.seen.decide(
-            f"{dropout}.training and {dropout}.p != 0"
-        )
-        if is_active or kind not in (nn.Dropout, nn.Identity):
-            return False
+    def _dropout(self, module: str) -> str | None:
+        """Code for its probability, or for the module if that must be called. None if it is idle."""
+        seen = self.seen
+        if (kind := seen.fix(f"type({module})")) not in (nn.Dropout, nn.Identity):
+            return module
         try:
-            require_unhooked(dropout, self.seen)
+            require_unhooked(module, seen)
         except Obstacle:
-            return False
-        return True
+            return module
+        if kind is nn.Identity or not seen.decide(f"{module}.training and {module}.p != 0"):
+            return None
+        return module if seen.decide(f"{module}.inplace") else f"{module}.p"

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,8 +45,7 @@ class Packing:
         return padded.masked_fill(is_padding.view(*self.shape, 1), 0)
 
 
-@dataclass(frozen=True)
-class Sequences:
+class Sequences(NamedTuple):
     """What an attention mask says of the packed tokens."""
 
     packing: Packing

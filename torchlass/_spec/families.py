@@ -82,6 +82,8 @@ _PLAIN = (
 # Only ping-pong can hide an epilogue that waits for its sources.
 _GRADIENT = (*_hopper("pingpong", 128, 128, 192), *_hopper("cooperative", 64, 128))
 _FUSED = (*_hopper("cooperative", 128, 256), *_GRADIENT)
+# For an output as wide as the ranks of some adapters.
+_NARROW = _hopper("streaming", 64, 64)
 
 FAMILIES = {
     "linear": Family(
@@ -125,7 +127,7 @@ FAMILIES = {
     # Their weights' gradients, where one alone has too few tiles.
     "weight_gradients": Family(
         "Biased",
-        (*_hopper("cooperative", 128, 256), *_hopper("pingpong", 128, 128, 192)),
+        (*_hopper("cooperative", 128, 256), *_hopper("pingpong", 128, 128, 192), *_NARROW),
         header="experts",
         majors=(WGRAD,),
         row_vectors=(OPERAND,),
@@ -137,7 +139,7 @@ FAMILIES = {
     # Their input's gradient, with that of their adapters. Also one adapted layer, either way.
     "products": Family(
         "LinearCombination",
-        (*_FUSED, *_hopper("streaming", 64, 16, swap=True)),
+        (*_FUSED, *_hopper("streaming", 64, 16, swap=True), *_NARROW),
         majors=(FORWARD, DGRAD),
         row_vectors=(OPERAND,),
         sources=(OUTPUT,),

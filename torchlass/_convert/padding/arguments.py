@@ -20,10 +20,15 @@ def parameters_of(forward: Any) -> dict[str, inspect.Parameter]:
     return dict([*inspect.signature(forward).parameters.items()][1:])
 
 
-def _by_name(call: Call, conventions: Conventions) -> dict[str, Any]:
+def by_name(call: Call) -> dict[str, Any]:
+    names = [*parameters_of(call.block._stock_class.forward)][1:]
+    return dict(zip(names, call.args, strict=False)) | call.kwargs
+
+
+def _checked(call: Call, conventions: Conventions) -> dict[str, Any]:
     """A packed block's plan takes some parameters to be None, so they have to be."""
     parameters = parameters_of(call.block._stock_class.forward)
-    named = dict(zip([*parameters][1:], call.args, strict=False)) | call.kwargs
+    named = by_name(call)
     for name, value in named.items():
         is_absent = name in parameters and parameters[name].default is None
         if value is not None and is_absent and name not in conventions.given:
@@ -46,7 +51,7 @@ def _check_shapes(masks: list[Any], angles: list[Any], positions: int) -> None:
 
 def packed_calls(hidden: Tensor, calls: list[Call], model: ModelCall) -> tuple[Packing, list[Call]]:
     conventions, models = model.conventions, model.outwards()
-    arguments = [_by_name(call, conventions) for call in calls]
+    arguments = [_checked(call, conventions) for call in calls]
     # Blocks share their arguments, so each is looked at once.
     distinct = {(name, id(x)): x for named in arguments for name, x in named.items()}
     for (name, _), value in distinct.items():

@@ -1,34 +1,41 @@
-"""How one block is run on packed tokens."""
+"""How a stack's blocks are run on packed tokens."""
 
-import functools
-import weakref
+import collections
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..assumptions import Obstacle
 from ..classes import PLANS, Converted, stock_forward
 from ..plan import Plan, reading_of, remembered_plan
 from ..registry import Calling, Conventions
 from ..rules import Options
-from .checkpoint import checkpointed
+from .arguments import by_name
+from .listing import listers_of
 from .loop import Call
+from .nodes import BlockCall, checkpoint, save
+from .tapes import Tapes
 
 # The keyword by which a block is told that its tokens are packed. Its value is the plan's options.
 PACKED = "_torchlass_packed"
-_listers: weakref.WeakKeyDictionary[Plan, Any] = weakref.WeakKeyDictionary()
+# The first and the last of such blocks may both run in Python.
+_FEWEST_ALIKE = 3
 
 
-def packed_plan(block: Any, index: int, conventions: Conventions) -> Plan | None:
+def packed_plan(call: Call, index: int, conventions: Conventions) -> Plan | None:
     """None if the block has to be called, and then finds its plan. Raises `Obstacle` for none."""
-    kind = type(block)
+    block, kind = call.block, type(call.block)
     if not isinstance(block, Converted) or stock_forward(kind) is not kind._stock_class.forward:
         raise Obstacle(f"its block {index} is a {kind.__name__} that has no plan")
     # Its weights may arrive only with the call, as under FSDP2.
     is_bare = not block._forward_pre_hooks and "forward" not in block.__dict__
     calling = conventions.calling(block) if is_bare else Calling.OTHER
-    options = Options(packed=conventions, is_recomputed=calling is Calling.CHECKPOINTED)
+    is_recomputed = calling is Calling.CHECKPOINTED
+    # Recomputation would write to a cache again, so transformers drops it too.
+    given = () if is_recomputed else map(by_name(call).get, conventions.caches)
+    has_cache = calling is Calling.OTHER or any(cache is not None for cache in given)
+    options = Options(packed=conventions, has_cache=has_cache, is_recomputed=is_recomputed)
     for plan in block.__dict__.get(PLANS, ()) if calling is not Calling.OTHER else ():
         if plan.options == options and plan.holds(block):
             return plan  # type: ignore[no-any-return]
@@ -37,39 +44,51 @@ def packed_plan(block: Any, index: int, conventions: Conventions) -> Plan | None
     return None if calling is Calling.OTHER else remembered_plan(block, options)
 
 
-def _parameter_lister(plan: Plan, block: Any) -> Any:
-    """A function of any block with this plan, which is far quicker than `parameters`.
+def _nothing(_: nn.Module) -> None:
+    return None
 
-    It is None if a layer or a norm is left to its own code, whose tensors may be anywhere.
-    """
-    if any(not any(node.blocks[0].each("step")) for node in plan.obstacles):
+
+def _one_node(call: Call, plan: Plan, tapes: Tapes, is_last: bool, hidden: Tensor) -> Tensor | None:
+    """None if the block is better left to its own nodes."""
+    listers, is_checkpointed = listers_of(plan, call.block), plan.options.is_recomputed
+    if listers.parameters is None or not (is_checkpointed or tapes.are_usable):
         return None
-    scope = plan.reading.scope
-    owners = [
-        variable
-        for variable in ("self", *scope.children)
-        if block.get_submodule(".".join(scope.path_of(variable)))._parameters
-    ]
-    tables = ", ".join(f"*{owner}._parameters.values()" for owner in owners)
-    return scope.function("parameters", "self", [*scope.lookups([tables]), f"return [{tables}]"])
-
-
-def run_block(call: Call, plan: Plan | None, hidden: Tensor, conventions: Conventions) -> Tensor:
-    """All of the call's arguments are keywords."""
-    block, _, kwargs = call
-    if plan and plan.options.is_recomputed and torch.is_grad_enabled():
-        # Recomputation would write to a cache again, so transformers drops it too.
-        named = {name: None if name in conventions.caches else x for name, x in kwargs.items()}
-        if plan not in _listers:
-            _listers[plan] = _parameter_lister(plan, block)
-        if list_parameters := _listers[plan]:
-            return checkpointed(
-                lambda x: plan.run(block, x, **named),
-                functools.partial(list_parameters, block),
-                hidden,
-            )
-    if plan and not plan.options.is_recomputed:
-        output: Tensor = plan.run(block, hidden, **kwargs)
-    else:
-        output = block(hidden, **kwargs, **{PACKED: Options(packed=conventions)})
+    whole = BlockCall(
+        call.block, plan.run, call.kwargs, listers.parameters, listers.values or _nothing, tapes
+    )
+    trained = [x for x in listers.parameters(call.block) if x is not None and x.requires_grad]
+    if not (torch.is_grad_enabled() and (trained or hidden.requires_grad)):
+        with torch.no_grad():
+            return whole.output(hidden)
+    output: Tensor = (
+        checkpoint(whole, hidden, *trained)
+        if is_checkpointed
+        else save(whole, is_last, hidden, *trained)
+    )
     return output
+
+
+def run_blocks(
+    calls: list[Call], plans: list[Plan | None], hidden: Tensor, conventions: Conventions
+) -> Tensor:
+    """All of the calls' arguments are keywords."""
+    kinds = [
+        (plan, *x.kwargs, *map(id, x.kwargs.values())) for x, plan in zip(calls, plans, strict=True)
+    ]
+    left, tapes = collections.Counter(kinds), {}
+    for call, plan, kind in zip(calls, plans, kinds, strict=True):
+        output = None
+        if plan is not None:
+            if kind not in tapes:
+                listers = listers_of(plan, call.block)
+                pays = listers.values and left[kind] >= _FEWEST_ALIKE
+                tapes[kind] = Tapes(listers.give_up_tapes if pays else None)
+            left[kind] -= 1
+            output = _one_node(call, plan, tapes[kind], not left[kind], hidden)
+        if output is not None:
+            hidden = output
+        elif plan and not plan.options.is_recomputed:
+            hidden = plan.run(call.block, hidden, **call.kwargs)
+        else:
+            hidden = call.block(hidden, **call.kwargs, **{PACKED: Options(packed=conventions)})
+    return hidden

@@ -13,7 +13,7 @@ from ..site import Site
 from ..wrapping import class_forward, replacement_of_forward
 from .arguments import parameters_of
 from .blocks import packed_plan
-from .loop import with_detour
+from .loop import Call, with_detour
 from .stack import conventions_of, latest_obstacles, offer, require_sixteen_bits
 
 
@@ -44,7 +44,7 @@ class Stack(NamedTuple):
         try:
             with_detour(stock_forward(type(self.module)), offer)
             for index, block in enumerate(self.blocks):
-                packed_plan(block, index, self.conventions)
+                packed_plan(Call(block, (), {}), index, self.conventions)
         except Obstacle as obstacle:
             return str(obstacle)
         return None

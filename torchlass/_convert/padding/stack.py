@@ -17,7 +17,7 @@ from ..assumptions import Obstacle
 from ..plan import untraced
 from ..registry import Conventions, ask
 from .arguments import packed_calls, parameters_of
-from .blocks import packed_plan, run_block
+from .blocks import packed_plan, run_blocks
 from .current import ModelCall, current_call
 from .loop import Call, with_detour
 
@@ -38,7 +38,7 @@ def _run(stack: nn.Module, hidden: Tensor, calls: list[Call], model: ModelCall) 
     conventions, route = model.conventions, None
     try:
         require_sixteen_bits(autocast_dtype(hidden) or hidden.dtype)
-        plans = [packed_plan(call.block, i, conventions) for i, call in enumerate(calls)]
+        plans = [packed_plan(call, i, conventions) for i, call in enumerate(calls)]
         route = plans, *packed_calls(hidden, calls, model)
         latest_obstacles[stack] = None
     except Obstacle as obstacle:
@@ -52,9 +52,7 @@ def _run(stack: nn.Module, hidden: Tensor, calls: list[Call], model: ModelCall) 
     model.packing, hidden = packing, packing.pack(hidden)
     for each in model.outwards():
         each.most_counted = packing.needed
-    for call, plan in zip(calls, plans, strict=True):
-        hidden = run_block(call, plan, hidden, conventions)
-    return packing.unpack(hidden)
+    return packing.unpack(run_blocks(calls, plans, hidden, conventions))
 
 
 def offer(stack: nn.Module, hidden: Any, list_calls: Callable[[], list[Call]]) -> Tensor | None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..._ops.sequences import Sequences
 from ..assumptions import Assumptions, Obstacle
 from ..classes import layer_kinds
-from ..graph import Block, Node, Value
+from ..graph import Block, Effect, Node, Value
 from ..read.reader import Graph, read
 from ..registry import Conventions, ask
 from ..rules.layers import Layers
@@ -70,7 +70,9 @@ class _Proof:
         kinds = {conventions.mask: MASK, conventions.angles: (ANGLE, ANGLE)}
         kinds |= dict.fromkeys(conventions.caches, CACHE)
         self.found: dict[Value, Any] = {
-            value: kinds[name] for name, value in graph.parameters.items() if name in kinds
+            value: kinds[name]
+            for name, value in graph.parameters.items()
+            if name in kinds and not value.is_fixed
         }
         self.found[[*graph.parameters.values()][1]] = _STATES
 
@@ -188,9 +190,9 @@ class _Proof:
         _require(given[:6] == [None, None, _HEADS, _HEADS, _HEADS, MASK] and not any(given[6:]))
         attention = self.conventions.attention(node, self.graph.seen)
         _require(attention and not any(node.keywords[:6]))
-        node.replace_input(
-            callee, Value(code=self.graph.seen.scope.name_of(attention), is_fixed=True)
-        )
+        for old, new in zip(node.inputs[:2], (attention, None), strict=True):
+            node.replace_input(old, Value(code=self.graph.seen.scope.name_of(new), is_fixed=True))
+        node.effect = Effect.ORDERED
         return _HEADS_BY_TOKEN, None
 
     def update(self, node: Node, given: list[Any]) -> Any:
@@ -228,7 +230,11 @@ def _require_only_parameters_to_train(graph: Graph) -> None:
 
 
 def read_packed(
-    function: FunctionType, seen: Assumptions, renamed: frozenset[str], conventions: Conventions
+    function: FunctionType,
+    seen: Assumptions,
+    renamed: frozenset[str],
+    conventions: Conventions,
+    has_cache: bool,
 ) -> Graph:
     """All of a block, as one graph. A hook would expect the padded shapes, so none is allowed."""
     require_no_global_hook(seen)
@@ -239,6 +245,7 @@ def read_packed(
     if conventions.mask not in parameters:
         raise Obstacle(f"its forward takes no {conventions.mask}")
     absent = {name for name, x in parameters.items() if x.default is None} - conventions.given
+    absent |= set() if has_cache else conventions.caches
     wanted = [*seen.modules["self"].modules()]
     return read(function, seen, renamed=renamed, wanted=wanted, absent=absent)
 

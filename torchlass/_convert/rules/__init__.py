@@ -30,7 +30,9 @@ class Options(NamedTuple):
     skips_padding: bool = False
     # For a block that such a stack calls with packed tokens.
     packed: Conventions | None = None
-    # Whether that block is recorded only when it is run again, for its backward.
+    # Whether that block may be given a cache.
+    has_cache: bool = True
+    # Whether it is recorded only when it is run again, for its backward.
     is_recomputed: bool = False
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 
 from ..._nn import fp8_selection
@@ -139,7 +140,8 @@ def dropping(layers: Run) -> Run:
         if layer.dropped is None:
             return layer
         cast = input.to(adapter_dtype(input.dtype, layer.down))
-        return layer._replace(dropped=layer.dropped(cast))
+        is_module = callable(dropout := layer.dropped)
+        return layer._replace(dropped=dropout(cast) if is_module else F.dropout(cast, dropout))
 
     def launch(
         branch: Branch, input: Any, residual: Any, weight: Any, bias: Any, rows: Any, *heads: Any

@@ -24,7 +24,8 @@ _OTHER_TARGETS = "start_positions", "next_sentence_label", "sentence_order_label
 
 
 def _attention(
-    module: nn.Module,
+    is_module_causal: bool,
+    _module: None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -36,7 +37,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     window = sequences.window
     if window is None:
-        is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        is_causal = is_module_causal if is_causal is None else is_causal
         window = UNLIMITED, 0 if is_causal else UNLIMITED
     return attend((query, key, value), sequences, window, dropout, scaling), None
 
@@ -64,7 +65,7 @@ class TextModels:
         if not (choice and method and name):
             return None
         table, config = method.inputs[0].known, name.inputs[0].known
-        if not (table and config):
+        if not (table and config and (module := call.inputs[1].known)):
             return None
         sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
         chosen = f"{table.code}.get_interface({config.code}._attn_implementation, None)"
@@ -82,7 +83,9 @@ class TextModels:
                 raise Obstacle(f"its attention is given {keyword or 'further arguments'}")
         # The choice is now an assumption, so the plan need not make it.
         choice.effect = Effect.NONE
-        return _attention
+        return functools.partial(
+            _attention, seen.decide(f"getattr({module.code}, 'is_causal', True)")
+        )
 
     def check_argument(self, name: str, value: Any) -> None:
         if name in _CHANGING_ATTENTION and value is not None and value is not False:
