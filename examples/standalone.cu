@@ -3,30 +3,31 @@
 //   include=$(python -c "import torchlass; print(torchlass.get_include())")
 //   nvcc -std=c++20 -arch=sm_80 -I "$include" standalone.cu -o standalone && ./standalone
 #include <cstdio>
-#include <vector>
 
+#include "torchlass/epilogue/functors.h"
 #include "torchlass/gemm/portable.h"
 #include "torchlass/reference/gemm.h"
 
 using namespace torchlass;
 
-// One accumulator in, and one output.
-struct Clamp : epilogue::Arity<1, 0, 0, 0, 1> {
-  template <class Body>
-  static TORCHLASS_HOST_DEVICE void specialise(const Params& params, Body body) {
-    const float limit = params.user[0];
-    body([=](const Inputs& in) -> Outputs {
-      return {fminf(fmaxf(in.accumulator[0], -limit), limit)};
-    });
+// `element` gets the sum and a value of each load, and returns a value for each store.
+struct Clamp : epilogue::Elementwise<Clamp> {
+  static TORCHLASS_HOST_DEVICE epilogue::Values<1> element(const epilogue::Scalars& scalars,
+                                                           float sum) {
+    const float limit = scalars.user[0];
+    return {fminf(fmaxf(sum, -limit), limit)};
   }
 };
 
 struct Config {
-  using Element = float16;
-  using OutputOp = Clamp;
+  using ElementA = float16;
+  using ElementB = float16;
+  // The functor, its loads and its stores. FloatOp would be a second Op, for float32 outputs.
+  using Op = epilogue::Op<Clamp, List<>, List<float16>>;
+  using FloatOp = void;
   using Tile = Shape<128, 128, 32>;
   using Warps = Shape<2, 2, 1>;
-  static constexpr int kProducts = 1, kStages = 4;
+  static constexpr int kSegmentsK = 1, kStages = 4, kSubtileCols = 16;
   static constexpr Major kMajorA = Major::kK, kMajorB = Major::kK;
   static constexpr bool kAligned = true;
 };
@@ -48,7 +49,7 @@ int main() {
   gemm::Arguments args{{a.as<const void>()}, {b.as<const void>()}, {.extent = {kM, kN}}};
   args.epilogue.scalars.user[0] = 10;
   args.epilogue.outputs[0] = expected.ref.as<void>();
-  reference::gemm<Clamp, float16, float16>(args);
+  reference::gemm<Config::Op, float16>(args);
 
   args.epilogue.outputs[0] = actual.ref.as<void>();
   const gemm::Kernel kernel = gemm::portable_kernel<Config>("clamp");

@@ -1,7 +1,6 @@
 // The portable kernels (sm_80 and later). Each block computes one tile.
 #pragma once
 
-#include "torchlass/epilogue/arity.h"
 #include "torchlass/gemm/dot.h"
 #include "torchlass/gemm/portable_float.h"
 #include "torchlass/gemm/portable_half.h"
@@ -10,24 +9,7 @@
 
 namespace torchlass::gemm {
 
-// A Config may give one Element, an Arity as its OutputOp, and kProducts, in place of these.
-template <class Config>
-struct InFull : Config {};
-
-template <class Config>
-  requires requires { typename Config::OutputOp; }
-struct InFull<Config> : Config {
-  using ElementA = typename Config::Element;
-  using ElementB = ElementA;
-  using In = std::conditional_t<sizeof(ElementA) == 4, float, ElementA>;
-  using Op = typename epilogue::ArityOp<typename Config::OutputOp, In, In>::Type;
-  using FloatOp =
-      std::conditional_t<sizeof(In) == 4, void,
-                         typename epilogue::ArityOp<typename Config::OutputOp, In, float>::Type>;
-  static constexpr int kSegmentsK = Config::kProducts, kSubtileCols = 16;
-};
-
-template <class Given, class Config = InFull<Given>, bool kHasRing = (Config::kStages > 0)>
+template <class Config, bool kHasRing = (Config::kStages > 0)>
 using PortableGemm =
     std::conditional_t<sizeof(typename Config::ElementA) == 4,
                        std::conditional_t<kHasRing, PortableFloatGemm<Config>, DotGemm<Config>>,

@@ -6,7 +6,7 @@
 
 #include "torchlass/core/float8.h"
 #include "torchlass/core/status.h"
-#include "torchlass/epilogue/arity.h"
+#include "torchlass/epilogue/op.h"
 #include "torchlass/launch/arguments.h"
 #include "torchlass/reference/tensor_ops.h"
 
@@ -139,12 +139,6 @@ constexpr gemm::Kernel host_kernel(const char* name) {
             }
             gemm<typename Config::Op, typename Config::Element>(args);
           }};
-}
-
-// The same as `gemm`, for an Arity.
-template <class OutputOp, class Element, class ElementOut>
-void gemm(const gemm::Arguments& args) {
-  gemm<typename epilogue::ArityOp<OutputOp, Element, ElementOut>::Type, Element>(args);
 }
 
 }  // namespace torchlass::reference
