@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -116,17 +117,74 @@ def test_gpus_that_start_kernels_early_get_code_that_waits():
     ]
 
 
-@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_a_standalone_program_builds_against_the_headers(runs, tmp_path):
+def build_example(name, folder, *flags):
+    """The program, and what the compiler said."""
     root = toolkit.find_toolkit()
     if root is None:
         pytest.skip("needs a CUDA toolkit")
-    program, source = tmp_path / "standalone", ROOT / "examples" / "standalone.cu"
-    flags = ["-std=c++20", "-arch=sm_80", "-I", torchlass.get_include()]
-    subprocess.run([root / "bin" / "nvcc", *flags, source, "-o", program], check=True)
+    program, source = folder / name, ROOT / "examples" / f"{name}.cu"
+    command = [root / "bin" / "nvcc", "-std=c++20", *flags, "-I", torchlass.get_include(), source]
+    build = subprocess.run([*command, "-o", program], capture_output=True, text=True)
+    assert build.returncode == 0, build.stderr
+    return program, build.stdout + build.stderr
+
+
+@pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_a_standalone_program_builds_against_the_headers(runs, tmp_path):
+    program, _ = build_example("standalone", tmp_path, "-arch=sm_80")
     assert program.exists()
     if runs:
         assert subprocess.check_output([program], text=True) == "The GPU and the host agree.\n"
+
+
+@pytest.fixture(scope="module")
+def hopper_example(tmp_path_factory):
+    flags = ["-O2", "-gencode=arch=compute_90a,code=sm_90a", "-Xptxas=-v"]
+    program, report = build_example("hopper_gemm", tmp_path_factory.mktemp("example"), *flags)
+
+    def run(*sizes):
+        # A mistake with a barrier hangs the kernel.
+        command = [program, *map(str, sizes)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+    return SimpleNamespace(run=run, report=report)
+
+
+def test_the_hopper_example_neither_spills_nor_serialises_wgmma(hopper_example):
+    assert re.findall(r"(\d+) bytes (?:stack|spill)", hopper_example.report) == ["0"] * 3
+    assert not re.search(r"C75\d\d", hopper_example.report)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((8, 8), "give the sizes M, N and K"),
+        ((0, 8, 8), "must be positive"),
+        ((8, 12, 8), "multiples of 8"),
+        ((8, 8, 12), "multiples of 8"),
+    ],
+)
+def test_the_hopper_example_says_what_is_wrong(sizes, message, hopper_example):
+    run = hopper_example.run(*sizes)
+    assert run.returncode == 2 and message in run.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        (1, 8, 8),
+        (200, 136, 72),
+        # Several tiles for each block, a short last band, and tiles that end in mid-lap.
+        (4500, 2600, 328),
+        (4500, 2600, 64),
+        (4096, 4096, 4096),
+    ],
+)
+def test_the_hopper_example_is_exact(m, n, k, hopper, hopper_example):
+    run = hopper_example.run(m, n, k)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert re.fullmatch(rf"0 of {m * n} outputs are wrong\. A GEMM takes [\d.]+ us\.\n", run.stdout)
 
 
 @pytest.mark.parametrize(
