@@ -28,13 +28,16 @@ void run_on_host(const gemm::ChosenExperts& args) {
   }
 }
 
+template <class Weights>
+void launch_units(const gemm::ChosenExperts& args, Stream stream) {
+  const typename Weights::Params params(args);
+  launch_pass(gemm::few_rows<Weights>, params, params.units, Weights::kThreads, stream);
+}
+
 template <class Element>
 void run_on_device(const gemm::ChosenExperts& args, Stream stream) {
-  launch_pass(gemm::chosen_hidden<Element>, args,
-              args.tokens * args.top_k * (args.width / gemm::kChosenWarps), gemm::kChosenThreads,
-              stream);
-  launch_pass(gemm::chosen_output<Element>, args, args.tokens * (args.features / gemm::kChosenCols),
-              gemm::kChosenThreads, stream);
+  launch_units<gemm::HiddenWeights<Element>>(args, stream);
+  launch_units<gemm::OutputWeights<Element>>(args, stream);
 }
 
 }  // namespace

@@ -41,18 +41,18 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
-template <class Weights>
+template <class WeightStream>
 void launch(const gemm::NormedLayers& args, Stream stream) {
   bind_context(stream.device);
-  const auto kernel = gemm::normed_layers<Weights>;
-  const gemm::NormedParams params(args, Weights::kStep);
+  const auto kernel = gemm::few_rows<gemm::NormedWeights<WeightStream>>;
+  const gemm::NormedParams params(args, WeightStream::kStep);
   // The widest input of the most rows, and what leaves room for a second block.
   constexpr int kMostBytes = 200 * 1024, kHalfBytes = 104 * 1024;
-  const int bytes = Weights::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
+  const int bytes = WeightStream::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
             sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
   require(bytes <= kMostBytes, "the input does not fit in shared memory");
   // In percent. The rest is L1, through which packed weights come.
-  const int shared = Weights::kRingBytes ? 100 : bytes <= 36 * 1024 ? 40 : 85;
+  const int shared = WeightStream::kRingBytes ? 100 : bytes <= 36 * 1024 ? 40 : 85;
   for (const auto& [attribute, value] :
        {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes},
         std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, shared}})
@@ -68,15 +68,15 @@ void launch(const gemm::NormedLayers& args, Stream stream) {
 
 template <class Element>
 void launch_packed(const gemm::NormedLayers& args, Stream stream) {
-  args.layers[0].packing.bits() == 4 ? launch<gemm::PackedWeights<Element, 4>>(args, stream)
-                                     : launch<gemm::PackedWeights<Element, 8>>(args, stream);
+  args.layers[0].packing.bits() == 4 ? launch<gemm::PackedStream<Element, 4>>(args, stream)
+                                     : launch<gemm::PackedStream<Element, 8>>(args, stream);
 }
 
 }  // namespace
 
 void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream) {
   if (!stream) return run_on_host(args, args.is_gated ? 1 : args.count);
-  if (!args.layers[0].packing.depth) return launch<gemm::WideWeights>(args, *stream);
+  if (!args.layers[0].packing.depth) return launch<gemm::WideStream>(args, *stream);
   args.input.type == pass::Type::kBFloat16 ? launch_packed<bfloat16>(args, *stream)
                                            : launch_packed<float16>(args, *stream);
 }

@@ -2,14 +2,11 @@
 // them saves no read of the weights. Blocks that could share one are neighbours, and meet in L2.
 #pragma once
 
+#include "torchlass/gemm/few_rows.h"
 #include "torchlass/launch/chosen_experts.h"
-#include "torchlass/pass/block_sum.h"
+#include "torchlass/pass/pack.h"
 
 namespace torchlass::gemm {
-
-inline constexpr int kChosenWarps = 8, kChosenThreads = kChosenWarps * kWarpSize;
-// Of the output, for one block.
-inline constexpr int kChosenCols = 4;
 
 TORCHLASS_DEVICE float dot(const pass::Floats& a, const pass::Floats& b) {
   float sum = 0;
@@ -18,82 +15,133 @@ TORCHLASS_DEVICE float dot(const pass::Floats& a, const pass::Floats& b) {
   return sum;
 }
 
-// A warp has one choice's gate and up of one column.
-template <class Element>
-__global__ void __launch_bounds__(kChosenThreads)
-    chosen_hidden(const __grid_constant__ ChosenExperts args) {
-  constexpr int kInFlight = 4, kStep = kWarpSize * pass::kPackWidth;
-  const int count = args.tokens * args.top_k, choice = blockIdx.x % count;
-  const int col = blockIdx.x / count * kChosenWarps + threadIdx.x / kWarpSize;
-  const int lane = threadIdx.x % kWarpSize;
-  // In this order, so that the next kernel may read all but the hidden rows from its start.
-  arch::wait_for_previous_kernel();
-  arch::admit_next_kernel();
-  const int expert = args.expert_of(choice);
-  if (expert < 0) return;
+// What both launches' Finishes share. A unit is a few columns of one row of the result.
+template <int kCols>
+struct ExpertFinish : ChosenExperts {
+  int rows, units;
 
-  const pass::Rows &input = args.input, &weight = args.first_weight;
-  Array<float, 2> sums{};
-  for (int first = lane * pass::kPackWidth; first < args.features; first += kInFlight * kStep) {
-    pass::Pack<Element> xs[kInFlight], rows[kInFlight][2];
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const int k = first + i * kStep;
-      rows[i][0].load(weight, weight.offset(expert, col) + k, k < args.features);
-      rows[i][1].load(weight, weight.offset(expert, args.width + col) + k, k < args.features);
-      xs[i].load(input, input.offset(choice / args.top_k) + k, k < args.features);
-    }
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 2 * kInFlight; ++i)
-      sums[i % 2] += dot(xs[i / 2].widen(input), rows[i / 2][i % 2].widen(weight));
+  ExpertFinish(const ChosenExperts& args, Coord extent)
+      : ChosenExperts(args), rows(extent.row), units(rows * (extent.col / kCols)) {}
+
+  struct Target : Coord {
+    static constexpr bool is_inside = true;
+  };
+
+  TORCHLASS_HOST_DEVICE Target target(unsigned unit, Coord at = {}) const {
+    return {{int(unit % rows), int(unit / rows) * kCols + at.col}};
   }
-  sums = pass::warp_sum(sums);
-  if (lane == 0) args.write_hidden(choice, col, sums[0], sums[1]);
-}
+};
 
-// A block has a few columns of one token. Its K runs through all of that token's choices.
+// The first launch has a row for each choice. A warp has the gate and up of one column.
 template <class Element>
-__global__ void __launch_bounds__(kChosenThreads)
-    chosen_output(const __grid_constant__ ChosenExperts args) {
-  constexpr int kInFlight = 2, kStep = kChosenThreads * pass::kPackWidth;
-  const int token = blockIdx.x % args.tokens, col = blockIdx.x / args.tokens * kChosenCols;
-  const pass::Rows &hidden = args.hidden, &weight = args.last_weight;
-  const int depth = args.top_k * args.width;
-  arch::admit_next_kernel();
+struct HiddenWeights : PlainWeights {
+  using PlainWeights::PlainWeights;
+  static constexpr int kCols = 8, kThreads = kCols * kWarpSize, kBlocksPerSm = 6;
+  static constexpr int kInFlight = 2, kStep = kWarpSize * pass::kPackWidth;
+  using Sums = PartSums<1, kCols, 2, kWarpSize>;
 
-  Array<float, kChosenCols> sums{};
-  for (int start = 0; start < depth; start += kInFlight * kStep) {
-    pass::Pack<Element> xs[kInFlight], rows[kInFlight][kChosenCols];
-    float factors[kInFlight];
-    int experts[kInFlight];
-    const auto place = [&](int i) {
-      return start + i * kStep + int(threadIdx.x) * pass::kPackWidth;
-    };
+  struct Params : ExpertFinish<kCols> {
+    explicit Params(const ChosenExperts& args)
+        : ExpertFinish<kCols>(args, {args.tokens * args.top_k, args.width}) {}
+
+    TORCHLASS_DEVICE void write(Coord to, Array<float, 2> totals) const {
+      if (this->expert_of(to.row) >= 0) this->write_hidden(to.row, to.col, totals[0], totals[1]);
+    }
+  };
+
+  static TORCHLASS_DEVICE void multiply(const Params& args, int unit, Sums& parts) {
+    const int warp = threadIdx.x / kWarpSize % kCols, lane = threadIdx.x % kWarpSize;
+    const auto [choice, col] = args.target(unit, {0, warp});
+    const int expert = args.expert_of(choice), depth = expert < 0 ? 0 : args.features;
+    const pass::Rows &input = args.input, &weight = args.first_weight;
+    float sums[2]{};
+    TORCHLASS_NO_UNROLL
+    for (int first = lane * pass::kPackWidth; first < depth; first += kInFlight * kStep) {
+      pass::Pack<Element> xs[kInFlight], rows[kInFlight][2];
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int k = first + i * kStep;
+        rows[i][0].load(weight, weight.offset(expert, col) + k, k < depth);
+        rows[i][1].load(weight, weight.offset(expert, args.width + col) + k, k < depth);
+        xs[i].load(input, input.offset(choice / args.top_k) + k, k < depth);
+      }
+      TORCHLASS_UNROLL
+      for (int i = 0; i < 2 * kInFlight; ++i)
+        sums[i % 2] += dot(xs[i / 2].widen(input), rows[i / 2][i % 2].widen(weight));
+    }
+    parts.at(lane, 0, warp) = sums[0], parts.at(lane, 0, kCols + warp) = sums[1];
+  }
+};
+
+// The second has a row for each token, whose K runs through all of its choices.
+template <class Element>
+class OutputWeights : public PlainWeights {
+ public:
+  static constexpr int kCols = 4, kThreads = 256, kBlocksPerSm = 4;
+  static constexpr int kInFlight = 2, kStep = kThreads * pass::kPackWidth;
+  using Sums = PartSums<1, kCols, 1, kThreads>;
+
+  struct Params : ExpertFinish<kCols> {
+    explicit Params(const ChosenExperts& args)
+        : ExpertFinish<kCols>(args, {args.tokens, args.features}) {}
+
+    TORCHLASS_DEVICE void write(Coord to, Array<float, 1> totals) const {
+      this->write_output(to.row, to.col, totals[0]);
+    }
+  };
+
+  // The weights need not wait for the first launch, which writes only the hidden rows.
+  TORCHLASS_DEVICE explicit OutputWeights(const Params& args) : PlainWeights(args) {
+    request(args, 0);
+  }
+
+  TORCHLASS_DEVICE void multiply(const Params& args, int unit, Sums& parts) {
+    const int token = args.target(unit).row, depth = args.top_k * args.width;
+    float sums[kCols]{};
+    TORCHLASS_NO_UNROLL
+    for (int first = 0; first < depth; first += kInFlight * kStep) {
+      if (first > 0) request(args, first);
+      pass::Pack<Element> xs[kInFlight];
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kInFlight; ++i)
+        xs[i].load(args.hidden, int64_t{token} * depth + place(first, i), experts_[i] >= 0);
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        TORCHLASS_UNROLL
+        for (int j = 0; j < kCols; ++j)
+          sums[j] +=
+              factors_[i] * dot(xs[i].widen(args.hidden), rows_[i][j].widen(args.last_weight));
+      }
+    }
+    TORCHLASS_UNROLL
+    for (int j = 0; j < kCols; ++j) parts.at(threadIdx.x, 0, j) = sums[j];
+  }
+
+ private:
+  static TORCHLASS_DEVICE int place(int first, int i) {
+    return first + i * kStep + threadIdx.x * pass::kPackWidth;
+  }
+
+  TORCHLASS_DEVICE void request(const Params& args, int first) {
+    const auto [token, col] = args.target(blockIdx.x);
+    const pass::Rows& weight = args.last_weight;
     TORCHLASS_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      const int nth = place(i) / args.width, k = place(i) % args.width;
-      experts[i] = place(i) < depth ? args.expert_of(token * args.top_k + nth) : -1;
+      const int nth = place(first, i) / args.width, k = place(first, i) % args.width;
+      experts_[i] = nth < args.top_k ? args.expert_of(token * args.top_k + nth) : -1;
       TORCHLASS_UNROLL
-      for (int j = 0; j < kChosenCols; ++j)
-        rows[i][j].load(weight, weight.offset(experts[i], col + j) + k, experts[i] >= 0);
-      factors[i] = experts[i] >= 0 ? args.routing_weight(token, nth) : 0;
+      for (int j = 0; j < kCols; ++j)
+        rows_[i][j].load(weight, weight.offset(experts_[i], col + j) + k, experts_[i] >= 0);
     }
-    arch::wait_for_previous_kernel();
+    // These are widened as they come, which would hold up any load after them.
     TORCHLASS_UNROLL
     for (int i = 0; i < kInFlight; ++i)
-      xs[i].load(hidden, int64_t{token} * depth + place(i), experts[i] >= 0);
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      TORCHLASS_UNROLL
-      for (int j = 0; j < kChosenCols; ++j)
-        sums[j] += factors[i] * dot(xs[i].widen(hidden), rows[i][j].widen(weight));
-    }
+      factors_[i] = experts_[i] >= 0 ? args.routing_weight(token, place(first, i) / args.width) : 0;
   }
-  sums = pass::BlockSum<kChosenCols>()(sums);
-  TORCHLASS_UNROLL
-  for (int j = 0; j < kChosenCols; ++j) {
-    if (threadIdx.x == j * kWarpSize) args.write_output(token, col + j, sums[j]);
-  }
-}
+
+  pass::Pack<Element> rows_[kInFlight][kCols];
+  int experts_[kInFlight];
+  float factors_[kInFlight];
+};
 
 }  // namespace torchlass::gemm

@@ -1,19 +1,19 @@
 // Decoding's RMSNorm, the layers after it, and their rotation or gate, as one launch.
 //
-// The norm's factor is one number for each row, so it waits for the epilogue.
+// The norm's factor is one number for each row, so it waits for the totals.
 #pragma once
 
-#include "torchlass/arch/thread.h"
+#include "torchlass/gemm/few_rows.h"
 #include "torchlass/gemm/normed_weights.h"
 #include "torchlass/pass/block_sum.h"
 
 namespace torchlass::gemm {
 
 // Writes the input times the norm's weight, padded with zeros. Returns this warp's sum of squares.
-template <class Weights, class Element = typename Weights::Element>
+template <class Stream, class Element = typename Stream::Element>
 TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to) {
   constexpr int kAtOnce = 4, kThreads = NormedParams::kThreads;
-  const int chunks = params.steps * Weights::kStep / Chunk::kElements;
+  const int chunks = params.steps * Stream::kStep / Chunk::kElements;
   float squares = 0;
   TORCHLASS_NO_UNROLL
   for (int first = threadIdx.x; first < chunks; first += kAtOnce * kThreads) {
@@ -37,65 +37,75 @@ TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to)
         weighted.words[j / 2] =
             Numeric<Element>::pack(x[j] * factors[j], x[j + 1] * factors[j + 1]);
       }
-      to[Weights::slot_of(first + i * kThreads)] = weighted;
+      to[Stream::slot_of(first + i * kThreads)] = weighted;
     }
   }
   return pass::warp_sum<1>({squares})[0];
 }
 
-template <class Weights>
-__global__ void __launch_bounds__(NormedParams::kThreads, 2)
-    normed_layers(const __grid_constant__ NormedParams params) {
-  using P = NormedParams;
-  extern __shared__ Chunk ring[];
-  // With two sets of products in turn, one barrier keeps a unit from overtaking the last one's
-  // reads.
-  __shared__ float products[2][P::kWarps][2][P::kPairs][kMaxNormedRows],
-      squares[P::kWarps][kMaxNormedRows];
-  Chunk* const inputs = ring + Weights::kRingBytes / Chunk::kBytes;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+// Decoding's Weights. A block keeps the whole input in shared memory, after its stream's ring.
+template <NormedStream Stream>
+class NormedWeights {
+ public:
+  using Params = NormedParams;
+  using Sums = PartSums<kMaxNormedRows, Params::kPairs, 2, Params::kWarps>;
+  static constexpr int kThreads = Params::kThreads, kBlocksPerSm = 2;
+  static constexpr bool kIsPersistent = true;
 
-  Weights weights(params, ring);
-  weights.prefetch();
-  if (blockIdx.x == 0 && params.norm_weight && threadIdx.x * 32 < params.depth)
-    arch::prefetch_l2(params.norm_weight.at(threadIdx.x * 32));
-  arch::wait_for_previous_kernel();
-  arch::admit_next_kernel();
-  weights.start();
-  TORCHLASS_NO_UNROLL
-  for (int row = 0; row < params.rows; ++row) {
-    const float sum = weigh_row<Weights>(params, row, inputs + row * params.row_stride);
-    if (lane == 0) squares[warp][row] = sum;
+  TORCHLASS_DEVICE explicit NormedWeights(const Params& params) : stream_(params, ring()) {
+    stream_.prefetch();
+    if (blockIdx.x == 0 && params.norm_weight && threadIdx.x * 32 < params.depth)
+      arch::prefetch_l2(params.norm_weight.at(threadIdx.x * 32));
   }
-  __syncthreads();
 
-  // A lane past the last row repeats that one, into sums that are never read.
-  const Chunk* const own = inputs + smaller(lane / 4, params.rows - 1) * params.row_stride;
-  for (int unit = blockIdx.x, turn = 0; unit < params.units; unit += gridDim.x, turn ^= 1) {
-    float sums[4]{};
+  TORCHLASS_DEVICE void start(const Params& params) {
+    stream_.start();
     TORCHLASS_NO_UNROLL
-    for (int step = 0; step < params.steps; ++step) weights.multiply(sums, own, step);
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 4; ++i)
-      products[turn][warp][i / 2][lane / 4][2 * (lane % 4) + i % 2] = sums[i];
-    __syncthreads();
-
-    const int pair = threadIdx.x % P::kPairs, row = threadIdx.x / P::kPairs;
-    if (row >= params.rows) continue;
-    const auto [layer, first_pair] = params.unit(unit);
-    float first = 0, second = 0, total = 0;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < P::kWarps; ++i) {
-      first += products[turn][i][0][pair][row], second += products[turn][i][1][pair][row];
-      total += squares[i][row];
+    for (int row = 0; row < params.rows; ++row) {
+      const float sum = weigh_row<Stream>(params, row, input(params, row));
+      if (threadIdx.x % kWarpSize == 0) squares(threadIdx.x / kWarpSize, row) = sum;
     }
-    const float scale = params.has_norm ? rsqrtf(total / params.depth + params.epsilon) : 1;
-    if (first_pair + pair >= params.layers[layer].pairs) continue;
-    const P::Places places = params.places(layer, first_pair + pair);
-    first = Weights::mend(first, params, places[0], inputs + row * params.row_stride);
-    second = Weights::mend(second, params, places[1], inputs + row * params.row_stride);
-    params.finish(layer, first_pair + pair, row, first * scale, second * scale);
+    __syncthreads();
+    // A lane past the last row repeats that one, into sums that are never written.
+    own_input_ = input(params, smaller<int>(threadIdx.x % kWarpSize / 4, params.rows - 1));
   }
-}
+
+  TORCHLASS_DEVICE void multiply(const Params& params, int, Sums& parts) {
+    WarpSums<typename Stream::Element> sums;
+    TORCHLASS_NO_UNROLL
+    for (int step = 0; step < params.steps; ++step) stream_.multiply(sums, own_input_, step);
+    sums.put(parts, threadIdx.x);
+  }
+
+  TORCHLASS_DEVICE void correct(const Params& params, const Params::Target& target,
+                                Sums::Totals& totals) const {
+    float sum = 0;
+    TORCHLASS_UNROLL
+    for (int warp = 0; warp < Params::kWarps; ++warp) sum += squares(warp, target.row);
+    const float scale = params.has_norm ? rsqrtf(sum / params.depth + params.epsilon) : 1;
+    const Params::Places places = params.places(target.layer, target.pair);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 2; ++i)
+      totals[i] = Stream::mend(totals[i], params, places[i], input(params, target.row)) * scale;
+  }
+
+ private:
+  static TORCHLASS_DEVICE Chunk* ring() {
+    extern __shared__ Chunk chunks[];
+    return chunks;
+  }
+
+  static TORCHLASS_DEVICE float& squares(int warp, int row) {
+    __shared__ float of_warps[Params::kWarps][kMaxNormedRows];
+    return of_warps[warp][row];
+  }
+
+  static TORCHLASS_DEVICE Chunk* input(const Params& params, int row) {
+    return ring() + Stream::kRingBytes / Chunk::kBytes + row * params.row_stride;
+  }
+
+  Stream stream_;
+  const Chunk* own_input_;
+};
 
 }  // namespace torchlass::gemm

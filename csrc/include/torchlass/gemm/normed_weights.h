@@ -1,18 +1,21 @@
-// How the weights of decoding's kernel reach mma.sync.
+// The streams that bring decoding's weights to mma.sync.
 //
 // Each lane loads just the weights that it multiplies, so it needs no barrier for them, and can
 // have any two rows: it takes a pair that RoPE or the gate combines. A unit is eight pairs, and a
 // block's warps take its K in turn. Their loads run on into the block's next unit.
 #pragma once
 
+#include <concepts>
+
 #include "torchlass/arch/memory.h"
-#include "torchlass/arch/mma.h"
+#include "torchlass/gemm/few_rows_sums.h"
 #include "torchlass/launch/normed.h"
 #include "torchlass/pass/pack.h"
 #include "torchlass/warp/pair_decoder.h"
 
 namespace torchlass::gemm {
 
+// Decoding's Finish.
 struct NormedParams : NormedLayers {
   static constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kPairs = 8;
 
@@ -27,28 +30,42 @@ struct NormedParams : NormedLayers {
     for (int i = 0; i < (is_gated ? 1 : count); ++i) units += ceil_div(layers[i].pairs, kPairs);
   }
 
-  struct Unit {
-    int layer, first_pair;
+  struct Target {
+    int layer, pair, row;
+    bool is_inside;
   };
 
-  TORCHLASS_HOST_DEVICE Unit unit(int index) const {
-    Unit found{0, index * kPairs};
-    while (found.first_pair >= layers[found.layer].pairs)
-      found.first_pair -= round_up(layers[found.layer++].pairs, kPairs);
-    return found;
+  TORCHLASS_HOST_DEVICE Target target(int unit, Coord at) const {
+    int layer = 0, first = unit * kPairs;
+    while (first >= layers[layer].pairs) first -= round_up(layers[layer++].pairs, kPairs);
+    return {layer, first + at.col, at.row, at.row < rows && first + at.col < layers[layer].pairs};
   }
 
-  // Past the last pair, a lane repeats that one.
-  TORCHLASS_DEVICE Places own_rows(int unit_index) const {
-    const auto [index, first_pair] = unit(unit_index);
-    const int pair = first_pair + threadIdx.x % kWarpSize / 4;
-    return places(index, smaller(pair, layers[index].pairs - 1));
+  TORCHLASS_DEVICE void write(const Target& to, Array<float, 2> totals) const {
+    finish(to.layer, to.pair, to.row, totals[0], totals[1]);
   }
 };
 
-// In a step a lane has two chunks of each of its rows. Each meets `kRun` chunks of the input.
+// It lies between a thread's weights and its sums, and may have `kRingBytes` of shared memory.
+template <class Stream>
+concept NormedStream = requires(Stream stream, const NormedParams params, Chunk* shared,
+                                WarpSums<typename Stream::Element> sums) {
+  Stream(params, shared);
+  // Only hints, since the previous kernel may still be running.
+  stream.prefetch();
+  stream.start();
+  // Takes the lane's row of the input and the next step, which is `kStep` deep, and asks for
+  // another.
+  stream.multiply(sums, shared, 0);
+  // Gives the true product of a weight's row and the input's, from the sum that was found.
+  { Stream::mend(0.f, params, NormedParams::Place{}, shared) } -> std::same_as<float>;
+};
+
+// A lane's walk through its block's units. In a step it has two chunks of each of its rows. Each
+// meets `kRun` chunks of the input.
 template <int kRun>
-struct LaneSteps {
+class LaneSteps {
+ public:
   static constexpr int kValues = kRun * Chunk::kElements;
   static constexpr int kStep = NormedParams::kWarps * 8 * kValues;
 
@@ -62,19 +79,37 @@ struct LaneSteps {
     return chunk - chunk % (4 * kRun) + chunk % kRun * 4 + chunk / kRun % 4;
   }
 
-  // The order of K within a step does not matter, as long as both operands have it.
-  template <class Element>
-  static TORCHLASS_DEVICE void multiply_chunks(float* sums, Chunk top, Chunk bottom, Chunk input) {
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 4; i += 2) {
-      const uint32_t a[] = {top.words[i], bottom.words[i], top.words[i + 1], bottom.words[i + 1]};
-      arch::MmaSync<Element>::mma(sums, a, input.words + i);
-    }
+ protected:
+  TORCHLASS_DEVICE explicit LaneSteps(const NormedParams& params) : params_(params) {}
+
+  TORCHLASS_DEVICE bool has_unit() const { return unit_ < params_.units; }
+
+  // Returns whether a unit has ended.
+  TORCHLASS_DEVICE bool advance() {
+    if (++step_ != params_.steps) return false;
+    step_ = 0, unit_ += gridDim.x;
+    return true;
   }
+
+  // Calls `body` with each half of the lane's pair, its layer and its row. Past the last pair, a
+  // lane repeats that one.
+  TORCHLASS_DEVICE void for_own_rows(auto body) const {
+    if (!has_unit()) return;
+    const auto own = params_.target(unit_, {0, int(threadIdx.x % kWarpSize / 4)});
+    const auto places =
+        params_.places(own.layer, smaller(own.pair, params_.layers[own.layer].pairs - 1));
+    TORCHLASS_UNROLL
+    for (int half = 0; half < 2; ++half)
+      body(half, params_.layers[places[half].layer], places[half].col);
+  }
+
+  const NormedParams& params_;
+  // What is to be asked for next.
+  int unit_ = blockIdx.x, step_ = 0;
 };
 
 // They pass through the lane's own slots of a ring.
-class WideWeights : public LaneSteps<1> {
+class WideStream : public LaneSteps<1> {
   using P = NormedParams;
   static constexpr int kStages = 4, kChunks = 4;
 
@@ -82,8 +117,8 @@ class WideWeights : public LaneSteps<1> {
   using Element = bfloat16;
   static constexpr int kRingBytes = kStages * kChunks * P::kThreads * Chunk::kBytes;
 
-  TORCHLASS_DEVICE WideWeights(const P& params, Chunk* ring)
-      : params_(params), slots_(ring + threadIdx.x) {
+  TORCHLASS_DEVICE WideStream(const P& params, Chunk* ring)
+      : LaneSteps(params), slots_(ring + threadIdx.x) {
     locate();
   }
 
@@ -99,12 +134,12 @@ class WideWeights : public LaneSteps<1> {
     for (int stage = 0; stage < kStages; ++stage) request();
   }
 
-  TORCHLASS_DEVICE void multiply(float* sums, const Chunk* input, int step) {
+  TORCHLASS_DEVICE void multiply(WarpSums<Element>& sums, const Chunk* input, int step) {
     arch::cp_async_wait<kStages - 1>();
     const Array<Chunk, kChunks> chunks{*slot(0), *slot(1), *slot(2), *slot(3)};
     TORCHLASS_UNROLL
     for (int i = 0; i < 2; ++i)
-      multiply_chunks<Element>(sums, chunks[i], chunks[2 + i], input[depth_of(step, i) / kValues]);
+      sums.multiply(input[depth_of(step, i) / kValues], chunks[i], chunks[2 + i]);
     request();
   }
 
@@ -113,7 +148,7 @@ class WideWeights : public LaneSteps<1> {
  private:
   // It commits past the last unit too, so that the count of pending groups stays the same.
   TORCHLASS_DEVICE void request() {
-    if (unit_ < params_.units) {
+    if (has_unit()) {
       TORCHLASS_UNROLL
       for (int i = 0; i < kChunks; ++i) {
         const int k = depth_of(step_, i % 2);
@@ -121,7 +156,7 @@ class WideWeights : public LaneSteps<1> {
         arch::cp_async<Chunk::kBytes>(slot(i), rows_[i / 2] + (is_inside ? k : 0),
                                       is_inside ? Chunk::kBytes : 0);
       }
-      if (++step_ == params_.steps) step_ = 0, unit_ += gridDim.x, locate();
+      if (advance()) locate();
     }
     arch::cp_async_commit();
     stage_ = (stage_ + 1) % kStages;
@@ -132,36 +167,31 @@ class WideWeights : public LaneSteps<1> {
   }
 
   TORCHLASS_DEVICE void locate() {
-    if (unit_ >= params_.units) return;
-    const auto places = params_.own_rows(unit_);
-    TORCHLASS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const NormedLayer& layer = params_.layers[places[half].layer];
-      const unsigned col = places[half].col;
+    for_own_rows([&](int half, const NormedLayer& layer, unsigned col) {
       rows_[half] = static_cast<const Element*>(layer.weight.data) + layer.weight.offset(col);
-    }
+    });
   }
 
-  const P& params_;
   Chunk* slots_;
   const Element* rows_[2];
-  int unit_ = blockIdx.x, step_ = 0, stage_ = 0;
+  int stage_ = 0;
 };
 
 // They come a step ahead, straight into registers, which takes room in L1. A chunk lies within one
 // group.
 template <class Element_, int kBits>
-class PackedWeights : public LaneSteps<16 / kBits> {
+class PackedStream : public LaneSteps<16 / kBits> {
   using P = NormedParams;
   using Steps = LaneSteps<16 / kBits>;
-  using Steps::depth_of, Steps::kValues;
+  using Steps::advance, Steps::depth_of, Steps::has_unit, Steps::kValues, Steps::params_,
+      Steps::step_;
 
  public:
   using Element = Element_;
   static constexpr int kRingBytes = 0;
 
-  TORCHLASS_DEVICE PackedWeights(const P& params, Chunk*)
-      : params_(params), decoder_(params.layers[0].packing.format) {
+  TORCHLASS_DEVICE PackedStream(const P& params, Chunk*)
+      : Steps(params), decoder_(params.layers[0].packing.format) {
     locate();
   }
 
@@ -177,7 +207,7 @@ class PackedWeights : public LaneSteps<16 / kBits> {
 
   TORCHLASS_DEVICE void start() { request(); }
 
-  TORCHLASS_DEVICE void multiply(float* sums, const Chunk* input, int step) {
+  TORCHLASS_DEVICE void multiply(WarpSums<Element>& sums, const Chunk* input, int step) {
     if (kBits == 8 && params_.layers[0].packing.format == Packing::kE4m3) {
       // A NaN spoils its row's sum, so it may as well spoil its chunk's scale.
       TORCHLASS_UNROLL
@@ -192,16 +222,15 @@ class PackedWeights : public LaneSteps<16 / kBits> {
       groups[i] = decoder_.group(zero | scales_[i] << 16);
     }
     const Array<Chunk, 4> chunks = chunks_;
-    if (unit_ < params_.units) request();
+    if (has_unit()) request();
     TORCHLASS_UNROLL
     for (int i = 0; i < 2; ++i) {
       const Chunk* const run = input + Steps::slot_of(depth_of(0, 0) / Chunk::kElements) +
                                (step * Steps::kStep + i * 4 * kValues) / Chunk::kElements;
       TORCHLASS_UNROLL
       for (int j = 0; j < 16 / kBits; ++j) {
-        Steps::template multiply_chunks<Element>(sums, decode(chunks[i], j, groups[i]),
-                                                 decode(chunks[2 + i], j, groups[2 + i]),
-                                                 run[4 * j]);
+        sums.multiply(run[4 * j], decode(chunks[i], j, groups[i]),
+                      decode(chunks[2 + i], j, groups[2 + i]));
       }
     }
   }
@@ -256,28 +285,21 @@ class PackedWeights : public LaneSteps<16 / kBits> {
       arch::load_word_if(row.zero_points, words_[i], row.zero_points + (k >> packing.group_bits));
       shifts_[i / 2] = row.shift;
     }
-    if (++step_ == params_.steps) step_ = 0, unit_ += gridDim.x, locate();
+    if (advance()) locate();
   }
 
   TORCHLASS_DEVICE void locate() {
-    if (unit_ >= params_.units) return;
-    const auto places = params_.own_rows(unit_);
-    TORCHLASS_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const NormedLayer& layer = params_.layers[places[half].layer];
-      const unsigned col = places[half].col;
+    this->for_own_rows([&](int half, const NormedLayer& layer, unsigned col) {
       const Packing& packing = layer.packing;
       const unsigned groups = packing.scales.stride.row, words = packing.zero_points.stride.row;
       rows_[half] = {pass::Pack<Element>::address(layer.weight, layer.weight.offset(col)),
                      static_cast<const uint16_t*>(packing.scales.data) + col * groups,
                      packing.zero_points.data + col / (32 / kBits) * words, col * kBits};
-    }
+    });
   }
 
-  const P& params_;
   Decoder decoder_;
   Row rows_[2];
-  int unit_ = blockIdx.x, step_ = 0;
   // What was asked for last: both chunks of the first row, and then of the second.
   Array<Chunk, 4> chunks_;
   uint32_t scales_[4], words_[4], shifts_[2];

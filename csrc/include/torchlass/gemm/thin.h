@@ -1,29 +1,23 @@
-// The 16-bit kernel for a few rows whose operands are not aligned. Each lane reads what it gives to
-// mma.sync from wherever it lies, so the weight is read once and nothing passes through shared
-// memory. The warps take K in turn.
+// The Weights of a 16-bit GEMM of a few rows whose operands are not aligned. Each lane reads what
+// it gives to mma.sync from wherever it lies. The warps take K in turn.
 #pragma once
 
-#include "torchlass/arch/mma.h"
-#include "torchlass/epilogue/direct.h"
-#include "torchlass/scheduler/dense.h"
+#include "torchlass/gemm/few_rows.h"
+#include "torchlass/gemm/few_rows_gemm.h"
 #include "torchlass/tile/unaligned_chunk.h"
 
 namespace torchlass::gemm {
 
-// Config gives ElementA, Op, FloatOp and Tile, and has no stages.
 template <class Config>
-struct ThinGemm {
+struct ThinWeights : PlainWeights {
+  using PlainWeights::PlainWeights;
   using Tile = typename Config::Tile;
   using Loaded = tile::UnalignedChunk;
   // Four lanes share a row, and each has a chunk of it.
   static constexpr int kWarpDepth = 4 * Chunk::kElements, kWarps = Tile::kK / kWarpDepth;
   static constexpr int kThreads = kWarps * kWarpSize, kBlocksPerSm = 2, kStepsInFlight = 3;
-  static constexpr Coord kReductionSpan{};
-  // B is on mma.sync's side of 16.
-  static_assert(Tile::kM == 8 && Tile::kN == 16 && Config::kSegmentsK == 1);
-
-  using Partials = float[kWarps][Tile::kM][Tile::kN];
-  static constexpr int kSharedBytes = sizeof(Partials);
+  static_assert(Tile::kM == 8 && Tile::kN == 16);
+  using Sums = PartSums<Tile::kM, Tile::kN, 1, kWarps>;
 
   struct Operand {
     TensorView<const uint16_t> view;
@@ -33,26 +27,17 @@ struct ThinGemm {
         : view(given.view.as<const uint16_t>()), source(view) {}
   };
 
-  struct Params {
-    scheduler::Dense scheduler;
+  struct Params : GemmFinish<Config> {
     Operand a, b;
-    epilogue::DirectOutput<typename Config::Op> output;
-    epilogue::DirectOutput<typename Config::FloatOp> float_output;
-    bool is_float;
 
     Params(const Arguments& args, const Schedule& schedule)
-        : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
-          a(args.a),
-          b(args.b),
-          output(args.epilogue),
-          float_output(args.epilogue),
-          is_float(args.epilogue.float_output) {
+        : GemmFinish<Config>(args, schedule), a(args.a), b(args.b) {
       require(!args.sums.destination, "this kernel cannot sum an operand");
     }
   };
 
-  static TORCHLASS_DEVICE void run(const Params& params, char* shared) {
-    const scheduler::WorkTile work = params.scheduler.work(blockIdx.x, {});
+  static TORCHLASS_DEVICE void multiply(const Params& params, int unit, Sums& parts) {
+    const scheduler::WorkTile work = params.scheduler.work(unit, {});
     const int warp = threadIdx.x / kWarpSize, row = threadIdx.x % kWarpSize / 4;
     const int end = smaller<int64_t>(int64_t{work.first_step + work.steps} * Tile::kK,
                                      params.a.view.extent.col);
@@ -65,7 +50,12 @@ struct ThinGemm {
                                     row_of(params.b, work.origin.col + row + 8)};
     const int own = threadIdx.x % 4 * Chunk::kElements;
     int first = work.first_step * Tile::kK + warp * kWarpDepth;
-    float sums[4]{};
+    WarpSums<typename Config::ElementA> sums;
+    const auto add = [&](const Loaded(&step)[3]) {
+      sums.multiply(step[0].shifted(params.a.source.stride),
+                    step[1].shifted(params.b.source.stride),
+                    step[2].shifted(params.b.source.stride));
+    };
 
     // Away from the rows' ends, nothing needs a check.
     constexpr int kReach = (kStepsInFlight - 1) * Tile::kK + kWarpDepth + Chunk::kElements;
@@ -77,7 +67,7 @@ struct ThinGemm {
       for (int i = 0; i < 3 * kStepsInFlight; ++i)
         loaded[i / 3][i % 3] = Loaded(rows[i % 3] + first + own + i / 3 * Tile::kK);
       TORCHLASS_UNROLL
-      for (const auto& step : loaded) multiply(sums, params, step);
+      for (const auto& step : loaded) add(step);
     }
     TORCHLASS_NO_UNROLL
     for (; first < end; first += Tile::kK) {
@@ -85,40 +75,9 @@ struct ThinGemm {
       const auto load = [&](const Loaded::Source& source, int i) {
         return Loaded(source, rows[i] + k * source.stride, count);
       };
-      multiply(sums, params,
-               {load(params.a.source, 0), load(params.b.source, 1), load(params.b.source, 2)});
+      add({load(params.a.source, 0), load(params.b.source, 1), load(params.b.source, 2)});
     }
-
-    Partials& partials = *reinterpret_cast<Partials*>(shared);
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 4; ++i)
-      partials[warp][threadIdx.x % 4 * 2 + i % 2][row + i / 2 * 8] = sums[i];
-    __syncthreads();
-    if (threadIdx.x >= Tile::kM * Tile::kN) return;
-    const Coord at{int(threadIdx.x / Tile::kN), int(threadIdx.x % Tile::kN)};
-    float total = 0;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kWarps; ++i) total += partials[i][at.row][at.col];
-    const epilogue::Place<1> place{work.output_plane, {work.origin + at}};
-    if (params.is_float) {
-      params.float_output.run(place, {{{total}}});
-    } else {
-      params.output.run(place, {{{total}}});
-    }
-  }
-
- private:
-  // The order of K within a step does not matter, as long as both operands have it.
-  static TORCHLASS_DEVICE void multiply(float* sums, const Params& params,
-                                        const Loaded (&step)[3]) {
-    const Chunk b = step[0].shifted(params.a.source.stride);
-    const Chunk top = step[1].shifted(params.b.source.stride);
-    const Chunk bottom = step[2].shifted(params.b.source.stride);
-    TORCHLASS_UNROLL
-    for (int j = 0; j < 4; j += 2) {
-      const uint32_t a[] = {top.words[j], bottom.words[j], top.words[j + 1], bottom.words[j + 1]};
-      arch::MmaSync<typename Config::ElementA>::mma(sums, a, b.words + j);
-    }
+    sums.put(parts, threadIdx.x);
   }
 };
 
