@@ -1,3 +1,6 @@
+#include <mutex>
+#include <set>
+
 #include "passes.h"
 #include "torchlass/gemm/normed.h"
 #include "torchlass/reference/rows.h"
@@ -41,26 +44,50 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
+// The widest input of the most rows, and what leaves room for a second block.
+constexpr int kMostNormedBytes = 200 * 1024, kHalfNormedBytes = 104 * 1024;
+
+// Shared memory gets this percentage, and the rest is L1. That is an attribute of a kernel, so each
+// percentage has its own.
+template <class Weights, int kPercent>
+struct WithCarveOut : Weights {
+  using Weights::Weights;
+};
+
+// Setting attributes takes host time, so it is done once for each device.
+template <class Weights, int kPercent>
+auto prepared_kernel(int device) {
+  static std::mutex mutex;
+  static std::set<int> prepared;
+  const auto kernel = gemm::few_rows<WithCarveOut<Weights, kPercent>>;
+  const std::lock_guard lock(mutex);
+  if (!prepared.contains(device)) {
+    const WholeDevice whole_device(device);
+    for (const auto& [attribute, value] :
+         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, kMostNormedBytes},
+          std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, kPercent}})
+      check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "reserving shared memory");
+    prepared.insert(device);
+  }
+  return kernel;
+}
+
 template <class WeightStream>
 void launch(const gemm::NormedLayers& args, Stream stream) {
+  using Weights = gemm::NormedWeights<WeightStream>;
   bind_context(stream.device);
-  const auto kernel = gemm::few_rows<gemm::NormedWeights<WeightStream>>;
   const gemm::NormedParams params(args, WeightStream::kStep);
-  // The widest input of the most rows, and what leaves room for a second block.
-  constexpr int kMostBytes = 200 * 1024, kHalfBytes = 104 * 1024;
   const int bytes = WeightStream::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
             sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
-  require(bytes <= kMostBytes, "the input does not fit in shared memory");
-  // In percent. The rest is L1, through which packed weights come.
-  const int shared = WeightStream::kRingBytes ? 100 : bytes <= 36 * 1024 ? 40 : 85;
-  for (const auto& [attribute, value] :
-       {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, kMostBytes},
-        std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, shared}})
-    check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "reserving shared memory");
-  const int blocks = smaller(params.units, sms * (bytes <= kHalfBytes ? 2 : 1));
+  require(bytes <= kMostNormedBytes, "the input does not fit in shared memory");
+  // Weights that have no ring come through L1.
+  constexpr bool kHasRing = WeightStream::kRingBytes > 0;
+  const auto kernel = bytes <= 36 * 1024
+                          ? prepared_kernel<Weights, kHasRing ? 100 : 40>(stream.device)
+                          : prepared_kernel<Weights, kHasRing ? 100 : 85>(stream.device);
   gemm::launch(kernel, params,
-               {.blocks = blocks,
-                .threads = gemm::NormedParams::kThreads,
+               {.blocks = smaller(params.units, sms * (bytes <= kHalfNormedBytes ? 2 : 1)),
+                .threads = Weights::kThreads,
                 .shared_bytes = bytes,
                 .start_early = has_dependent_launch(stream)},
                stream.handle);
