@@ -87,7 +87,7 @@ static gemm::Arguments lower(const GemmCall& call, std::optional<Major> major_b,
   }
   args.b.packing = call.packings[0], args.stacked_b.packing = call.packings[1];
   args.segments = call.segments;
-  args.is_needed = call.is_needed;
+  args.leading_rows = call.leading_rows, args.leading_depth = call.leading_depth;
   for (int i = 0; i < call.segments - 1; ++i) {
     args.more_a[i] = classify(view(call.more_a[i]), args.a.major, bytes);
     args.more_b[i] = classify(matrix_view(call.more_b[i]), args.b.major, bytes);

@@ -36,7 +36,7 @@ struct GemmCall {
   epilogue::Scalars scalars;
   at::Tensor sums;
   bool sums_of_b = false;
-  const bool* is_needed = nullptr;
+  const int *leading_rows = nullptr, *leading_depth = nullptr;
   // With these, each row vector has a row for each group. See grouped.h.
   at::Tensor group_ends, picks;
   int spare_rows = 0;

@@ -35,13 +35,12 @@ std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& inp
                                   const std::vector<OptionalTensor>& row_vectors,
                                   const std::vector<at::Tensor>& column_vectors,
                                   const std::vector<double>& scalars,
-                                  const OptionalTensor& padded_out,
-                                  const OptionalTensor& is_needed) {
+                                  const OptionalTensor& padded_out, const OptionalTensor& count) {
   GemmCalls calls{plain_call(input, weight, false)};
   GemmCall& call = calls[0];
   call.family = &find_family(family);
   call.outputs[0] = or_undefined(padded_out), call.padded_outputs = true;
-  if (is_needed) call.is_needed = is_needed->const_data_ptr<bool>();
+  if (count) call.leading_rows = dense_data<int>("the count", *count, input, {});
   std::ranges::transform(row_vectors, call.row_vectors.items, or_undefined);
   std::ranges::copy(column_vectors, call.column_vectors.items);
   std::ranges::copy(scalars, call.scalars.user.items);
@@ -53,6 +52,20 @@ std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& inp
   }
   execute(calls);
   return reductions;
+}
+
+void leading_gemm(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                  const at::Tensor& count, bool along_k, bool adds) {
+  GemmCalls calls{plain_call(a, b, out.scalar_type() == at::kFloat)};
+  GemmCall& call = calls[0];
+  check_beside(a, "out", out, call.sizes);
+  call.family = &find_family(!along_k            ? "leading_rows"
+                             : call.float_output ? "leading_depth_float"
+                                                 : "leading_depth");
+  (along_k ? call.leading_depth : call.leading_rows) = dense_data<int>("the count", count, a, {});
+  call.outputs[0] = out;
+  if (adds) call.sources[0] = out, call.scalars.beta = 1;
+  execute(calls);
 }
 
 at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,

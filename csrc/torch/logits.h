@@ -7,15 +7,19 @@
 
 namespace torchlass::binding {
 
-// Runs a family on `input @ weight.T`, and returns its reductions. If the flag `is_needed` is
-// false, `padded_out` stays as it is and the reductions hold anything.
+// Runs a family on `input @ weight.T`, and returns its reductions. Past the first `count`
+// rows, which is an int32 on the device, those and `padded_out` hold anything.
 std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& input,
                                   const at::Tensor& weight,
                                   const std::vector<OptionalTensor>& row_vectors,
                                   const std::vector<at::Tensor>& column_vectors,
                                   const std::vector<double>& scalars,
-                                  const OptionalTensor& padded_out,
-                                  const OptionalTensor& is_needed);
+                                  const OptionalTensor& padded_out, const OptionalTensor& count);
+
+// `out = a @ b.T`, or `out +=` that, for the first `count` tokens. Those are a's rows, or lie along
+// K.
+void leading_gemm(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                  const at::Tensor& count, bool along_k, bool adds);
 
 // In float32. The targets are within range.
 at::Tensor target_products(const at::Tensor& input, const at::Tensor& weight,

@@ -239,6 +239,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));
   module.def("head_gemm", torch::wrap_pybind_function_no_gil(head_gemm));
+  module.def("leading_gemm", torch::wrap_pybind_function_no_gil(leading_gemm));
   module.def("target_products", torch::wrap_pybind_function_no_gil(target_products));
   module.def("add_rows_into", torch::wrap_pybind_function_no_gil(add_rows_into));
   module.def("logit_statistics", torch::wrap_pybind_function_no_gil(logit_statistics));

@@ -35,17 +35,17 @@ inline gemm::Arguments part_of(gemm::Arguments args, Coord origin, Coord extent,
 
 // The GEMMs that make up this one, or none if it is better off whole.
 inline Parts by_row_classes(const GemmCall& call, const gemm::Arguments& whole) {
-  // A class takes whole clusters of tiles, and enough of them to make up for reading B anew.
-  constexpr int kRowsAtOnce = 256, kFewestRows = 4096, kFewestCols = 16384;
+  // A class must have enough rows to make up for reading B anew.
+  constexpr int kFewestRows = 384, kFewestCols = 16384;
   // A longer main loop hides slow stores.
   constexpr int kLongestK = 1536;
   const epilogue::Arguments& io = whole.epilogue;
   const auto [m, n] = io.extent;
   if (n % 8 == 0 || n < kFewestCols || call.family->name != "linear" || !call.config.text.empty())
     return {};
-  const int classes = 8 / std::gcd(n, 8), rows = m / (classes * kRowsAtOnce) * kRowsAtOnce;
+  const int classes = 8 / std::gcd(n, 8), rows = m / classes;
   const int taken = classes * rows;
-  const bool pays = taken >= kFewestRows && whole.depth() > 0 && whole.depth() <= kLongestK &&
+  const bool pays = rows >= kFewestRows && whole.depth() > 0 && whole.depth() <= kLongestK &&
                     runtime::has_hopper_kernels(call.a.get_device());
   const bool is_plain = !io.float_output && !io.sources[0] && !whole.sums.destination &&
                         io.batches == 1 && io.outputs[0].stride.row == n &&

@@ -8,8 +8,14 @@ namespace torchlass::binding {
 void run_on_cpu(const GemmCalls& calls) {
   const std::string& family = calls[0].family->name;
   TORCH_CHECK(!family.starts_with(kCustomPrefix), "torchlass: an Epilogue runs only on a GPU");
-  if (calls[0].is_needed && !*calls[0].is_needed) return;
-  runtime::run_reference(family, kernel_dtype(calls[0]), LoweredCalls(calls).segments[0]);
+  LoweredCalls lowered(calls);
+  gemm::Arguments& args = lowered.segments[0];
+  if (args.leading_rows) {
+    if (*args.leading_rows == 0) return;
+    args.epilogue.extent.row = args.a.view.extent.row = *args.leading_rows;
+  }
+  if (args.leading_depth) args.a.view.extent.col = args.b.view.extent.col = *args.leading_depth;
+  runtime::run_reference(family, kernel_dtype(calls[0]), args);
 }
 
 void activation_gradient_on_cpu(const at::Tensor& grad, const at::Tensor& pre,

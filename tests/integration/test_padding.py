@@ -430,6 +430,16 @@ def test_the_device_is_waited_for_once(device, monkeypatch):
     assert tokens_in_blocks(ours, batch) == REAL and len(waits) == 1
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma3_text"])
+@pytest.mark.parametrize("lengths", [(LENGTH, 5, 8), (LENGTH,) * 3])
+def test_transformers_waits_only_in_the_first_call(name, lengths, device, monkeypatch):
+    (ours, stock), batch = pair(name, device, use_cache=False), padded("right", device, lengths)
+    ours(**batch)
+    check_against_stock(ours, stock, real_results(batch))
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: pytest.fail("it waited"))
+    assert tokens_in_blocks(ours, batch) == {sum(lengths)}
+
+
 def shifted(self, x):
     return self.down_proj(self.up_proj(x + x.roll(1, 1)))
 

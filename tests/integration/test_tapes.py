@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ import torchlass
 from support.converting import assert_as_accurate, output_and_gradients
 from support.language_models import language_model
 from support.padding import padded
-from torchlass._convert.padding import blocks, tapes
+from torchlass._convert.padding import blocks, listing, tapes
+from torchlass._runtime.native import binding
 
 LAYERS = 6
 SETTINGS = {
@@ -288,3 +290,50 @@ def test_what_watches_python_sees_every_block(watcher, reference_kernels, replay
     with watcher():
         accumulated(model)
     assert not replays
+
+
+def test_a_tape_follows_views_and_writes(built):
+    def function(x, y):
+        hidden = torch.cat([x[1:].t(), y.t() * 2], 1).exp_()
+        return [hidden[:, ::2].sum(0), None, y.add_(1)[0]]
+
+    first, second = ([*torch.randn(2, 5, 3)] for _ in range(2))
+    _, tape = binding.record_tape(lambda: function(*first), first, False)
+    expected = function(*(tensor.clone() for tensor in second))
+    torch.testing.assert_close(tape.replay(second), expected, rtol=0, atol=0)
+    assert torch.equal(second[1][0], expected[2])
+
+
+STRANGER = torch.ones(4, 8)
+
+
+@pytest.mark.parametrize(
+    ("function", "why"),
+    [
+        (lambda x: x + STRANGER, "a tensor was not given"),
+        (lambda x: x * x.sum().item(), "the host reads a value"),
+        (lambda x: x.nonzero(), "a shape depends on values"),
+        (lambda x: binding.target_products(x, x, x[:, 0].long() * 0), "a launch is in no operator"),
+    ],
+)
+def test_what_a_tape_cannot_repeat_spoils_it(function, why, built):
+    x = torch.ones(4, 8)
+    (result,), tape = binding.record_tape(lambda: [function(x)], [x], False)
+    assert tape.startswith(why) and torch.equal(result, function(x))
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("spoilt", [0, 1, 2])
+def test_training_goes_on_after_a_spoilt_recording(
+    spoilt, checkpoints, reference_kernels, replays, monkeypatch
+):
+    real, calls = binding.record_tape, itertools.count()
+
+    def record(*arguments):
+        results, tape = real(*arguments)
+        return results, "spoilt" if next(calls) == spoilt else tape
+
+    monkeypatch.setattr(binding, "record_tape", record)
+    monkeypatch.setattr(listing, "_listers", {})
+    count = check_against_python(skipping(stock_model(), checkpoints), accumulated, replays)
+    assert count < expected_replays(checkpoints)

@@ -16,6 +16,7 @@ from torchlass._ops.loss import head, operators, stored
 from torchlass._ops.loss.gradients import scaled_rows
 from torchlass._ops.loss.objective import Settings
 from torchlass._plan import tuning
+from torchlass._runtime.native import binding
 from torchlass._spec.families import FAMILIES
 
 BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
@@ -279,6 +280,63 @@ def test_a_frozen_tensor_costs_no_gemm(device, frozen, scratch):
     assert round(counter.get_total_flops() / (2 * 129 * 203 * 40)) == gemms
 
 
+@pytest.fixture
+def skipping(monkeypatch):
+    """Any size skips its ignored tokens, and what no kernel has written is NaN."""
+    monkeypatch.setattr(head, "_FEWEST_TOKENS", 1)
+    monkeypatch.setattr(head, "_FEWEST_CLASSES", 1)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def mostly_ignored(device, share=0.7, **sizes):
+    *tensors, target = layer(device, **{"tokens": (3, 143)} | sizes)
+    return *tensors, target.masked_fill(torch.rand(target.shape).to(device) < share, -100)
+
+
+@pytest.mark.parametrize("spread", [2, 100])
+@pytest.mark.parametrize("options", ["plain", "weights", "cap"])
+def test_ignored_tokens_are_skipped(device, scratch, options, spread, skipping):
+    tensors = mostly_ignored(device, spread=spread)
+    for reduction in ("mean", "none"):
+        check(*tensors, reduction=reduction, **options_for(options, device))
+    check(*(t.detach() for t in tensors), reduction="none", **options_for(options, device))
+
+
+def test_skipping_every_token(device, scratch, skipping):
+    loss, *gradients = results(linear_cross_entropy, *mostly_ignored(device, 2), reduction="sum")
+    assert loss == 0 and not any(gradient.any() for gradient in gradients)
+
+
+def test_no_gemm_reaches_a_skipped_token(device, skipping, monkeypatch):
+    x, w, _, target = mostly_ignored(device)
+    counts, real = [], binding.leading_gemm
+    monkeypatch.setattr(binding, "leading_gemm", lambda *a: counts.append(a[3]) or real(*a))
+    loss = linear_cross_entropy(x, w, target, reduction="none")
+    exponentials = loss.grad_fn.next_functions[0][0].next_functions[1][0].saved_tensors[0]
+    w.grad = torch.zeros_like(w)
+    loss.sum().backward()
+    assert counts == [(target >= 0).sum()] * 2 and w.grad.isfinite().all()
+    assert exponentials[384:, 1:].isnan().all()
+
+
+def test_skipping_under_the_compiler(device, skipping):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        linear_cross_entropy, fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    check(*mostly_ignored(device), function=compiled, reduction="none")
+
+
+@pytest.mark.parametrize("options", ["plain", "all"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_classifier_with_few_classes(device, dtype, options):
+    tensors = layer(device, dtype, classes=3, features=64)
+    for reduction in ("mean", "none"):
+        check(*tensors, reduction=reduction, **options_for(options, device, 3))
+
+
 def test_backward_twice_and_under_checkpointing(device, scratch):
     x, w, bias, target = layer(device)
 
@@ -409,7 +467,7 @@ def test_a_target_out_of_range_asserts_on_the_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)], ids=str)
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)], ids=str)
 def test_every_cluster_runs_and_skips(cluster, hopper):
     wanted = [
         replace(base_config(tiling), cluster=cluster)
@@ -418,7 +476,8 @@ def test_every_cluster_runs_and_skips(cluster, hopper):
     ]
     with preferring(wanted.__contains__), torchlass.record() as calls:
         for spread in (2, 100):
-            tensors = layer("cuda", BF16, (2100,), 9001, 136, spread)
+            sizes = {"tokens": (4500,), "classes": 9001, "features": 136, "spread": spread}
+            tensors = mostly_ignored("cuda", 0.4, **sizes)
             check(*tensors, reduction="none")
             check(*(t.detach() for t in tensors), reduction="none", label_smoothing=0.1)
     assert {call.config for call in calls} >= set(wanted)

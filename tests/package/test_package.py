@@ -101,9 +101,26 @@ def test_without_a_toolkit_the_warning_gives_the_command(installed_for_another_t
 )
 def test_the_arch_list_decides_which_gpus_run(arch_list, architectures, runs_on, monkeypatch):
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", arch_list)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert toolkit.requested_architectures() == architectures
     gpus = [(7, 5), (8, 0), (8, 9), (9, 0), (12, 0)]
     assert [gpu for gpu in gpus if toolkit.can_run(architectures, gpu)] == runs_on
+
+
+@pytest.mark.parametrize(
+    ("present", "architectures"),
+    [
+        ([(9, 0), (9, 0)], ("90",)),
+        ([(8, 9), (7, 5), (8, 0)], ("80", "89")),
+        ([(12, 0)], ("PTX",)),
+        ([(7, 5)], ("80", "90", "PTX")),
+    ],
+)
+def test_by_default_the_gpus_that_are_present_are_built_for(present, architectures, monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", present.__len__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", present.__getitem__)
+    assert toolkit.requested_architectures() == architectures
 
 
 def test_gpus_that_start_kernels_early_get_code_that_waits():

@@ -24,7 +24,6 @@ _HEADERS = {
         "mainloop/from_shared",
         "mainloop/through_registers",
         "scheduler/side_by_side",
-        "scheduler/skippable",
     ],
     "portable": ["gemm/portable"],
     "reference": ["reference/gemm"],
@@ -32,6 +31,7 @@ _HEADERS = {
 # Only the files that name these need them.
 _HEADERS_BY_NAME = {
     "::Ragged": "scheduler/grouped",
+    "Leading": "scheduler/leading",
     "::Float8": "mainloop/promoting",
     "::BlockScaled": "mainloop/block_scaled",
     "::Unpacking": "mainloop/unpacking",
@@ -129,7 +129,11 @@ def _scheduler(family: Family, tiling: HopperTiling) -> str:
         return f"SideBySide<{family.segments_n}>"
     if family.segments_m > 1:
         return f"SideBySide<{family.segments_m}, true>"
-    return "Skippable" if family.can_skip else "StreamK" if family.streams_k(tiling) else "Dense"
+    if family.leading == "rows" and not family.can_slice:
+        return "UnslicedLeadingRows"
+    if family.leading:
+        return f"Leading{family.leading.title()}"
+    return "StreamK" if family.streams_k(tiling) else "Dense"
 
 
 def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
@@ -160,7 +164,10 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kSubtileCols": subtile_cols(family, tiling, dtype),
         "kPaths": f"{int(paths)}u",
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.
-        "kDefersStores": has_spare_registers and not is_pingpong and tiling.consumers == 2,
+        "kDefersStores": has_spare_registers
+        and not is_pingpong
+        and tiling.rows == 128
+        and tiling.consumers == 2,
     }
     mainloop = _mainloop(f"{name}_config", family, tiling, dtype)
     epilogue = f"Persistent<{name}_config, {mainloop}::OutputMap>"

@@ -69,10 +69,17 @@ def joined_source(pattern: str) -> str:
     return "".join(f'#include "../{path.as_posix()}"\n' for path in paths)
 
 
+def _present_architectures() -> tuple[str, ...]:
+    """A GPU after Hopper gets PTX, which any toolkit can write."""
+    present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    names = {"PTX" if gpu > (9, 0) else f"{gpu[0]}{gpu[1]}" for gpu in present if gpu >= (8, 0)}
+    return tuple(sorted(names))
+
+
 def requested_architectures() -> tuple[str, ...]:
     """Those of TORCH_CUDA_ARCH_LIST that have the tensor-core instructions that torchlass needs."""
     if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        return DEFAULT_ARCHITECTURES
+        return _present_architectures() or DEFAULT_ARCHITECTURES
     from torch.utils.cpp_extension import _get_cuda_arch_flags
 
     targets = re.findall(r"code=(sm|compute)_(\d+)", " ".join(_get_cuda_arch_flags()))

@@ -21,7 +21,7 @@ def _kernels() -> str:
         return f"unavailable: {unavailable_reason}"
     counts = collections.Counter(name.split("_")[0] for name in binding.kernel_names())
     built = f"{counts['hopper']} Hopper and {counts['portable']} portable"
-    missing = "" if counts["hopper"] else "; TORCH_CUDA_ARCH_LIST left out 9.0"
+    missing = "" if counts["hopper"] else "; the build left out 9.0 (TORCH_CUDA_ARCH_LIST)"
     return f"{built}, for {', '.join(architectures)}{missing}"
 
 

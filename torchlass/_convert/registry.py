@@ -100,6 +100,10 @@ class Library:
     def function_in(self, wrapper: Any, code: str, seen: Assumptions, caller: str) -> Any:
         """The plain function that a callable object stands for, while `caller` calls it."""
 
+    def mask_makers(self, forward: Any) -> dict[str, Callable[..., Any]]:
+        """Stand-ins for the globals with which a stack makes masks. See `expects_packing`."""
+        return {}
+
     def is_setting(self, owner: object, name: str) -> bool:
         """Whether this property only returns what was assigned to it."""
         return False

@@ -226,7 +226,7 @@ class Site:
         return replace(base, fields=fields, adapter=matrices[0], drops_input=bool(dropout))
 
     def _dropout(self, module: str) -> str | None:
-        """Code for its probability, or for the module if that must be called. None if it is idle."""
+        """Code for its probability, or for a module that must be called. None if it is idle."""
         seen = self.seen
         if (kind := seen.fix(f"type({module})")) not in (nn.Dropout, nn.Identity):
             return module

@@ -22,10 +22,10 @@ MAX_FLOAT_SCRATCH = 1.5
 MIN_DEPTH_IN_PIECES = 96
 # The run-time choices worth considering: cluster, split_k and reduction.
 VARIANTS = (
-    *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]),
+    *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)]),
     *(((1, 1), parts, "cluster") for parts in (2, 3, 4, 5, 6, 8)),
     *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 4)),
-    *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 16, 32, 64)),
+    *(((1, 1), parts, "workspace") for parts in (2, 3, 4, 5, 7, 11, 16, 32, 64)),
     *((cluster, parts, "stream") for cluster in [(1, 1), (2, 1), (1, 2)] for parts in (2, 3, 5)),
 )
 
@@ -94,10 +94,10 @@ def _variants(family: Family, tiling: Tiling) -> Iterator[Config]:
         if split_k > 1 and not can_split:
             continue
         # float32 loads too little per product for wider multicast to pay.
-        if max(cluster) > 2 and tiling.dtypes != HALVES:
+        if cluster[0] * cluster[1] > 2 and tiling.dtypes[0] not in HALVES:
             continue
         # Nor does a tile of few rows beside a packed weight.
-        if family.is_packed and max(cluster) > 1 + (tiling.tile[0] >= 128):
+        if family.is_packed and cluster[0] * cluster[1] > 1 + (tiling.tile[0] >= 128):
             continue
         # A plan for segments along M counts on their being padded to two tiles at most.
         if family.segments_m > 1 and cluster[0] > 2:
@@ -189,6 +189,8 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
 
     if config.split_k > 1 and FAMILIES[problem.family].ragged:
         return "a grouped GEMM cannot split k"
+    if cluster_splits(config) > 1 and FAMILIES[problem.family].leading:
+        return "a GEMM whose length the device decides cannot split k in a cluster"
     if config.split_k > max(1, -(-problem.k // config.tile[2])):
         return f"each of {config.split_k} parts needs at least one tile of depth {config.tile[2]}"
     if workspace_slices(config) > 1 and not FAMILIES[problem.family].can_slice:

@@ -75,7 +75,7 @@ def _missing_kernel(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in KERNEL_DTYPES:
         return f"{dtype} has no kernel"
     if not _device_is_supported(device.index or 0):
-        return "the GPU is older than compute capability 8.0, or TORCH_CUDA_ARCH_LIST left it out"
+        return "the GPU is older than compute capability 8.0, or the build left it out"
     return None
 
 

@@ -1,5 +1,6 @@
 """The kernels that are built. The C++ tables, the binding and the planner all read this."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from .dtypes import FLOATS, TFLOAT32
@@ -16,6 +17,10 @@ def _hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[
 def _deep(*widths: int) -> list[Tiling]:
     """For few rows when K may not be split. A step's barriers then set the pace, not its bytes."""
     return [HopperTiling("cooperative", 64, cols, swap=True, row_bytes=512) for cols in widths]
+
+
+def _in_bfloat16(tilings: Iterable[Tiling]) -> tuple[Tiling, ...]:
+    return tuple(replace(tiling, dtypes=("bfloat16",)) for tiling in tilings)
 
 
 def _floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
@@ -60,6 +65,11 @@ _PLAIN = (
     *_hopper("streaming", 64, 16, 32, 64, 80, swap=True),
     *_hopper("streaming", 128, 8, swap=True),
     *_deep(16, 32),
+    *_in_bfloat16(_hopper("cooperative", 256, 112, 144, swap=True)),
+    *_in_bfloat16(
+        HopperTiling("cooperative", 64, c, s, row_bytes=256)
+        for c, s in [(64, False), (128, False), (96, True), (32, True)]
+    ),
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
     PortableTiling("gather", (64, 64, 32), (2, 2, 1), 2),
@@ -223,7 +233,7 @@ FAMILIES = {
         column_vectors=("float32", "int64_t"),
         outputs=(OUTPUT,),
         reductions=(Reduction(of_rows=True), Reduction(of_rows=True, combine="Max")),
-        can_skip=True,
+        leading="rows",
         paths=Paths.VECTORS,
         cost=1.2,
     ),
@@ -235,11 +245,28 @@ FAMILIES = {
         row_vectors=(OPERAND, "float32"),
         column_vectors=("float32", "int64_t"),
         reductions=tuple(Reduction(True, combine) for combine in ("Sum", "Max", "Sum")),
-        can_skip=True,
+        leading="rows",
         cost=2.5,
     ),
 }
 _LARGE, _SMALL = _hopper("pingpong", 128, 192), _hopper("cooperative", 64, 128)
+# The loss's backward, for the tokens that count.
+_LEADING = replace(FAMILIES["linear"], sums_operand=False, paths=Paths.BARE | Paths.SOURCES)
+FAMILIES |= {
+    "leading_rows": replace(
+        _LEADING, tilings=_in_bfloat16(_FUSED[:1]), majors=(DGRAD,), leading="rows", paths=Paths(0)
+    ),
+    "leading_depth": replace(
+        _LEADING,
+        tilings=_in_bfloat16([*_FUSED[:1], *_LARGE]),
+        majors=(WGRAD,),
+        has_float_output=False,
+        leading="depth",
+    ),
+    "leading_depth_float": replace(
+        FAMILIES["float_linear"], tilings=_in_bfloat16(_LARGE), majors=(WGRAD,), leading="depth"
+    ),
+}
 # These have a low-rank adapter as a second segment along K.
 FAMILIES |= {
     f"adapted_{name}": replace(

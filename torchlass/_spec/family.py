@@ -62,8 +62,8 @@ class Family:
     segments_m: int = 1
     # Whether it can sum an operand along K on the way.
     sums_operand: bool = False
-    # Whether a flag in device memory can call a launch off.
-    can_skip: bool = False
+    # "rows" or "depth", if a count in device memory can say that only the start of that is wanted.
+    leading: str = ""
     # "rows" or "depth", if that comes in groups whose sizes only the device knows.
     ragged: str = ""
     # Whether A's rows are picked from a matrix by index.
@@ -102,7 +102,7 @@ class Family:
 
     def streams_k(self, tiling: Tiling) -> bool:
         """Smaller tiles lose more in handing their sums over than an even last wave gains."""
-        is_dense = not (self.ragged or self.can_skip or self.segments_n * self.segments_m > 1)
+        is_dense = not (self.ragged or self.leading or self.segments_n * self.segments_m > 1)
         is_large = isinstance(tiling, HopperTiling) and tiling.rows == 128 <= tiling.cols
         return is_dense and is_large and not self.has_scales
 

@@ -1,7 +1,6 @@
 """How a stack's blocks are run on packed tokens."""
 
 import collections
-from typing import Any
 
 import torch
 from torch import Tensor, nn

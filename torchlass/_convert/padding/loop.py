@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ..assumptions import Obstacle
 from ..read.source import codes_in, definition_of
+from ..registry import LIBRARIES
 from ..wrapping import rewrapped
 
 # The calls are listed only if they may be packed. Otherwise the model's own loop runs.
@@ -99,6 +100,8 @@ def _rewritten(function: FunctionType, run: Callable[..., Any]) -> FunctionType:
 
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells |= {"_torchlass_run": CellType(run), "_torchlass_call": CellType(_call)}
+    for library in LIBRARIES:
+        cells |= {name: CellType(x) for name, x in library.mask_makers(function).items()}
     tree: Any = ast.parse(f"def _torchlass_outer({', '.join(cells)}):\n def {code.co_name}(): pass")
     definition = tree.body[0].body[0]
     definition.args, definition.body = source.parameters, body

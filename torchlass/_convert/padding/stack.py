@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._ops.block.nodes import autocast_dtype
-from ..._runtime.internals import is_tracing
+from ..._runtime.internals import innermost_saving_hooks, is_tracing
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from ..assumptions import Obstacle
@@ -21,6 +21,7 @@ from .blocks import packed_plan, run_blocks
 from .current import ModelCall, current_call
 from .loop import Call, with_detour
 
+_MOST_IN_IDLE_MASK = 2**26
 # Why each stack's latest call kept its padding, if it did.
 latest_obstacles: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
 
@@ -53,6 +54,20 @@ def _run(stack: nn.Module, hidden: Tensor, calls: list[Call], model: ModelCall) 
     for each in model.outwards():
         each.most_counted = packing.needed
     return packing.unpack(run_blocks(calls, plans, hidden, conventions))
+
+
+def expects_packing(hidden: Tensor) -> bool:
+    """Whether the running stack's mask should be made without asking the device if it is needed.
+
+    The stack's own wait is then the only one, and the host does all before it while the GPU still
+    has work. A mask that turns out to be idle changes no result.
+    """
+    model = current_call.get()
+    if model is None or latest_obstacles.get(model.model, "") is not None:
+        return False
+    # A checkpoint around the stack must be given the same mask both times.
+    is_training = torch.is_grad_enabled() and innermost_saving_hooks(True) is None
+    return is_training and hidden.size(0) * hidden.size(1) ** 2 <= _MOST_IN_IDLE_MASK
 
 
 def offer(stack: nn.Module, hidden: Any, list_calls: Callable[[], list[Call]]) -> Tensor | None:

@@ -12,7 +12,7 @@ from ..._convert import classes
 from ..._convert.assumptions import Assumptions
 from ..._convert.registry import Conventions, Decorator, LayerKind, Library
 from .fp8_layers import FP8_KIND, fp8_layer_class
-from .padding import TEXT_MODELS
+from .padding import TEXT_MODELS, mask_makers
 
 _CONV1D = LayerKind("nf", "nx", is_transposed=True)
 # By the source and the name of the wrapper's code.
@@ -95,6 +95,9 @@ class Transformers(Library):
     def conventions(self, module: nn.Module) -> Conventions | None:
         is_of_text = self.is_model(module) and module.main_input_name == "input_ids"
         return TEXT_MODELS if is_of_text else None
+
+    def mask_makers(self, forward: Any) -> dict[str, Callable[..., Any]]:
+        return mask_makers(forward)
 
     def head_of(self, module: nn.Module) -> nn.Module | None:
         if not self.is_model(module):

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._convert.assumptions import Assumptions, Obstacle
 from ..._convert.graph import Effect, Node
+from ..._convert.padding.arguments import parameters_of
+from ..._convert.padding.stack import expects_packing
 from ..._convert.patterns import assume, maker
 from ..._convert.read.operations import torch_op
 from ..._convert.registry import Calling
@@ -20,6 +22,9 @@ from ..._ops.sequences import UNLIMITED, Sequences, attend
 # SDPA's function either follows these keywords as `_attention` does, or ignores them.
 _KEYWORDS = {"dropout", "scaling", "is_causal", "sliding_window", "position_ids", "**"}
 _CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
+_MASK_MAKERS = frozenset({"create_causal_mask", "create_sliding_window_causal_mask"})
+# Unless this is false, those wait for the device, to return None if nothing is padded.
+_SKIPS = "allow_is_causal_skip"
 _OTHER_TARGETS = "start_positions", "next_sentence_label", "sentence_order_label", "mc_labels"
 
 
@@ -40,6 +45,24 @@ def _attention(
         is_causal = is_module_causal if is_causal is None else is_causal
         window = UNLIMITED, 0 if is_causal else UNLIMITED
     return attend((query, key, value), sequences, window, dropout, scaling), None
+
+
+def _make_mask(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
+    maker, hidden = scope[name], kwargs.get("inputs_embeds")
+    may_wait = kwargs.get("attention_mask") is not None and kwargs.get("past_key_values") is None
+    if (
+        may_wait
+        and hidden is not None
+        and _SKIPS in parameters_of(maker)
+        and expects_packing(hidden)
+    ):
+        kwargs.setdefault(_SKIPS, False)
+    return maker(*args, **kwargs)
+
+
+def mask_makers(forward: Any) -> dict[str, Callable[..., Any]]:
+    names = _MASK_MAKERS.intersection(forward.__code__.co_names, forward.__globals__)
+    return {name: functools.partial(_make_mask, forward.__globals__, name) for name in names}
 
 
 def _pooled_positions(model: Any, ids: Tensor | None, hidden: Tensor) -> Tensor:

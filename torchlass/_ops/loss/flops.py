@@ -22,8 +22,13 @@ def _recomputed(grad: Shape, *arguments: Any, **_: Any) -> int:
     return _with_gradients(*arguments)
 
 
+def _product(out: Shape, a: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(out) * a[1]
+
+
 def register_formulas(flop_counter: ModuleType) -> None:
     register, ops = flop_counter.register_flop_formula, torch.ops.torchlass
     register([ops.head_losses, ops.head_losses_and_exponentials])(_forward)
     register(ops.head_loss_and_gradients)(_with_gradients)
     register(ops.head_gradients)(_recomputed)
+    register(ops.leading_product)(_product)

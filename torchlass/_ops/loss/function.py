@@ -107,5 +107,9 @@ def linear_cross_entropy(
         _check_agreement(head, settings)
         if weight is not None:
             settings = settings._replace(class_weights=weight.float())
-        loss = head_loss(head, settings, reduction)
+        if head.has_few_classes():
+            losses = settings.in_torch(linear(*head, out_dtype=torch.float32), "none")
+            loss = settings.reduce(losses, reduction)
+        else:
+            loss = head_loss(head, settings, reduction)
     return loss.view(target.shape) if reduction == "none" else loss

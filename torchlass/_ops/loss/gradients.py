@@ -40,6 +40,13 @@ def _add_to_rows(total: Tensor, index: Tensor, rows: Tensor, factors: Tensor) ->
         binding.add_rows_into(total, total, index, None, with_dense_rows(rows), None, factors)
 
 
+@torch.library.custom_op("torchlass::leading_product", mutates_args=["out"])
+def _leading_product(
+    out: Tensor, a: Tensor, b: Tensor, count: Tensor, along_k: bool, adds: bool
+) -> None:
+    binding.leading_gemm(out, a, b, count, along_k, adds)
+
+
 def _gemm(a: Tensor, b: Tensor, float_output: bool = True) -> Tensor:
     product: Tensor = torch.ops.torchlass.gemm.default(a, b, float_output=float_output)
     return product
@@ -80,31 +87,40 @@ class Factored(NamedTuple):
     lone: Tensor
     factors: Tensor
     target: Tensor
+    # If it is given, later rows of `stored` hold anything, and their factors are zero.
+    count: Tensor | None
+
+    def _times(self, weight: Tensor) -> Tensor:
+        if self.count is None:
+            return _gemm(self.stored, weight.t())
+        sums = weight.new_empty(len(self.stored), weight.size(1), dtype=torch.float32)
+        _leading_product(sums, self.stored, weight.t(), self.count, False, False)
+        return sums.masked_fill_(self.factors[:, None] == 0, 0)
+
+    def _sum_over_tokens(self, rows: Tensor, total: Tensor, is_first: bool) -> Tensor:
+        if self.count is None:
+            _add_product(self.stored.t(), rows.t(), total, is_first)
+        else:
+            _leading_product(total, self.stored.t(), rows.t(), self.count, True, not is_first)
+        return total
 
     def of_input(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        sums, lone = _gemm(self.stored, weight.t()), self.lone * self.factors
+        sums, lone = self._times(weight), self.lone * self.factors
         result: Tensor = scaled_rows(sums, self.factors, dtype, weight, self.target, lone)
         return result
 
-    def _scaled(self, input: Tensor) -> Tensor:
-        result: Tensor = scaled_rows(input, self.factors, input.dtype)
-        return result
-
-    def _add_lone(self, input: Tensor, total: Tensor) -> Tensor:
-        _add_to_rows(total, self.target, input, self.lone * self.factors)
+    def of_weight(self, input: Tensor) -> Tensor:
+        total = input.new_empty(self.stored.size(1), input.size(1))
+        self.add_for_weight(input, total, is_first=True)
         return total
 
-    def of_weight(self, input: Tensor) -> Tensor:
-        product = _gemm(self.stored.t(), self._scaled(input).t(), float_output=False)
-        return self._add_lone(input, product)
-
     def add_for_weight(self, input: Tensor, total: Tensor, is_first: bool) -> None:
-        _add_product(self.stored.t(), self._scaled(input).t(), total, is_first)
-        self._add_lone(input, total)
+        self._sum_over_tokens(scaled_rows(input, self.factors, input.dtype), total, is_first)
+        _add_to_rows(total, self.target, input, self.lone * self.factors)
 
     def of_bias(self) -> Tensor:
         """The factors go in as two pieces, which costs no more than one."""
         high = self.factors.to(self.stored.dtype)
-        pieces = torch.stack((high, (self.factors - high).to(high.dtype)))
-        sums = _gemm(pieces, self.stored.t()).sum(0)
-        return sums.index_add_(0, self.target, self.lone * self.factors)
+        pieces = torch.stack((high, (self.factors - high).to(high.dtype)), 1)
+        sums = self._sum_over_tokens(pieces, self.factors.new_empty(self.stored.size(1), 2), True)
+        return sums.sum(1).index_add_(0, self.target, self.lone * self.factors)

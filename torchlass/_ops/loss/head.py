@@ -18,6 +18,8 @@ SCRATCH_BYTES = 2_400_000_000
 _LARGEST_EXPONENT = 44.0
 # The epilogue's capped logits are off by up to 2**-21 of the cap, however small they are.
 _LARGEST_CAP = 1024.0
+# With fewer, the GEMMs have too few tiles to gain from leaving some out.
+_FEWEST_TOKENS, _FEWEST_CLASSES = 2048, 4096
 
 
 class Head(NamedTuple):
@@ -35,6 +37,27 @@ class Head(NamedTuple):
     def stores_exponentials(self, smooths: bool, cap: float) -> bool:
         """float16 lacks the range, and smoothing's gradient is no multiple of them."""
         return self.input.dtype == torch.bfloat16 and not smooths and self.has_epilogue(cap)
+
+    def has_few_classes(self) -> bool:
+        """Whether its logits are far smaller than its input, which the fused loss reads more often.
+
+        In float16 their gradient would underflow.
+        """
+        classes, features = self.weight.shape
+        return 16 * classes <= features and self.input.dtype != torch.float16
+
+    def can_skip_tokens(self) -> bool:
+        """A traced program does so at any length."""
+        tokens, classes = self.input.size(0), self.weight.size(0)
+        is_traced = isinstance(tokens, torch.SymInt)
+        return classes >= _FEWEST_CLASSES and (is_traced or tokens >= _FEWEST_TOKENS)
+
+    def leading_tokens(self, is_counted: Tensor) -> Tensor | None:
+        """How many it takes to reach the last that counts, and at least one. None is all."""
+        if not self.can_skip_tokens():
+            return None
+        places = torch.arange(1, len(is_counted) + 1, dtype=torch.int32, device=is_counted.device)
+        return torch.where(is_counted, places, 1).amax()
 
     def tokens_that_fit(self, held_bytes: int = 0) -> int:
         classes, features = self.weight.shape
@@ -69,7 +92,9 @@ class Head(NamedTuple):
         binding.head_gemm("linear", self.input, self.weight, [self.bias], [], [], products, None)
         return products
 
-    def _exponentiate(self, objective: Objective, out: Tensor | None) -> Statistics:
+    def _exponentiate(
+        self, objective: Objective, out: Tensor | None, count: Tensor | None
+    ) -> Statistics:
         """Writes exp(logit - shift), where no shift is under its target's logit."""
         at_target = binding.target_products(self.input, self.weight, objective.target)
         if self.bias is not None:
@@ -80,31 +105,36 @@ class Head(NamedTuple):
             family, vectors = "smoothed_exponentials", [self.bias, objective.smoothing_weights]
             shifts = centre_of(at_target)
 
-        def launch(shifts: Tensor, is_needed: Tensor | None) -> list[Tensor]:
+        def launch(shifts: Tensor, count: Tensor | None) -> list[Tensor]:
             columns, scalars = [shifts, objective.target], [objective.scale, objective.cap]
             reductions: list[Tensor] = binding.head_gemm(
-                family, self.input, self.weight, vectors, columns, scalars, out, is_needed
+                family, self.input, self.weight, vectors, columns, scalars, out, count
             )
             return reductions
 
         # The target's logit is nearly always a good enough shift. Where it is not, the first launch
         # finds the largest of the others, and only then does the second one run.
         shifts = torch.where(objective.is_counted, shifts, torch.inf)
-        sums, largest, *weighted = launch(shifts, None)
+        sums, largest, *weighted = launch(shifts, count)
+        if count is not None:
+            sums = torch.where(objective.is_counted, sums, 0)
         overflows = largest - shifts > _LARGEST_EXPONENT
         shifts = torch.where(overflows, largest, shifts)
-        sums = torch.where(overflows, launch(shifts, overflows.any())[0], sums)
+        again = overflows.any().int() * (len(sums) if count is None else count)
+        sums = torch.where(overflows, launch(shifts, again)[0], sums)
         return Statistics(at_target, shifts, sums, *weighted)
 
     def losses(self, objective: Objective) -> Tensor:
         if self.has_epilogue(objective.cap):
-            return objective.losses(self._exponentiate(objective, None))
+            count = self.leading_tokens(objective.is_counted)
+            return objective.losses(self._exponentiate(objective, None, count))
         return objective.losses(statistics_of(self._products(), objective))
 
     def losses_and_exponentials(self, objective: Objective) -> tuple[Tensor, Factored]:
         """The gradient is that of the losses' sum."""
         stored, target = self.empty_logits(), objective.target
-        statistics = self._exponentiate(objective, stored)
+        count = self.leading_tokens(objective.is_counted)
+        statistics = self._exponentiate(objective, stored, count)
         exact = -statistics.others
         if objective.cap:
             exact *= 1 - (statistics.at_target / objective.cap).square()
@@ -117,7 +147,9 @@ class Head(NamedTuple):
         # The target has the row's largest entry, so the factor makes up for that one's rounding.
         factors *= torch.where(rounded < -1e-30, exact / rounded, 1)
         factors = torch.where(objective.is_counted, factors, 0)
-        return objective.losses(statistics), Factored(stored, exact * is_lone, factors, target)
+        return objective.losses(statistics), Factored(
+            stored, exact * is_lone, factors, target, count
+        )
 
     def _losses_and_gradient(
         self, objective: Objective, grad: Tensor, unit: Tensor | None

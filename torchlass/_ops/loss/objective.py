@@ -31,6 +31,13 @@ class Settings(NamedTuple):
         is_counted = self.target != self.ignore_index
         return self.target * is_counted, is_counted
 
+    def counted_first(self) -> Tensor:
+        """An order of the tokens."""
+        return (self.target == self.ignore_index).to(torch.uint8).argsort(stable=True)
+
+    def at(self, tokens: Tensor) -> "Settings":
+        return self._replace(target=self.target[tokens])
+
     def smoothing_weights(self, classes: int) -> Tensor | None:
         if not self.smoothing:
             return None
@@ -73,11 +80,10 @@ class Settings(NamedTuple):
 
 def counted_rows(input: Tensor, settings: Settings, most: int) -> tuple[Tensor, Settings]:
     """`most` of the tokens, with all those that count. It does not wait for the device."""
-    is_ignored, most = settings.target == settings.ignore_index, max(most, 1)
-    is_ignored, order = is_ignored.view(torch.uint8).sort(stable=True)
-    torch._assert_async(is_ignored[most:].all(), "torchlass: the loss counts labels that are -100")
-    order = order[:most]
-    return input.index_select(0, order), settings._replace(target=settings.target[order])
+    order, most = settings.counted_first(), max(most, 1)
+    are_ignored = (settings.target[order[most:]] == settings.ignore_index).all()
+    torch._assert_async(are_ignored, "torchlass: the loss counts labels that are -100")
+    return input.index_select(0, order[:most]), settings.at(order[:most])
 
 
 def centre_of(at_target: Tensor) -> Tensor:

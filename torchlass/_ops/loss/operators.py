@@ -87,8 +87,12 @@ def _multiply(
     *kept: Tensor,
 ) -> Gradients:
     stored, lone, factors = kept
-    grad = torch.where(settings.target != settings.ignore_index, grad, 0)
-    gradient = Factored(stored, lone, factors * grad, settings.target.clamp(0, stored.size(1) - 1))
+    is_counted = settings.target != settings.ignore_index
+    factors, target = (
+        factors * torch.where(is_counted, grad, 0),
+        settings.target.clamp(0, stored.size(1) - 1),
+    )
+    gradient = Factored(stored, lone, factors, target, head.leading_tokens(is_counted))
     of_input = gradient.of_input(head.weight, head.input.dtype) if wanted[0] else None
     of_weight = None
     if total is not None and total.is_contiguous() and total.data_ptr() % 16 == 0:
@@ -174,7 +178,7 @@ _register_backward(_with_gradients, _scale, first=1)
 when_imported("torch.utils.flop_counter", register_formulas)
 
 
-def head_loss(head: Head, settings: Settings, reduction: str) -> Tensor:
+def _loss(head: Head, settings: Settings, reduction: str) -> Tensor:
     """In three GEMMs, unless the tokens need several chunks and backward's gradient for each."""
     is_recording = torch.is_grad_enabled()
     wanted = [is_recording and tensor is not None and tensor.requires_grad for tensor in head]
@@ -186,3 +190,16 @@ def head_loss(head: Head, settings: Settings, reduction: str) -> Tensor:
             total: Tensor = _with_gradients(wanted, *head, *settings)[0]
             return settings.mean(total) if reduction == "mean" else total
     return settings.reduce(_head_losses(*head, *settings), reduction)
+
+
+def head_loss(head: Head, settings: Settings, reduction: str) -> Tensor:
+    """The GEMMs stop at the last token that counts, so those go first."""
+    if not (
+        head.can_skip_tokens() and head.stores_exponentials(settings.smoothing > 0, settings.cap)
+    ):
+        return _loss(head, settings, reduction)
+    order = settings.counted_first()
+    loss = _loss(
+        head._replace(input=head.input.index_select(0, order)), settings.at(order), reduction
+    )
+    return torch.empty_like(loss).index_copy(0, order, loss) if reduction == "none" else loss

@@ -3,14 +3,9 @@
 
 #include "torchlass/epilogue/direct.h"
 #include "torchlass/epilogue/staged.h"
+#include "torchlass/epilogue/target.h"
 
 namespace torchlass::epilogue {
-
-// A warp's tile of one of the launch's outputs. `origin` is in the accumulators' orientation.
-struct Target {
-  int segment, batch;
-  Coord origin;
-};
 
 // Config gives Op, FloatOp (for `float_output`, or void), Window, kSwap, kSubtileCols, kPaths and
 // kDefersStores.
@@ -26,6 +21,7 @@ class Persistent {
                              Config::kSwap>;
 
  public:
+  using Accumulators = typename Staged::Accumulators;
   using Barriers = SourceBarriers;
   static constexpr bool kWantsRegisters = !Op::Functor::kCheap;
   static constexpr Coord kReductionSpan = Reducer<Op, Map, Config::kSwap>::kSpan;
@@ -89,7 +85,7 @@ class Persistent {
   }
 
   // `may_defer`: another tile's main loop is likely to follow.
-  TORCHLASS_DEVICE void run(typename Staged::Accumulators& d, Target to, bool may_defer) {
+  TORCHLASS_DEVICE void run(Accumulators& d, Target to, bool may_defer) {
     if constexpr (Config::kDefersStores) {
       flush();
       if (may_defer && staged(to).compute_all(backlog_.results, d, to.batch, to.origin)) {

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
     control.ring.init(
         1 + Mainloop::kGatheringWarps * kWarpSize,
         (Mainloop::kWarpsPerTile + summing * H::kSpareWarps) * params.scheduler.blocks_per_split());
-    for (arch::Mbarrier& delivered : control.delivered) delivered.init(1);
+    for (arch::Mbarrier& delivered : control.reduction) delivered.init(1);
     if (Mainloop::kPingPong || Mainloop::kTakesTurns) {
       control.turns.init(arch::kWarpgroupWarps);
       control.next_cursor[0] = {};
@@ -75,13 +75,13 @@ constexpr Kernel hopper_kernel(const char* name) {
              cudaStream_t stream) {
             const typename H::Params params(args, schedule);
             const int units = params.scheduler.units, size = params.scheduler.cluster_size();
-            // A split overwrites the ring, so such a cluster does one unit only.
+            // Nothing keeps a second unit's sums from landing on the first's.
             const int clusters =
                 schedule.cluster_splits > 1 ? units : smaller(units, resident_clusters);
             launch(hopper<H>, params,
                    {clusters * size, H::kThreads, params.shared_bytes(), size, true}, stream);
           },
-          H::Epilogue::kReductionSpan, H::Scheduler::kCutsTiles * H::Pieces::kWorkspaceBytes};
+          H::Epilogue::kReductionSpan, H::Reduction::kWorkspaceBytes};
 }
 
 }  // namespace torchlass::gemm

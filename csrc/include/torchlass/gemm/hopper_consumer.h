@@ -25,15 +25,9 @@ class HopperConsumer : public H::Block {
     arch::wait_for_previous_kernel();
     for (int steps; (steps = next_tile()) > 0;) {
       Mainloop::multiply(d, params.operands[0], ring, cursor_, steps, warp_, *this);
-      if (is_split()) {
-        if (!H::Split::reduce(d, ring.memory, control.delivered[warp_], scheduler, params.splits,
-                              warp_))
-          break;
-        epilogue_.request_sources(target_);
-      }
-      if (!is_piece() || completes_tile(d)) {
+      if (!is_partial() || completes_tile(d)) {
         auto sums = warp::unstack_columns<typename Mainloop::Mma::Map, Mainloop::kStackedB>(d);
-        Mainloop::mend(sums, operands(), scheduler, target_);
+        Mainloop::mend(sums, tile().operands, scheduler, target_);
         epilogue_.run(sums, target_, scheduler.units > arch::cluster_count());
       }
       // The next wgmma ignores the accumulators but names them as inputs, which would leave a
@@ -43,49 +37,38 @@ class HopperConsumer : public H::Block {
     epilogue_.finish();
   }
 
-  // The rest of the public part is for the mainloop to call.
+  // The rest of the public part is `mainloop::Consumer`.
 
-  TORCHLASS_DEVICE void prepare_epilogue() const {
-    if (is_piece()) return;
-    if (!is_split()) epilogue_.request_sources(target_);
-    // Ping-pong can afford to wait for its sources, and prefetches would delay its operands.
-    epilogue_.prefetch(target_, !Mainloop::kPingPong);
+  TORCHLASS_DEVICE mainloop::CurrentTile<typename Mainloop::Params> tile() const {
+    return {params.operands[target_.segment], target_, scheduler.first_step_of(this->own_split())};
   }
 
-  TORCHLASS_DEVICE const epilogue::Target& target() const { return target_; }
-  TORCHLASS_DEVICE const auto& operands() const { return params.operands[target_.segment]; }
-  // Unless K is cut in a workspace.
-  TORCHLASS_DEVICE int first_step() const { return scheduler.first_step_of(this->own_split()); }
+  TORCHLASS_DEVICE mainloop::Turn step_turn() {
+    return {control.turns, warp_ / arch::kWarpgroupWarps, turns_taken_};
+  }
+
+  TORCHLASS_DEVICE void prepare_epilogue() const {
+    if (!is_partial()) epilogue_.request_sources(target_);
+    // A piece of stream-K does not know its tile yet. Ping-pong can afford to wait for its sources,
+    // and prefetches would delay its operands.
+    if (!Scheduler::kCutsTiles || target_.batch >= 0)
+      epilogue_.prefetch(target_, !Mainloop::kPingPong);
+  }
 
   TORCHLASS_DEVICE void after_step(int step) { epilogue_.after_step(step); }
   TORCHLASS_DEVICE void after_last_step() const { pass_tile_turn(cursor_); }
 
-  TORCHLASS_DEVICE void take_step_turn() {
-    control.turns.take(warp_ / arch::kWarpgroupWarps, turns_taken_++);
-  }
-  TORCHLASS_DEVICE void pass_step_turn() const {
-    if (arch::elect_one()) control.turns.pass(warp_ / arch::kWarpgroupWarps);
-  }
-
  private:
   static constexpr int kFinished = -1;
 
-  TORCHLASS_DEVICE bool is_split() const {
-    return !Mainloop::kPingPong && scheduler.cluster_splits > 1;
-  }
+  TORCHLASS_DEVICE bool is_partial() const { return H::Reduction::is_partial(scheduler, target_); }
 
-  TORCHLASS_DEVICE bool is_piece() const { return Scheduler::kCutsTiles && target_.batch < 0; }
-
-  // Whether this warp brought a tile's last piece, and so has all of its sums.
+  // Whether this warp is the one that gets all of the tile's sums.
   TORCHLASS_DEVICE bool completes_tile(typename Mainloop::Accumulators& d) {
-    if constexpr (Scheduler::kCutsTiles) {
-      epilogue_.drain();
-      if (!H::Pieces::meet(d, params.stream, scheduler, scheduler.piece_of(target_.batch),
-                           arch::warp_index() % Mainloop::kWarpsPerTile))
-        return false;
-      target_.batch = scheduler.plane_of(scheduler.piece_of(target_.batch));
-      epilogue_.request_sources(target_);
-    }
+    epilogue_.drain();
+    if (!params.reduction.meet(d, target_, scheduler, ring.memory, control.reduction, warp_))
+      return false;
+    epilogue_.request_sources(target_);
     return true;
   }
 

@@ -1,24 +1,20 @@
 // The Hopper kernel's three policies, and the Params and shared memory that follow from them.
 #pragma once
 
-#include "torchlass/mainloop/cluster_split.h"
+#include "torchlass/gemm/policies.h"
 #include "torchlass/mainloop/operand_sums.h"
-#include "torchlass/mainloop/piece_sums.h"
+#include "torchlass/mainloop/reduction.h"
 #include "torchlass/mainloop/tiling.h"
 #include "torchlass/scheduler/work_queue.h"
 
 namespace torchlass::gemm {
 
-// Mainloop   which tiles are loaded, and how a consumer multiplies them
-// Scheduler  which tile comes next
-// Epilogue   what becomes of the sums
-template <class Mainloop_, class Scheduler_, class Epilogue_>
+template <MainloopPolicy Mainloop_, SchedulerPolicy Scheduler_, EpiloguePolicy Epilogue_>
 struct Hopper {
   using Mainloop = Mainloop_;
   using Scheduler = Scheduler_;
   using Epilogue = Epilogue_;
-  using Split = mainloop::ClusterSplit<typename Mainloop::Accumulators, Mainloop::kConsumerWarps>;
-  using Pieces = mainloop::PieceSums<typename Mainloop::Accumulators, Mainloop::kWarpsPerTile>;
+  using Reduction = mainloop::Reduction<Mainloop, Scheduler>;
 
   static constexpr int kConsumerWarps = Mainloop::kConsumerWarps;
   static constexpr int kThreads = (Mainloop::kConsumers + 1) * arch::kWarpgroupSize;
@@ -36,7 +32,7 @@ struct Hopper {
     Assignment assignments[Mainloop::kMaxStages];
     mainloop::RingBarriers<Mainloop::kMaxStages> ring;
     scheduler::WorkQueue::Mailbox mailbox;
-    arch::Mbarrier delivered[kConsumerWarps];
+    typename Reduction::Barriers reduction;
     typename Epilogue::Barriers epilogue[kConsumerWarps];
     mainloop::Turns turns;
     // For ping-pong, whose largest tiles have no register to count in.
@@ -47,10 +43,9 @@ struct Hopper {
 
   struct Params {
     Scheduler scheduler;
+    Reduction reduction;
     unsigned* tile_counter;
     int stages, staging_offset, prefetch_a, prefetch_b, admit_next_steps;
-    Divisor splits;
-    StreamSchedule stream;
     mainloop::SumParams sums;
     // One of each for every segment along N or M.
     Array<typename Mainloop::Params, Scheduler::kSegments> operands;
@@ -59,22 +54,17 @@ struct Hopper {
     Params(const Arguments& args, const Schedule& schedule)
         : scheduler(args, schedule, {Mainloop::OutputTile::kM, Mainloop::OutputTile::kN},
                     Mainloop::Tile::kK, Mainloop::kSwap),
+          reduction(args, schedule),
           tile_counter(schedule.tile_counter),
-          stages(schedule.stages),
-          staging_offset(sizeof(Control) + stages * Mainloop::kStageBytes),
+          stages(reduction.stages()),
+          staging_offset(sizeof(Control) + schedule.stages * Mainloop::kStageBytes),
           prefetch_a((Mainloop::kSwap ? schedule.b : schedule.a).prefetch_steps),
           prefetch_b((Mainloop::kSwap ? schedule.a : schedule.b).prefetch_steps),
           admit_next_steps(schedule.admit_next_steps),
-          splits(schedule.cluster_splits),
-          stream(schedule.stream),
           sums(args, {Mainloop::Tile::kM, Mainloop::Tile::kN}, Mainloop::kSwap) {
-      require(stages >= 2 && stages <= Mainloop::kMaxStages && staging_offset <= kSharedLimit,
-              "this kernel cannot have that many stages");
-      require(schedule.cluster_splits == 1 ||
-                  (!Mainloop::kPingPong && !tile_counter &&
-                   Split::shared_bytes(schedule.cluster_splits) <= stages * Mainloop::kStageBytes),
-              "this kernel cannot sum that many parts of K in a cluster");
-      require(stream.most_parts == 1 || Scheduler::kCutsTiles, "this kernel has no stream-K");
+      require(
+          stages >= 2 && schedule.stages <= Mainloop::kMaxStages && staging_offset <= kSharedLimit,
+          "this kernel cannot have that many stages");
       require(!sums.destination || Mainloop::kSumsOperand, "this kernel cannot sum an operand");
       require(!Mainloop::kGatheringWarps || !tile_counter,
               "gathering needs tiles in a fixed order");

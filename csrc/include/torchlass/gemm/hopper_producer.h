@@ -37,13 +37,12 @@ class HopperProducer : H::Block {
                          : sum_operand<LoaderA>(0, warp - 1);
     }
     __syncwarp();
-    // The meeting inside the reduction counts these threads too.
-    if (scheduler.cluster_splits > 1) arch::cluster_sync();
+    params.reduction.stand_by();
   }
 
  private:
   TORCHLASS_DEVICE void produce() const {
-    WorkQueue queue(control.mailbox, params.tile_counter, scheduler.units,
+    WorkQueue queue(control.mailbox, params.tile_counter, scheduler.count_units(),
                     scheduler.cluster_size());
 
     // A fixed first tile can be worked out, and prefetched, while the previous kernel ends.
@@ -131,7 +130,7 @@ class HopperProducer : H::Block {
         if (release_to >= 0) control.ring.empty[cursor.stage].release_to_block(release_to);
       }
       summer.store(scheduler.share_of(work.output_plane, this->own_split()), arch::lane_index(),
-                   params.stream.most_parts);
+                   params.reduction.stream.most_parts);
     }
   }
 };

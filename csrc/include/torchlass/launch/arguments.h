@@ -57,8 +57,8 @@ struct Arguments {
   // launch.
   const Arguments* beside = nullptr;
   OperandSums sums;
-  // A flag in device memory. If it is false, a kernel whose scheduler can skip does nothing.
-  const bool* is_needed = nullptr;
+  // For the schedulers of leading.h, in device memory: how much of M, or of K, is wanted.
+  const int *leading_rows = nullptr, *leading_depth = nullptr;
   // For a grouped scheduler, in device memory: where each group of A's rows ends, or of K.
   const int* group_ends = nullptr;
   int groups = 0;

@@ -22,7 +22,8 @@ struct BlockScaled : Tiling<Config, arch::Wgmma<e4m3, Config::Tile::kN>, 1, By> 
   // The usual formats have a loop with no branch for them.
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
                                         const typename T::Params& params, typename T::Ring ring,
-                                        Cursor& cursor, int steps, int warp, auto& consumer) {
+                                        Cursor& cursor, int steps, int warp,
+                                        Consumer auto& consumer) {
     consumer.prepare_epilogue();
     if (params.a.is_e5m2 || params.b.is_e5m2) {
       run(d, ring, cursor, steps, warp, consumer,
@@ -105,13 +106,13 @@ struct BlockScaled : Tiling<Config, arch::Wgmma<e4m3, Config::Tile::kN>, 1, By> 
   static TORCHLASS_DEVICE void run(typename T::Accumulators& d, typename T::Ring ring,
                                    Cursor& cursor, int steps, int warp, auto& consumer,
                                    auto with_formats) {
-    const int release_to = consumer.rank_to_release(), first_step = consumer.first_step();
-    const auto target = consumer.target();
+    const int release_to = consumer.rank_to_release(), first_step = consumer.tile().first_step;
+    const auto target = consumer.tile().target;
     const int batch = Config::Window::vector_plane(target.batch);
     const Coord own = Map::coord(arch::lane_index(), 0) +
                       Coord{T::first_row(warp) + warp % arch::kWarpgroupWarps * Map::kStripRows, 0};
-    OfRows of_rows(consumer.operands().a, batch, first_step, target.origin.row, own.row);
-    OfCols of_cols(consumer.operands().b, batch, first_step, target.origin.col, own.col);
+    OfRows of_rows(consumer.tile().operands.a, batch, first_step, target.origin.row, own.row);
+    OfCols of_cols(consumer.tile().operands.b, batch, first_step, target.origin.col, own.col);
     typename StripMma::Accumulators part;
     int previous = -1;
     d = {};

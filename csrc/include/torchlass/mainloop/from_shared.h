@@ -14,11 +14,10 @@ struct FromShared
   static_assert(T::kStackedA == 1 || T::kWarpsPerTile == arch::kWarpgroupWarps);
   static constexpr bool kTakesTurns = false;
 
-  // `consumer` is told when the tile may prepare its epilogue, when a step has been queued, and
-  // when the last one has.
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
                                         const typename T::Params& params, typename T::Ring ring,
-                                        Cursor& cursor, int steps, int warp, auto& consumer) {
+                                        Cursor& cursor, int steps, int warp,
+                                        Consumer auto& consumer) {
     // In ping-pong the tensor cores wait for the first step, so that comes first. As a step of its
     // own it also frees the accumulators without zeroing them.
     if (!T::kPingPong) consumer.prepare_epilogue();

@@ -14,7 +14,8 @@ struct Promoting : FromShared<Config, By> {
 
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
                                         const typename T::Params& params, typename T::Ring ring,
-                                        Cursor& cursor, int steps, int warp, auto& consumer) {
+                                        Cursor& cursor, int steps, int warp,
+                                        Consumer auto& consumer) {
     consumer.prepare_epilogue();
     Stretch stretch{consumer.rank_to_release()};
     typename T::Accumulators part;
@@ -31,6 +32,8 @@ struct Promoting : FromShared<Config, By> {
   // The consumer, as a stretch of steps sees it.
   struct Stretch {
     int release_to;
+    CurrentTile<int> tile() const;
+    Turn step_turn();
     TORCHLASS_DEVICE int rank_to_release() const { return release_to; }
     TORCHLASS_DEVICE void prepare_epilogue() const {}
     TORCHLASS_DEVICE void after_step(int) const {}

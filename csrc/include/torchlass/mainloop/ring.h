@@ -71,4 +71,16 @@ class Turns {
   arch::Mbarrier issued_[2];
 };
 
+// One warp's side of those.
+struct Turn {
+  Turns& turns;
+  int consumer;
+  int& taken;
+
+  TORCHLASS_DEVICE void take() const { turns.take(consumer, taken++); }
+  TORCHLASS_DEVICE void pass() const {
+    if (arch::elect_one()) turns.pass(consumer);
+  }
+};
+
 }  // namespace torchlass::mainloop

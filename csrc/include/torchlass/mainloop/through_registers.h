@@ -27,13 +27,14 @@ struct ThroughRegisters : FloatTiling<Config> {
 
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
                                         const typename T::Params& params, typename T::Ring ring,
-                                        Cursor& cursor, int steps, int warp, auto& consumer) {
+                                        Cursor& cursor, int steps, int warp,
+                                        Consumer auto& consumer) {
     using Map = typename T::Mma::Map;
     const auto take_turn = [&] {
-      if (kTakesTurns) consumer.take_step_turn();
+      if (kTakesTurns) consumer.step_turn().take();
     };
     const auto pass_turn = [&] {
-      if (kTakesTurns) consumer.pass_step_turn();
+      if (kTakesTurns) consumer.step_turn().pass();
     };
     consumer.prepare_epilogue();
     d = {};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "torchlass/launch/arguments.h"
-#include "torchlass/mainloop/ring.h"
+#include "torchlass/mainloop/consumer.h"
 #include "torchlass/tile/gather_loader.h"
 #include "torchlass/tile/tma_loader.h"
 #include "torchlass/warp/mma_tensor_op.h"
@@ -92,6 +92,7 @@ struct Tiling : Config {
       require(depth > 0, "the Hopper kernel needs K > 0");
       require(kPieces == 1 || depth <= INT_MAX / 4, "float32 in pieces needs K < 2**29");
       if (kPieces > 1) depth = kPieces * round_up(depth, int{Tile::kK});
+      if (i * kSegmentsK >= args.segments * views.kSize) depth = 0;
     }
     const gemm::Operand& first = args.operand(callers_b, 0);
     const bool evict_first = (callers_b ? schedule.b : schedule.a).evict_first;

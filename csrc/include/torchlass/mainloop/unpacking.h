@@ -41,10 +41,10 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   // Every segment along N has the first's format and groups.
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d, const Params& params,
                                         typename T::Ring ring, Cursor& cursor, int steps, int warp,
-                                        auto& consumer) {
+                                        Consumer auto& consumer) {
     const bool is_narrow = params.a.is_narrow();
     if constexpr (std::is_same_v<Element, bfloat16>) {
-      if (Centred<4>::suits(consumer.operands().a)) {
+      if (Centred<4>::suits(consumer.tile().operands.a)) {
         return is_narrow ? run<Centred<4>>(d, params, ring, cursor, steps, warp, consumer)
                          : run<Centred<8>>(d, params, ring, cursor, steps, warp, consumer);
       }
@@ -104,7 +104,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   template <class Groups, int kBits = Groups::kBits>
   static TORCHLASS_DEVICE void run(typename T::Accumulators& d, const Params& params,
                                    typename T::Ring ring, Cursor& cursor, int steps, int warp,
-                                   auto& consumer) {
+                                   Consumer auto& consumer) {
     using TileB = typename T::LoaderB::template Tile<Major::kK>;
     // A piece is a quarter of one strip. A set of registers holds as many as there is room for.
     constexpr bool kHasRoom = T::kConsumers > 1 || Groups::kIsLean;
@@ -114,9 +114,9 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     const int lane = arch::lane_index(), in_quad = lane % 4;
     const int row = T::first_row(warp) + warp % arch::kWarpgroupWarps * Map::kStripRows + lane / 4;
     const int own = T::LoaderA::template offset<kBits>(0, row);
-    const auto target = consumer.target();
-    Groups groups(consumer.operands().a, Config::Window::vector_plane(target.batch),
-                  target.origin.row + lane / 4, consumer.first_step());
+    const auto target = consumer.tile().target;
+    Groups groups(consumer.tile().operands.a, Config::Window::vector_plane(target.batch),
+                  target.origin.row + lane / 4, consumer.tile().first_step);
     consumer.prepare_epilogue();
     const int release_to = consumer.rank_to_release();
     int previous = -1;

@@ -109,6 +109,9 @@ class Dense {
   // The operands as the loaders are to see them.
   static const gemm::Arguments& for_loaders(const gemm::Arguments& args) { return args; }
 
+  // For a launch that draws them from a counter.
+  TORCHLASS_HOST_DEVICE int count_units() const { return units; }
+
   // Whether the unit exists.
   TORCHLASS_HOST_DEVICE bool reach(int unit, Progress&) const { return unit < units; }
 

@@ -63,13 +63,20 @@ class RaggedRows : public Dense {
     for (int group = 0; now.group < 0 && group < smaller(groups_, kPrefetchedGroups);
          group += kStride)
       arch::prefetch_l1(ends_ + group);
+    if (unit < now.end_unit) return true;
+    // A stride's loads need not wait for each other.
+    while (now.group + kStride < groups_) {
+      arch::prefetch_l1(ends_ + smaller(now.group + kPrefetchedGroups, groups_ - 1));
+      Progress ahead = now;
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kStride; ++i) read_group(ahead);
+      if (unit < ahead.end_unit) break;
+      now = ahead;
+    }
+    TORCHLASS_NO_UNROLL
     while (unit >= now.end_unit) {
-      while (now.group + kStride < groups_ && are_empty(now)) now.group += kStride;
       if (now.group + 1 == groups_) return false;
-      now.start = now.end;
-      now.end = larger(smaller(ends_[++now.group], rows_), now.start);
-      now.first_unit = now.end_unit;
-      now.end_unit += unit_rows(now) * unit_cols_;
+      read_group(now);
     }
     return true;
   }
@@ -90,12 +97,11 @@ class RaggedRows : public Dense {
  private:
   static constexpr int kBandRows = 2048, kPrefetchedGroups = 512, kStride = 8;
 
-  // The next `kStride` groups, whose loads need not wait for each other.
-  TORCHLASS_DEVICE bool are_empty(const Progress& now) const {
-    int end = 0;
-    TORCHLASS_UNROLL
-    for (int i = 1; i <= kStride; ++i) end = larger(end, ends_[now.group + i]);
-    return end <= now.end;
+  TORCHLASS_DEVICE void read_group(Progress& now) const {
+    now.start = now.end;
+    now.end = larger(smaller(ends_[++now.group], rows_), now.start);
+    now.first_unit = now.end_unit;
+    now.end_unit += unit_rows(now) * unit_cols_;
   }
 
   TORCHLASS_HOST_DEVICE int unit_rows(const Progress& now) const {

@@ -56,6 +56,11 @@ class TmaLoader {
       require(share_rows % 8 == 0, "a multicast share must be a multiple of 8 rows");
       with_tile(major, [&]<class Layout>(Layout) {
         for (int i = 0; i < kTensors; ++i) {
+          // A segment that is left out has no depth.
+          if (i >= kStacked && views[i].extent.col == 0) {
+            map[i] = map[0], edge_map[i] = edge_map[0];
+            continue;
+          }
           const auto stored = views[i].transposed_if(Layout::kTransposed);
           map[i] = edge_map[i] = make_tensor_map<Layout>(stored, edge_rows);
           if (edge_rows != share_rows && extent > share_rows)

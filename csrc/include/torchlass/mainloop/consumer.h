@@ -1,0 +1,35 @@
+#pragma once
+
+#include <concepts>
+
+#include "torchlass/epilogue/target.h"
+#include "torchlass/mainloop/ring.h"
+
+namespace torchlass::mainloop {
+
+// What a warp knows of the tile that it multiplies. `first_step` does not count K's slices in a
+// workspace.
+template <class Operands>
+struct CurrentTile {
+  const Operands& operands;
+  epilogue::Target target;
+  int first_step;
+};
+
+// What a mainloop sees of the warp that runs it. Facts are asked for where they are needed, since
+// the largest tiles have no register to keep them in.
+template <class C>
+concept Consumer = requires(C& consumer, int step) {
+  { consumer.tile().target } -> std::convertible_to<epilogue::Target>;
+  // For `Ring::release`.
+  { consumer.rank_to_release() } -> std::same_as<int>;
+  // For a mainloop whose two consumers take turns at each step.
+  { consumer.step_turn() } -> std::same_as<Turn>;
+  // Every mainloop calls this once for each tile, as early as it can afford to.
+  consumer.prepare_epilogue();
+  // Deferred stores and ping-pong need these two: a step's wgmmas are queued, and the last step's.
+  consumer.after_step(step);
+  consumer.after_last_step();
+};
+
+}  // namespace torchlass::mainloop
