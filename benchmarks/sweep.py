@@ -32,7 +32,6 @@ FUSED = {
     ],
     "dgrad": [
         ("products", 0, 1),
-        ("pair", 0, 1),
         ("activation_gradient", 1, 2),
         ("gated_gradient", 2, 3),
     ],
@@ -49,10 +48,11 @@ def problem_of(workload: Workload, rng: random.Random, is_fused: bool) -> Proble
     if workload.op not in FUSED or workload.suite in ("lora", "narrow") or problem.n % 8:
         return None
     name, sources, outputs = rng.choice(FUSED[workload.op])
-    family = FAMILIES[name]
+    family, segments = FAMILIES[name], rng.randint(2, 4) if name == "products" else 1
     return problem._replace(
         family=name,
-        k=-(-problem.k // (64 * family.segments_k)) * 64,
+        k=problem.k + -problem.k % (64 * segments),
+        segments=segments,
         activation="" if family.is_linear else "silu",
         float_output=name == "float_linear",
         sources=sources,

@@ -62,8 +62,9 @@ GemmCalls calls_along_m(const Family& family, at::TensorList operands) {
 // One call for each segment along N, with its operands.
 GemmCalls calls_along_n(const Family& family, at::TensorList operands) {
   const int count = operands.size();
-  // The count tells how many segments there are in one direction only.
-  const int each = family.segments_n > 1 ? count / family.segments_k : 1 + family.stacked;
+  // Outputs side by side have further segments along K only if one could not hold the operands.
+  const int along_k = count > 1 + family.segments_n ? family.segments_k : 1;
+  const int each = family.segments_n > 1 ? count / along_k : 1 + family.stacked;
   const int weights = each - 1;
   TORCH_CHECK(weights > 0 && weights <= family.stacked * family.segments_n && count % each == 0 &&
                   count > 0 && count <= each * family.segments_k,
@@ -97,7 +98,7 @@ std::vector<at::Tensor> gemm_fused_kernel(std::string_view name, at::TensorList 
     return run_retired_family(name, operands, row_vectors, column_vectors, sources, activation,
                               scalars, outputs);
   }
-  const Family& family = find_family(name);
+  const Family& family = find_family(merged_into(name));
   TORCH_CHECK(family.scale_rows < 0 && !family.is_packed, "torchlass: ", name,
               " has an operator of its own");
   const int stores = family.outputs.size(), most = stores + family.reductions.size();

@@ -94,7 +94,7 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
           batches,
           rows,
           along_m ? io.extent.col : checked_extent(length),
-          checked_extent(ceil_div<int64_t>(depth, call.family->segments_k)),
+          checked_extent(depth),
           first.a.major == Major::kK,
           first.b.major == Major::kK,
           a_aligned,
@@ -108,7 +108,8 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
           count_given(io.sources),
           count_given(io.outputs),
           second ? second->epilogue.extent.col : 0,
-          second && second->beside ? second->beside->epilogue.extent.col : 0};
+          second && second->beside ? second->beside->epilogue.extent.col : 0,
+          first.segments};
 }
 
 void set_python_hooks(PythonHooks hooks) { python = hooks; }

@@ -11,7 +11,7 @@ namespace torchlass::binding {
 
 // The fields of Python's Problem, in order.
 using Problem = std::tuple<int, int, int, int, int, bool, bool, bool, bool, bool, bool, std::string,
-                           bool, bool, std::string, int, int, int, int>;
+                           bool, bool, std::string, int, int, int, int, int>;
 
 runtime::DType kernel_dtype(const at::Tensor& operand);
 runtime::DType kernel_dtype(const GemmCall& call);

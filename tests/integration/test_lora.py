@@ -159,7 +159,12 @@ def test_tuning_times_every_gemm_of_a_block(dtype, hopper, monkeypatch):
         found = output_and_gradients(ours, run)
         x = torch.ones(2048, 64, device="cuda", dtype=torch.bfloat16)
         torchlass.linear(x, x, residual=x.new_ones(2048, 2048, dtype=torch.float32))
-    tuned = {problem.family for _, problem in torchlass._plan.tuning._winners}
-    assert tuned >= {"adapted_linears", "adapted_gated", "products", "float_linear"}
+    tuned = {(p.family, p.segments > 1) for _, p in torchlass._plan.tuning._winners}
+    assert tuned >= {
+        ("linears", True),
+        ("gated", True),
+        ("products", True),
+        ("float_linear", False),
+    }
     for name, tensor in expected.items():
         assert (found[name] - tensor).float().norm() <= 0.03 * tensor.float().norm(), name

@@ -110,7 +110,7 @@ def gated_mlp(x, gate, up, down):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", in_pieces("pair", "activation", "gated"), ids=str)
+@pytest.mark.parametrize("config", in_pieces("products", "activation", "gated"), ids=str)
 @pytest.mark.parametrize("power", [-130, 100])
 def test_fused_ops_and_their_gradients(config, power, hopper):
     """With one scaled tensor, each GEMM has an extreme operand in forward or in backward."""

@@ -105,7 +105,7 @@ def test_a_wide_unaligned_output_goes_by_classes_of_rows(dtype, m, has_bias, n):
     with torchlass.record() as calls:
         y = torchlass.linear(*tensors)
     assert_exact(y, F.linear(*as_float64(*tensors)))
-    assert y.is_contiguous() and calls[0].m == 4096 * math.gcd(n, 8) // 8
+    assert y.is_contiguous() and calls[0].m == m // (8 // math.gcd(n, 8))
 
 
 @pytest.mark.parametrize("offset", [8, 3])

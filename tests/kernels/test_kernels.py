@@ -10,7 +10,6 @@ import torch.nn.functional as F
 
 import torchlass
 from support.checking import (
-    DTYPES,
     MENU,
     assert_exact,
     assert_repeatable,
@@ -20,7 +19,7 @@ from support.checking import (
     gradients,
     integers,
 )
-from torchlass._plan.candidates import all_configs, refusal
+from torchlass._plan.candidates import all_configs, find_tiling, refusal
 from torchlass._plan.planner import describe_device
 from torchlass._spec.problem import Problem
 from torchlass._spec.tilings import ALL_MAJORS
@@ -35,15 +34,23 @@ def config(request):
     return request.param
 
 
+every_dtype = pytest.mark.parametrize(
+    ("config", "dtype"),
+    [(c, getattr(torch, name)) for c in MENU for name in find_tiling(c, "linear").dtypes],
+    indirect=["config"],
+    ids=str,
+)
+
+
 def can_run(config, m, n, k, majors=(True, True), batch=1):
-    return refusal(config, Problem(0, batch, m, n, k, *majors), describe_device(0)) is None
+    return refusal(config, Problem(1, batch, m, n, k, *majors), describe_device(0)) is None
 
 
 def layouts_for(config):
     return [majors for majors in ALL_MAJORS if can_run(config, 256, 256, 4096, majors)]
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@every_dtype
 def test_sizes_around_a_tile_in_every_layout(config, dtype):
     tile_m, tile_n, depth = config.tile
     for majors in layouts_for(config):
@@ -82,7 +89,7 @@ def test_unaligned_and_float32_outputs(config):
         check_matmul(config, m, n, k, batch=(2,), out_dtype=out_dtype, offset=offset, pad=pad)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@every_dtype
 def test_operands_at_every_misalignment(config, dtype):
     """Most kernels get an aligned copy. The others read these rows in place, between NaNs."""
     tile_m, tile_n, depth = config.tile
@@ -138,7 +145,7 @@ def test_bias_and_source(config, out_dtype):
             assert_exact(scaled, 0.5 * product - 2 * addend)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@every_dtype
 def test_parity_with_torch_forward_and_backward(config, dtype):
     x = torch.randn(3, 200, 520, device="cuda", dtype=dtype, requires_grad=True)
     weight = (torch.randn(392, 520, device="cuda", dtype=dtype) * 520**-0.5).requires_grad_()

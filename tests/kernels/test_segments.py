@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from support.checking import assert_exact, base_config, embed, integers
 from torchlass._spec.families import FAMILIES
+from torchlass._spec.retired import MERGED_FAMILIES
 
 
 def kernels_of(family):
@@ -46,20 +48,20 @@ def run(family, operands, biases, config, sources=(), activation="", outputs=1):
 def exact_results(family, products, biases, sources):
     """With ReLU, where the family has an activation."""
     sums = [p + (0 if b is None else b) for p, b in itertools.zip_longest(products, biases)]
-    name, sources = family.removeprefix("adapted_"), [source.double() for source in sources]
-    if name == "gated":
+    sources = [source.double() for source in sources]
+    if family == "gated":
         return [sums[0].relu() * sums[1], *sums]
-    if name == "gated_gradient":
+    if family == "gated_gradient":
         (grad,), (gate, up) = sums, sources
         return [grad * up * (gate > 0), grad * gate.relu(), gate.relu() * up]
-    if name == "activation_gradient":
+    if family == "activation_gradient":
         return [sums[0] * (sources[0] > 0), sources[0].relu()]
-    if name == "activation":
+    if family == "activation":
         return [sums[0].relu() + sources[0], sums[0]]
     return [total + sum(sources) for total in sums]
 
 
-SEGMENTED = [name for name in FAMILIES if name.startswith(("adapted", "products", "float"))]
+SEGMENTED = [name for name in FAMILIES if FAMILIES[name].segments_k > 1]
 
 
 @pytest.mark.parametrize(
@@ -71,6 +73,7 @@ SEGMENTED = [name for name in FAMILIES if name.startswith(("adapted", "products"
         )
         for name in SEGMENTED
         for tiling in FAMILIES[name].tilings
+        if tiling.kernel == "hopper" and "bfloat16" in tiling.dtypes
     ],
 )
 def test_segments_along_k_beside_every_other_kind_of_operand(family, config, built, request):
@@ -103,13 +106,13 @@ def test_segments_along_k_beside_every_other_kind_of_operand(family, config, bui
             assert_exact(output, exact)
 
 
-@kernels_of("pair")
+@kernels_of("products")
 def test_segments_along_k(config, dtype, built, request):
     device, variants = variants_of(config, request)
     for text, depths in itertools.product(variants, [(520, 16), (8, 651), (600, 0), (0, 600)]):
         a = [embed(integers(150, k, dtype=dtype, device=device)) for k in depths]
         b = [embed(integers(k, 264, dtype=dtype, device=device)) for k in depths]
-        (y,) = run("pair", [a[0], b[0].T, b[1].T, a[1]], [], text)
+        (y,) = run("products", [a[0], b[0].T, b[1].T, a[1]], [], text)
         assert_exact(y, torch.cat(a, 1).double() @ torch.cat(b).double())
 
 
@@ -144,6 +147,19 @@ def test_segments_along_m(config, dtype, built, request):
             assert_exact(output, grad.double().T @ x.double())
 
 
+@pytest.mark.parametrize(("old", "new"), MERGED_FAMILIES.items())
+def test_an_exported_program_may_name_a_merged_family(old, new, device):
+    spec, a, b = FAMILIES[new], integers(8, 16, device=device), integers(24, 16, device=device)
+    weights = [b] * spec.stacked * spec.segments_n
+    dtype = torch.float32 if "float32" in spec.sources else a.dtype
+    sources = [integers(8, 24, dtype=dtype, device=device) for _ in spec.sources]
+    arguments = [a, *weights, *weights, a], [], "", sources * (spec.segments_n == 1), "relu"
+    with FlopCounterMode(display=False) as counter:
+        outputs = run(old, *arguments)
+    assert counter.get_total_flops() == 2 * 8 * 24 * 32 * len(weights)
+    assert all(map(torch.equal, outputs, run(new, *arguments)))
+
+
 def test_what_does_not_fit_a_family_is_named(built):
     a = integers(8, 8, device="cpu")
     with pytest.raises(RuntimeError, match="no family of kernels is named 'triple'"):
@@ -155,6 +171,6 @@ def test_what_does_not_fit_a_family_is_named(built):
     with pytest.raises(
         RuntimeError, match=r"each product must have shape \[8, 8\], but one has \[8, 4\]"
     ):
-        run("pair", [a, a, a[:4], a], [], "")
+        run("products", [a, a, a[:4], a], [], "")
     with pytest.raises(RuntimeError, match=r"must have the dtype BFloat16.*Float"):
         run("linears", [a, a], [a[0].float()], "")

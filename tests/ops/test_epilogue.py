@@ -238,16 +238,16 @@ def test_every_kind_of_input_on_every_tile(kernel, request):
     configs = [
         base_config(t)
         for t in FAMILIES[EVERY_INPUT._family].tilings
-        if t.kernel == kernel and "float16" in t.dtypes
+        if t.kernel == kernel and "bfloat16" in t.dtypes
     ]
     for config in configs:
         for n, out_dtype in [(392, None), (203, None), (203, torch.float32)]:
             tensors = [
-                integers(*shape, dtype=torch.float16, grad=True)
+                integers(*shape, dtype=torch.bfloat16, grad=True)
                 for shape in [(2, 150, 72), (n, 72), (n,), (2, 150, n)]
             ]
             per_feature, per_token, mask = (
-                integers(*shape, dtype=torch.float16) for shape in [(n,), (2, 150, 1), (150, n)]
+                integers(*shape, dtype=torch.bfloat16) for shape in [(n,), (2, 150, 1), (150, n)]
             )
             bound = EVERY_INPUT(
                 scale=2, shift=-1, per_feature=per_feature, per_token=per_token, mask=mask

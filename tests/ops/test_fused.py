@@ -367,7 +367,7 @@ FUSED_MENU = list(
         for name, family in FAMILIES.items()
         if name != "linear" and name in BUILT_IN
         for t in family.tilings
-        if "float16" in t.dtypes
+        if "bfloat16" in t.dtypes
     )
 )
 

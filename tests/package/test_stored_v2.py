@@ -107,7 +107,8 @@ def test_a_tuning_file_loads_with_no_warning_and_keeps_its_entries(tmp_path, mon
         (gpu, entry["family"], entry["config"]) for entry in used
     }
     tuning_file.save(path, tuning._winners)
-    assert (len(used), len(entries)) == (3, 9) and path.read_text() == text
+    saved = json.loads(path.read_text())["gpus"][gpu]
+    assert (len(used), len(entries)) == (3, 9) and saved == [x | {"segments": 1} for x in entries]
 
 
 def test_the_programs_hold_every_operator():

@@ -91,6 +91,30 @@ def test_it_still_runs_if_the_nearest_cannot_have_its_cluster():
     assert _choose(0, problem, H100, stored, required=True) == cost_model.choose(problem, H100)
 
 
+@pytest.mark.parametrize(
+    ("problem", "text"),
+    [
+        (Problem(0, 1, 512, 512, 4096), "hopper 128x224x64 cooperative"),
+        (Problem(1, 1, 512, 512, 4096, False, False), "hopper 160x128x64 cooperative swap"),
+    ],
+)
+def test_a_tile_that_is_left_out_for_a_dtype_or_layout_gives_way(problem, text):
+    assert refusal(parse_config(text), problem, H100)
+    assert _choose(0, problem, H100, text, required=True) == cost_model.choose(problem, H100)
+
+
+@pytest.mark.parametrize("dtype", [0, 1])
+@pytest.mark.parametrize("family", BUILT_IN)
+def test_every_family_has_a_kernel_for_both_halves(family, dtype):
+    """But for those whose callers have only bfloat16, or no tensor of the dtype."""
+    if dtype == 0 and re.fullmatch("leading.*|fp8.*float", family):
+        dtype = 1
+    spec = FAMILIES[family]
+    for majors, m, invariant in itertools.product(spec.majors, [1, 8192], [False, True]):
+        problem = Problem(dtype, 1, m, 512, 1024, *majors, family=family, segments=spec.segments_k)
+        assert lower(cost_model.choose(problem, H100, invariant), problem, H100).kernel in BUILT
+
+
 @pytest.mark.parametrize("device", [H100, A100], ids=lambda device: device.name)
 def test_every_problem_gets_a_kernel_that_can_run_it(device):
     sizes = [(1, 1, 1), (5, 7, 0), (8, 4096, 4096), (64, 64, 2**20), (2**22, 50257, 768)]
@@ -109,7 +133,7 @@ def test_every_problem_gets_a_kernel_that_can_run_it(device):
 @pytest.mark.parametrize(
     ("family", "b_k_major"),
     [
-        ("pair", False),
+        ("products", False),
         ("activation", True),
         ("activation", False),
         ("activation_gradient", True),

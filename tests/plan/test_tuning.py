@@ -1,6 +1,7 @@
 """`tune` and its file."""
 
 import concurrent.futures
+import contextlib
 import json
 import threading
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import torchlass
 from support.checking import H100, MENU, assert_exact, integers
 from torchlass._plan import tuning, tuning_file
+from torchlass._spec.config import parse_config
 from torchlass._spec.problem import Problem
 
 PORTABLE = next(config for config in MENU if config.kernel == "portable")
@@ -142,6 +144,37 @@ def test_a_version_1_winner_serves_every_launch_of_its_shape():
     launch = Problem(1, 1, 768, 768, 16384, False, False, sources=1, outputs=1)
     config = tuning.tuned_config(0, launch, H100._replace(name="NVIDIA H100 80GB HBM3"))
     assert config.split_k == 2
+
+
+@pytest.mark.parametrize(
+    ("stored", "stored_k", "family", "segments"),
+    [
+        ("adapted_gated", 2056, "gated", 2),
+        ("pair", 2056, "products", 2),
+        ("products", 1028, "products", 3),
+    ],
+)
+def test_a_version_2_winner_serves_its_segments(path, stored, stored_k, family, segments):
+    launch = Problem(1, 1, 512, 768, 4112, family=family, outputs=1, segments=segments)
+    config = "hopper 128x192x64 pingpong cluster=2x1"
+    entry = tuning_file._encode(launch._replace(family=stored, k=stored_k), config)
+    del entry["segments"]
+    path.write_text(json.dumps({"version": 2, "gpus": {H100.name: [entry]}}))
+    with torchlass.tune(path):
+        pass
+    assert str(tuning.tuned_config(0, launch, H100)) == config
+    assert tuning.tuned_config(0, launch._replace(segments=1), H100) is None
+
+
+def test_a_winner_that_float16_has_lost_is_timed_again(path, monkeypatch):
+    launch, kept = Problem(0, 1, 512, 768, 4096, outputs=1), "hopper 128x224x64 cooperative"
+    tuning_file.save(path, {(H100.name, launch): parse_config(kept)})
+    monkeypatch.setattr(tuning._Tuner, "_time", lambda *_: PORTABLE)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    with torchlass.tune(path):
+        assert tuning.tuned_config(0, launch, H100) == PORTABLE
+    assert tuning_file.load(path) == {(H100.name, launch): PORTABLE}
 
 
 def test_a_file_that_cannot_be_written_fails_before_any_timing(tmp_path, monkeypatch):

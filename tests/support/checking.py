@@ -9,7 +9,7 @@ import torchlass
 from torchlass import Config
 from torchlass._plan import cost_model, tuning
 from torchlass._runtime import native
-from torchlass._spec.dtypes import HALVES, torch_precision
+from torchlass._spec.dtypes import torch_precision
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Device
 
@@ -98,7 +98,7 @@ def base_config(tiling):
     )
 
 
-MENU = [base_config(tiling) for tiling in FAMILIES["linear"].tilings if tiling.dtypes == HALVES]
+MENU = [base_config(tiling) for tiling in FAMILIES["linear"].tilings if "bfloat16" in tiling.dtypes]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchlass._spec.families import FAMILIES
 from torchlass._runtime import routing
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -45,7 +46,13 @@ class Gemms(TorchDispatchMode):
         if any(kind.__name__ == "DTensor" for kind in types):
             return NotImplemented
         name = func.name()
-        if name == "torchlass::gemm_fused" or name == "torchlass::packed_gemm":
+        if name == "torchlass::gemm_fused":
+            family = FAMILIES[args[0]]
+            is_adapted = (
+                family.segments_k == 2 and len(args[1]) > 1 + family.stacked * family.segments_n
+            )
+            self.counts["adapted_" * is_adapted + args[0]] += 1
+        elif name == "torchlass::packed_gemm":
             self.counts[args[0]] += 1
         elif name == "torchlass::scaled_gemm":
             self.counts["fp8"] += 1

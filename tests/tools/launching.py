@@ -6,6 +6,7 @@ import torchlass
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
+from torchlass._plan.candidates import find_tiling
 from torchlass._plan.planner import describe_device
 from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
@@ -65,7 +66,8 @@ def launches(problem, config, with_inputs, make=torch.empty):
     ]
     if problem.family != "linear":
         weights = [b] * (family.stacked * family.segments_n)
-        operands = [a, *weights] + [*weights, a] * (family.segments_k - 1)
+        segments = family.most_segments_k(find_tiling(config, problem.family), problem.dtype)
+        operands = [a, *weights] + [*weights, a] * (segments - 1) * with_inputs
         operands += [a[: m // 2 + 1]] * (family.segments_m - 1)
         biases *= family.segments_n * (with_inputs or not family.is_linear)
         # The loss's scale keeps its exponentials finite, and its cap picks the functor.

@@ -93,7 +93,8 @@ def _struct(name: str, members: dict[str, object]) -> str:
 
 
 def _hopper_majors(family: Family, tiling: HopperTiling, dtype: str, is_wgmmas_b: bool) -> str:
-    k_majors = family.k_majors(is_b=is_wgmmas_b != tiling.swap)
+    is_b = is_wgmmas_b != tiling.swap
+    k_majors = family.k_majors(is_b) & {majors[is_b] for majors in tiling.majors}
     if dtype not in HALVES:
         # Whatever wgmma cannot read is copied to K-major rows.
         takes_any = not is_wgmmas_b and tiling.is_through_registers(dtype)
@@ -156,7 +157,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kPingPong": is_pingpong,
         "kBlocksPerSm": tiling.blocks_per_sm,
         "kMaxStages": staging(family, tiling, dtype, 0, 0).stages,
-        "kSegmentsK": family.segments_k,
+        "kSegmentsK": family.most_segments_k(tiling, dtype),
         "kStacked": family.stacked,
         "kSumsOperand": family.sums_operand and is_half and "Majors::kK" not in majors,
         **_ops(family, dtype),
@@ -183,7 +184,7 @@ def _portable(name: str, family: Family, tiling: PortableTiling, dtype: str, maj
         "Tile": _template("Shape", tiling.tile),
         "Warps": _template("Shape", tiling.warps),
         "kStages": tiling.stages,
-        "kSegmentsK": family.segments_k,
+        "kSegmentsK": family.most_segments_k(tiling, dtype),
         **_ops(family, dtype),
         "kSubtileCols": subtile_cols(family, tiling, dtype),
     }

@@ -84,6 +84,7 @@ def register(d: Definition) -> list[str]:
         column_vectors=(OPERAND,) * len(d.column_vectors),
         sources=(OUTPUT,) * (1 + len(d.tensors)),
         outputs=(OUTPUT,) * len(results),
+        segments_k=1,
         paths=Paths.SOURCES if d.tensors else Paths.VECTORS,
     )
     found = {name: (forward, results)}

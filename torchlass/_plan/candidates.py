@@ -165,6 +165,10 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
         return f"no kernel with that tile and schedule is built with the {problem.family} epilogue"
     if problem.dtype not in tiling.dtypes:
         return f"that tile is not built for {problem.dtype}"
+    if problem.majors not in tiling.majors:
+        return "this tile is not built for these operand layouts"
+    if problem.segments > FAMILIES[problem.family].most_segments_k(tiling, problem.dtype):
+        return f"that kernel cannot add {problem.segments} products"
     if config.reduction not in ("cluster", "workspace", "stream"):
         return "reduction must be 'cluster', 'workspace' or 'stream'"
     if stream_parts(config) > 1 and not FAMILIES[problem.family].streams_k(tiling):
@@ -184,8 +188,6 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
             return rule
     elif size > 1:
         return "the portable kernel has no clusters"
-    elif problem.majors not in tiling.majors:
-        return "this tile is not built for these operand layouts"
 
     if config.split_k > 1 and FAMILIES[problem.family].ragged:
         return "a grouped GEMM cannot split k"
@@ -200,6 +202,14 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
     return None
 
 
+def is_left_out(config: Config, problem: Problem) -> bool:
+    """Whether its tile is built, but only without this dtype or layout, to keep the build short."""
+    tiling = find_tiling(config, problem.family)
+    if not (isinstance(tiling, HopperTiling) and {problem.dtype, *tiling.dtypes} <= {*HALVES}):
+        return False
+    return problem.dtype not in tiling.dtypes or problem.majors not in tiling.majors
+
+
 def keeps_float_promises(config: Config, problem: Problem) -> bool:
     """Whether it has float32's documented accuracy and scratch. Other configs must be forced."""
     if problem.dtype not in FLOATS:
@@ -207,8 +217,7 @@ def keeps_float_promises(config: Config, problem: Problem) -> bool:
     in_pieces = problem.dtype == FLOAT32 and config.schedule not in FMA_SCHEDULES
     if in_pieces and problem.k < MIN_DEPTH_IN_PIECES:
         return False
-    family = FAMILIES[problem.family]
-    rows = problem.m * family.segments_k, problem.n * family.segments_k * family.stacked
+    rows = problem.m, problem.n * FAMILIES[problem.family].stacked
     repacked = sum(
         count * repacked_bytes(copy, problem.k)
         for count, copy in zip(rows, copies(config, problem), strict=True)

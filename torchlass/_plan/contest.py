@@ -53,16 +53,15 @@ def stand_ins(problem: Problem) -> list[list[Tensor]]:
         return stored.expand(problem.batch, -1, -1)
 
     def operand(extent: int, k_major: bool, aligned: bool, is_shared: bool) -> Tensor:
-        rows, cols = (extent, problem.k) if k_major else (problem.k, extent)
+        depth = -(-problem.k // problem.segments)
+        rows, cols = (extent, depth) if k_major else (depth, extent)
         pitch = cols + -cols % 8 if aligned else cols + (cols % 8 == 0)
         stored = normal(rows, pitch, is_shared)
         return stored[..., :cols] if k_major else stored[..., :cols].mT
 
     def one_set() -> list[Tensor]:
         p, family = problem, FAMILIES[problem.family]
-        a = [
-            operand(p.m, p.a_k_major, p.a_aligned, p.a_broadcast) for _ in range(family.segments_k)
-        ]
+        a = [operand(p.m, p.a_k_major, p.a_aligned, p.a_broadcast) for _ in range(p.segments)]
         # For each segment along K: the stacked weights, or those along N.
         b = [
             [operand(n, p.b_k_major, p.b_aligned, p.b_broadcast) for n in p.widths * family.stacked]

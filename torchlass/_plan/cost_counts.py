@@ -55,8 +55,7 @@ def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
     """For columns of `geometry`. Each count has a term of the same name."""
     family = FAMILIES[problem.family]
     size = family.operand_bytes(problem.dtype)
-    batch, m, n = problem.batch, problem.m, problem.n * family.stacked
-    k = problem.k * family.segments_k
+    batch, m, n, k = problem.batch, problem.m, problem.n * family.stacked, problem.k
     along_m = np.ceil(m / c["unit_m"])
     along_n = sum(np.ceil(width * family.stacked / c["unit_n"]) for width in problem.widths)
     units, steps = along_m * along_n * c["slices"] * batch, np.ceil(k / c["step_k"])
@@ -72,7 +71,7 @@ def count_work(c: Mapping[str, Any], problem: Problem) -> dict[str, Any]:
         (m, problem.a_k_major, problem.a_aligned, c["share_of_a"], along_n),
         (n, problem.b_k_major, problem.b_aligned, 1 - c["share_of_a"], along_m),
     ):
-        row_bytes = size * max(problem.k if k_major else extent, 1)
+        row_bytes = size * max(k if k_major else extent, 1)
         if not is_aligned:
             unaligned += share
             copied += float(batch * extent * k) + ALIGN_LAUNCH_ELEMENTS

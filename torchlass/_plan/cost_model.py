@@ -54,7 +54,8 @@ def _kind_of(problem: Problem) -> Problem:
     is_short = problem.dtype == FLOAT32 and problem.k < MIN_DEPTH_IN_PIECES
     depth = (MIN_DEPTH_IN_PIECES - 1 if is_short else 2**20) * (problem.k > 0)
     majors, aligned = problem.majors, (True, True, problem.out_aligned)
-    return Problem(dtype_index, 1, 1, 1, depth, *majors, *aligned, False, problem.family)
+    kind = Problem(dtype_index, 1, 1, 1, depth, *majors, *aligned, False, problem.family)
+    return kind._replace(segments=problem.segments)
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from . import cost_model
 from .candidates import (
     MAX_CLUSTER_SIZE,
     cluster_splits,
+    is_left_out,
     refusal,
     staging_of,
     stream_parts,
@@ -114,7 +115,7 @@ def _band(across: int, side: int, row_bytes: int, has_sources: bool) -> int:
 
 def lower(config: Config, problem: Problem, device: Device) -> Plan:
     family, tiling, splits = FAMILIES[problem.family], tiling_of(config), cluster_splits(config)
-    n, k = problem.n * family.stacked, problem.k * family.segments_k
+    n, k = problem.n * family.stacked, problem.k
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
     size = family.operand_bytes(problem.dtype)
     sides = tile_m * cluster_m, tile_n * cluster_n
@@ -169,7 +170,7 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
             rule = "batch_invariant=True rules out the order in which it sums k"
         if rule is None:
             return config
-        if required:
+        if required and not is_left_out(config, problem):
             raise ValueError(
                 f"torchlass: the config '{requested}' cannot run m={problem.m}, n={problem.n}, "
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."

@@ -14,6 +14,7 @@ from .._runtime.native import binding
 from .._spec.config import Config
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.problem import Device, Problem
+from .._spec.retired import earlier_keys
 from . import cost_model, tuning_file
 from .candidates import refusal
 from .contest import entrants, run_contest
@@ -27,9 +28,13 @@ _winners: dict[tuple[str, Problem], Config] = {}
 
 
 def _key_of(problem: Problem, device: Device) -> tuple[str, Problem]:
-    """A version 1 file's winner holds for every launch that fits its outline."""
-    exact, outline = (device.name, problem), (device.name, problem.outline())
-    return outline if outline in _winners and exact not in _winners else exact
+    """An older file's winner holds too, unless its kernel is no longer built for this problem."""
+    keys = [(device.name, key) for key in (problem, *earlier_keys(problem))]
+    return next((key for key in keys if _has_winner(key, problem, device)), keys[0])
+
+
+def _has_winner(key: tuple[str, Problem], problem: Problem, device: Device) -> bool:
+    return key in _winners and refusal(_winners[key], problem, device) is None
 
 
 class _Tuner:
@@ -44,7 +49,7 @@ class _Tuner:
         with self._lock, torch.cuda.device(index):
             key = _key_of(problem, device)
             self.seen.add(key)
-            if key in _winners:
+            if _has_winner(key, problem, device):
                 return
             if torch.cuda.is_current_stream_capturing():
                 self.postponed.add((index, problem, device))
@@ -120,6 +125,6 @@ def tune(path: str | os.PathLike[str] | None = None) -> Iterator[None]:
         _tuners.remove(tuner)
         tuner.close()
         _plan_afresh()
-        new = {key: _winners[key] for key in tuner.seen if key in _winners and key not in stored}
+        new = {key: _winners[key] for key in tuner.seen if _winners.get(key) != stored.get(key)}
         if file and new:
             tuning_file.save(file, new)

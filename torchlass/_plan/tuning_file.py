@@ -16,8 +16,8 @@ from .._spec.problem import Problem
 from .._spec.retired import RETIRED_FAMILIES, successor
 from .candidates import is_on_menu
 
-# Version 1 lacks the fields after `family`, whose defaults say so.
-VERSION = 2
+# Entries of earlier versions lack some fields. `earlier_keys` finds them.
+VERSION = 3
 
 # By GPU model and problem. Configs stay text here, so that saving keeps what this release skips.
 Entries = dict[tuple[str, Problem], str]
@@ -49,7 +49,7 @@ def _read(path: Path) -> Entries:
     try:
         document = json.loads(content)
         version = document["version"]
-        if version in (1, VERSION):
+        if version in range(1, VERSION + 1):
             return dict(
                 _decode(gpu, entry)
                 for gpu, entries in document["gpus"].items()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._spec.families import FAMILIES
-from .._spec.retired import RETIRED_FAMILIES
+from .._spec.retired import MERGED_FAMILIES, RETIRED_FAMILIES
 from .import_hook import when_imported
 from .native import binding
 
@@ -30,11 +30,13 @@ def _gemm_with_sums(left: Shape, right: Shape, *_: Any, **__: Any) -> int:
 def _gemm_fused(family: str, operands: Sequence[Shape], *_: Any, **__: Any) -> int:
     if family in RETIRED_FAMILIES:
         return _linears(operands[0], operands[1:])
-    spec, (a, *others) = FAMILIES[family], operands
+    spec, (a, *others) = FAMILIES[MERGED_FAMILIES.get(family, family)], operands
     if spec.segments_m > 1:
         return _linears(others[0], [a, *others[1:]])
     # Further segments along K come as their weights and then their a.
-    each = len(operands) // spec.segments_k if spec.segments_n > 1 else 1 + spec.stacked
+    each = 1 + spec.stacked
+    if spec.segments_n > 1:
+        each = len(operands) // (1 + (len(operands) > 1 + spec.segments_n))
     weights = [
         other for index, other in enumerate(others) if index < each - 1 or (index + 2) % each
     ]

@@ -1,26 +1,39 @@
 """The kernels that are built. The C++ tables, the binding and the planner all read this."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
-from .dtypes import FLOATS, TFLOAT32
+from .dtypes import FLOAT32, FLOATS, TFLOAT32
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
 from .float8_families import FLOAT8_FAMILIES
 from .packed_families import PACKED_FAMILIES
-from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, HopperTiling, Majors, PortableTiling, Tiling
+from .tilings import (
+    ALL_MAJORS,
+    DGRAD,
+    FORWARD,
+    WGRAD,
+    HopperTiling,
+    Majors,
+    PortableTiling,
+    Tiling,
+    in_bfloat16,
+)
 
 
 def _hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
     return [HopperTiling(schedule, rows, cols, swap) for cols in widths]
 
 
-def _deep(*widths: int) -> list[Tiling]:
-    """For few rows when K may not be split. A step's barriers then set the pace, not its bytes."""
-    return [HopperTiling("cooperative", 64, cols, swap=True, row_bytes=512) for cols in widths]
+def _prefill(rows: int, *widths: int) -> list[Tiling]:
+    """For some hundreds of tokens. They leave out the loops and sums of a weight's gradient."""
+    return [
+        HopperTiling("cooperative", rows, cols, swap=True, majors=(FORWARD, DGRAD))
+        for cols in widths
+    ]
 
 
-def _in_bfloat16(tilings: Iterable[Tiling]) -> tuple[Tiling, ...]:
-    return tuple(replace(tiling, dtypes=("bfloat16",)) for tiling in tilings)
+def _deep(row_bytes: int, *widths: int, swap: bool = True) -> list[Tiling]:
+    """In a small tile, a step's barriers set the pace, and not its bytes."""
+    return [HopperTiling("cooperative", 64, cols, swap, row_bytes=row_bytes) for cols in widths]
 
 
 def _floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
@@ -49,26 +62,41 @@ _PORTABLE_FLOAT = (
     _fma((32, 32, 128), (2, 1, 4), 3),
 )
 _FUSED_FLOAT = (*_floats(128, 128, 256), *_floats(128, 16, 128, swap=True), *_PORTABLE_FLOAT)
+# Backward seldom has few rows.
+_FLOAT_GRADIENT = (
+    HopperTiling("cooperative", 128, 128, dtypes=(FLOAT32,)),
+    *_floats(128, 256),
+    *_floats(128, 128, swap=True),
+    *_PORTABLE_FLOAT,
+)
 # TF32's short tiles need their stores hidden, and this takes only K-major operands to do it.
 _TF32_PINGPONG = HopperTiling("pingpong", 128, 192, dtypes=(TFLOAT32,))
 _DOT = PortableTiling("dot", (4, 8, 64), (1, 1, 16), 0, dtypes=FLOATS)
 _PLAIN = (
-    *_hopper("cooperative", 192, 96, 128, 192),
-    *_hopper("cooperative", 128, 96, 224, 256),
-    *_hopper("cooperative", 64, 64, 128, 192),
-    *_hopper("pingpong", 128, 128, 160, 192),
+    *_hopper("cooperative", 192, 96),
+    *_hopper("cooperative", 128, 96, 256),
+    *_hopper("cooperative", 64, 64),
+    *_hopper("pingpong", 128, 128, 192),
     *_hopper("pingpong", 64, 128),
-    *_hopper("streaming", 64, 16, 32, 64),
-    *_hopper("cooperative", 192, 96, 144, 176, swap=True),
-    *_hopper("cooperative", 128, 96, 112, 144, 160, 208, 224, 256, swap=True),
-    *_hopper("cooperative", 64, 16, 96, 128, 160, swap=True),
-    *_hopper("streaming", 64, 16, 32, 64, 80, swap=True),
-    *_hopper("streaming", 128, 8, swap=True),
-    *_deep(16, 32),
-    *_in_bfloat16(_hopper("cooperative", 256, 112, 144, swap=True)),
-    *_in_bfloat16(
-        HopperTiling("cooperative", 64, c, s, row_bytes=256)
-        for c, s in [(64, False), (128, False), (96, True), (32, True)]
+    *_hopper("streaming", 64, 16, 64),
+    *_hopper("streaming", 64, 32, swap=True),
+    *_prefill(128, 160),
+    *_prefill(64, 96),
+    *_deep(512, 16),
+    *in_bfloat16(
+        *_hopper("cooperative", 192, 128, 192),
+        *_hopper("cooperative", 128, 224),
+        *_hopper("cooperative", 64, 128, 192),
+        *_hopper("pingpong", 128, 160),
+        *_hopper("streaming", 64, 32),
+        *_hopper("streaming", 64, 16, 64, swap=True),
+        *_prefill(256, 112),
+        *_prefill(192, 144),
+        *_prefill(128, 96, 112, 208, 224),
+        *_prefill(64, 128, 160),
+        *_deep(512, 32),
+        *_deep(256, 32, 96),
+        *_deep(256, 64, swap=False),
     ),
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
@@ -89,12 +117,18 @@ _PLAIN = (
     _fma((32, 64, 32), (2, 2, 1), 3),
     _fma((16, 16, 128), (1, 1, 8), 4),
 )
+_LARGE, _SMALL = _hopper("pingpong", 128, 192), _hopper("cooperative", 64, 128)
+_MEDIUM, _WIDE = _hopper("pingpong", 128, 128), _hopper("cooperative", 128, 256)
 # Only ping-pong can hide an epilogue that waits for its sources.
-_GRADIENT = (*_hopper("pingpong", 128, 128, 192), *_hopper("cooperative", 64, 128))
-_FUSED = (*_hopper("cooperative", 128, 256), *_GRADIENT)
+_GRADIENT = (*_LARGE, *_SMALL, *in_bfloat16(*_MEDIUM))
+_FUSED = (*_GRADIENT, *in_bfloat16(*_WIDE))
+_FEW_ROWS = _hopper("streaming", 64, 16, swap=True)
+_SOME_ROWS = in_bfloat16(*_hopper("streaming", 64, 64, swap=True))
+_FEW_GATED, _SOME_GATED = (_hopper("streaming", 128, cols, swap=True) for cols in (16, 64))
 # For an output as wide as the ranks of some adapters.
 _NARROW = _hopper("streaming", 64, 64)
 
+# A second segment along K is a low-rank adapter.
 FAMILIES = {
     "linear": Family(
         "LinearCombination",
@@ -107,37 +141,22 @@ FAMILIES = {
         sums_operand=True,
         paths=Paths.BARE | Paths.VECTORS | Paths.SOURCES,
     ),
-    # The input gradient of two layers that share their input.
-    "pair": Family(
-        "LinearCombination",
-        (*_FUSED, _portable_large(DGRAD), *_FUSED_FLOAT),
-        majors=(DGRAD,),
-        row_vectors=(OPERAND,),
-        sources=(OUTPUT,),
-        outputs=(OUTPUT,),
-        segments_k=2,
-        has_float_output=True,
-        paths=Paths.BARE,
-    ),
     # Up to three layers that share their input, in one launch.
     "linears": Family(
         "LinearCombination",
-        (
-            *_FUSED,
-            *_hopper("cooperative", 128, 160, swap=True),
-            *_hopper("streaming", 64, 16, 64, swap=True),
-        ),
+        (*_FUSED, *_FEW_ROWS, *_SOME_ROWS, *in_bfloat16(*_prefill(128, 160))),
         majors=(FORWARD, DGRAD),
         row_vectors=(OPERAND,),
         sources=(OUTPUT,),
         outputs=(OUTPUT,),
+        segments_k=2,
         segments_n=3,
         paths=Paths.BARE | Paths.VECTORS,
     ),
     # Their weights' gradients, where one alone has too few tiles.
     "weight_gradients": Family(
         "Biased",
-        (*_hopper("cooperative", 128, 256), *_hopper("pingpong", 128, 128, 192), *_NARROW),
+        (*_LARGE, *_NARROW, *in_bfloat16(*_MEDIUM, *_WIDE)),
         header="experts",
         majors=(WGRAD,),
         row_vectors=(OPERAND,),
@@ -149,31 +168,34 @@ FAMILIES = {
     # Their input's gradient, with that of their adapters. Also one adapted layer, either way.
     "products": Family(
         "LinearCombination",
-        (*_FUSED, *_hopper("streaming", 64, 16, swap=True), *_NARROW),
+        (*_FUSED, *_NARROW, *in_bfloat16(*_FEW_ROWS), _portable_large(DGRAD), *_FLOAT_GRADIENT),
         majors=(FORWARD, DGRAD),
         row_vectors=(OPERAND,),
         sources=(OUTPUT,),
         outputs=(OUTPUT,),
+        has_float_output=True,
         segments_k=4,
+        general_segments_k=2,
         paths=Paths.BARE | Paths.SOURCES,
     ),
     # Unlike the float32 outputs of "linear", its own go by TMA, as do its sources.
     "float_linear": Family(
         "LinearCombination",
-        (*_hopper("pingpong", 128, 128, 192),),
+        _GRADIENT,
         majors=ALL_MAJORS,
         row_vectors=(OPERAND,),
         sources=("float32",),
         outputs=("float32",),
+        segments_k=2,
         paths=Paths.BARE | Paths.SOURCES,
     ),
     "activation": Family(
         "BiasActivation",
         (
             *_FUSED,
-            *_hopper("cooperative", 128, 96, 160, swap=True),
-            *_hopper("streaming", 64, 16, 64, swap=True),
-            *_deep(16),
+            *_FEW_ROWS,
+            *_SOME_ROWS,
+            *in_bfloat16(*_prefill(128, 96, 160), *_deep(512, 16)),
             _portable_large(FORWARD, DGRAD),
             _portable_small(FORWARD),
             *_FUSED_FLOAT,
@@ -185,23 +207,26 @@ FAMILIES = {
         sources=(OUTPUT,),
         outputs=(OUTPUT, OUTPUT),
         has_float_output=True,
+        segments_k=2,
         paths=Paths.VECTORS,
         cost=1.2,
     ),
     "activation_gradient": Family(
         "ActivationGradient",
-        (*_GRADIENT, _portable_large(FORWARD, DGRAD), *_FUSED_FLOAT),
+        (*_GRADIENT, _portable_large(FORWARD, DGRAD), *_FLOAT_GRADIENT),
         majors=(FORWARD, DGRAD),
         sources=(OUTPUT,),
         outputs=(OUTPUT, OUTPUT),
+        segments_k=2,
         paths=Paths.ALL_SOURCES,
         cost=2.5,
     ),
     "gated": Family(
         "Gated",
         (
-            *_FUSED,
-            *_hopper("streaming", 128, 16, 32, 64, swap=True),
+            *_GRADIENT,
+            *_FEW_GATED,
+            *in_bfloat16(*_hopper("streaming", 128, 32, swap=True), *_SOME_GATED),
             _portable_large(FORWARD),
             _portable_small(FORWARD),
             *_floats(128, 128, 256),
@@ -212,22 +237,24 @@ FAMILIES = {
         row_vectors=(OPERAND, OPERAND),
         outputs=(OUTPUT, OUTPUT, OUTPUT),
         stacked=2,
+        segments_k=2,
         paths=Paths.VECTORS,
         cost=1.2,
     ),
     "gated_gradient": Family(
         "GatedGradient",
-        (*_GRADIENT, _portable_large(DGRAD), *_FUSED_FLOAT),
+        (*_GRADIENT, _portable_large(DGRAD), *_FLOAT_GRADIENT),
         majors=(DGRAD,),
         sources=(OUTPUT, OUTPUT),
         outputs=(OUTPUT, OUTPUT, OUTPUT),
+        segments_k=2,
         paths=Paths.ALL_SOURCES,
         cost=4,
     ),
     # The logits' exponentials, their sum, and the largest logit.
     "exponentials": Family(
         "Exponentials",
-        (*_hopper("pingpong", 128, 192),),
+        tuple(_LARGE),
         header="exponentials",
         row_vectors=(OPERAND,),
         column_vectors=("float32", "int64_t"),
@@ -240,7 +267,7 @@ FAMILIES = {
     # Those two, and the sum of the logits that label smoothing needs.
     "smoothed_exponentials": Family(
         "SmoothedExponentials",
-        (*_hopper("pingpong", 128, 128),),
+        tuple(_MEDIUM),
         header="exponentials",
         row_vectors=(OPERAND, "float32"),
         column_vectors=("float32", "int64_t"),
@@ -249,45 +276,30 @@ FAMILIES = {
         cost=2.5,
     ),
 }
-_LARGE, _SMALL = _hopper("pingpong", 128, 192), _hopper("cooperative", 64, 128)
 # The loss's backward, for the tokens that count.
 _LEADING = replace(FAMILIES["linear"], sums_operand=False, paths=Paths.BARE | Paths.SOURCES)
 FAMILIES |= {
     "leading_rows": replace(
-        _LEADING, tilings=_in_bfloat16(_FUSED[:1]), majors=(DGRAD,), leading="rows", paths=Paths(0)
+        _LEADING, tilings=in_bfloat16(*_WIDE), majors=(DGRAD,), leading="rows", paths=Paths(0)
     ),
     "leading_depth": replace(
         _LEADING,
-        tilings=_in_bfloat16([*_FUSED[:1], *_LARGE]),
+        tilings=in_bfloat16(*_WIDE, *_LARGE),
         majors=(WGRAD,),
         has_float_output=False,
         leading="depth",
     ),
     "leading_depth_float": replace(
-        FAMILIES["float_linear"], tilings=_in_bfloat16(_LARGE), majors=(WGRAD,), leading="depth"
+        FAMILIES["float_linear"],
+        tilings=in_bfloat16(*_LARGE),
+        majors=(WGRAD,),
+        segments_k=1,
+        leading="depth",
     ),
-}
-# These have a low-rank adapter as a second segment along K.
-FAMILIES |= {
-    f"adapted_{name}": replace(
-        FAMILIES[name],
-        tilings=tuple(tilings),
-        majors=(majors,),
-        segments_k=2,
-        has_float_output=False,
-    )
-    for name, majors, tilings in [
-        ("linears", FORWARD, [*_FUSED[:1], *_LARGE, *_hopper("streaming", 64, 16, swap=True)]),
-        ("float_linear", FORWARD, [*_LARGE, *_SMALL]),
-        ("activation", FORWARD, [*_LARGE, *_SMALL]),
-        ("gated", FORWARD, [*_FUSED[:1], *_LARGE, *_hopper("streaming", 128, 16, swap=True)]),
-        ("activation_gradient", DGRAD, _LARGE),
-        ("gated_gradient", DGRAD, _LARGE),
-    ]
 }
 _GROUPED = Family(
     "Biased",
-    (*_FUSED, *_hopper("streaming", 64, 16, 64, swap=True)),
+    (*_FUSED, *_FEW_ROWS, *_SOME_ROWS),
     header="experts",
     majors=(FORWARD, DGRAD),
     row_vectors=(OPERAND,),
@@ -296,32 +308,37 @@ _GROUPED = Family(
     paths=Paths.BARE | Paths.VECTORS,
 )
 _GROUPED_DEPTH = replace(
-    _GROUPED, tilings=_FUSED, majors=(WGRAD,), ragged="depth", paths=Paths.BARE
+    _GROUPED,
+    tilings=(*_LARGE, *in_bfloat16(*_SMALL, *_MEDIUM, *_WIDE)),
+    majors=(WGRAD,),
+    ragged="depth",
+    paths=Paths.BARE,
 )
-_MEDIUM = tuple(_hopper("pingpong", 128, 128))
+_GROUPED_GATED = replace(FAMILIES["gated"], tilings=tuple(_MEDIUM), segments_k=1, ragged="rows")
+_MEDIUM_OR_SMALL = (*_MEDIUM, *in_bfloat16(*_SMALL))
 FAMILIES |= {
     "grouped": _GROUPED,
-    "grouped_float": replace(_GROUPED, tilings=(*_MEDIUM, *_SMALL), outputs=("float32",)),
+    "grouped_float": replace(_GROUPED, tilings=_MEDIUM_OR_SMALL, outputs=("float32",)),
     "grouped_depth": _GROUPED_DEPTH,
-    "grouped_depth_float": replace(_GROUPED_DEPTH, tilings=_MEDIUM, outputs=("float32",)),
-    "grouped_gated_biased": replace(FAMILIES["gated"], tilings=_MEDIUM, ragged="rows"),
+    "grouped_depth_float": replace(_GROUPED_DEPTH, tilings=tuple(_MEDIUM), outputs=("float32",)),
+    "grouped_gated_biased": _GROUPED_GATED,
     "grouped_gated": replace(
-        FAMILIES["gated"],
+        _GROUPED_GATED,
         functor="UnbiasedGated",
         header="experts",
         row_vectors=(),
         paths=Paths.BARE,
-        tilings=(*_FUSED[:1], *_LARGE, *_SMALL),
-        ragged="rows",
+        tilings=(*_LARGE, *in_bfloat16(*_WIDE, *_SMALL)),
     ),
     # Its last result is the gradient of the row's routing weight.
     "grouped_gated_gradient": replace(
         FAMILIES["gated_gradient"],
         functor="RoutedGradient",
-        tilings=(*_MEDIUM, *_SMALL),
+        tilings=_MEDIUM_OR_SMALL,
         header="experts",
         column_vectors=("float32",),
         reductions=(Reduction(of_rows=True),),
+        segments_k=1,
         ragged="rows",
     ),
 }
@@ -329,8 +346,8 @@ FAMILIES |= {
 FAMILIES |= {
     f"gathered_{name}": replace(FAMILIES[f"grouped_{name}"], tilings=tuple(tilings), gathers=True)
     for name, tilings in [
-        ("gated", [*_LARGE, *_SMALL, *_hopper("streaming", 128, 16, 64, swap=True)]),
-        ("gated_biased", [*_MEDIUM, *_hopper("streaming", 128, 16, swap=True)]),
+        ("gated", [*_LARGE, *_FEW_GATED, *in_bfloat16(*_SMALL, *_SOME_GATED)]),
+        ("gated_biased", [*_MEDIUM, *in_bfloat16(*_FEW_GATED)]),
     ]
 }
 FAMILIES |= FLOAT8_FAMILIES | PACKED_FAMILIES
@@ -340,9 +357,9 @@ BUILT_IN = tuple(FAMILIES)
 CUSTOM_PREFIX = "custom_"
 # Its named inputs' gradients take many registers, so they get no large tile.
 CUSTOM_GRADIENT_TILINGS = (
-    *_hopper("pingpong", 128, 128),
-    *_hopper("cooperative", 64, 128),
-    *_hopper("streaming", 64, 16, swap=True),
+    *_MEDIUM,
+    *_SMALL,
+    *_FEW_ROWS,
     _portable_large(FORWARD, DGRAD),
     _portable_small(FORWARD),
     *_floats(128, 128),

@@ -4,7 +4,7 @@ import enum
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
-from .dtypes import FLOAT32, element_bytes, torch_dtype_name
+from .dtypes import FLOAT32, HALVES, element_bytes, torch_dtype_name
 from .tilings import FORWARD, HopperTiling, Majors, Tiling
 
 # A tensor's type is one of these two, or "float32", "int32_t" or "int64_t". The second is the
@@ -60,6 +60,8 @@ class Family:
     segments_k: int = 1
     segments_n: int = 1
     segments_m: int = 1
+    # In the place of `segments_k`, for portable kernels and float32.
+    general_segments_k: int = 1
     # Whether it can sum an operand along K on the way.
     sums_operand: bool = False
     # "rows" or "depth", if a count in device memory can say that only the start of that is wanted.
@@ -99,6 +101,10 @@ class Family:
 
     def operand_bytes(self, dtype: str) -> int:
         return 1 if self.has_scales else element_bytes(dtype)
+
+    def most_segments_k(self, tiling: Tiling, dtype: str) -> int:
+        has_all = isinstance(tiling, HopperTiling) and dtype in HALVES
+        return self.segments_k if has_all else self.general_segments_k
 
     def streams_k(self, tiling: Tiling) -> bool:
         """Smaller tiles lose more in handing their sums over than an even last wave gains."""

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from .dtypes import FLOAT32, HALVES
+from .dtypes import FLOAT32
 from .family import OUTPUT, Family, Paths
-from .tilings import HopperTiling, Tiling
+from .tilings import HopperTiling, Tiling, in_bfloat16
 
 SCALE_BLOCK = 128
 
@@ -22,7 +22,7 @@ def _in_float32(family: Family, *shapes: tuple[str, int, int]) -> Family:
     strips = {0: 0, SCALE_BLOCK: 1, 1: 2}[family.scale_rows or 0]
     return replace(
         family,
-        tilings=tuple(replace(tiling, dtypes=HALVES[1:]) for tiling in _tilings(strips, *shapes)),
+        tilings=in_bfloat16(*_tilings(strips, *shapes)),
         row_vectors=(FLOAT32,) * len(family.row_vectors),
         sources=(FLOAT32,) * len(family.sources),
         outputs=(FLOAT32,),
@@ -36,7 +36,7 @@ _FEW_ROWS, _SOME_ROWS = ("streaming", 64, 16), ("streaming", 64, 64)
 # Scales by tensor or by row.
 _ROWS = Family(
     "Scaled",
-    _tilings(0, _WIDE, _MEDIUM, _FEW_ROWS, _SOME_ROWS),
+    _tilings(0, _WIDE, _FEW_ROWS) + in_bfloat16(*_tilings(0, _MEDIUM, _SOME_ROWS)),
     header="scaled",
     row_vectors=(OUTPUT, FLOAT32),
     column_vectors=(FLOAT32,),
@@ -48,7 +48,7 @@ _ROWS = Family(
 # Scales of 1x128 in A, and 128x128 in B.
 _SQUARES = Family(
     "LinearCombination",
-    _tilings(1, _TALL, _MEDIUM, _FEW_ROWS, _SOME_ROWS),
+    _tilings(1, _MEDIUM, _FEW_ROWS) + in_bfloat16(*_tilings(1, _TALL, _SOME_ROWS)),
     row_vectors=(OUTPUT,),
     sources=(OUTPUT,),
     outputs=(OUTPUT,),
@@ -59,7 +59,11 @@ _SQUARES = Family(
 )
 # Scales of 1x128 in both.
 _STRIPS = replace(
-    _SQUARES, tilings=_tilings(2, _MEDIUM, _FEW_ROWS), segments_n=1, scale_rows=1, paths=Paths.BARE
+    _SQUARES,
+    tilings=_tilings(2, _MEDIUM) + in_bfloat16(*_tilings(2, _FEW_ROWS)),
+    segments_n=1,
+    scale_rows=1,
+    paths=Paths.BARE,
 )
 
 FLOAT8_FAMILIES = {
@@ -67,7 +71,8 @@ FLOAT8_FAMILIES = {
     "fp8_rows_float": _in_float32(_ROWS, _MEDIUM, _FEW_ROWS),
     "fp8_fast": replace(
         _ROWS,
-        tilings=_tilings(0, ("pingpong", 128, 192), ("pingpong", 128, 128)),
+        tilings=_tilings(0, ("pingpong", 128, 192))
+        + in_bfloat16(*_tilings(0, ("pingpong", 128, 128))),
         promotes=False,
     ),
     "fp8_squares": _SQUARES,

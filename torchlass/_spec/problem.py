@@ -31,10 +31,8 @@ class Problem(NamedTuple):
     # The parts of n that further segments have. Each segment starts a new tile.
     second_n: int = 0
     third_n: int = 0
-
-    def outline(self) -> "Problem":
-        """With only the fields that a version 1 tuning file has. No launch has zero outputs."""
-        return Problem(*self[: self._fields.index("family") + 1])  # type: ignore[arg-type]
+    # The products that are added up. `k` is the sum of their depths.
+    segments: int = 1
 
     @property
     def widths(self) -> list[int]:

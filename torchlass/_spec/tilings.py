@@ -1,6 +1,6 @@
 """How a kernel divides a GEMM among blocks and warps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeGuard
 
 from .dtypes import FLOAT32, HALVES, element_bytes
@@ -16,7 +16,7 @@ ALL_MAJORS: tuple[Majors, ...] = (FORWARD, DGRAD, (False, True), WGRAD)
 
 @dataclass(frozen=True)
 class HopperTiling:
-    """One Hopper kernel per dtype, which takes all of its family's layouts."""
+    """One Hopper kernel per dtype, which takes those of its family's layouts that it lists."""
 
     schedule: str
     rows: int  # wgmma's side of 64s
@@ -28,6 +28,7 @@ class HopperTiling:
     scale_bytes: int | None = None
     # Whether wgmma's A has a byte for each value, or less.
     is_packed: bool = False
+    majors: tuple[Majors, ...] = ALL_MAJORS
 
     kernel = "hopper"
 
@@ -86,6 +87,11 @@ class PortableTiling:
 
 
 Tiling = HopperTiling | PortableTiling
+
+
+def in_bfloat16(*tilings: Tiling) -> tuple[Tiling, ...]:
+    """float16 has a shorter menu, since every kernel lengthens the build."""
+    return tuple(replace(tiling, dtypes=("bfloat16",)) for tiling in tilings)
 
 
 def is_built_per_major(tiling: Tiling) -> TypeGuard[PortableTiling]:

@@ -92,8 +92,7 @@ class Dense:
             low = operands[-1]
         if len(layers) == 1:
             return [sum_of_products(operands, biases[0], residual, config)], (low,)
-        family = "linears" if low is None else "adapted_linears"
-        outputs = binding.gemm_fused(family, operands, biases, [], [], "", [], 1, False, config)
+        outputs = binding.gemm_fused("linears", operands, biases, [], [], "", [], 1, False, config)
         return outputs, (low,)
 
     def saved_by_project(self, operand: Any, layers: Sequence[Layer], settings: Settings) -> Saved:
@@ -108,7 +107,7 @@ class Dense:
         family = "gated" if len(layers) > 1 else "activation"
         if set(map(type, downs)) != ABSENT:
             operands += adapter_operands(operand, layers, settings)
-            family, low = f"adapted_{family}", operands[-1]
+            low = operands[-1]
         count = 1 + len(layers) * (keep is Keep.PRE_ACTIVATIONS)
         hidden, *pre = binding.gemm_fused(
             family, operands, biases, [], [], settings.activation, [], count, True, config

@@ -63,9 +63,9 @@ class DenseBackward:
         if self.settings.has_every_family and not is_float:
             return sum_of_products(operands, None, addend, config)
         if len(self.grads) == 2 and not self.to_input:
-            # This family runs on every GPU and has a float32 output, but takes no addend.
+            # Two segments run on every GPU.
             total = torch.ops.torchlass.gemm_fused.default(
-                "pair", operands, [], [], [], "", [], 1, is_float, False, config
+                "products", operands, [], [], [], "", [], 1, is_float, False, config
             )[0]
         else:
             total = sum_of_products(operands, None, None, config)
@@ -120,7 +120,7 @@ class DenseBackward:
         if not pre:
             return None, (hidden,)
         settings, (last,) = self.settings, self.wanted
-        family = "adapted_" * bool(self.to_input) + ("gated" if len(pre) > 1 else "activation")
+        family = "gated" if len(pre) > 1 else "activation"
         # The hidden layer was not kept. This GEMM writes it again, if a gradient reads it.
         count = len(pre) + bool(last.weight or last.down)
         operands = self._input_operands()

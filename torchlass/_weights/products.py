@@ -22,7 +22,7 @@ def sum_of_products(
         options = 1.0, 1.0, is_float, config, False, False
         total: Tensor = binding.gemm(*operands, bias, addend, *options)
         return total
-    family = "adapted_float_linear" if is_float else "products"
+    family = "float_linear" if is_float else "products"
     totals: list[Tensor] = binding.gemm_fused(
         family, operands, [bias], [], [addend], "", [], 1, False, config
     )

@@ -18,7 +18,10 @@ def scaled_rows(
     index: Tensor | None = None,
     table_factors: Tensor | None = None,
 ) -> Tensor:
-    """`matrix * factors + table[index] * table_factors`. One factor may serve all rows."""
+    """`matrix * factors + table[index] * table_factors`. One factor may serve all rows.
+
+    A row of `matrix` whose factor is zero may hold anything.
+    """
     result = matrix.new_empty(matrix.shape, dtype=dtype)
     if result.numel():
         table = None if table is None else with_dense_rows(table)
@@ -95,7 +98,7 @@ class Factored(NamedTuple):
             return _gemm(self.stored, weight.t())
         sums = weight.new_empty(len(self.stored), weight.size(1), dtype=torch.float32)
         _leading_product(sums, self.stored, weight.t(), self.count, False, False)
-        return sums.masked_fill_(self.factors[:, None] == 0, 0)
+        return sums
 
     def _sum_over_tokens(self, rows: Tensor, total: Tensor, is_first: bool) -> Tensor:
         if self.count is None:

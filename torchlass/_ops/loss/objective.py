@@ -31,12 +31,12 @@ class Settings(NamedTuple):
         is_counted = self.target != self.ignore_index
         return self.target * is_counted, is_counted
 
-    def counted_first(self) -> Tensor:
-        """An order of the tokens."""
-        return (self.target == self.ignore_index).to(torch.uint8).argsort(stable=True)
-
-    def at(self, tokens: Tensor) -> "Settings":
-        return self._replace(target=self.target[tokens])
+    def places(self) -> Tensor:
+        """Where each token goes, if those that count come first."""
+        is_counted = self.target != self.ignore_index
+        counted = is_counted.cumsum(0)
+        ignored_before = torch.arange(len(counted), device=counted.device) - counted
+        return torch.where(is_counted, counted - 1, counted[-1] + ignored_before)
 
     def smoothing_weights(self, classes: int) -> Tensor | None:
         if not self.smoothing:
@@ -80,10 +80,12 @@ class Settings(NamedTuple):
 
 def counted_rows(input: Tensor, settings: Settings, most: int) -> tuple[Tensor, Settings]:
     """`most` of the tokens, with all those that count. It does not wait for the device."""
-    order, most = settings.counted_first(), max(most, 1)
+    order = (settings.target == settings.ignore_index).to(torch.uint8).argsort(stable=True)
+    most = max(most, 1)
     are_ignored = (settings.target[order[most:]] == settings.ignore_index).all()
     torch._assert_async(are_ignored, "torchlass: the loss counts labels that are -100")
-    return input.index_select(0, order[:most]), settings.at(order[:most])
+    kept = order[:most]
+    return input.index_select(0, kept), settings._replace(target=settings.target[kept])
 
 
 def centre_of(at_target: Tensor) -> Tensor:

@@ -198,8 +198,11 @@ def head_loss(head: Head, settings: Settings, reduction: str) -> Tensor:
         head.can_skip_tokens() and head.stores_exponentials(settings.smoothing > 0, settings.cap)
     ):
         return _loss(head, settings, reduction)
-    order = settings.counted_first()
-    loss = _loss(
-        head._replace(input=head.input.index_select(0, order)), settings.at(order), reduction
+    # A scatter, so that backward is a gather and needs no atomic sums.
+    places = settings.places()
+    input, target = (
+        rows.new_empty(rows.shape).index_copy_(0, places, rows)
+        for rows in (head.input, settings.target)
     )
-    return torch.empty_like(loss).index_copy(0, order, loss) if reduction == "none" else loss
+    loss = _loss(head._replace(input=input), settings._replace(target=target), reduction)
+    return loss.index_select(0, places) if reduction == "none" else loss

@@ -41,6 +41,9 @@ class HopperProducer : H::Block {
   }
 
  private:
+  // Outputs side by side have the same ones.
+  TORCHLASS_DEVICE const auto& segments() const { return params.operands[0].segments; }
+
   TORCHLASS_DEVICE void produce() const {
     WorkQueue queue(control.mailbox, params.tile_counter, scheduler.count_units(),
                     scheduler.cluster_size());
@@ -64,7 +67,7 @@ class HopperProducer : H::Block {
         const int steps = smaller(work.steps, larger(params.prefetch_a, params.prefetch_b));
         TORCHLASS_NO_UNROLL
         for (int step = 0; step < steps; ++step) {
-          const auto [segment, k_tile] = operands.segments.locate(work.first_step + step);
+          const auto [segment, k_tile] = segments().locate(work.first_step + step);
           if (step < params.prefetch_a) a.prefetch(segment, k_tile);
           if (step < params.prefetch_b) b.prefetch(segment, k_tile);
         }
@@ -75,7 +78,7 @@ class HopperProducer : H::Block {
       control.assignments[cursor.stage] = {work.origin, work.output_plane, work.steps};
       a.template with_form<kIsSmall>([&](auto form_a) {
         b.template with_form<kIsSmall>(
-            [&](auto form_b) { load_tile(a, form_a, b, form_b, operands.segments, work, cursor); });
+            [&](auto form_b) { load_tile(a, form_a, b, form_b, work, cursor); });
       });
     }
     ring.wait_empty(cursor);
@@ -93,15 +96,16 @@ class HopperProducer : H::Block {
   }
 
   TORCHLASS_DEVICE void load_tile(const auto& a, auto form_a, const auto& b, auto form_b,
-                                  const auto& segments, const WorkTile& work,
-                                  Cursor& cursor) const {
-    const int admit_at =
-        params.admit_next_steps ? larger(work.steps - params.admit_next_steps, 0) : 0;
+                                  const WorkTile& work, Cursor& cursor) const {
+    const int end = work.first_step + work.steps;
+    const int admit_at = params.admit_next_steps
+                             ? larger(end - params.admit_next_steps, work.first_step)
+                             : work.first_step;
     TORCHLASS_NO_UNROLL
-    for (int step = 0; step < work.steps; ++step, ring.advance(cursor)) {
+    for (int step = work.first_step; step < end; ++step, ring.advance(cursor)) {
       ring.wait_empty(cursor);
       arch::Mbarrier& full = control.ring.full[cursor.stage];
-      const auto [segment, k_tile] = segments.locate(work.first_step + step);
+      const auto [segment, k_tile] = segments().locate(step);
       full.arrive_expecting(a.bytes() + b.bytes());
       a.load(form_a, ring.stage(cursor), full, segment, k_tile, work.shift);
       b.load(form_b, ring.stage(cursor) + LoaderA::kBytes, full, segment, k_tile, work.shift);

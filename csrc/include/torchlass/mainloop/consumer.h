@@ -16,20 +16,24 @@ struct CurrentTile {
   int first_step;
 };
 
-// What a mainloop sees of the warp that runs it. Facts are asked for where they are needed, since
-// the largest tiles have no register to keep them in.
+// What every mainloop needs of the warp that runs it.
 template <class C>
-concept Consumer = requires(C& consumer, int step) {
-  { consumer.tile().target } -> std::convertible_to<epilogue::Target>;
+concept StepObserver = requires(C& consumer, int step) {
   // For `Ring::release`.
   { consumer.rank_to_release() } -> std::same_as<int>;
-  // For a mainloop whose two consumers take turns at each step.
-  { consumer.step_turn() } -> std::same_as<Turn>;
   // Every mainloop calls this once for each tile, as early as it can afford to.
   consumer.prepare_epilogue();
   // Deferred stores and ping-pong need these two: a step's wgmmas are queued, and the last step's.
   consumer.after_step(step);
   consumer.after_last_step();
+};
+
+// Facts are asked for where they are needed, since the largest tiles have no register to keep them.
+template <class C>
+concept Consumer = StepObserver<C> && requires(C& consumer) {
+  { consumer.tile().target } -> std::convertible_to<epilogue::Target>;
+  // For a mainloop whose two consumers take turns at each step.
+  { consumer.step_turn() } -> std::same_as<Turn>;
 };
 
 }  // namespace torchlass::mainloop

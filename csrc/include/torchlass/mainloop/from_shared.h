@@ -17,7 +17,7 @@ struct FromShared
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
                                         const typename T::Params& params, typename T::Ring ring,
                                         Cursor& cursor, int steps, int warp,
-                                        Consumer auto& consumer) {
+                                        StepObserver auto& consumer) {
     // In ping-pong the tensor cores wait for the first step, so that comes first. As a step of its
     // own it also frees the accumulators without zeroing them.
     if (!T::kPingPong) consumer.prepare_epilogue();

@@ -32,8 +32,6 @@ struct Promoting : FromShared<Config, By> {
   // The consumer, as a stretch of steps sees it.
   struct Stretch {
     int release_to;
-    CurrentTile<int> tile() const;
-    Turn step_turn();
     TORCHLASS_DEVICE int rank_to_release() const { return release_to; }
     TORCHLASS_DEVICE void prepare_epilogue() const {}
     TORCHLASS_DEVICE void after_step(int) const {}

@@ -45,7 +45,8 @@ class RowTerms {
 
  private:
   TORCHLASS_HOST_DEVICE float combined(float a, float b) const {
-    return fmaf(a, factors_[0], b * factors_[1]);
+    // A row whose factor is zero may never have been written.
+    return fmaf(factors_[0] == 0 ? 0 : a, factors_[0], b * factors_[1]);
   }
 
   const RowSum& sum_;

@@ -67,6 +67,10 @@ class RaggedRows : public Dense {
     // A stride's loads need not wait for each other.
     while (now.group + kStride < groups_) {
       arch::prefetch_l1(ends_ + smaller(now.group + kPrefetchedGroups, groups_ - 1));
+      if (are_empty(now)) {
+        now.group += kStride;
+        continue;
+      }
       Progress ahead = now;
       TORCHLASS_UNROLL
       for (int i = 0; i < kStride; ++i) read_group(ahead);
@@ -96,6 +100,14 @@ class RaggedRows : public Dense {
 
  private:
   static constexpr int kBandRows = 2048, kPrefetchedGroups = 512, kStride = 8;
+
+  // The next `kStride` groups. At decode most experts have no rows.
+  TORCHLASS_DEVICE bool are_empty(const Progress& now) const {
+    int end = 0;
+    TORCHLASS_UNROLL
+    for (int i = 1; i <= kStride; ++i) end = larger(end, ends_[now.group + i]);
+    return end <= now.end;
+  }
 
   TORCHLASS_DEVICE void read_group(Progress& now) const {
     now.start = now.end;

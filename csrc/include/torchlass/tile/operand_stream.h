@@ -40,9 +40,8 @@ class AlignedStream {
   Store to_;
 };
 
-// For any strides. Unless the rows happen to start on 4 bytes, single elements pass through
-// registers. Neighbouring threads take neighbouring ones, which costs fewer instructions than
-// shifting chunks.
+// For any strides. Unless the rows happen to be aligned, single elements pass through registers.
+// Neighbouring threads take neighbouring ones, which costs fewer instructions than shifting chunks.
 template <class Element, class Layout, int kThreads>
 class UnalignedStream {
   using Aligned = AlignedStream<Element, Layout, kThreads>;
@@ -51,39 +50,27 @@ class UnalignedStream {
       TileCursor<Traits, const uint16_t, Layout::kTransposed ? Advance::kRow : Advance::kCol,
                  Space::kGlobal, void>;
   using Ring = typename Aligned::Store::Params;
-  using PairTraits = TileTraits<Layout::kRows, Layout::kCols, kThreads, 2>;
-  using PairCursor =
-      TileCursor<PairTraits, const uint16_t, Layout::kTransposed ? Advance::kRow : Advance::kCol,
-                 Space::kGlobal, void>;
 
  public:
   struct Params {
     typename Aligned::Params chunks;
-    typename PairCursor::Params pairs;
     typename Cursor::Params elements;
   };
 
   static Params lower(const TensorView<const Element>& view) {
     const auto stored = view.transposed_if(Layout::kTransposed);
-    const auto bits = stored.template as<const void>().template as<const uint16_t>();
-    return {typename Aligned::Params(stored), typename PairCursor::Params(bits),
-            typename Cursor::Params(bits)};
+    return {
+        typename Aligned::Params(stored),
+        typename Cursor::Params(stored.template as<const void>().template as<const uint16_t>())};
   }
 
   TORCHLASS_DEVICE UnalignedStream(const Params& params, const Ring& ring, int batch, int mn, int k)
       : aligned_(params.chunks, ring, batch, mn, k),
-        pairs_(params.pairs, batch, Layout::stored_at(mn, k), threadIdx.x),
         from_(params.elements, batch, Layout::stored_at(mn, k), threadIdx.x),
-        params_(params) {}
+        is_aligned_(params.chunks.aligned) {}
 
   TORCHLASS_DEVICE void request() {
-    if (params_.chunks.aligned) return aligned_.request();
-    if (params_.pairs.aligned) {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < PairTraits::kAccesses; ++i)
-        arch::cp_async<4>(place<PairTraits>(i), pairs_.pointer(i), 2 * pairs_.valid(i));
-      return;
-    }
+    if (is_aligned_) return aligned_.request();
     const uint16_t* from = from_.pointer(0);
     const int64_t increment = from_.pointer(1) - from;
     TORCHLASS_UNROLL
@@ -92,27 +79,23 @@ class UnalignedStream {
   }
 
   TORCHLASS_DEVICE void hand_over() {
-    if (!params_.pairs.aligned) {
+    if (!is_aligned_) {
+      const int own = Layout::offset(Traits::coord(threadIdx.x));
       TORCHLASS_UNROLL
-      for (int i = 0; i < Traits::kAccesses; ++i) *place<Traits>(i) = values_[i];
+      for (int i = 0; i < Traits::kAccesses; ++i) {
+        // The swizzle is an XOR, and repeats after eight rows.
+        const int row = i * Traits::kRowsPerAccess;
+        char* const to = aligned_.stage() + (own ^ Layout::offset({row % 8, 0}));
+        *reinterpret_cast<uint16_t*>(to + Layout::offset({row / 8 * 8, 0})) = values_[i];
+      }
     }
-    aligned_.hand_over(), ++pairs_, ++from_;
+    aligned_.hand_over(), ++from_;
   }
 
  private:
-  template <class Accesses>
-  TORCHLASS_DEVICE uint16_t* place(int access) const {
-    // The swizzle is an XOR, and repeats after eight rows.
-    const int own = Layout::offset(Accesses::coord(threadIdx.x)),
-              row = access * Accesses::kRowsPerAccess;
-    char* const to = aligned_.stage() + (own ^ Layout::offset({row % 8, 0}));
-    return reinterpret_cast<uint16_t*>(to + Layout::offset({row / 8 * 8, 0}));
-  }
-
   Aligned aligned_;
-  PairCursor pairs_;
   Cursor from_;
-  const Params& params_;
+  bool is_aligned_;
   uint16_t values_[Traits::kAccesses];
 };
 

@@ -36,7 +36,7 @@ class TmaLoader {
     CUtensorMap map[kTensors], edge_map[kTensors];
     arch::CacheHint hint;
     Major major;
-    int extent, sharers, share_rows, edge_rows;
+    int extent, sharers, share_rows, edge_rows, tensors = 0;
     bool batched;
 
     Params() = default;
@@ -61,6 +61,7 @@ class TmaLoader {
             map[i] = map[0], edge_map[i] = edge_map[0];
             continue;
           }
+          tensors = i + 1;
           const auto stored = views[i].transposed_if(Layout::kTransposed);
           map[i] = edge_map[i] = make_tensor_map<Layout>(stored, edge_rows);
           if (edge_rows != share_rows && extent > share_rows)
@@ -73,6 +74,7 @@ class TmaLoader {
   static TORCHLASS_DEVICE void prefetch_maps(const Params& params) {
     TORCHLASS_UNROLL
     for (int i = 0; i < kTensors; ++i) {
+      if (i >= kStacked && i >= params.tensors) break;
       arch::prefetch_tensor_map(params.map[i]);
       arch::prefetch_tensor_map(params.edge_map[i]);
     }
