@@ -55,9 +55,14 @@ JOBS = {
 }
 
 
+def draw_lengths(rows: int, median: int) -> Tensor:
+    """A column of log-normal ones."""
+    return (median * (0.8 * torch.randn(rows, 1)).exp()).clamp(4, LONGEST).long()
+
+
 def draw_batch(job: Job, vocabulary: int) -> Batch:
-    """Lengths are log-normal, and 10 to 70% of each row is a prompt."""
-    lengths = (job.median_length * (0.8 * torch.randn(job.rows, 1)).exp()).clamp(4, LONGEST).long()
+    """10 to 70% of each row is a prompt."""
+    lengths = draw_lengths(job.rows, job.median_length)
     positions = torch.arange(int(lengths.max()))
     mask, is_prompt = (
         positions < lengths,
@@ -122,6 +127,16 @@ def covered(spans: list[tuple[int, int]]) -> int:
     return total
 
 
+def gpu_milliseconds(run: Callable[[], Tensor]) -> tuple[float, int]:
+    """The time in which some kernel runs, and the number of launches."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        run().tolist()
+    events = profiler.profiler.kineto_results.events()
+    on_gpu = (x for x in events if x.device_type() == torch.autograd.DeviceType.CUDA)
+    kernels = [(x.start_ns(), x.start_ns() + x.duration_ns()) for x in on_gpu]
+    return covered(kernels) / 1e6, len(kernels)
+
+
 def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
     times = []
     if DEVICE == "cuda":
@@ -134,13 +149,9 @@ def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
     found = {"first_ms": times[0], "ms": min(times[1:]), "loss": loss, "norm": norm}
     if DEVICE != "cuda":
         return found | {"busy": 0.0, "launches": 0, "gib": 0.0}
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        run().tolist()
-    events = profiler.profiler.kineto_results.events()
-    on_gpu = (x for x in events if x.device_type() == torch.autograd.DeviceType.CUDA)
-    kernels = [(x.start_ns(), x.start_ns() + x.duration_ns()) for x in on_gpu]
-    busy, gib = covered(kernels) / 1e6 / found["ms"], torch.cuda.max_memory_allocated() / 2**30
-    return found | {"busy": busy, "launches": len(kernels), "gib": gib}
+    working, launches = gpu_milliseconds(run)
+    busy, gib = working / found["ms"], torch.cuda.max_memory_allocated() / 2**30
+    return found | {"busy": busy, "launches": launches, "gib": gib}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import torchlass
 
-from .model_zoo import CACHE_LENGTH, DEVICE, NEW_TOKENS, Entry, blocks_of, build
+from .model_zoo import CACHE_LENGTH, DEVICE, Entry, blocks_of, build
 
 SIDES = (
     "stock",
@@ -99,14 +99,7 @@ class Contest:
                 with_loss = side != "torchlass_compiled"
                 undo.enter_context(compiled_blocks(self.inner, dynamic=False, with_loss=with_loss))
             undo.callback(self.model.zero_grad)
-            work = self.entry.work
-            yield (
-                self._train
-                if work == "train"
-                else self._generate
-                if work == "generate"
-                else self._token()
-            )
+            yield self._train if self.entry.work == "train" else self._token()
 
     def _restore(self, weights: list[Tensor]) -> None:
         for parameter, weight in zip(self.model.parameters(), weights, strict=True):
@@ -121,15 +114,6 @@ class Contest:
             else:
                 loss = self.model(**self.inputs).loss
         loss.backward()
-
-    def _generate(self) -> None:
-        ids, lengths = (
-            self.inputs["input_ids"],
-            dict.fromkeys(["min_new_tokens", "max_new_tokens"], NEW_TOKENS),
-        )
-        self.model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
-        )
 
     @torch.no_grad()
     def _token(self) -> Callable[[], Any]:

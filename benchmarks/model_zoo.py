@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NEW_TOKENS, CACHE_LENGTH = 16, 512
+CACHE_LENGTH = 512
 
 
 class Entry(NamedTuple):
     architecture: str
     settings: dict[str, Any]
     batch: tuple[int, ...] = (4, 2048)
-    # "train", "generate", or "token" for one step of decoding in a CUDA graph.
+    # "train", or "token" for one step of decoding in a CUDA graph.
     work: str = "train"
     dtype: torch.dtype = torch.bfloat16
     autocast: bool = False
@@ -76,9 +76,6 @@ MODELS = {
     "minilm": Entry("embedder", _MINILM, (64, 96), dtype=torch.float32, autocast=True),
     "vit": Entry("vit", {}, (128,)),
     "vit_float32": Entry("vit", {}, (64,), dtype=torch.float32),
-    "generate_1b": _LLAMA_1B._replace(batch=(1, 32), work="generate"),
-    "generate_moe": _QWEN3_MOE._replace(batch=(1, 32), work="generate"),
-    "generate_gemma3": _GEMMA3._replace(batch=(1, 32), work="generate"),
     "token_1b": _LLAMA_1B._replace(batch=(1, 32), work="token"),
     "token_8b": _LLAMA_8B._replace(batch=(1, 32), work="token"),
     "token_gemma3": _GEMMA3._replace(batch=(1, 32), work="token"),

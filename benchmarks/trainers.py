@@ -22,9 +22,11 @@ from .model_sides import synchronise
 from .model_zoo import DEVICE, build
 from .options import parse_with_names
 
-TRAINERS = "Trainer", "SFT", "DPO"
+TRAINERS = "Trainer", "SFT", "DPO", "GRPO"
 # Of the first epoch, which is not timed, and of the second.
 ROWS = 64
+# GRPO has one prompt, and so one step of 8 completions.
+COMPLETION = 128
 
 
 class EpochClock(transformers.TrainerCallback):
@@ -57,9 +59,14 @@ def draw_rows(kind: str, job: Job, vocabulary: int) -> list[dict[str, Any]]:
             "Trainer": {"input_ids": ids.tolist(), "labels": labels.tolist()},
             "SFT": {"prompt": prompt, "completion": answer},
             "DPO": {"prompt": prompt, "chosen": answer, "rejected": other},
+            "GRPO": {"prompt": prompt},
         }
         rows.append(columns[kind])
-    return rows
+    return rows[:1] if kind == "GRPO" else rows
+
+
+def share_of_odd_tokens(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
 
 
 def train(kind: str, job: Job, converts: bool, folder: str) -> tuple[float, float]:
@@ -73,13 +80,21 @@ def train(kind: str, job: Job, converts: bool, folder: str) -> tuple[float, floa
         torchlass.convert(model, skip_padding=True, keep_logits=kind != "Trainer")
     rows, lora = draw_rows(kind, job, words), peft.LoraConfig(r=16, target_modules="all-linear")
     given = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
-    settings = {"num_train_epochs": 2, "save_strategy": "no", "use_cpu": DEVICE == "cpu"}
+    settings: dict[str, Any] = {
+        "num_train_epochs": 2,
+        "save_strategy": "no",
+        "use_cpu": DEVICE == "cpu",
+    }
     if kind == "Trainer":
         arguments = transformers.TrainingArguments(folder, **settings)
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
         model = peft.get_peft_model(model, lora)
         trainer = transformers.Trainer(model, arguments, collator, **given)
     else:
+        if kind == "GRPO":
+            settings["max_completion_length"] = COMPLETION
+            given["reward_funcs"] = share_of_odd_tokens
+            model.generation_config.use_cache = True
         arguments = getattr(trl, f"{kind}Config")(folder, **settings)
         trainer = getattr(trl, f"{kind}Trainer")(model, args=arguments, peft_config=lora, **given)
     trainer.add_callback(clock)

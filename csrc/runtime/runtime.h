@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "torchlass/launch/arguments.h"
+#include "torchlass/launch/attention.h"
 #include "torchlass/launch/chosen_experts.h"
 #include "torchlass/launch/logits.h"
 #include "torchlass/launch/normed.h"
@@ -90,13 +91,16 @@ void target_products(DType dtype, const pass::TargetProducts& products,
 // Gives device memory that lasts for the launches of one call.
 using Scratch = std::function<void*(size_t bytes)>;
 
-// Norms and rotations, of tensors that are not empty. With no stream, the host reference runs.
+// Norms, rotations and attention, of tensors that are not empty. With no stream, the host reference
+// runs.
 void normalize(const pass::Norm& norm, std::optional<Stream> stream);
 void normalize_backward(const pass::NormGradient& gradient, const Scratch& scratch,
                         std::optional<Stream> stream);
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream);
 void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
                      std::optional<Stream> stream);
+void attend(const pass::CachedAttention& args, const Scratch& scratch,
+            std::optional<Stream> stream);
 void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream);
 
 // With no stream, the host runs the same code.

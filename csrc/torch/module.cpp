@@ -8,6 +8,7 @@
 #include "adapters.h"
 #include "few_rows.h"
 #include "gradients.h"
+#include "graph.h"
 #include "grouped.h"
 #include "logits.h"
 #include "operators.h"
@@ -214,6 +215,15 @@ void define_tapes(py::module& module) {
   });
 }
 
+void define_graphs(py::module& module) {
+  py::class_<Graph>(module, "Graph", py::module_local())
+      .def("replay",
+           torch::wrap_pybind_function_no_gil([](const Graph& graph) { graph.replay(); }));
+  module.def("capture", [](int device, Graph::Pool pool, const py::function& launches) {
+    return std::make_unique<Graph>(device, pool, [&] { launches(); });
+  });
+}
+
 // Releases the GIL, as torch's own operators do, and turns C++ errors and warnings into Python's.
 template <const auto& kOperator>
 struct Released;
@@ -273,6 +283,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("chosen_experts", torch::wrap_pybind_function_no_gil(chosen_experts));
 
   define_tapes(module);
+  define_graphs(module);
 
   module.def("architectures", runtime::architectures);
   module.def("kernel_names", runtime::kernel_names);

@@ -1,29 +1,14 @@
 """skip_padding in the trainers that people use, against the stock model's run."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import torchlass
-from support.language_models import VOCABULARY, language_model, pretrained
+from support.generating import REPLAYED, outcome
+from support.language_models import VOCABULARY, language_model, pretrained, run_example, tokenizer
 from support.padding import BlockTokens
-
-
-def tokenizer():
-    import tokenizers
-    import transformers
-
-    words = {
-        word: i for i, word in enumerate(["pad", "bos", "eos", *map(str, range(3, VOCABULARY))])
-    }
-    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "pad"))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token="pad", eos_token="eos"
-    )
 
 
 def text(most):
@@ -73,19 +58,41 @@ def test_trl_with_lora(kind, columns, device, tmp_path):
         torch.testing.assert_close(*(curve(x, key) for x in trainers), rtol=0.05, atol=0)
 
 
+@pytest.mark.parametrize("has_lora", [True, False])
+def test_grpo_generates_on_a_captured_step(has_lora, device, tmp_path):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import peft
+
+    def reward(completion_ids, **_):
+        return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
+
+    rows = datasets.Dataset.from_list([{"prompt": text(12)} for _ in range(16)])
+    stock, trainers = language_model("qwen3", device, attention="sdpa", use_cache=True), []
+    # So hot that rounding cannot change a choice.
+    sampling = {"num_generations": 4, "max_completion_length": 8, "temperature": 1e3}
+    for model in (torchlass.convert(copy.deepcopy(stock)), stock):
+        torch.manual_seed(1)
+        trainer = trl.GRPOTrainer(
+            model,
+            reward,
+            trl.GRPOConfig(**settings(tmp_path, device, learning_rate=0.01, **sampling)),
+            rows,
+            processing_class=tokenizer(),
+            peft_config=peft.LoraConfig(target_modules="all-linear") if has_lora else None,
+        )
+        trainer.train()
+        trainers.append(trainer)
+    assert outcome(trainers[0].model) == REPLAYED
+    torch.testing.assert_close(*(curve(x, "reward") for x in trainers), rtol=0.05, atol=0)
+    torch.testing.assert_close(*(curve(x, "grad_norm") for x in trainers), rtol=0.1, atol=0)
+
+
 def test_the_manuals_example(device, tmp_path, monkeypatch):
     pytest.importorskip("trl")
-    import transformers
-
     model = language_model("llama", device, attention="sdpa")
-    monkeypatch.setattr(
-        transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model
-    )
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_: tokenizer())
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "finetuning.md").read_text("utf-8")
-    exec(re.search(r"^```python\n(.*?)^```", page, re.M | re.S)[1], names := {})
+    names = run_example("finetuning.md", model, monkeypatch)
     assert names["trainer"].state.global_step == 12
     assert_skips_padding(model)
 

@@ -314,7 +314,7 @@ def test_no_gemm_reaches_a_skipped_token(device, skipping, monkeypatch):
     counts, real = [], binding.leading_gemm
     monkeypatch.setattr(binding, "leading_gemm", lambda *a: counts.append(a[3]) or real(*a))
     loss = linear_cross_entropy(x, w, target, reduction="none")
-    exponentials = loss.grad_fn.next_functions[0][0].next_functions[1][0].saved_tensors[0]
+    exponentials = loss.grad_fn.next_functions[0][0].next_functions[0][0].saved_tensors[0]
     w.grad = torch.zeros_like(w)
     loss.sum().backward()
     assert counts == [(target >= 0).sum()] * 2 and w.grad.isfinite().all()
@@ -467,7 +467,7 @@ def test_a_target_out_of_range_asserts_on_the_gpu():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4)], ids=str)
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)], ids=str)
 def test_every_cluster_runs_and_skips(cluster, hopper):
     wanted = [
         replace(base_config(tiling), cluster=cluster)

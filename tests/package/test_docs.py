@@ -16,8 +16,8 @@ EXAMPLES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.M | re.S))
-    # test_trainers.py has that page, which needs TRL.
-    and page.name != "finetuning.md"
+    # test_trainers.py and test_generation.py have these pages, which need a tokenizer.
+    and page.name not in ("finetuning.md", "generation.md")
 }
 
 

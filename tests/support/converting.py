@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchlass._spec.families import FAMILIES
 from torchlass._runtime import routing
+from torchlass._spec.families import FAMILIES
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 WIDTH, HIDDEN = 16, 40
@@ -47,7 +47,7 @@ class Gemms(TorchDispatchMode):
             return NotImplemented
         name = func.name()
         if name == "torchlass::gemm_fused":
-            family = FAMILIES[args[0]]
+            family = FAMILIES.get(args[0], FAMILIES["linear"])
             is_adapted = (
                 family.segments_k == 2 and len(args[1]) > 1 + family.stacked * family.segments_n
             )

@@ -1,6 +1,8 @@
 """Tiny transformers language models, and a real one."""
 
 import copy
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -64,6 +66,34 @@ def mixture_of_experts(name, device="cpu", **settings):
         ),
     }.get(name, dict(num_experts=4))
     return language_model(name, device, **sizes | settings)
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    words = {
+        word: i for i, word in enumerate(["pad", "bos", "eos", *map(str, range(3, VOCABULARY))])
+    }
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "pad"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="pad", eos_token="eos"
+    )
+
+
+def run_example(page, model, monkeypatch):
+    """The page's first, on this model in the place of the one it loads. Returns its names."""
+    import transformers
+
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model
+    )
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_: tokenizer())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: model.device.type == "cuda")
+    text = (Path(__file__).parents[2] / "docs" / page).read_text("utf-8")
+    exec(re.search(r"^```python\n(.*?)^```", text, re.M | re.S)[1], names := {})
+    return names
 
 
 def labelled(device="cpu"):

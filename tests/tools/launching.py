@@ -4,6 +4,7 @@ import torch
 
 import torchlass
 from torchlass._ops.block.norm import Norm
+from torchlass._ops.decoding import Appended, History, Slots, Visible, attend
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
 from torchlass._plan.candidates import find_tiling
@@ -232,9 +233,31 @@ def adapter_launches():
     return {"three adapters": run}
 
 
+def attention_launches():
+    """Rows of one part and of many, for each type and each number of queries in a block."""
+
+    def launch(dtype, batch, length):
+        query, key = (torch.randn(batch, n, 1, 80, device="cuda", dtype=dtype) for n in (14, 2))
+        slots = Slots(*torch.randn(2, batch, 2, length, 80, device="cuda", dtype=dtype), 0)
+        starts = torch.arange(batch, device="cuda")[:, None] * length // batch
+        history = History.of(torch.arange(length, device="cuda") >= starts, 1, 14)
+        appended, mask = Appended(slots, key), Visible.of(history, 0)
+        return lambda: [attend(query, appended, appended, mask, 0.1, 0.0)]
+
+    return {
+        f"attention of {batch} rows in {dtype}": launch(dtype, batch, length)
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        for batch, length in [(3, 5000), (40, 900)]
+    }
+
+
 def pass_launches():
     kinds = loss_launches, row_launches, decoding_launches, expert_launches, adapter_launches
-    return {name: run for kind in (*kinds, fp8_launches) for name, run in kind().items()}
+    return {
+        name: run
+        for kind in (*kinds, fp8_launches, attention_launches)
+        for name, run in kind().items()
+    }
 
 
 def decoding_launches():

@@ -87,8 +87,6 @@ def build_libraries(
         _write(folder / "binding.cpp", joined_source("torch/*.cpp")),
         "runtime",
         f"-DTORCH_EXTENSION_NAME={BINDING_NAME}",
-        # As torch is built. Some of its classes have other members without this.
-        "-DNDEBUG",
         *(f"-isystem{path}" for path in includes),
     )
     built_for = f"-DTORCHLASS_ARCHITECTURES={','.join(architectures)}"

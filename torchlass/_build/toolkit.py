@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden"]
+# The last is as torch is built. Some of its classes have other members without it.
+CXX_FLAGS = ["-std=c++20", "-O2", "-g0", "-fvisibility=hidden", "-DNDEBUG"]
 NVCC_FLAGS = [
     "-std=c++20",
     "-O1",  # for the host code alone, which only fills in a launch's parameters

@@ -269,3 +269,9 @@ def new_node(op: str, code: str, inputs: Iterable[Value], beside: Node) -> Node:
     node = Node(op, list(inputs), code, Effect.NONE, beside.place)
     node.outputs.append(Value(node))
     return node
+
+
+def call_arguments(call: Node) -> tuple[str, ...]:
+    """Code that passes a call's inputs on, as they were given to it."""
+    prefixes = ("" if k is None else k if "*" in k else f"{k}=" for k in call.keywords)
+    return tuple(f"{prefix}{{{index}}}" for index, prefix in enumerate(prefixes))

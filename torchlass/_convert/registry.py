@@ -104,6 +104,13 @@ class Library:
         """Stand-ins for the globals with which a stack makes masks. See `expects_packing`."""
         return {}
 
+    def cached_attention(self, call: Node) -> Callable[..., Any] | None:
+        """If this calls attention, what runs in its place while the mask is a `Visible`.
+
+        That takes the function, and then the call's arguments.
+        """
+        return None
+
     def is_setting(self, owner: object, name: str) -> bool:
         """Whether this property only returns what was assigned to it."""
         return False

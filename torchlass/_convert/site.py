@@ -22,7 +22,7 @@ from .layers import is_wrapper
 from .registry import ask
 from .wrapping import is_own_forward, replacing_library
 
-_HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 _HALVES = torch.float16, torch.bfloat16
 _OWN_FORWARDS = {kind: kind.forward for kind in (Linear, QuantizedLinear)}
 
@@ -67,7 +67,7 @@ class LayerFacts:
 def require_unhooked(module: str, seen: Assumptions) -> None:
     """That nothing but its class's forward would run if it were called."""
     label = seen.label(module)
-    if seen.decide(" or ".join(f"{module}._{name}" for name in _HOOKS)):
+    if seen.decide(" or ".join(f"{module}._{name}" for name in HOOKS)):
         raise Obstacle(f"{label} is hooked")
     if not seen.decide(f"{module}._compiled_call_impl is None"):
         raise Obstacle(f"{label} is compiled by itself")
@@ -84,7 +84,7 @@ def require_unhooked(module: str, seen: Assumptions) -> None:
 
 def require_no_global_hook(seen: Assumptions) -> None:
     home = seen.scope.name_of(torch_modules)
-    if seen.decide(" or ".join(f"{home}._global_{name}" for name in _HOOKS)):
+    if seen.decide(" or ".join(f"{home}._global_{name}" for name in HOOKS)):
         raise Obstacle("every module is hooked")
 
 

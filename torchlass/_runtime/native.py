@@ -35,7 +35,7 @@ def _rebuilt_binding() -> importlib.machinery.ModuleSpec | None:
         return compile_library(BINDING_NAME, [source], folder, **flags)
 
     inputs = sorted([*source_root().glob("torch/*.cpp"), *source_root().glob("*/*.h")])
-    identity = sys.implementation.cache_tag, [path.read_bytes() for path in inputs]
+    identity = sys.implementation.cache_tag, CXX_FLAGS, [path.read_bytes() for path in inputs]
     library = cached_library(identity, build)
     return importlib.util.spec_from_file_location(f"torchlass.{BINDING_NAME}", library)
 

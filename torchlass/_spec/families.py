@@ -31,9 +31,9 @@ def _prefill(rows: int, *widths: int) -> list[Tiling]:
     ]
 
 
-def _deep(row_bytes: int, *widths: int, swap: bool = True) -> list[Tiling]:
-    """In a small tile, a step's barriers set the pace, and not its bytes."""
-    return [HopperTiling("cooperative", 64, cols, swap, row_bytes=row_bytes) for cols in widths]
+def _deep(*widths: int) -> list[Tiling]:
+    """For few rows when K may not be split. A step's barriers then set the pace, not its bytes."""
+    return [HopperTiling("cooperative", 64, cols, swap=True, row_bytes=512) for cols in widths]
 
 
 def _floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
@@ -82,7 +82,7 @@ _PLAIN = (
     *_hopper("streaming", 64, 32, swap=True),
     *_prefill(128, 160),
     *_prefill(64, 96),
-    *_deep(512, 16),
+    *_deep(16),
     *in_bfloat16(
         *_hopper("cooperative", 192, 128, 192),
         *_hopper("cooperative", 128, 224),
@@ -94,9 +94,7 @@ _PLAIN = (
         *_prefill(192, 144),
         *_prefill(128, 96, 112, 208, 224),
         *_prefill(64, 128, 160),
-        *_deep(512, 32),
-        *_deep(256, 32, 96),
-        *_deep(256, 64, swap=False),
+        *_deep(32),
     ),
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
@@ -120,10 +118,10 @@ _PLAIN = (
 _LARGE, _SMALL = _hopper("pingpong", 128, 192), _hopper("cooperative", 64, 128)
 _MEDIUM, _WIDE = _hopper("pingpong", 128, 128), _hopper("cooperative", 128, 256)
 # Only ping-pong can hide an epilogue that waits for its sources.
-_GRADIENT = (*_LARGE, *_SMALL, *in_bfloat16(*_MEDIUM))
+_GRADIENT = (*_LARGE, *_MEDIUM, *_SMALL)
 _FUSED = (*_GRADIENT, *in_bfloat16(*_WIDE))
 _FEW_ROWS = _hopper("streaming", 64, 16, swap=True)
-_SOME_ROWS = in_bfloat16(*_hopper("streaming", 64, 64, swap=True))
+_SOME_ROWS = _hopper("streaming", 64, 64, swap=True)
 _FEW_GATED, _SOME_GATED = (_hopper("streaming", 128, cols, swap=True) for cols in (16, 64))
 # For an output as wide as the ranks of some adapters.
 _NARROW = _hopper("streaming", 64, 64)
@@ -195,7 +193,7 @@ FAMILIES = {
             *_FUSED,
             *_FEW_ROWS,
             *_SOME_ROWS,
-            *in_bfloat16(*_prefill(128, 96, 160), *_deep(512, 16)),
+            *in_bfloat16(*_prefill(128, 96, 160), *_deep(16)),
             _portable_large(FORWARD, DGRAD),
             _portable_small(FORWARD),
             *_FUSED_FLOAT,
@@ -299,7 +297,7 @@ FAMILIES |= {
 }
 _GROUPED = Family(
     "Biased",
-    (*_FUSED, *_FEW_ROWS, *_SOME_ROWS),
+    (*_LARGE, *_SMALL, *_FEW_ROWS, *in_bfloat16(*_MEDIUM, *_WIDE, *_SOME_ROWS)),
     header="experts",
     majors=(FORWARD, DGRAD),
     row_vectors=(OPERAND,),

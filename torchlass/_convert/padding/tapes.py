@@ -85,8 +85,8 @@ class Tapes:
         """With `keeps`, the memory that the function has left alive follows its results."""
         if inputs.key is None or self._give_up is None or is_watched():
             return function()
-        results: Results
-        results, tape = binding.record_tape(function, inputs.tensors, keeps)
+        recorded: tuple[Results, Any] = binding.record_tape(function, inputs.tensors, keeps)
+        results, tape = recorded
         if isinstance(tape, str):
             self._give_up()
             self._give_up = None

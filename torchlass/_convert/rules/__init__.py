@@ -6,7 +6,7 @@ is what becomes of a Llama block, with the source on the left:
     h = input_layernorm(x)                   Layers(norm, q_proj, k_proj, v_proj), which forks x
     q, k, v = q_proj(h), k_proj(h), v_proj(h)
     q, k = apply_rotary_pos_emb(q, k, ...)   Rotate
-    a = attention_interface(q, k, v, ...)    (stays as it is, with the cache)
+    a = attention_interface(q, k, v, ...)    (the model's own, but in generate's captured step)
     x = x + o_proj(a)                        Layers(o_proj, residual)
     h = post_attention_layernorm(x)          Layers(norm, gate_proj, up_proj, silu, down_proj,
     x = x + down_proj(silu(gate_proj(h)) * up_proj(h))                               residual)
@@ -16,7 +16,19 @@ from typing import NamedTuple
 
 from ..read.reader import Graph
 from ..registry import Conventions
-from . import attention, decoding, loss, mlp, norm, projection, residual, rope, router, saving
+from . import (
+    attention,
+    cached_attention,
+    decoding,
+    loss,
+    mlp,
+    norm,
+    projection,
+    residual,
+    rope,
+    router,
+    saving,
+)
 from .loss import wanted_modules
 
 __all__ = ["Options", "apply", "wanted_modules"]
@@ -61,6 +73,7 @@ def apply(graph: Graph, options: Options) -> str | None:
     # Packed tokens are the stack's own copy, and no unknown code gets them.
     if options.packed is None:
         saving.copy_what_may_change(graph)
+        cached_attention.find_attention(graph)
     if options.is_recomputed:
         saving.skip_unread_output(graph)
     return obstacle

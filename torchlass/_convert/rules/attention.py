@@ -13,7 +13,7 @@ from ..._ops.block.linears import linears
 from ..._ops.linear import linear
 from ..._runtime.routing import fallback_reason
 from ..classes import is_converted_layer
-from ..graph import wrap
+from ..graph import call_arguments, wrap
 from ..read.reader import Graph
 from ..site import Launch, Site
 
@@ -83,9 +83,6 @@ def find_torchs(graph: Graph) -> None:
     for node in graph.body.each("call", "multi_head_attention_forward"):
         callee = node.inputs[0].known
         if node.op != "call" and not node.keywords[0]:
-            prefixes = ["" if k is None else k if "*" in k else f"{k}=" for k in node.keywords]
-            wrap(
-                node, Projections(tuple(f"{p}{{{i}}}" for i, p in enumerate(prefixes))), node.inputs
-            )
+            wrap(node, Projections(call_arguments(node)), node.inputs)
         elif callee and callee.value is torch.backends.mha.get_fastpath_enabled and input:
             wrap(node, NoFastPath(), input)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._ops.block.rope import Rotation
+from ..._ops.decoding import Unrotated, this_thread
 from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
 from ..assumptions import Obstacle
 from ..graph import Node, Value, fuse
@@ -61,6 +62,8 @@ class Rotate:
     # Whether the norms are given each token's heads together, which are transposed afterwards.
     is_by_token: bool = False
     copies_input: bool = False
+    # Whether only the cache and attention see its results, so that decoding may leave it to them.
+    may_wait: bool = False
 
     def __str__(self) -> str:
         return "RoPE" + " with its heads' norms" * bool(self.norms)
@@ -87,7 +90,7 @@ class Rotate:
         site.require_kernels(site.autocast or site.usual_dtype)
         dtypes, form, is_by_token = self.dtypes(site), self.form, self.is_by_token
         settings = *(self.norms[0].settings[:2] if self.norms else (0.0, 0.0)), form.interleaved
-        copies = self.copies_input
+        copies, may_wait = self.copies_input, self.may_wait
 
         def run(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
             for tensor in (query, key, cos, sin):
@@ -105,6 +108,8 @@ class Rotate:
             rotation = tuple.__new__(Rotation, (cos, sin, *weights, *settings, dtype))
             if not rotation.fits(query, key):
                 return None
+            if may_wait and this_thread.is_decoding:
+                return Unrotated(query, rotation), Unrotated(key, rotation)
             if copies and torch.is_grad_enabled():
                 query, key = query.clone(), key.clone()
             return rotation.run(query, key)

@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -10,8 +10,12 @@ from torch import nn
 
 from ..._convert import classes
 from ..._convert.assumptions import Assumptions
+from ..._convert.graph import Node
+from ..._convert.patterns import maker
 from ..._convert.registry import Conventions, Decorator, LayerKind, Library
 from .fp8_layers import FP8_KIND, fp8_layer_class
+from .generation.attention import cached_attention
+from .generation.loop import generation_members, latest_obstacles
 from .padding import TEXT_MODELS, mask_makers
 
 _CONV1D = LayerKind("nf", "nx", is_transposed=True)
@@ -37,12 +41,12 @@ def _home_of(function: FunctionType) -> str:
     return "kernels" if home.startswith("kernels.") else home
 
 
-def _is_made_by(function: FunctionType, maker: str) -> bool:
+def _is_made_by(function: FunctionType, name: str) -> bool:
     """A file may have several decorators whose wrappers have one name."""
-    codes = [function.__globals__[maker].__code__] if maker in function.__globals__ else []
+    codes = [function.__globals__[name].__code__] if name in function.__globals__ else []
     for code in codes:
         codes += [inner for inner in code.co_consts if inspect.iscode(inner)]
-    return not maker or function.__code__ in codes
+    return not name or function.__code__ in codes
 
 
 def _is_kernelized(owner: str, function: str, seen: Assumptions) -> bool:
@@ -66,8 +70,8 @@ class Transformers(Library):
         if not isinstance(function, FunctionType):
             return None
         origin = _home_of(function), function.__code__.co_name
-        for (home, maker, name), decorator in _DECORATORS.items():
-            if origin == (home, name) and _is_made_by(function, maker):
+        for (home, outer, name), decorator in _DECORATORS.items():
+            if origin == (home, name) and _is_made_by(function, outer):
                 old_name = inspect.getclosurevars(function).nonlocals.get("old_name")
                 return decorator._replace(renamed=frozenset(filter(None, [old_name])))
         return None
@@ -99,6 +103,10 @@ class Transformers(Library):
     def mask_makers(self, forward: Any) -> dict[str, Callable[..., Any]]:
         return mask_makers(forward)
 
+    def cached_attention(self, call: Node) -> Callable[..., Any] | None:
+        choice = maker(call.inputs[0], "call")
+        return cached_attention if choice and maker(choice.inputs[0], ".get_interface") else None
+
     def head_of(self, module: nn.Module) -> nn.Module | None:
         if not self.is_model(module):
             return None
@@ -120,4 +128,13 @@ class Transformers(Library):
 
     def class_members(self, stock: type[nn.Module]) -> dict[str, Any]:
         name = "_get_resized_lm_head"
-        return {name: _resized_head} if hasattr(stock, name) else {}
+        return ({name: _resized_head} if hasattr(stock, name) else {}) | generation_members(stock)
+
+    def advice(self, model: nn.Module) -> Iterator[str]:
+        for why in (latest_obstacles[x] for x in model.modules() if x in latest_obstacles):
+            how = (
+                f"called its forward for each token, as {why}"
+                if why
+                else "replayed a captured step"
+            )
+            yield f"its latest generate {how}"

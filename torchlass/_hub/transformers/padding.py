@@ -21,7 +21,7 @@ from ..._ops.sequences import UNLIMITED, Sequences, attend
 
 # SDPA's function either follows these keywords as `_attention` does, or ignores them.
 _KEYWORDS = {"dropout", "scaling", "is_causal", "sliding_window", "position_ids", "**"}
-_CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
+CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
 _MASK_MAKERS = frozenset({"create_causal_mask", "create_sliding_window_causal_mask"})
 # Unless this is false, those wait for the device, to return None if nothing is padded.
 _SKIPS = "allow_is_causal_skip"
@@ -111,7 +111,7 @@ class TextModels:
         )
 
     def check_argument(self, name: str, value: Any) -> None:
-        if name in _CHANGING_ATTENTION and value is not None and value is not False:
+        if name in CHANGING_ATTENTION and value is not None and value is not False:
             raise Obstacle(f"its blocks are given {name}")
         if name in self.caches and value is not None:
             if type(value) is not sys.modules["transformers.cache_utils"].DynamicCache:

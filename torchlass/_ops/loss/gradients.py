@@ -90,21 +90,21 @@ class Factored(NamedTuple):
     lone: Tensor
     factors: Tensor
     target: Tensor
-    # If it is given, later rows of `stored` hold anything, and their factors are zero.
-    count: Tensor | None
+    # If this count is given, later rows of `stored` hold anything, and their factors are zero.
+    leading: Tensor | None
 
     def _times(self, weight: Tensor) -> Tensor:
-        if self.count is None:
+        if self.leading is None:
             return _gemm(self.stored, weight.t())
         sums = weight.new_empty(len(self.stored), weight.size(1), dtype=torch.float32)
-        _leading_product(sums, self.stored, weight.t(), self.count, False, False)
+        _leading_product(sums, self.stored, weight.t(), self.leading, False, False)
         return sums
 
     def _sum_over_tokens(self, rows: Tensor, total: Tensor, is_first: bool) -> Tensor:
-        if self.count is None:
+        if self.leading is None:
             _add_product(self.stored.t(), rows.t(), total, is_first)
         else:
-            _leading_product(total, self.stored.t(), rows.t(), self.count, True, not is_first)
+            _leading_product(total, self.stored.t(), rows.t(), self.leading, True, not is_first)
         return total
 
     def of_input(self, weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,14 +1,12 @@
 // Rotary embeddings of queries and keys, with their heads' RMSNorm, in one pass each way.
 //
-// A team of neighbouring lanes has a few heads of one token, which share their angles. Each lane
-// has one pack of each head, and gets the values that it is paired with by shuffles.
+// A team of lanes has a few heads of one token, which share their angles.
 #pragma once
-
-#include <bit>
 
 #include "torchlass/core/divisor.h"
 #include "torchlass/core/status.h"
 #include "torchlass/pass/block_sum.h"
+#include "torchlass/pass/head_lane.h"
 
 namespace torchlass::pass {
 
@@ -26,7 +24,7 @@ struct RopeParams {
   // With a block for every few tasks.
   static RopeParams lower(const Rotation& rotation, int heads_per_task) {
     RopeParams params{.rotation = rotation,
-                      .lanes = int(std::bit_ceil(unsigned(rotation.width) / kPackWidth)),
+                      .lanes = lanes_of_head(rotation.width),
                       .positions = Divisor(rotation.positions)};
     for (int side = 0; side < 2; ++side) {
       const int per_token = ceil_div(rotation.heads[side].count, heads_per_task);
@@ -41,38 +39,24 @@ struct RopeParams {
 
 // `Element` is the type of the heads and their gradients.
 template <class Element>
-class RopeLane {
+class RopeLane : HeadLane {
  public:
   static constexpr int kHeads = std::is_same_v<Element, AnyType> ? 2 : 4;
 
   TORCHLASS_DEVICE explicit RopeLane(const RopeParams& params)
-      : params_(params),
-        rotation_(params.rotation),
+      : HeadLane(params.rotation, params.lanes),
+        params_(params),
         side_(blockIdx.x >= params.blocks[0]),
         block_(blockIdx.x - side_ * params.blocks[0]),
-        heads_(rotation_.heads[side_]),
-        col_((threadIdx.x & params.lanes - 1) * kPackWidth),
-        partner_lane_((threadIdx.x + (rotation_.partner_of(col_) - col_) / kPackWidth) %
-                      kWarpSize) {}
+        heads_(rotation_.heads[side_]) {}
 
   TORCHLASS_DEVICE void forward() const {
     for_each_task([&](const Task& task) {
       const Packs inputs = load(heads_.input, task);
-      const auto [cos, sin, factors] = coefficients(task);
+      const Coefficients by = coefficients_of(task);
       TORCHLASS_UNROLL
-      for (int head = 0; head < kHeads; ++head) {
-        Floats x = inputs[head].widen(heads_.input);
-        if (heads_.weight) {
-          const float scale = rsqrtf(means<1>({dot(x, x)})[0] + rotation_.epsilon);
-          TORCHLASS_UNROLL
-          for (int i = 0; i < kPackWidth; ++i) x[i] *= scale * factors[i];
-        }
-        const Floats partners = paired(x);
-        TORCHLASS_UNROLL
-        for (int i = 0; i < kPackWidth && rotates(); ++i)
-          x[i] = fmaf(x[i], cos[i], partners[i] * sin[i]);
-        store(task, head, x);
-      }
+      for (int head = 0; head < kHeads; ++head)
+        store(task, head, rotated(inputs[head].widen(heads_.input), heads_.weight, by));
     });
   }
 
@@ -80,7 +64,7 @@ class RopeLane {
     Floats of_weight{};
     for_each_task([&](const Task& task) {
       const Packs gradients = load(heads_.gradient, task), inputs = load(heads_.input, task);
-      const auto [cos, sin, factors] = coefficients(task);
+      const auto [cos, sin, factors] = coefficients_of(task);
       TORCHLASS_UNROLL
       for (int head = 0; head < kHeads; ++head) {
         Floats dx = gradients[head].widen(heads_.gradient), turned;
@@ -94,7 +78,7 @@ class RopeLane {
           Floats weighted;
           TORCHLASS_UNROLL
           for (int i = 0; i < kPackWidth; ++i) weighted[i] = dx[i] * factors[i];
-          const auto found = means<2>({dot(x, x), dot(x, weighted)});
+          const float found[] = {mean(dot(x, x)), mean(dot(x, weighted))};
           // A head past the last is zeros, whose scale is infinite if there is no epsilon.
           const float scale = head < task.heads ? rsqrtf(found[0] + rotation_.epsilon) : 0;
           const float tilt = found[1] * scale * scale;
@@ -116,13 +100,6 @@ class RopeLane {
   struct Task {
     int batch, position, first_head, heads;
   };
-
-  // The sine is negative for the first of each pair.
-  struct Coefficients {
-    Floats cos, sin, factors;
-  };
-
-  TORCHLASS_DEVICE bool rotates() const { return col_ < rotation_.rotated; }
 
   // All lanes shuffle, so one that is past the last task or the head's end gets a task of no heads.
   TORCHLASS_DEVICE void for_each_task(auto body) const {
@@ -152,56 +129,8 @@ class RopeLane {
     if (head < task.heads) Pack<Element>::write(out, first + out.offset(0, head), values);
   }
 
-  TORCHLASS_DEVICE Coefficients coefficients(const Task& task) const {
-    const Rows &cos = rotation_.cos, &sin = rotation_.sin, &weight = heads_.weight;
-    const bool is_inside = task.heads > 0;
-    AnyPack packs[3];
-    packs[0].load(cos, cos.offset(task.batch, task.position) + col_, is_inside && rotates());
-    packs[1].load(sin, sin.offset(task.batch, task.position) + col_, is_inside && rotates());
-    packs[2].load(weight, col_, is_inside);
-    Coefficients found{packs[0].widen(cos), packs[1].widen(sin),
-                       factors_of(packs[2].widen(weight), weight, rotation_.weight_offset)};
-    const float of_halves = 2 * col_ < rotation_.rotated ? -1 : 1;
-    const float signs[] = {rotation_.interleaved ? -1 : of_halves,
-                           rotation_.interleaved ? 1 : of_halves};
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kPackWidth; ++i) found.sin[i] *= signs[i % 2];
-    return found;
-  }
-
-  // The value that each of these is paired with.
-  TORCHLASS_DEVICE Floats paired(const Floats& values) const {
-    Floats found;
-    if (rotation_.interleaved) {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kPackWidth; ++i) found[i] = values[i ^ 1];
-    } else {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kPackWidth; ++i) found[i] = __shfl_sync(~0u, values[i], partner_lane_);
-    }
-    return found;
-  }
-
-  static TORCHLASS_DEVICE float dot(const Floats& a, const Floats& b) {
-    float sum = 0;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kPackWidth; ++i) sum = fmaf(a[i], b[i], sum);
-    return sum;
-  }
-
-  // Over the head, given each lane's sums.
-  template <int kCount>
-  TORCHLASS_DEVICE Array<float, kCount> means(Array<float, kCount> sums) const {
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      TORCHLASS_UNROLL
-      for (int bit = 1; bit < kWarpSize; bit *= 2) {
-        const float other = __shfl_xor_sync(~0u, sums[i], bit);
-        if (bit < params_.lanes) sums[i] += other;
-      }
-      sums[i] = __fdividef(sums[i], rotation_.width);
-    }
-    return sums;
+  TORCHLASS_DEVICE Coefficients coefficients_of(const Task& task) const {
+    return coefficients(heads_.weight, task.batch, task.position, task.heads > 0);
   }
 
   TORCHLASS_DEVICE void share(const Floats& own) const {
@@ -217,10 +146,8 @@ class RopeLane {
   }
 
   const RopeParams& params_;
-  const Rotation& rotation_;
   int side_, block_;
   const Heads& heads_;
-  int col_, partner_lane_;
 };
 
 template <class Element, bool kBackward>

@@ -1,0 +1,1 @@
+"""`generate` on a captured decoding step. The loop around that step stays transformers' own."""

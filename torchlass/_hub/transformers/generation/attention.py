@@ -1,0 +1,106 @@
+"""transformers' attention functions, in a captured step and in the prefill before it."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ...._convert.assumptions import Obstacle
+from ...._convert.read.operations import torch_op
+from ...._ops.decoding import Appended, Unrotated, Visible, attend, heads_of
+from ..padding import CHANGING_ATTENTION
+
+
+def _computes_attention(
+    function: Callable[..., Any],
+    module: nn.Module,
+    shape: tuple[int, int, int],
+    scale: float,
+    cap: float,
+    keywords: dict[str, Any],
+) -> bool:
+    """Tries it on the host, with small scores that show a sink, and large ones that show a cap."""
+    (heads, key_heads, width), generator = shape, torch.Generator().manual_seed(0)
+    query, key, value = (
+        torch.randn(2, count, length, width, dtype=torch.float64, device="cpu", generator=generator)
+        for count, length in [(heads, 1), (key_heads, 7), (key_heads, 7)]
+    )
+    query /= scale * width**0.5
+    query[1, ..., 0], key[1, ..., 0] = 40 / scale, 1
+    keys, values = (x.repeat_interleave(heads // key_heads, 1) for x in (key, value))
+    scores = query @ keys.mT * scale
+    expected = (cap * torch.tanh(scores / cap) if cap else scores).softmax(-1) @ values
+    found = function(module, query, key, value, None, **keywords)[0]
+    return torch.allclose(found, expected.transpose(1, 2), atol=1e-4)
+
+
+def cached_attention(
+    function: Callable[..., Any],
+    module: nn.Module,
+    query: Tensor | Unrotated,
+    key: Appended,
+    value: Appended,
+    mask: Visible,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    if not (isinstance(key, Appended) and isinstance(value, Appended)):
+        raise Obstacle("its attention does not take its keys and values straight from the cache")
+    if keywords.get("dropout"):
+        raise Obstacle("its attention has dropout")
+    _, heads, _, width = heads_of(query).shape
+    if value.slots.values.size(3) != width:
+        raise Obstacle("its values are not as wide as its queries")
+    scale, cap = keywords.get("scaling") or width**-0.5, 0.0
+    given = [
+        x for x in CHANGING_ATTENTION if keywords.get(x) is not None and keywords[x] is not False
+    ]
+    if set(given) - {"softcap"}:
+        raise Obstacle(f"its attention is given {', '.join(sorted(given))}")
+
+    sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
+    if function is sdpa:
+        if not torch_op(F.scaled_dot_product_attention):
+            raise Obstacle("F.scaled_dot_product_attention is patched")
+    elif function.__name__ == "eager_attention_forward":
+        # Each model has its own.
+        cap, shape = keywords.get("softcap") or 0.0, (heads, key.slots.keys.size(1), width)
+        if not _computes_attention(function, module, shape, scale, cap, keywords):
+            raise Obstacle("its eager attention is more than a softmax of scaled, capped scores")
+    else:
+        raise Obstacle('its attn_implementation is neither "sdpa" nor "eager"')
+    return attend(query, key, value, mask, scale, cap), None
+
+
+class _WithoutCudnn:
+    """cuDNN plans attention for each new length, which takes longer than most prompts do.
+
+    torch has one switch for all threads, so the last prefill to end puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._prefills, self._was_enabled = threading.Lock(), 0, False
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        backends = torch.backends.cuda
+        with self._lock:
+            self._prefills += 1
+            if backends.cudnn_sdp_enabled() and backends.mem_efficient_sdp_enabled():
+                self._was_enabled = True
+                backends.enable_cudnn_sdp(False)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._prefills -= 1
+                if self._was_enabled and not self._prefills:
+                    self._was_enabled = False
+                    backends.enable_cudnn_sdp(True)
+
+
+without_cudnn_attention = _WithoutCudnn()
