@@ -8,10 +8,11 @@ namespace {
 // The last block of a row merges them all, one after the other.
 constexpr int kMostAttentionParts = 32;
 
-template <class Element, int kQueries>
+template <class Element>
 void launch_attention(const pass::CachedAttention& args, int sms, const Scratch& scratch,
                       Stream stream) {
   using Params = pass::AttentionParams;
+  constexpr int kQueries = Params::kQueries;
   const pass::Rotation& rotation = args.rotation;
   Params params{args, pass::lanes_of_head(rotation.width), ceil_div(args.group(), kQueries)};
   const int units = rotation.batches * rotation.heads[1].count * params.units_per_key;
@@ -23,7 +24,7 @@ void launch_attention(const pass::CachedAttention& args, int sms, const Scratch&
   if (params.most_parts > 1)
     params.parts =
         static_cast<float4*>(scratch(sizeof(float4) * blocks * kQueries * rotation.width));
-  launch_pass(pass::attend<Element, kQueries>, params, blocks, Params::kThreads, stream);
+  launch_pass(pass::attend<Element>, params, blocks, Params::kThreads, stream);
 }
 
 }  // namespace
@@ -32,14 +33,8 @@ void attend(const pass::CachedAttention& args, const Scratch& scratch,
             std::optional<Stream> stream) {
   if (!stream) return reference::attend(args);
   const int sms = device_attribute(cudaDevAttrMultiProcessorCount, stream->device);
-  // More queries in a block spare L2, but leave SMs idle in a small batch.
-  const bool is_large =
-      args.group() > 2 && args.rotation.batches * args.rotation.heads[0].count > 4 * sms;
   with_common_type({args.keys, args.values}, [&]<class Element>(Element) {
-    if constexpr (!std::is_same_v<Element, pass::AnyType>) {
-      if (is_large) return launch_attention<Element, 4>(args, sms, scratch, *stream);
-    }
-    launch_attention<Element, 2>(args, sms, scratch, *stream);
+    launch_attention<Element>(args, sms, scratch, *stream);
   });
 }
 

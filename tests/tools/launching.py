@@ -234,7 +234,7 @@ def adapter_launches():
 
 
 def attention_launches():
-    """Rows of one part and of many, for each type and each number of queries in a block."""
+    """Rows of one part and of many, for each type."""
 
     def launch(dtype, batch, length):
         query, key = (torch.randn(batch, n, 1, 80, device="cuda", dtype=dtype) for n in (14, 2))

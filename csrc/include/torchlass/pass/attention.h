@@ -35,6 +35,8 @@ struct PartialSoftmax {
 
 struct AttentionParams : CachedAttention {
   static constexpr int kThreads = 256, kBlocksPerSm = 2;
+  // The heads of queries that a block has. More would leave registers for only one block an SM.
+  static constexpr int kQueries = 2;
   // Each team has this many keys in a part at least, since handing a part over takes as long.
   static constexpr int kFewestKeys = 16;
 
@@ -48,10 +50,11 @@ struct AttentionParams : CachedAttention {
   }
 };
 
-// `Element` is the cache's type, and `kQueries` the heads of queries that a block has.
-template <class Element, int kQueries>
+// `Element` is the cache's type.
+template <class Element>
 class AttentionLane : HeadLane {
   using P = AttentionParams;
+  static constexpr int kQueries = P::kQueries;
   // In a step, a team takes this many keys.
   static constexpr int kKeys = std::is_same_v<Element, AnyType> ? 2 : 4, kStepsAhead = 4;
 
@@ -270,11 +273,10 @@ class AttentionLane : HeadLane {
   Array<float, kQueries> tops_, totals_;
 };
 
-template <class Element, int kQueries>
-__global__ void __launch_bounds__(AttentionParams::kThreads,
-                                  kQueries > 2 ? 1 : AttentionParams::kBlocksPerSm)
+template <class Element>
+__global__ void __launch_bounds__(AttentionParams::kThreads, AttentionParams::kBlocksPerSm)
     attend(const __grid_constant__ AttentionParams params) {
-  AttentionLane<Element, kQueries> lane(params);
+  AttentionLane<Element> lane(params);
   lane.prefetch();
   arch::wait_for_previous_kernel();
   arch::admit_next_kernel();
