@@ -8,8 +8,9 @@ import statistics
 
 import torch
 
+from .model_builders import blocks_of
 from .model_sides import Contest, applies
-from .model_zoo import MODELS, Entry, blocks_of
+from .model_zoo import MODELS, Entry
 from .models import parse_with_models, warm_compiler
 
 SIDE = "torchlass_compiled"

@@ -17,8 +17,9 @@ from torch import Tensor
 import torchlass
 
 from .jobs import JOBS, draw_lengths, gpu_milliseconds
+from .model_builders import build
 from .model_sides import synchronise
-from .model_zoo import DEVICE, MODELS, Entry, build, shrunk
+from .model_zoo import DEVICE, MODELS, Entry, shrunk
 from .options import parse_with_names
 
 TOKENS = 128

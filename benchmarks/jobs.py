@@ -20,8 +20,9 @@ from torch.profiler import ProfilerActivity, profile
 import torchlass
 
 from .flat import FLAT_ATTENTION, flattened
+from .model_builders import build
 from .model_sides import compiled_blocks, synchronise
-from .model_zoo import DEVICE, MODELS, Entry, build, shrunk, sizes_of
+from .model_zoo import DEVICE, MODELS, Entry, shrunk, sizes_of
 from .options import parse_with_names
 
 STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048

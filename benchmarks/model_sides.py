@@ -12,7 +12,8 @@ from torch import Tensor
 
 import torchlass
 
-from .model_zoo import CACHE_LENGTH, DEVICE, Entry, blocks_of, build
+from .model_builders import blocks_of, build, result_of
+from .model_zoo import CACHE_LENGTH, DEVICE, Entry
 
 SIDES = (
     "stock",
@@ -39,8 +40,8 @@ def applies(side: str, entry: Entry) -> bool:
         return entry.work == work and entry.architecture in ("llama", "qwen3")
     if side == "liger":
         return entry.work == "train" and entry.architecture in ("llama", "qwen3", "gemma3_text")
-    has_vocabulary = entry.architecture not in ("vit", "embedder")
-    return entry.work == "train" and (side != "no_logits" or has_vocabulary)
+    returns_logits = entry.architecture not in ("vit", "embedder", "flux", "own")
+    return entry.work != "token" and (side != "no_logits" or returns_logits)
 
 
 def is_compiled(side: str) -> bool:
@@ -99,7 +100,8 @@ class Contest:
                 with_loss = side != "torchlass_compiled"
                 undo.enter_context(compiled_blocks(self.inner, dynamic=False, with_loss=with_loss))
             undo.callback(self.model.zero_grad)
-            yield self._train if self.entry.work == "train" else self._token()
+            steps = {"train": self._train, "forward": self._forward}
+            yield steps.get(self.entry.work) or self._token()
 
     def _restore(self, weights: list[Tensor]) -> None:
         for parameter, weight in zip(self.model.parameters(), weights, strict=True):
@@ -107,13 +109,11 @@ class Contest:
 
     def _train(self) -> None:
         self.model.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=self.entry.autocast):
-            if "images" in self.inputs:
-                logits = self.model(self.inputs["images"])
-                loss = torch.nn.functional.cross_entropy(logits, self.inputs["labels"])
-            else:
-                loss = self.model(**self.inputs).loss
-        loss.backward()
+        result_of(self.entry, self.model, self.inputs).backward()
+
+    @torch.no_grad()
+    def _forward(self) -> Tensor:
+        return result_of(self.entry, self.model, self.inputs)
 
     @torch.no_grad()
     def _token(self) -> Callable[[], Any]:
@@ -148,8 +148,7 @@ class Contest:
             grads = [p.grad for p in self.model.parameters() if p.grad is not None]
             values = torch.cat([grad.flatten()[-4096:] for grad in grads])
         else:
-            with torch.no_grad():
-                values = self.model(self.inputs["input_ids"]).logits[0, -1]
+            values = self._forward()[0, -1]
         return values.float().cpu().numpy()
 
     def lap(self, step: Callable[[], Any], steps: int) -> tuple[float, float]:

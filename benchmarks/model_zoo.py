@@ -1,10 +1,8 @@
-"""The models that benchmarks.models times, with random weights, and their inputs."""
+"""The models that benchmarks.models times."""
 
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CACHE_LENGTH = 512
@@ -14,11 +12,14 @@ class Entry(NamedTuple):
     architecture: str
     settings: dict[str, Any]
     batch: tuple[int, ...] = (4, 2048)
-    # "train", or "token" for one step of decoding in a CUDA graph.
+    # "train", "forward", or "token" for one step of decoding in a CUDA graph.
     work: str = "train"
     dtype: torch.dtype = torch.bfloat16
     autocast: bool = False
     lora: dict[str, Any] | None = None
+    # The settings that count layers, and those that make it tiny if the usual ones do not.
+    depths: tuple[str, ...] = ("num_hidden_layers",)
+    tiny: dict[str, Any] | None = None
 
 
 def sizes_of(
@@ -59,6 +60,56 @@ _GEMMA3 = Entry(
     "gemma3_text", sizes_of(26, 1152, 6912, (4, 1), 262144, head_dim=256, sliding_window=512)
 )
 _MINILM = sizes_of(6, 384, 1536, (12, 12), 30522)
+_VIT = Entry("vit", {}, (128,), depths=("depth",), tiny={"embed_dim": 96, "img_size": 32})
+_GEMMA4 = Entry(
+    "gemma4_text",
+    sizes_of(10, 1536, 6144, (8, 1), 262144, head_dim=256),
+    (2, 2048),
+    tiny=sizes_of(1, 128, 64, (8, 8), 99, vocab_size_per_layer_input=99, global_head_dim=32)
+    | {"head_dim": 16, "hidden_size_per_layer_input": 16},
+)
+_MOONLIGHT = Entry(
+    "deepseek_v3",
+    sizes_of(4, 2048, 11264, (16, 16), 163840, tie_word_embeddings=False, q_lora_rank=None)
+    | {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6}
+    | {"moe_intermediate_size": 1408, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
+    tiny=sizes_of(1, 128, 64, (2, 2), 99, n_routed_experts=6, moe_intermediate_size=32),
+)
+_SIDES = "encoder", "decoder"
+_WHISPER = Entry(
+    "whisper",
+    {"d_model": 768}
+    | {f"{side}_{x}": 12 for side in _SIDES for x in ("layers", "attention_heads")}
+    | {f"{side}_ffn_dim": 3072 for side in _SIDES},
+    (16, 64),
+    depths=("encoder_layers", "decoder_layers"),
+    tiny={"d_model": 96, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "max_source_positions": 8},
+)
+_FLAN_T5 = Entry(
+    "t5",
+    {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12}
+    | {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0},
+    (32, 512, 128),
+    depths=("num_layers",),
+    tiny={"d_model": 64, "d_ff": 64, "num_heads": 2, "vocab_size": 99},
+)
+_FLUX = Entry(
+    "flux",
+    {"num_layers": 2, "num_single_layers": 4},
+    (1, 4096, 512),
+    "forward",
+    depths=("num_layers", "num_single_layers"),
+    tiny={"num_attention_heads": 2, "joint_attention_dim": 32},
+)
+_OWN_GPT = Entry(
+    "own",
+    {"layers": 12, "width": 768, "vocabulary": 50304},
+    (16, 1024),
+    dtype=torch.float32,
+    autocast=True,
+    depths=("layers",),
+    tiny={"width": 128, "vocabulary": 1024},
+)
 _LORA = {"r": 16, "target_modules": "all-linear"}
 MODELS = {
     "llama_1b": _LLAMA_1B,
@@ -74,90 +125,24 @@ MODELS = {
     ),
     "bert": Entry("bert", {}, (64, 512)),
     "minilm": Entry("embedder", _MINILM, (64, 96), dtype=torch.float32, autocast=True),
-    "vit": Entry("vit", {}, (128,)),
-    "vit_float32": Entry("vit", {}, (64,), dtype=torch.float32),
+    "vit": _VIT,
+    "vit_float32": _VIT._replace(batch=(64,), dtype=torch.float32),
+    "gemma4": _GEMMA4,
+    "deepseek_v3": _MOONLIGHT,
+    "modernbert": Entry("modernbert", {"pad_token_id": 0}, (32, 512)),
+    "whisper": _WHISPER,
+    "t5": _FLAN_T5,
+    "flux": _FLUX,
+    "own_gpt": _OWN_GPT,
     "token_1b": _LLAMA_1B._replace(batch=(1, 32), work="token"),
     "token_8b": _LLAMA_8B._replace(batch=(1, 32), work="token"),
     "token_gemma3": _GEMMA3._replace(batch=(1, 32), work="token"),
 }
 
 
-def shrunk(entry: Entry, *, tiny: bool = False) -> Entry:
+def shrunk(entry: Entry, *, tiny: bool = False, layers: int = 1) -> Entry:
     """With one layer, which compiles as the others would. A tiny one needs no GPU."""
-    if entry.architecture == "vit":
-        settings = {"depth": 1} | ({"embed_dim": 96, "img_size": 32} if tiny else {})
-    else:
-        settings = (
-            sizes_of(1, 128, 64, (8, 8), 99, head_dim=16) if tiny else {"num_hidden_layers": 1}
-        )
-    batch = tuple(min(size, most) for size, most in zip(entry.batch, (2, 8), strict=False))
-    return entry._replace(settings=entry.settings | settings, batch=batch if tiny else entry.batch)
-
-
-def build(entry: Entry) -> tuple[Any, dict[str, Any]]:
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        builders = {"vit": _vision_model, "embedder": _embedding_model}
-        model, inputs = builders.get(entry.architecture, _language_model)(entry)
-    return model.train(entry.work == "train"), inputs
-
-
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    stacks = (m for m in model.modules() if isinstance(m, (nn.ModuleList, nn.Sequential)))
-    return list(next(stacks))
-
-
-def _vision_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
-    import timm
-
-    model = timm.create_model("vit_base_patch16_224", **entry.settings).to(entry.dtype)
-    size = entry.settings.get("img_size", 224)
-    images = torch.randn(*entry.batch, 3, size, size, dtype=entry.dtype)
-    return model, {"images": images, "labels": torch.randint(1000, entry.batch)}
-
-
-class _Embedder(nn.Module):
-    """A sentence encoder that is trained on pairs, with the batch's other rows as negatives."""
-
-    def __init__(self, encoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = encoder
-
-    def forward(self, ids: Tensor, masks: Tensor) -> SimpleNamespace:
-        embeddings = []
-        for side, mask in zip(ids, masks, strict=True):
-            states = self.encoder(side, mask).last_hidden_state
-            embeddings.append(nn.functional.normalize((states * mask[..., None]).sum(1)))
-        scores = 20 * embeddings[0] @ embeddings[1].T
-        pairs = torch.arange(len(scores), device=scores.device)
-        return SimpleNamespace(loss=nn.functional.cross_entropy(scores, pairs))
-
-
-def _embedding_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
-    import transformers
-
-    config, (rows, length) = transformers.BertConfig(**entry.settings), entry.batch
-    model = _Embedder(transformers.BertModel(config, add_pooling_layer=False)).to(entry.dtype)
-    masks = torch.arange(length) < torch.randint(length // 4, length + 1, (2, rows, 1))
-    return model, {"ids": torch.randint(3, config.vocab_size, masks.shape), "masks": masks.long()}
-
-
-def _language_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
-    import transformers
-
-    task = "MaskedLM" if entry.architecture == "bert" else "CausalLM"
-    config = transformers.AutoConfig.for_model(
-        entry.architecture, use_cache=entry.work != "train", **entry.settings
-    )
-    model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=entry.dtype)
-    # GPT-2 otherwise logs a warning about its loss.
-    model.loss_type = f"For{task}"
-    if entry.lora:
-        import peft
-
-        model = peft.get_peft_model(model, peft.LoraConfig(**entry.lora))
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                nn.init.normal_(parameter, std=0.01)
-    ids = torch.randint(3, config.vocab_size, entry.batch)
-    return model, {"input_ids": ids} | ({"labels": ids} if entry.work == "train" else {})
+    sizes = (entry.tiny or sizes_of(1, 128, 64, (8, 8), 99, head_dim=16)) if tiny else {}
+    settings = entry.settings | sizes | dict.fromkeys(entry.depths, layers)
+    batch = tuple(min(size, most) for size, most in zip(entry.batch, (2, 8, 8), strict=False))
+    return entry._replace(settings=settings, batch=batch if tiny else entry.batch)

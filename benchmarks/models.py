@@ -50,7 +50,9 @@ def race(entry: Entry, sides: list[str], rounds: int, steps: int) -> dict[str, d
 
 def summary(entry: Entry, results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     stock = results["stock"]["evidence"]
-    has_dropout = entry.architecture in ("bert", "embedder") or "lora_dropout" in (entry.lora or {})
+    has_dropout = entry.architecture in ("bert", "embedder", "t5") or "lora_dropout" in (
+        entry.lora or {}
+    )
     for side, result in results.items():
         difference = float(np.linalg.norm(result.pop("evidence") - stock) / np.linalg.norm(stock))
         # The compiler draws other masks, and so does an adapter's dropout in another dtype.

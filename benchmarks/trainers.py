@@ -18,8 +18,9 @@ import trl
 import torchlass
 
 from .jobs import JOBS, Job, draw_batch
+from .model_builders import build
 from .model_sides import synchronise
-from .model_zoo import DEVICE, build
+from .model_zoo import DEVICE
 from .options import parse_with_names
 
 TRAINERS = "Trainer", "SFT", "DPO", "GRPO"
