@@ -1,6 +1,7 @@
 """`explain` says what runs, and an option that has no effect warns."""
 
 import functools
+import sys
 import types
 import warnings
 
@@ -56,9 +57,12 @@ def test_off_hopper_it_claims_only_what_runs(device, monkeypatch):
     assert ran.passes["rotate"] == 1 and "RoPE" in fused(model)
 
 
-def test_it_quotes_the_rotation_that_is_left_to_torch(reference_kernels):
-    model = torchlass.convert(mixture_of_experts("deepseek_v3"))
-    assert not what_runs(model, "cpu").passes["rotate"] and "RoPE" not in fused(model)
+def test_it_quotes_the_rotation_that_is_left_to_torch(reference_kernels, monkeypatch):
+    model = language_model("llama")
+    source = sys.modules[type(model).__module__]
+    monkeypatch.setattr(source, "rotate_half", lambda x: -x)
+    assert not what_runs(torchlass.convert(model), "cpu").passes["rotate"]
+    assert "RoPE" not in fused(model)
     assert "left to torch: `q_embed = " in left(model)
 
 

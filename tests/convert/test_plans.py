@@ -1,6 +1,5 @@
 """A plan is made once, costs the host little, and is the same in both passes of a checkpoint."""
 
-import copy
 import functools
 import inspect
 import sys
@@ -9,7 +8,6 @@ from collections import Counter
 
 import pytest
 import torch
-from torch import nn
 
 import torchlass
 from support.converting import Gemms, check_against_stock, output_and_gradients
@@ -133,39 +131,3 @@ def test_a_replica_runs_its_own_weights(reference_kernels):
 
     gemms = check_against_stock(ours, stock, lambda model: run(replica(model)))
     assert not gemms["torch"]
-
-
-class DividingNorm(nn.Module):
-    def __init__(self, formula):
-        super().__init__()
-        self.weight, self.formula = nn.Parameter(torch.randn(16)), formula
-
-    def forward(self, x):
-        return self.formula(x.float()).type_as(x) * self.weight
-
-
-def by_rsqrt(x):
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
-
-
-def by_power(x):
-    return x * torch.pow(x.pow(2).mean(-1, keepdim=True) + 1e-6, -0.5)
-
-
-def by_division(x):
-    return x / ((x * x).mean(dim=-1, keepdim=True) + 1e-6).sqrt()
-
-
-def by_another_power(x):
-    return x * torch.pow(x.pow(2).mean(-1, keepdim=True) + 1e-6, -0.25)
-
-
-@pytest.mark.parametrize(
-    ("formula", "passes"), [(by_rsqrt, 1), (by_power, 1), (by_division, 1), (by_another_power, 0)]
-)
-def test_spellings_of_a_norm(formula, passes, device):
-    stock, x = DividingNorm(formula).to(device, torch.bfloat16), torch.randn(5, 16, device=device)
-    ours = torchlass.convert(copy.deepcopy(stock))
-    with Gemms() as ran:
-        check_against_stock(ours, stock, lambda model: model(x.to(model.weight.dtype)))
-    assert ran.passes["normalize"] == passes

@@ -58,7 +58,7 @@ class Base(nn.Module):
         self.tap, self.tapped = nn.Sequential(nn.Sequential(nn.Tanh())), None
         self.tap.register_forward_hook(self.keep_output)
         self.scales, self.queue, self.flag = (2.0, 3.0), collections.deque(), False
-        self.stream, self.meters = iter(range(3)), [Counter()]
+        self.stream, self.meters, self.processor = iter(range(3)), [Counter()], Processor()
 
     def keep_output(self, module, inputs, output):
         self.tapped = output
@@ -299,7 +299,59 @@ def changes_what_a_helper_viewed(m, x):
     return x
 
 
+def by_size(m, x):
+    if x.sum() > 0:
+        if x.size(0) > 100:
+            return x
+        x = x * 2
+    elif x.sum() < -5:
+        return -m.mlp(x), None
+    return m.mlp(x), x
+
+
+def returns_early_in_a_helper(m, x):
+    y, doubled = by_size(m, x)
+    return y if doubled is None else y + doubled
+
+
+def first_large(m, x):
+    for scale in m.scales:
+        if x.sum() * scale > 8:
+            return m.mlp(x) * scale
+    return m.mlp(x)
+
+
+def checks_between_layers(m, x):
+    gate = m.a(x)
+    if gate.sum() > 0:
+        raise ValueError
+    return m.down(F.silu(gate) * m.b(x))
+
+
+def with_a_scale(m, x, scale=1.0):
+    return m.mlp(x) * scale
+
+
+def passing(**keywords):
+    return lambda m, x: with_a_scale(m, x, **keywords)
+
+
+class Processor:
+    def __init__(self):
+        self.calls = 0
+
+    def __call__(self, m, x):
+        self.calls += 1
+        return m.mlp(x) * (1 if self.calls % 2 else -1)
+
+
 CASES = {
+    "a return in a loop": lambda m, x: -first_large(m, x),
+    "a keyword": passing(scale=-2.0),
+    "no keyword": passing(),
+    "an unknown keyword": passing(size=2),
+    "a keyword twice": passing(x=2),
+    "a processor": lambda m, x: m.processor(m, x) + 3 * m.processor(m, x * 2),
     "cached property": lambda m, x: m.mlp(x) * m.ones,
     "iterator": lambda m, x: m.mlp(x) * len(tuple(m.stream)),
     "a literal beside is": lambda m, x: scaled(m.mlp(x)),
@@ -308,6 +360,8 @@ CASES = {
         function.__name__: function
         for function in (
             counting_in_a_closure(),
+            returns_early_in_a_helper,
+            checks_between_layers,
             reads_what_a_deep_child_wrote,
             shares_a_counter_with_a_child,
             reads_what_a_hook_wrote,

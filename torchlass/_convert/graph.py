@@ -168,6 +168,9 @@ class Block:
                 self.nodes.remove(node)
 
 
+_QUERIES = ".dtype", ".shape", ".device", "size"
+
+
 def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Node] | None:
     """In order, the nodes from the inputs to the outputs, and pure ones that only feed those."""
     makers = [value.node for value in outputs if value.node is not None]
@@ -183,7 +186,9 @@ def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Node] | 
 
     derived = set(inputs)
     for node in span:
-        if not derived.isdisjoint(node.reads()):
+        # What is asked of an input can stay outside, if other code needs the answer too.
+        asks_input = node.op in _QUERIES and node.inputs[0] in inputs
+        if not (asks_input or derived.isdisjoint(node.reads())):
             derived.update(node.outputs)
     needed, inside = set(outputs), dict[Node, None]()
     for node in reversed(span):

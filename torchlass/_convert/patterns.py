@@ -38,9 +38,25 @@ def is_same(a: Value, b: Value) -> bool:
         and x.effect is y.effect is Effect.NONE
         and x.era == y.era
         and not x.blocks
-        and (x.op, x.code, len(x.outputs), len(y.outputs)) == (y.op, y.code, 1, 1)
+        and (x.op, x.code, x.outputs.index(a)) == (y.op, y.code, y.outputs.index(b))
+        and (len(x.outputs) == len(y.outputs) == 1 or x.op == "unpack")
         and all(map(is_same, x.inputs, y.inputs))
     )
+
+
+def without_list(value: Value) -> Value:
+    """A list's items as a tuple, if it has one use. Any other could have changed it."""
+    return node.inputs[0] if (node := maker(value, "list")) and len(value._users) == 1 else value
+
+
+def item_of(value: Value, count: int) -> tuple[Value, int] | None:
+    """If it is unpacked from `count` items, or picked from as many: those, and its index."""
+    if (node := maker(value, "unpack")) and len(node.outputs) == count and "*" not in node.code:
+        return node.inputs[0], node.outputs.index(value)
+    index = (node := maker(value, "getitem")) and node.inputs[1].known
+    if node and index and index.is_constant and type(index.value) is int:
+        return (node.inputs[0], index.value) if 0 <= index.value < count else None
+    return None
 
 
 def cast_of(value: Value) -> tuple[Value, Value | torch.dtype] | None:
@@ -109,12 +125,22 @@ class _Matcher:
                 yield from self.all([owner, index], inputs, found)
             case ast.Slice(lower, upper, step) if op == "slice":
                 yield from self.all([lower, upper, step], inputs, found)
-            case ast.Tuple() if op == "list" and len(value._users) == 1:
-                yield from self.one(pattern, inputs[0], found)
+            case ast.Tuple(parts) if node is None and value.known and value.known.is_constant:
+                if isinstance(items := value.known.value, tuple):
+                    constants = [Value(known=Known(item, repr(item), True)) for item in items]
+                    yield from self.all(parts, constants, found)
+            case ast.Starred(part):
+                yield from self.one(part, value, found)
+            case ast.Tuple() if without_list(value) is not value:
+                yield from self.one(pattern, without_list(value), found)
             case ast.Tuple(parts) if node and op == "tuple" and not any(node.keywords):
                 yield from self.all(parts, inputs, found)
             case ast.Call(ast.Name(name), positional, named) if node and op == name:
                 given = list(node.keywords) or [None] * len(inputs)
+                stars = [i for i, part in enumerate(positional) if isinstance(part, ast.Starred)]
+                if stars != [i for i, keyword in enumerate(given) if keyword == "*"]:
+                    return
+                given = [None if keyword == "*" else keyword for keyword in given]
                 count, names = given.count(None), [keyword.arg for keyword in named]
                 places = [*[None] * len(positional), *names]
                 if count >= len(positional) and set(given[count:]) == set(places[count:]):

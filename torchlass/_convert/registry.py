@@ -111,6 +111,10 @@ class Library:
         """
         return None
 
+    def takes_any_strides(self, call: Node, seen: Assumptions) -> bool:
+        """Whether this calls an attention whose result is the same for any layout of its heads."""
+        return False
+
     def is_setting(self, owner: object, name: str) -> bool:
         """Whether this property only returns what was assigned to it."""
         return False

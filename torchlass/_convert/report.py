@@ -1,6 +1,8 @@
 """What a plan runs and what it leaves, read from the plan itself."""
 
-from .graph import Block, Place, Value
+from collections.abc import Iterator
+
+from .graph import Block, Node, Place, Value
 from .plan import Plan, Reading
 from .read.operations import ARITHMETIC, SIZE_QUERIES
 from .registry import Report
@@ -27,17 +29,20 @@ def report_of(plan: Plan) -> Report:
     return _report(plan.reading.body, plan, frozenset()) if plan.reading.body else iter(())
 
 
-def arithmetic_left(reading: Reading) -> list[Place]:
-    """The lines that make a pass over a tensor which no step has taken."""
+def passes_left(reading: Reading) -> Iterator[Node]:
+    """The nodes that make a pass over a tensor, and that no step has taken."""
     sizes: set[Value] = set()
-    places = []
     for node in reading.body.each() if reading.body else ():
         given = [value for value in node.inputs if value not in sizes and not value.is_fixed]
         is_of_sizes = node.op.lstrip(".") in SIZE_QUERIES or not (given or node.effect)
-        if is_of_sizes:
+        # Logits that are never made cost no pass either.
+        if is_of_sizes or not getattr(node.step, "keeps_logits", True):
             sizes.update(node.outputs)
         elif node.op.rstrip("_") in ARITHMETIC and not any(
             x.node and x.node.op == "tuple" for x in given[: 2 * (node.op == "add")]
         ):
-            places.append(node.place)
-    return list(dict.fromkeys(places))
+            yield node
+
+
+def arithmetic_left(reading: Reading) -> list[Place]:
+    return list(dict.fromkeys(node.place for node in passes_left(reading)))

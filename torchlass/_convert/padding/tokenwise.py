@@ -115,9 +115,10 @@ class _Proof:
     def step(self, node: Node, given: list[Any]) -> list[Any]:
         step, first = node.step, given[0]
         if isinstance(step, Rotate):
-            heads = _HEADS_BY_TOKEN if step.is_by_token else _HEADS
-            _require(given == [heads, heads, ANGLE, ANGLE])
-            return [_HEADS, _HEADS]
+            _require(step.form.new_axis in (1, 2))
+            layouts = (_HEADS, _HEADS_BY_TOKEN)[:: 1 if step.form.new_axis == 1 else -1]
+            _require(given == [*[layouts[step.is_transposed]] * 2, ANGLE, ANGLE])
+            return [layouts[0]] * step.results
         # These work along the last dimension, and any other input is a residual.
         _require(isinstance(step, (Layers, Normalize)) and set(given) == {first})
         _require(first is None or (isinstance(first, Tokens) and first.dims[-1] is None))

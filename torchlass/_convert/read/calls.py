@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,10 @@ class Keywords(NamedTuple):
 def call_code(callee: str, keywords: list[str | None], first: int) -> str:
     prefixes = ["" if k is None else k if k in ("*", "**") else f"{k}=" for k in keywords]
     return f"{callee}({', '.join(f'{p}{{{i}}}' for i, p in enumerate(prefixes, first))})"
+
+
+def _refuse(function: str, keywords: dict[str, Any]) -> NoReturn:
+    raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(keywords))!r}")
 
 
 def _inner_block(module: nn.Module) -> tuple[str, ...]:
@@ -155,7 +159,20 @@ class Calls:
                 return None
             condition = f"{known.code} is {seen.scope.name_of(function)}"
             return self._try_inlining(plain or function, arguments, caller, condition)
-        return None
+        return self._processor(callee, arguments, caller)
+
+    def _processor(self, callee: Value, arguments: list[Argument], caller: str) -> Value | None:
+        """An object that is called with a module, and runs that one's layers, as in diffusers."""
+        known: Any = callee.known
+        method = getattr(type(known.value), "__call__", None)  # noqa: B004
+        has_module = any(x.known and isinstance(x.known.value, nn.Module) for _, x in arguments)
+        if not (has_module and isinstance(method, FunctionType)) or _may_hold_a_model(method):
+            return None
+        if isinstance(known.value, (type, nn.Module)):
+            return None
+        self.build.written.add_function(known.value.__call__)
+        condition = f"type({known.code}).__call__ is {self.build.seen.scope.name_of(method)}"
+        return self._try_inlining(method, [(None, callee), *arguments], caller, condition)
 
     def _torch_op(self, name: str, function: Any, arguments: list[Argument]) -> Value:
         build, given = self.build, {}
@@ -326,7 +343,7 @@ class Calls:
             [keyword for keyword, _ in starred] not in ([], ["**"])
             or named.keys() & extra.items.keys()
             or renamed & {*named, *extra.items}
-            or (is_open and (inspect.Parameter.VAR_KEYWORD not in kinds or renamed - extra.absent))
+            or (is_open and (inspect.Parameter.POSITIONAL_ONLY in kinds or renamed - extra.absent))
         ):
             raise Obstacle("it is given arguments that are known only at run time")
         try:
@@ -334,7 +351,8 @@ class Calls:
         except TypeError as error:
             raise Obstacle(f"its arguments do not fit: {error}") from None
 
-        values, others = {}, None
+        values, is_closed = {}, is_open and inspect.Parameter.VAR_KEYWORD not in kinds
+        others = self._dictionary({}, extra.rest, extra.absent) if is_closed else None
         for name, parameter in reversed([*signature.parameters.items()]):
             if parameter.kind is parameter.VAR_KEYWORD:
                 absent = extra.absent | set(signature.parameters)
@@ -349,6 +367,11 @@ class Calls:
                 values[name] = build.add("pop", "{0}.pop({1}, {2})", inputs, Effect.ORDERED).output
             else:
                 values[name] = build.constant(parameter.default)
+        if is_closed and others is not None:
+            code = (
+                f"{{0}} and {build.seen.scope.name_of(_refuse)}({function.__qualname__!r}, {{0}})"
+            )
+            build.add("check", code, [others], Effect.ORDERED, outputs=0)
         return values
 
     def _dictionary(

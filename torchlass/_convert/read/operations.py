@@ -43,7 +43,7 @@ VIEWS = frozenset(
     {"bfloat16", "float", "half", "to", "type", "type_as", "contiguous"}
     | {"chunk", "getitem", "narrow", "split", "unbind", "expand", "expand_as"}
     | {"flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view", "view_as"}
-    | {"movedim", "permute", "t", "transpose"}
+    | {"movedim", "permute", "t", "transpose", "view_as_complex", "view_as_real"}
 )
 # Each is a pass over a tensor, which `explain` lists if it is left to torch.
 ARITHMETIC = frozenset(
@@ -55,7 +55,7 @@ ARITHMETIC = frozenset(
 )
 SIZE_QUERIES = frozenset({"shape", "size", "dim", "ndim", "numel", "device"})
 # torch's functions and a tensor's methods that change nothing, and draw no random number.
-PURE = VIEWS | (ARITHMETIC - {"dropout"}) | SIZE_QUERIES | {"linear", "is_tensor"}
+PURE = VIEWS | (ARITHMETIC - {"dropout"}) | SIZE_QUERIES | {"linear", "is_tensor", "promote_types"}
 
 # Their results follow from their arguments alone, so the reader may call them.
 FOLDABLE = (

@@ -5,6 +5,7 @@ Any other `if` becomes a node with two blocks. Other constructs are kept as they
 """
 
 import ast
+import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -121,7 +122,8 @@ class _Frame:
         self.source, self.variables, self.is_inlined = source_of(function), variables, is_inlined
         self.locals = {*variables, *_names(self.source.body, ast.Store)}
         self.returned: Value | None = None
-        self.open_branches = 0
+        # Those being read, and how many of them hold all the rest of the function.
+        self.open_branches = self.final_branches = 0
         # IPython's autoreload gives the same function new code.
         seen = self.build.seen
         seen.require_value(f"{seen.scope.name_of(function)}.__code__", function.__code__)
@@ -129,17 +131,41 @@ class _Frame:
     def result(self) -> Value:
         place = self.build.place
         try:
-            if self.statements(self.source.body) and self.returned is None:
-                raise Obstacle(f"it ends in `{self.build.place.line}`")
+            return self.result_of(self.source.body)
         finally:
             self.build.place = place
-        return self.returned or self.build.constant(None)
+
+    def result_of(self, rest: Sequence[ast.stmt]) -> Value:
+        """Each side of an `if` that may return takes in all that follows it."""
+        self.final_branches, self.returned = self.open_branches, None
+        for index, statement in enumerate(rest):
+            if isinstance(statement, ast.If) and _has([statement], ast.Return):
+                self.move_to(statement)
+                sides = (
+                    functools.partial(self.final_side, [*side, *rest[index + 1 :]])
+                    for side in (statement.body, statement.orelse)
+                )
+                return self.choice(self.expression(statement.test), *sides)
+            if self.statements([statement]):
+                if self.returned is None:
+                    raise Obstacle(f"it ends in `{self.build.place.line}`")
+                return self.returned
+        return self.build.constant(None)
+
+    def final_side(self, rest: Sequence[ast.stmt]) -> Value:
+        """Only its result outlives it."""
+        before = dict(self.variables)
+        result, self.variables = self.result_of(rest), before
+        return result
+
+    def move_to(self, statement: ast.stmt) -> None:
+        path = self.build.seen.scope.path_of(self.module)
+        self.build.place = Place(path, self.source.quote(statement))
 
     def statements(self, body: Sequence[ast.stmt]) -> bool:
         """Whether they end in a return or a raise."""
         for statement in body:
-            path = self.build.seen.scope.path_of(self.module)
-            self.build.place = Place(path, self.source.quote(statement))
+            self.move_to(statement)
             if self.statement(statement):
                 return True
         return False
@@ -182,15 +208,18 @@ class _Frame:
                     self.variables.pop(name, None)
             case ast.Pass():
                 pass
+            case ast.Raise():
+                # Nothing runs after it, so other code may move across the check that it is in.
+                self.keep(node, Effect.NONE).must_run = True
+                return True
             case _:
                 self.keep(node)
-                return isinstance(node, ast.Raise)
         return False
 
     def finish(self, value: Value) -> None:
         if not self.is_inlined:
             self.build.add("return", "return {0}", [value], Effect.ANY, outputs=0)
-        elif self.open_branches:
+        elif self.open_branches > self.final_branches:
             raise Obstacle(
                 f"whether it reaches `{self.build.place.line}` is known only at run time"
             )
@@ -375,7 +404,7 @@ class _Frame:
         found += [(keyword.arg or "**", self.expression(keyword.value)) for keyword in named]
         return [(keyword, self.current(value)) for keyword, value in found]
 
-    def keep(self, statement: ast.stmt) -> None:
+    def keep(self, statement: ast.stmt, effect: Effect = Effect.ANY) -> Node:
         """Compiles it as a function of the variables that it uses, in the original's scope."""
         if _has([statement], ast.Return):
             raise Obstacle(f"it returns from inside `{self.build.place.line}`")
@@ -402,7 +431,6 @@ class _Frame:
         call = f"{self.build.seen.scope.name_of(function)}({arguments})"
         inputs = [self.name(name) for name in used]
         targets = "".join(f"{{outputs[{index}]}}, " for index in range(len(written)))
-        node = self.build.add(
-            "kept", f"({targets}) = {call}", inputs, Effect.ANY, outputs=len(written)
-        )
+        node = self.build.add("kept", f"({targets}) = {call}", inputs, effect, outputs=len(written))
         self.variables |= zip(written, node.outputs, strict=True)
+        return node

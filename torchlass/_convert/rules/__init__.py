@@ -20,9 +20,12 @@ from . import (
     attention,
     cached_attention,
     decoding,
+    layouts,
     loss,
     mlp,
+    modulation,
     norm,
+    own_loss,
     projection,
     residual,
     rope,
@@ -59,6 +62,8 @@ _RULES = (
     mlp.join_last_layers,
     residual.fork_streams,
     projection.join_norms,
+    modulation.join_modulations,
+    layouts.drop_copies,
     decoding.join_rotations,
     router.find_scores,
     attention.find_torchs,
@@ -68,6 +73,8 @@ _RULES = (
 def apply(graph: Graph, options: Options) -> str | None:
     """Returns why the model's loss is not fused, if it has one that is not."""
     obstacle = loss.find_loss(graph, options.keep_logits) if options.has_head else None
+    if not options.has_head:
+        own_loss.find_own_losses(graph)
     for rule in _RULES:
         rule(graph)
     # Packed tokens are the stack's own copy, and no unknown code gets them.

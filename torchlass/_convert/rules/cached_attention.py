@@ -42,7 +42,7 @@ def _leave_rotation_to(call: Node) -> None:
     query = call.inputs[2]
     for node in query.node.walk() if query.node and query._users == [call] else ():
         # Without a cache, the keys are copied past its `if`.
-        if isinstance(node.step, Rotate) and node.outputs[0] is query:
+        if isinstance(node.step, Rotate) and node.step.is_usual and node.outputs[0] is query:
             node.step = replace(node.step, may_wait=_is_only_for(node.outputs[1], "update", "copy"))
 
 

@@ -12,8 +12,11 @@ from ..graph import Value, fuse
 from ..patterns import maker, match
 from ..read.reader import Graph
 from ..site import Launch, Site
+from .heads import for_each_column
 from .layers import Layers
-from .rope import Rotate, repeated
+from .pairs import Angles
+from .projection import sizes_of
+from .rope import Rotate
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class RotatedLayers:
         angles = [each for each in KERNEL_DTYPES if results[dtype, each] is dtype]
         widths, depth = step.cut and step.cut.widths_of(layers[0]), layers[0].inputs
         outputs = widths or [layer.outputs for layer in layers]
+        changes_angles = form.changes_angles
+        columns_of_angle = 2 if form.angles is Angles.PAIRS else 1
 
         def run(input: Any, cos: Any, sin: Any, shapes: Any, weight: Any, *rows: Any) -> Any:
             if torch.is_grad_enabled():
@@ -54,7 +59,7 @@ class RotatedLayers:
                     or tensor.device != device
                 ):
                     return None
-            (batch, positions, given), width = input.shape, cos.shape[2]
+            (batch, positions, given), width = input.shape, cos.shape[2] * columns_of_angle
             if (
                 given != depth
                 or input.numel() == 0
@@ -77,8 +82,8 @@ class RotatedLayers:
                 or cos.shape[1] != positions
             ):
                 return None
-            if form.repeats_angles:
-                cos, sin = repeated(cos), repeated(sin)
+            if changes_angles:
+                cos, sin = for_each_column(form, cos, sin)
             if cos.shape[0] != batch:
                 cos, sin = cos.expand(batch, -1, -1), sin.expand(batch, -1, -1)
             parts = [*map(as_layer, rows)]
@@ -106,11 +111,12 @@ def join_rotations(graph: Graph) -> None:
     for node in graph.body.steps(Rotate):
         found = [match("transpose(X, 1, 2)", heads, graph.seen) for heads in node.inputs[:2]]
         views = [view for each in found if each and (view := maker(each["X"], "view", "reshape"))]
-        source = views[0].inputs[0].node if len(views) == 2 and not node.step.norms else None
+        is_bare = node.step.is_usual and not node.step.norms
+        source = views[0].inputs[0].node if len(views) == 2 and is_bare else None
         if source is None or not isinstance(step := source.step, Layers) or step.norm is None:
             continue
         is_three = len(source.outputs) - step.forks == 3 and not (
-            step.cut and (step.cut.gives_heads or step.cut.rank not in (None, 3))
+            step.cut and (step.cut.heads or step.cut.rank not in (None, 3))
         )
         if (
             step.norm.centers
@@ -122,15 +128,9 @@ def join_rotations(graph: Graph) -> None:
         inputs: list[Value] = [source.inputs[0], *node.inputs[2:]]
         shapes = []
         for view in views:
-            stars = [
-                "*" if len(view.inputs) == 2 or keyword == "*" else ""
-                for keyword in view.keywords[1:]
-            ]
-            shapes.append(
-                f"({''.join(f'{star}{{{len(inputs) + i}}}, ' for i, star in enumerate(stars))})"
-            )
+            shapes.append(sizes_of(view, len(inputs)))
             inputs += view.inputs[1:]
-        if all(len(v.inputs) != 2 or maker(v.inputs[1], "tuple", "add") for v in views):
+        if all(shapes):
             fuse(
                 RotatedLayers(step, node.step, tuple(shapes)),
                 inputs,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..._runtime.internals import has_kernel_for
 from ..assumptions import Assumptions
 from ..graph import Value
 from ..patterns import assume, cast_of, is_same
@@ -13,7 +14,9 @@ from ..patterns import assume, cast_of, is_same
 # A dtype is that of a named tensor, or float32, or float32 under autocast on a GPU.
 FLOAT, AUTOCAST = "float32", "autocast"
 Sources = frozenset[str]
-_WIDENED_BY_AUTOCAST = ("pow", "rsqrt", "square", "layer_norm")
+_WIDENED_BY_AUTOCAST = {"pow", "rsqrt", "square", "layer_norm"}
+# Releases of torch differ in this one.
+_WIDENED_BY_AUTOCAST |= {"rms_norm"} if has_kernel_for("aten::rms_norm", "AutocastCUDA") else set()
 
 
 def without_cast(value: Value) -> Value:
@@ -21,6 +24,15 @@ def without_cast(value: Value) -> Value:
     while (cast := cast_of(value)) and (isinstance(cast[1], Value) or cast[1] is torch.float32):
         value = cast[0]
     return value
+
+
+def without_own_cast(result: Value, value: Value) -> Value:
+    """The same, but it stops at a narrowing whose result other code uses too, as of a stream."""
+    while (source := without_cast(value)) is not value and (cast := cast_of(value)):
+        if value is not result and isinstance(cast[1], Value) and len(value.users) > 1:
+            return value
+        value = cast[0]
+    return source
 
 
 @dataclass

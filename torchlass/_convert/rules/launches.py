@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._nn import fp8_selection
@@ -30,6 +31,33 @@ Branches = dict[torch.dtype, Branch]
 
 
 @dataclass(frozen=True)
+class Unbinding:
+    """`output.view(sizes).permute(order).unbind(dim)`, where the parts are a dimension of three."""
+
+    # Code for the sizes, from the step's further inputs.
+    sizes: str
+    order: tuple[int, ...] | None
+    dim: int
+
+    def fits(self, input: Tensor, sizes: Any) -> bool:
+        """Whether that dimension comes right after the tokens'."""
+        axis, order = input.dim() - 1, self.order or range(len(sizes))
+        return (
+            axis < len(sizes) - 1 == len(order) - 1
+            and -len(order) <= self.dim < len(order)
+            and order[self.dim] == axis
+            and tuple(sizes[: axis + 1]) == (*input.shape[:-1], 3)
+        )
+
+    def shaped(self, part: Tensor, sizes: Any) -> Tensor:
+        axis = part.dim() - 1
+        part = part.reshape(*sizes[:axis], *sizes[axis + 1 :])
+        if self.order is None:
+            return part
+        return part.permute([dim - (dim > axis) for dim in self.order if dim != axis])
+
+
+@dataclass(frozen=True)
 class Cut:
     """How a packed layer's output is cut up. A width of None is an equal share of the rest."""
 
@@ -38,8 +66,8 @@ class Cut:
     is_reversed: bool = False
     # The output's number of dimensions, if the code counts them from the front.
     rank: int | None = None
-    # Whether the step also gets `batch, positions, heads, width`, and returns the parts as heads.
-    gives_heads: bool = False
+    # If the parts are returned as heads.
+    heads: Unbinding | None = None
 
     def widths_of(self, layer: LayerFacts) -> list[int]:
         rest, shares = layer.outputs - sum(filter(None, self.widths)), self.widths.count(None)
@@ -154,7 +182,7 @@ def dropping(layers: Run) -> Run:
 
 def checking_cut(layers: Run, cut: Cut) -> Run:
     def launch(branch: Branch, input: Any, *others: Any) -> Any:
-        is_misshapen = cut.gives_heads and input.shape[:-1] != others[-1][:2]
+        is_misshapen = cut.heads and not cut.heads.fits(input, others[-1])
         if is_misshapen or cut.rank not in (None, input.dim()):
             return None
         return layers(branch, input, *others)
@@ -172,7 +200,7 @@ def cutting(layers: Run, cut: Cut, widths: list[int], activation: str) -> Run:
         weight: Any,
         bias: Any,
         rows: Any,
-        heads: Any = None,
+        sizes: Any = None,
     ) -> Any:
         packed = Layer(*rows[0])
         # An adapter's dropout would be drawn once, but its gradient taken for each part.
@@ -187,8 +215,8 @@ def cutting(layers: Run, cut: Cut, widths: list[int], activation: str) -> Run:
             # Autograd forbids writing to the results of `split`, which the model may do to slices.
             ends = zip(itertools.accumulate(widths), widths, strict=True)
             parts = [outputs[0].narrow(-1, end - width, width) for end, width in ends]
-        if heads:
-            parts = [part.reshape(heads).transpose(1, 2) for part in parts]
+        if cut.heads:
+            parts = [cut.heads.shaped(part, sizes) for part in parts]
         return (*parts, *outputs[len(rows) :])
 
     return launch

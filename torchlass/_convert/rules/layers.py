@@ -132,7 +132,7 @@ class Layers:
             launch = launches.cutting(launch, self.cut, widths, self.activation)
         if any(layer.drops_input for layer in layers):
             launch = launches.dropping(launch)
-        if self.cut and (self.cut.rank or self.cut.gives_heads):
+        if self.cut and (self.cut.rank or self.cut.heads):
             launch = launches.checking_cut(launch, self.cut)
         return launch
 
@@ -167,6 +167,6 @@ class Layers:
         arguments = ["{0}", "{1}" if self.has_residual else "None"]
         arguments += norm.arguments if norm else ["None", "None"]
         arguments.append(f"({', '.join(layer.row for layer in layers)},)")
-        if self.cut and self.cut.gives_heads:
-            arguments.append("({1}, {2}, {3}, {4})")
+        if self.cut and self.cut.heads:
+            arguments.append(self.cut.heads.sizes)
         return Launch(run, arguments, None if self.is_incidental else str(self))

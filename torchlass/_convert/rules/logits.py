@@ -38,6 +38,15 @@ class Logits:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
+    def float(self) -> Any:
+        raise NotImplementedError
+
+    def to(self, dtype: torch.dtype) -> Any:
+        """It is float32, since no other cast is let through."""
+        return self.float()
+
+    type = to
+
     def contiguous(self) -> "Logits":
         return self
 
@@ -126,8 +135,20 @@ class Stored(Logits):
         dtype = self.dtype
         return self._after(lambda values: step(values.to(dtype)))
 
+    def _reshaped(self, step: Callable[[Tensor], Tensor]) -> Any:
+        return replace(self._after(step), dtype=self.dtype)
+
     def view(self, *sizes: Any) -> Any:
-        return replace(self._after(lambda values: values.view(*sizes)), dtype=self.dtype)
+        return self._reshaped(lambda values: values.view(*sizes))
+
+    def reshape(self, *sizes: Any) -> Any:
+        return self._reshaped(lambda values: values.reshape(*sizes))
+
+    def flatten(self, *dims: Any) -> Any:
+        return self._reshaped(lambda values: values.flatten(*dims))
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tensor()[index]
 
     def tanh(self) -> Any:
         return self._computed(torch.tanh)
@@ -168,8 +189,9 @@ class Deferred(Logits):
         return self.input.device
 
     def tensor(self) -> Tensor:
-        logits: Tensor = self.in_head(self.input, linear) * self.inner
-        return (logits if self.outer is None else logits.tanh() * self.outer).to(self.dtype)
+        logits = self.in_head(self.input, linear).to(self.dtype)
+        logits = logits if self.inner == 1 else logits * self.inner
+        return logits if self.outer is None else logits.tanh() * self.outer
 
     def loss(self, settings: Settings, reduction: str) -> Tensor:
         rows = self.input
@@ -194,10 +216,45 @@ class Deferred(Logits):
     def float(self) -> Any:
         return replace(self, dtype=torch.float32)
 
-    def view(self, *sizes: Any) -> Any:
-        if sizes != (-1, self.classes):
-            return self.tensor().view(*sizes)
+    def _as_rows(self) -> "Deferred":
         return replace(self, input=self.input.reshape(-1, self.input.size(-1)))
+
+    def _keeps_rows(self, sizes: Any) -> bool:
+        rows = self.input.numel() // self.input.size(-1)
+        return sizes in ((-1, self.classes), (rows, self.classes), (rows, -1))
+
+    def view(self, *sizes: Any) -> Any:
+        return self._as_rows() if self._keeps_rows(sizes) else self.tensor().view(*sizes)
+
+    def reshape(self, *sizes: Any) -> Any:
+        return self._as_rows() if self._keeps_rows(sizes) else self.tensor().reshape(*sizes)
+
+    def flatten(self, *dims: Any) -> Any:
+        keeps_rows = dims in ((0, -2), (0, self.input.dim() - 2)) and self.input.dim() > 1
+        return self._as_rows() if keeps_rows else self.tensor().flatten(*dims)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Tokens are picked from the input, and the first classes from the weight."""
+        parts, whole = index if isinstance(index, tuple) else (index,), slice(None)
+        if not (parts and all(part is ... or isinstance(part, (slice, int)) for part in parts)):
+            return self.tensor()[index]
+        if len(parts) < self.input.dim() and not any(part is ... for part in parts):
+            parts = *parts, whole
+        *tokens, last = parts
+        if not isinstance(last, slice) or last.start is not None or last.step is not None:
+            return self.tensor()[index]
+        picked = replace(self, input=self.input[(*tokens, whole)])
+        classes = len(range(self.classes)[last])
+        return picked if classes == self.classes else picked._with_first(classes)
+
+    def _with_first(self, classes: int) -> "Deferred":
+        def in_head(input: Tensor, function: Callable[..., Tensor]) -> Tensor:
+            def cropped(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+                return function(input, weight[:classes], bias if bias is None else bias[:classes])
+
+            return self.in_head(input, cropped)
+
+        return replace(self, in_head=in_head, classes=classes)
 
     def tanh(self) -> Any:
         return replace(self, outer=1.0) if self.outer is None else self.tensor().tanh()

@@ -24,7 +24,7 @@ from ..classes import reverted_class
 from ..graph import Node, Value, wrap
 from ..layers import is_wrapper
 from ..padding.current import most_counted_by
-from ..patterns import assume
+from ..patterns import assume, cast_of
 from ..read.operations import SIZE_QUERIES
 from ..read.reader import Graph, read
 from ..registry import ask
@@ -72,6 +72,10 @@ class Head:
     def __str__(self) -> str:
         return f"cross_entropy({self.name})" + ", without its logits" * (not self.keeps_logits)
 
+    def defers(self, site: Site) -> bool:
+        """Whether the logits are never made."""
+        return not self.keeps_logits and site.seen.decide("self.training")
+
     def _plain_layer(self, site: Site) -> tuple[str, Callable[..., Tensor]]:
         """The layer that runs now, and what runs a function in its place."""
         layer, seen = self.layer, site.seen
@@ -97,7 +101,7 @@ class Head:
         for module in self.loss_modules:
             require_unhooked(module, site.seen)
         autocast, loss_functions = site.autocast, self.loss_functions
-        defers = not self.keeps_logits and site.seen.decide("self.training")
+        defers = self.defers(site)
 
         def run(input: Any, labels: Any, model: Any, head: Any) -> Any:
             if labels is None or fallback_reason(input) or input.numel() == 0:
@@ -129,7 +133,7 @@ def warn_of_kept_logits(why: str, stacklevel: int = 2) -> None:
 
 
 @dataclass
-class _Flow:
+class Flow:
     """Follows the logits from use to use. Raises `Obstacle` at one that a stand-in cannot take."""
 
     seen: Assumptions
@@ -142,11 +146,14 @@ class _Flow:
 
     def follow(self, logits: Value, is_model: bool) -> None:
         # The loss skips a float32 copy, so it would not depend on one that the model returns.
-        passing = {"copy", "view", "contiguous", "tanh", "div"} | (set() if is_model else {"float"})
+        passing = {"copy", "view", "reshape", "flatten", "contiguous", "tanh", "div"}
+        passing |= set() if is_model else {"getitem"}
         for node in logits.users:
             place = node.inputs.index(logits)
             if node.inputs.count(logits) > 1:
                 self.refuse(node)
+            elif not is_model and node.outputs and cast_of(node.output) == (logits, torch.float32):
+                self.follow(node.output, is_model)
             elif node.op == "mul" or (node.op in passing and place == 0 and not any(node.keywords)):
                 if node.op in ("mul", "div") and node.code.startswith("{0}."):
                     self.refuse(node)
@@ -229,7 +236,7 @@ def find_loss(graph: Graph, keeps_logits: bool) -> str | None:
     ]
     if len(calls) != 1 or "labels" not in graph.parameters:
         return "its forward does not call the head exactly once"
-    (node,), flow = calls, _Flow(seen)
+    (node,), flow = calls, Flow(seen)
     # FSDP2 may have put its class on top of a converted one.
     is_converted = head is not None and reverted_class(head) is not type(head)
     if node.op != "layer" and not (is_converted and [*node.keywords] == [None, None]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..algebra import ACTIVATION_FORMULAS, Formula, activation_in, variable
 from ..assumptions import Obstacle
-from ..graph import Block, Effect, Known, Node, Value, fuse
+from ..graph import Block, Known, Node, Value, fuse
 from ..patterns import assume, cast_of, maker, match
 from ..read.reader import Graph
 from ..site import LayerFacts, Site
@@ -161,7 +161,8 @@ def _before_cast(value: Value, layer: str) -> Value:
     if choice := maker(value, "if"):
         copies = [node for block in choice.blocks for node in block.nodes if value in node.outputs]
         sides = {_before_cast(node.inputs[0], layer) for node in copies}
-        return sides.pop() if len(sides) == 1 and choice.effect is Effect.NONE else value
+        is_idle = not any(node.effect or node.op == "kept" for node in choice.walk())
+        return sides.pop() if len(sides) == 1 and is_idle else value
     cast = cast_of(value)
     weight = maker(cast[1], ".weight") if cast and isinstance(cast[1], Value) else None
     return cast[0] if cast and weight and weight.inputs[0].code == layer else value

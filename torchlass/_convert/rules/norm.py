@@ -1,5 +1,6 @@
 """RMSNorm and LayerNorm. A new spelling of either is one more line in the tables below."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,17 +13,28 @@ from ..._ops.block.norm import MAX_WIDTH, Norm
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..assumptions import Assumptions, Obstacle
 from ..graph import Node, Value, fuse
-from ..patterns import Found, assume, match, number
+from ..patterns import Found, assume, maker, match, number, without_list
 from ..read.reader import Graph
 from ..site import Launch, Site
-from .dtypes import AUTOCAST, Sources, Typing, widest, without_cast
+from .dtypes import AUTOCAST, Sources, Typing, widest, without_cast, without_own_cast
 
 # X is the input, E is epsilon, W the weight, B the bias, and S the shape. Casts are looked through.
 _MEAN_SQUARES = [
     f"mean({square}, dim=-1, keepdim=True)"
     for square in ("pow({x}, 2)", "square({x})", "{x} * {x}")
 ]
-_DIVISIONS = ["{x} * rsqrt({mean} + E)", "{x} * pow({mean} + E, -0.5)", "{x} / sqrt({mean} + E)"]
+_VARIANCES = [f"var(X, dim=-1, {x}, keepdim=True)" for x in ("unbiased=False", "correction=0")]
+_DIVISIONS = [
+    *("{x} * rsqrt({mean} + E)", "{x} * pow({mean} + E, -0.5)", "{x} * (1 / sqrt({mean} + E))"),
+    *("{x} / sqrt({mean} + E)", "{x} / pow({mean} + E, 0.5)"),
+]
+# torch's own functions, each with its parameters in order.
+_TORCHS = {
+    "layer_norm": dict(input="X", normalized_shape="S", weight="W", bias="B", eps="E"),
+    "rms_norm": dict(input="X", normalized_shape="S", weight="W", eps="E"),
+}
+# The shape, if it is taken from the input.
+_LAST_SIZES = ["X.shape[-1:]", "size(X)[-1:]", "(X.shape[-1],)", "(size(X, dim=-1),)"]
 _CENTRED = "(X - mean(X, dim=-1, keepdim=True))"
 # Each with the offset of its weight.
 _AFFINE = {"{} * W + B": 0.0, "{} * (1 + W)": 1.0, "{} * W": 0.0, "{}": 0.0}
@@ -30,16 +42,16 @@ _AFFINE = {"{} * W + B": 0.0, "{} * (1 + W)": 1.0, "{} * W": 0.0, "{}": 0.0}
 
 def _forms() -> Iterator[tuple[str, bool, float]]:
     """Each pattern, whether it takes the mean away, and the offset of its weight."""
-    yield "layer_norm(X, normalized_shape=S, weight=W, bias=B, eps=E)", True, 0.0
-    yield "rms_norm(X, normalized_shape=S, weight=W, eps=E)", False, 0.0
     for affine, offset in _AFFINE.items():
-        for x, division, mean in itertools.product((_CENTRED, "X"), _DIVISIONS, _MEAN_SQUARES):
-            normed = division.format(x=x, mean=mean.format(x=x))
-            yield affine.format(f"({normed})"), x == _CENTRED, offset
+        for x, means in ((_CENTRED, _MEAN_SQUARES + _VARIANCES), ("X", _MEAN_SQUARES)):
+            for division, mean in itertools.product(_DIVISIONS, means):
+                normed = division.format(x=x, mean=mean.format(x=x))
+                yield affine.format(f"({normed})"), x == _CENTRED, offset
 
 
 _FORMS = list(_forms())
-_FLOAT32_EPSILON = torch.finfo(torch.float32).eps
+# torch's defaults.
+_LAYER_EPSILON, _RMS_EPSILON = 1e-5, torch.finfo(torch.float32).eps
 
 
 @dataclass(frozen=True)
@@ -61,7 +73,8 @@ class NormForm:
     # Code for the tensors.
     weight: str | None
     bias: str | None
-    # torch's own functions are given the width, and check it.
+    # Whether it is torch's own function. That checks a width, unless it is given the input's.
+    is_torchs: bool
     width: int | None
     has_casts: bool
     sources: Sources
@@ -91,11 +104,10 @@ class NormForm:
         given = {"W": getattr(weight, "dtype", None), "B": getattr(bias, "dtype", None)}
         given[AUTOCAST] = torch.float32 if widens else None
         dtypes = {dtype: widest(self.sources, given | {"X": dtype}) for dtype in KERNEL_DTYPES}
-        is_torchs = self.width is not None and not self.has_casts
-        if is_torchs and not (self.centers and widens):
-            # torch's function may refuse mixed dtypes, and its versions differ under autocast.
-            allowed = [torch.float32] if site.autocast and not self.centers else KERNEL_DTYPES
-            dtypes = {x: y for x, y in dtypes.items() if x in allowed and given["W"] in (x, None)}
+        is_torchs = self.is_torchs and not self.has_casts
+        if is_torchs and not (widens and AUTOCAST in self.sources):
+            # torch's function may refuse mixed dtypes.
+            dtypes = {x: y for x, y in dtypes.items() if {given["W"], given["B"]} <= {x, None}}
         if is_torchs and self.centers:
             saved = (torch.float32,) if widens else tuple(KERNEL_DTYPES)
         else:
@@ -149,28 +161,55 @@ def _vector(value: Value | None, seen: Assumptions) -> str | None:
     return known.code
 
 
+def _width(found: Found, seen: Assumptions) -> int | None:
+    """The one that torch's function is given. It is None if that is the input's own."""
+    if match(_LAST_SIZES, found["S"], seen, without_cast, X=without_cast(found["X"])):
+        return None
+    known = without_list(found["S"]).known
+    shape = known and assume(known, seen)
+    if not isinstance(shape, tuple) or len(shape) != 1 or type(shape[0]) is not int:
+        raise Obstacle
+    return shape[0]
+
+
+def _epsilon(found: Found, centers: bool, seen: Assumptions) -> Any:
+    if "E" not in found:
+        return _LAYER_EPSILON if centers else _RMS_EPSILON
+    known = found["E"].known
+    if "S" in found and not centers and known and assume(known, seen) is None:
+        return _RMS_EPSILON
+    return number(found["E"], seen)
+
+
 def _form(found: Found, result: Value, centers: bool, offset: float, seen: Assumptions) -> NormForm:
-    eps, width = number(found["E"], seen), None
-    if "S" in found:
-        shape = found["S"].known and assume(found["S"].known, seen)
-        if not isinstance(shape, tuple) or len(shape) != 1:
-            raise Obstacle
-        width = shape[0]
-        if not centers and found["E"].known and assume(found["E"].known, seen) is None:
-            eps = _FLOAT32_EPSILON
+    eps, is_torchs = _epsilon(found, centers, seen), "S" in found
+    width = _width(found, seen) if is_torchs else None
     weight, bias = (_vector(found.get(name), seen) for name in "WB")
     typing = Typing({name: found[name] for name in "XWB" if name in found}, seen)
     sources = typing.sources_of(result)
     if eps is None or not typing.is_understood:
         raise Obstacle
     has_casts = without_cast(result) is not result or "X" not in sources
-    return NormForm(float(eps), offset, centers, weight, bias, width, has_casts, sources)
+    return NormForm(float(eps), offset, centers, weight, bias, is_torchs, width, has_casts, sources)
+
+
+def _readings(result: Value, seen: Assumptions) -> Iterator[tuple[Found, bool, float]]:
+    """As `_forms`, with what was found in the place of each pattern."""
+    skip = functools.partial(without_own_cast, result)
+    if call := maker(skip(result), *_TORCHS):
+        letters = _TORCHS[call.op]
+        names = [name or place for name, place in zip(call.keywords, letters, strict=False)]
+        if len(names) == len(call.inputs) and {*[*letters][:2]} <= {*names} <= {*letters}:
+            found = {letters[name]: skip(x) for name, x in zip(names, call.inputs, strict=True)}
+            yield found, "bias" in letters, 0.0
+    elif maker(skip(result), "add", "mul", "div"):
+        for pattern, centers, offset in _FORMS:
+            if matched := match(pattern, result, seen, skip):
+                yield matched, centers, offset
 
 
 def _take(node: Node, seen: Assumptions) -> None:
-    for pattern, centers, offset in _FORMS:
-        if not (found := match(pattern, node.output, seen, without_cast)):
-            continue
+    for found, centers, offset in _readings(node.output, seen):
         try:
             form = _form(found, node.output, centers, offset, seen)
         except Obstacle:

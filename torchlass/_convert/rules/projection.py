@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ..._weights.format import MAX_LAYERS
 from ..graph import Node, Value, fuse, wrap
-from ..patterns import assume, maker, match, number
+from ..patterns import assume, item_of, maker, match, number, without_list
 from ..read.operations import SIZE_QUERIES
 from ..read.reader import Graph
-from .launches import Cut
+from .launches import Cut, Unbinding
 from .layers import Layers
 from .norm import Normalize
 
@@ -45,6 +45,39 @@ def share_inputs(graph: Graph) -> None:
 _Parts = tuple[Cut, list[Value], list[Value]]
 
 
+def sizes_of(view: Node, first: int) -> str:
+    """Code for them as a tuple, from a step's inputs. It is empty unless they are surely sizes."""
+    is_one = len(view.inputs) == 2 and not view.keywords[1]
+    if set(view.keywords) - {None, "*"} or (is_one and not maker(view.inputs[1], "tuple", "add")):
+        return ""
+    stars = ["*" if is_one else keyword or "" for keyword in view.keywords[1:]]
+    return f"({''.join(f'{star}{{{i}}}, ' for i, star in enumerate(stars, first))})"
+
+
+def _unbound(whole: Value, graph: Graph) -> _Parts | None:
+    """`q, k, v = whole.view(..., 3, heads, width).unbind(...)`, perhaps after a `permute`."""
+    view, order = whole.only_user, None
+    if view is None or view.op not in ("view", "reshape") or view.inputs[0] is not whole:
+        return None
+    stacked, permute = view.output, view.output.only_user
+    if permute and permute.op == "permute" and not any(permute.keywords):
+        order = tuple(number(value, graph.seen) for value in permute.inputs[1:])
+        if set(order) != set(range(len(order))):
+            return None
+        stacked = permute.output
+    dim, user = 0, stacked.only_user
+    if user and user.op == "unbind":
+        if not (found := match(["unbind(X, dim=D)", "unbind(X)"], user.output, graph.seen)):
+            return None
+        dim, stacked = number(found["D"], graph.seen) if "D" in found else 0, user.output
+    items = [(item_of(part, 3), part) for user in stacked.users for part in user.outputs]
+    parts = {item[1]: part for item, part in items if item and item[0] is stacked}
+    if not (sizes := sizes_of(view, 1)) or dim is None or not len(items) == len(parts) == 3:
+        return None
+    cut = Cut((None,) * 3, heads=Unbinding(sizes, order, dim))
+    return cut, view.inputs[1:], [parts[index] for index in range(3)]
+
+
 def _unpacked(whole: Value, graph: Graph) -> _Parts | None:
     """`q, k, v = whole.split(...)`, and the like."""
     seen, last = graph.seen, whole.only_user
@@ -52,9 +85,6 @@ def _unpacked(whole: Value, graph: Graph) -> _Parts | None:
         last = last.output.only_user
     if last is None or len(last.outputs) != 3 or "*" in last.code:
         return None
-    pattern = "unbind(permute(reshape(X, B, N, 3, H, D), 2, 0, 3, 1, 4), dim=0)"
-    if found := match(pattern, last.inputs[0], seen, X=whole):
-        return (Cut((None,) * 3, gives_heads=True), [found[name] for name in "BNHD"], last.outputs)
     found = match(
         ["split(X, SIZE, dim=DIM)", "chunk(X, 3, dim=DIM)"], last.inputs[0], seen, X=whole
     )
@@ -63,10 +93,7 @@ def _unpacked(whole: Value, graph: Graph) -> _Parts | None:
         return None
     widths: tuple[int | None, ...] = (None,) * 3
     if "SIZE" in found:
-        size = found["SIZE"]
-        listed = maker(size, "list")
-        # Any other use of a list could have changed it.
-        known = (listed.inputs[0] if listed and size.only_user else size).known
+        known = without_list(found["SIZE"]).known
         if known is None or type(known.value) not in (int, tuple):
             return None
         sizes = assume(known, seen)
@@ -96,7 +123,8 @@ def cut_packed_layers(graph: Graph) -> None:
     for node in graph.body.steps(Layers):
         if not is_bare(node):
             continue
-        if found := _unpacked(node.output, graph) or _sliced(node.output, graph):
+        whole = node.output
+        if found := _unbound(whole, graph) or _unpacked(whole, graph) or _sliced(whole, graph):
             cut, inputs, parts = found
             fuse(replace(node.step, cut=cut), [*node.inputs, *inputs], parts)
 

@@ -1,8 +1,7 @@
 """The rotation of queries and keys, with the RMSNorms of their heads if those come just before."""
 
-import itertools
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -14,53 +13,27 @@ from ..graph import Node, Value, fuse
 from ..patterns import is_same, match
 from ..read.reader import Graph
 from ..site import Launch, Site
-from .dtypes import Sources, Typing, widest, without_cast
+from .dtypes import Sources, Typing, widest
+from .heads import for_each_column, in_any_layout, is_usual
 from .norm import Normalize, NormForm
+from .pairs import Rotated, RotationForm, rotation_in
 
-
-class RotationForm(NamedTuple):
-    # Whether it may leave a head's last columns alone.
-    is_partial: bool
-    interleaved: bool
-    # Whether it takes the first half of the angles, and uses each twice in a row.
-    repeats_angles: bool
-
-
-def _pattern(form: RotationForm) -> str:
-    """X is `[batch, heads, positions, width]`, and the angles C and S have no heads."""
-    cos, sin = "unsqueeze(C, dim=1)", "unsqueeze(S, dim=1)"
-    if form.repeats_angles:
-        cos, sin = (
-            f"repeat_interleave({a}[..., :{a}.shape[-1] // 2], 2, dim=-1)" for a in (cos, sin)
-        )
-    x = f"X[..., :{cos}.shape[-1]]" if form.is_partial else "X"
-    if form.interleaved:
-        turned = f"flatten(stack((-{x}[..., 1::2], {x}[..., 0::2]), dim=-1), -2)"
-    else:
-        turned = f"cat((-{x}[..., {x}.shape[-1] // 2:], {x}[..., :{x}.shape[-1] // 2]), dim=-1)"
-    rotated = f"{x} * {cos} + {turned} * {sin}"
-    return f"cat(({rotated}, X[..., {cos}.shape[-1]:]), dim=-1)" if form.is_partial else rotated
-
-
-_FORMS = {
-    form: list(dict.fromkeys([_pattern(form), _pattern(form).replace("0::2", "::2")]))
-    for form in itertools.starmap(RotationForm, itertools.product((True, False), repeat=3))
-}
-
-
-def repeated(angles: Any) -> Any:
-    return angles[..., : angles.size(-1) // 2].repeat_interleave(2, -1)
+_KEEPING_STRIDES = frozenset({"transpose", "permute", "unsqueeze", "squeeze", "getitem", "copy"})
 
 
 @dataclass(frozen=True)
 class Rotate:
-    """Its inputs are the queries, the keys, and the cosines and sines."""
+    """Its inputs are the queries, the keys, and the cosines and sines.
+
+    A rotation with one result has the same heads for both.
+    """
 
     form: RotationForm
     sources: Sources
+    results: int
     norms: tuple[NormForm, ...] = ()
-    # Whether the norms are given each token's heads together, which are transposed afterwards.
-    is_by_token: bool = False
+    # Whether dimensions 1 and 2 change places between the norms and the rotation.
+    is_transposed: bool = False
     copies_input: bool = False
     # Whether only the cache and attention see its results, so that decoding may leave it to them.
     may_wait: bool = False
@@ -68,11 +41,20 @@ class Rotate:
     def __str__(self) -> str:
         return "RoPE" + " with its heads' norms" * bool(self.norms)
 
+    @property
+    def is_usual(self) -> bool:
+        """Whether the kernel takes its heads as they are."""
+        return self.results == 2 and is_usual(self.form)
+
+    @property
+    def saved_inputs(self) -> int:
+        return len(self.norms)
+
     def dtypes(self, site: Site) -> dict[tuple[torch.dtype, torch.dtype], torch.dtype]:
         """The results', for each of the queries' and the angles'."""
         normed = {dtype: dtype for dtype in KERNEL_DTYPES}
         if self.norms:
-            normed, others = (norm.facts(site).dtypes for norm in self.norms)
+            normed, others = (self.norms[i].facts(site).dtypes for i in (0, -1))
             if normed != others or self.norms[0].facts(site).width is None:
                 raise Obstacle("its heads' norms differ in their dtypes")
         return {
@@ -88,7 +70,12 @@ class Rotate:
         if (device := site.device) is None:
             raise Obstacle("it has no weight to tell its device by")
         site.require_kernels(site.autocast or site.usual_dtype)
-        dtypes, form, is_by_token = self.dtypes(site), self.form, self.is_by_token
+        dtypes, form, is_transposed = (
+            self.dtypes(site),
+            self.form,
+            self.is_usual and self.is_transposed,
+        )
+        changes_angles = self.is_usual and form.changes_angles
         settings = *(self.norms[0].settings[:2] if self.norms else (0.0, 0.0)), form.interleaved
         copies, may_wait = self.copies_input, self.may_wait
 
@@ -99,12 +86,12 @@ class Rotate:
             dtype = dtypes.get((query.dtype, cos.dtype))
             if dtype is None or query.device != device or sin.dtype is not cos.dtype:
                 return None
+            if changes_angles:
+                cos, sin = for_each_column(form, cos, sin)
             if not form.is_partial and cos.shape[-1] != query.shape[-1]:
                 return None
-            if is_by_token:
+            if is_transposed:
                 query, key = query.transpose(1, 2), key.transpose(1, 2)
-            if form.repeats_angles:
-                cos, sin = repeated(cos), repeated(sin)
             rotation = tuple.__new__(Rotation, (cos, sin, *weights, *settings, dtype))
             if not rotation.fits(query, key):
                 return None
@@ -114,52 +101,61 @@ class Rotate:
                 query, key = query.clone(), key.clone()
             return rotation.run(query, key)
 
-        weights = [str(norm.weight) for norm in self.norms] or ["None", "None"]
-        return Launch(run, ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
-
-
-class _Half(NamedTuple):
-    """The rotation of the queries, or of the keys."""
-
-    result: Value
-    heads: Value
-    cos: Value
-    sin: Value
-    step: Rotate
-
-
-def _half(node: Node, graph: Graph) -> _Half | None:
-    for form, patterns in _FORMS.items():
-        if found := match(patterns, node.output, graph.seen, without_cast):
-            typing = Typing({name: found[name] for name in "XCS"}, graph.seen)
-            step = Rotate(form, typing.sources_of(node.output))
-            if typing.is_understood:
-                return _Half(node.output, found["X"], found["C"], found["S"], step)
-    return None
+        weights = [*(str(norm.weight) for norm in self.norms), "None", "None"][:2]
+        launch = (
+            run if self.is_usual else in_any_layout(run, form, self.is_transposed, self.results)
+        )
+        return Launch(launch, ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
 
 
 def _join_norms(node: Node, graph: Graph) -> None:
-    found = [match("transpose(X, 1, 2)", heads, graph.seen) for heads in node.inputs[:2]]
-    normed = [each["X"] for each in found if each] if all(found) else node.inputs[:2]
+    heads, form = node.inputs[: len(node.outputs)], node.step.form
+    found = [match("transpose(X, 1, 2)", each, graph.seen) for each in heads]
+    normed = [each["X"] for each in found if each] if all(found) else heads
     makers = [
         value.node for value in normed if value.node and isinstance(value.node.step, Normalize)
     ]
-    forms = tuple(maker.step.form for maker in makers)
-    if len(forms) < 2 or forms[0].settings != forms[1].settings or forms[0].centers:
+    norms = tuple(maker.step.form for maker in makers)
+    if len(norms) < len(heads) or form.interleaved != form.reads_interleaved:
         return
-    if all(form.weight and not form.bias for form in forms):
-        step = replace(node.step, norms=forms, is_by_token=all(found))
-        fuse(step, [*(maker.inputs[0] for maker in makers), *node.inputs[2:]], node.outputs)
+    if all(
+        x.weight and not (x.bias or x.centers) and x.settings == norms[0].settings for x in norms
+    ):
+        step = replace(node.step, norms=norms, is_transposed=all(found))
+        fuse(step, [makers[0].inputs[0], makers[-1].inputs[0], *node.inputs[2:]], node.outputs)
 
 
-def _are_a_pair(query: _Half, key: _Half) -> bool:
-    """Whether they rotate different heads in the same way, and no step has taken the keys yet."""
-    maker = key.result.node
+def _is_viewed(value: Value) -> bool:
+    """Whether later code counts on its strides, which the kernel's results may not have."""
+    return any(
+        user.op in ("view", "view_as")
+        or (user.op in _KEEPING_STRIDES and any(map(_is_viewed, user.outputs)))
+        for user in value._users
+    )
+
+
+def _take(graph: Graph, *rotations: Rotated) -> bool:
+    """Those of the queries and the keys, or one by itself."""
+    query, key, results = rotations[0], rotations[-1], [each.result for each in rotations]
+    if any(not x.node or x.node.step or x.node.outermost is not x.node for x in results):
+        return False
+    # Keys may be cast back to the queries' dtype. The kernel takes them only if it is theirs too.
+    typing = Typing({"X": query.heads, "K": key.heads, "C": query.cos, "S": query.sin}, graph.seen)
+    sources, *others = {
+        frozenset(name.replace("K", "X") for name in typing.sources_of(x)) for x in results
+    }
+    if others or not typing.is_understood or any(map(_is_viewed, results)):
+        return False
+    step = Rotate(query.form, sources, len(results))
+    if fused := fuse(step, [query.heads, key.heads, query.cos, query.sin], results):
+        _join_norms(fused, graph)
+    return fused is not None
+
+
+def _are_a_pair(query: Rotated, key: Rotated) -> bool:
+    """Whether they rotate different heads in the same way."""
     return (
-        maker is not None
-        and maker.step is None
-        and maker.outermost is maker
-        and key.step == query.step
+        key.form == query.form
         and is_same(key.cos, query.cos)
         and is_same(key.sin, query.sin)
         and not is_same(query.heads, key.heads)
@@ -167,16 +163,11 @@ def _are_a_pair(query: _Half, key: _Half) -> bool:
 
 
 def find_rotations(graph: Graph) -> None:
-    later: list[_Half] = []
+    later: list[Rotated] = []
     # From the end, so that a rotation takes in its last cast, and a partial one is found whole.
     for node in graph.body.formulas():
-        if (query := _half(node, graph)) is None:
-            continue
-        for key in later:
-            inputs = [query.heads, key.heads, query.cos, query.sin]
-            results = [query.result, key.result]
-            if _are_a_pair(query, key) and (fused := fuse(query.step, inputs, results)):
-                _join_norms(fused, graph)
-                break
-        else:
+        query = rotation_in(node.output, graph.seen)
+        if query and not any(_are_a_pair(query, key) and _take(graph, query, key) for key in later):
             later.append(query)
+    for lone in later:
+        _take(graph, lone)

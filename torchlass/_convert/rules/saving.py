@@ -53,7 +53,7 @@ def copy_what_may_change(graph: Graph) -> None:
 
     for node in nodes:
         if hasattr(node.step, "copies_input"):
-            saved = node.inputs[: len(getattr(node.step, "norms", [None]))]
+            saved = node.inputs[: getattr(node.step, "saved_inputs", 1)]
             if any(may_change(value, places[node]) for value in saved):
                 node.step = replace(node.step, copies_input=True)
 

@@ -16,7 +16,7 @@ from ..._convert.registry import Conventions, Decorator, LayerKind, Library
 from .fp8_layers import FP8_KIND, fp8_layer_class
 from .generation.attention import cached_attention
 from .generation.loop import generation_members, latest_obstacles
-from .padding import TEXT_MODELS, mask_makers
+from .padding import TEXT_MODELS, calls_sdpa, mask_makers
 
 _CONV1D = LayerKind("nf", "nx", is_transposed=True)
 # By the source and the name of the wrapper's code.
@@ -106,6 +106,9 @@ class Transformers(Library):
     def cached_attention(self, call: Node) -> Callable[..., Any] | None:
         choice = maker(call.inputs[0], "call")
         return cached_attention if choice and maker(choice.inputs[0], ".get_interface") else None
+
+    def takes_any_strides(self, call: Node, seen: Assumptions) -> bool:
+        return bool(calls_sdpa(call, seen))
 
     def head_of(self, module: nn.Module) -> nn.Module | None:
         if not self.is_model(module):

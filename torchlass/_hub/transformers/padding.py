@@ -75,24 +75,29 @@ def _pooled_positions(model: Any, ids: Tensor | None, hidden: Tensor) -> Tensor:
     return positions == counted.amax(1, keepdim=True)
 
 
+def calls_sdpa(call: Node, seen: Assumptions) -> bool | None:
+    """None unless it calls `ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation)`."""
+    choice = maker(call.inputs[0], "call")
+    method = choice and maker(choice.inputs[0], ".get_interface")
+    name = choice and method and maker(choice.inputs[1], "._attn_implementation")
+    table, config = (node and node.inputs[0].known for node in (method, name))
+    if not (table and config):
+        return None
+    sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
+    chosen = f"{table.code}.get_interface({config.code}._attn_implementation, None)"
+    return seen.decide(f"{chosen} is {seen.scope.name_of(sdpa)}")
+
+
 class TextModels:
     mask, angles = "attention_mask", "position_embeddings"
     caches = frozenset({"past_key_values", "cache", "layer_past"})
     given = frozenset({mask, angles, *caches, "position_ids", "cache_position", "use_cache"})
 
     def attention(self, call: Node, seen: Assumptions) -> Callable[..., Any] | None:
-        """It is `ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, ...)`."""
-        choice = maker(call.inputs[0], "call")
-        method = choice and maker(choice.inputs[0], ".get_interface")
-        name = choice and method and maker(choice.inputs[1], "._attn_implementation")
-        if not (choice and method and name):
+        choice, module = call.inputs[0].node, call.inputs[1].known
+        if not (choice and module) or (is_sdpa := calls_sdpa(call, seen)) is None:
             return None
-        table, config = method.inputs[0].known, name.inputs[0].known
-        if not (table and config and (module := call.inputs[1].known)):
-            return None
-        sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
-        chosen = f"{table.code}.get_interface({config.code}._attn_implementation, None)"
-        if not seen.decide(f"{chosen} is {seen.scope.name_of(sdpa)}"):
+        if not is_sdpa:
             raise Obstacle('its attn_implementation is not "sdpa"')
         if not torch_op(seen.fix(f"{seen.scope.name_of(F)}.scaled_dot_product_attention")):
             raise Obstacle("F.scaled_dot_product_attention is patched")
