@@ -3,6 +3,7 @@ import ctypes
 import inspect
 import logging
 import multiprocessing
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,8 @@ from torchlass._runtime import native, routing
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
 ISOLATED_SECONDS = 180
+# PEFT imports bitsandbytes, which on some CPUs would download this kernel and run it.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
 
 
 def pytest_addoption(parser):

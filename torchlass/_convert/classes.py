@@ -3,7 +3,7 @@
 import copy
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, ClassVar
 
@@ -99,10 +99,17 @@ def layer_kinds() -> dict[type[nn.Module], LayerKind]:
 
 
 def encoding_of(layer: Any) -> Encoding | None:
-    """Of a layer that is converted."""
+    """None for any module but a converted layer of few bits."""
     if isinstance(layer, QuantizedLinear):
         return _PACKED
-    return layer._kind.encoding if isinstance(layer, Converted) else None
+    is_layer = isinstance(layer, Converted) and layer._options is None
+    return layer._kind.encoding if is_layer else None
+
+
+def holders_in(modules: Iterable[nn.Module]) -> list[Any]:
+    """See `Encoding.holders_of`."""
+    encodings = ((x, encoding_of(x)) for x in modules)
+    return [holder for x, encoding in encodings if encoding for holder in encoding.holders_of(x)]
 
 
 def _transposed_forward(self: Any, x: Tensor) -> Tensor:
@@ -131,8 +138,8 @@ def layer_class(stock: type[nn.Module]) -> type[nn.Module]:
         return Linear
     kind = layer_kinds()[stock]
     plain = _transposed_forward if kind.is_transposed else _linear_forward
-    forward = in_place_of(stock.forward)(_encoded_forward if kind.encoding else plain)
-    return derive(stock, forward, _kind=kind)
+    forward = kind.forward or (_encoded_forward if kind.encoding else plain)
+    return derive(stock, in_place_of(stock.forward)(forward), _kind=kind)
 
 
 def stock_forward(kind: type[nn.Module]) -> Any:

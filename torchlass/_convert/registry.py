@@ -42,6 +42,11 @@ class Encoding(NamedTuple):
     describe: Callable[[Any], str]
     # Why a layer's weight cannot be read as it is now, if it cannot.
     obstacle: Callable[[Any], str | None] | None = None
+    # The objects beside the layer whose attributes hold parts of its weight. A parameter among
+    # them may be of any class.
+    holders_of: Callable[[Any], list[Any]] = lambda _: []
+    # The attribute with the dtype that it multiplies in, if it then casts back to its input's.
+    compute_dtype: str | None = None
 
 
 class LayerKind(NamedTuple):
@@ -51,6 +56,8 @@ class LayerKind(NamedTuple):
     # Whether its weight is `[inputs, outputs]`.
     is_transposed: bool = False
     encoding: Encoding | None = None
+    # For a converted layer that is called, in the place of the usual one.
+    forward: Callable[..., Any] | None = None
 
 
 class Calling(enum.Enum):

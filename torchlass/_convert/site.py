@@ -17,9 +17,9 @@ from .._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES, kernel_obstacle
 from .._weights.dense import DENSE
 from .._weights.format import WeightFormat
 from .assumptions import Assumptions, Obstacle
-from .classes import encoding_of, is_converted_layer, layer_kinds, stock_class
+from .classes import encoding_of, holders_in, is_converted_layer, layer_kinds, stock_class
 from .layers import is_wrapper
-from .registry import ask
+from .registry import Encoding, ask
 from .wrapping import is_own_forward, replacing_library
 
 HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
@@ -51,13 +51,15 @@ class LayerFacts:
     format: WeightFormat
     outputs: int
     inputs: int
-    # None for a frozen format, which multiplies in its input's.
+    # What it multiplies in without autocast. Most frozen formats have None, for their input's.
     dtype: torch.dtype | None
     # Code for each field of its `Layer`, with the adapter's dropout in the place of its result.
     fields: tuple[str, ...]
     is_marked_fp8: bool = False
     adapter: Tensor | None = None
     drops_input: bool = False
+    # Whether its result has its input's dtype under autocast too.
+    casts_back: bool = False
 
     @property
     def row(self) -> str:
@@ -97,9 +99,11 @@ class Site:
         self.usual_dtype = torch.bfloat16
         parameters = seen.modules["self"].named_parameters()
         first = next(parameters, None)
-        if first is not None and first[1].dtype not in KERNEL_DTYPES:
-            # A quantised weight does not tell the model's dtype.
-            first = next((each for each in parameters if each[1].dtype in _HALVES), first)
+        # A quantised weight does not tell the model's dtype, even if it is stored as floats.
+        encoded = set(map(id, holders_in(seen.modules["self"].modules())))
+        if first is not None and (first[1].dtype not in KERNEL_DTYPES or id(first[1]) in encoded):
+            halves = (x for x in parameters if x[1].dtype in _HALVES and id(x[1]) not in encoded)
+            first = next(halves, first)
         if first is None:
             seen.require("next(self.parameters(), None) is None")
         else:
@@ -110,9 +114,8 @@ class Site:
             self.device, dtype = seen.fix(
                 f"((_t := {owner}._parameters[{name!r}]).device, _t.dtype)"
             )
-            self.usual_dtype = (
-                dtype if dtype.is_floating_point and dtype.itemsize > 1 else self.usual_dtype
-            )
+            if dtype.is_floating_point and dtype.itemsize > 1 and id(first[1]) not in encoded:
+                self.usual_dtype = dtype
         kind = "cuda" if self.device is None or self.device.type == "cuda" else "cpu"
         self.autocast: torch.dtype | None = None
         if seen.decide(f"{name_of(torch.is_autocast_enabled)}({kind!r})"):
@@ -166,12 +169,22 @@ class Site:
             self._layers[module] = self._wrapped(module) if is_wrapped else self._plain(module)
         return self._layers[module]
 
-    def _require_local(self, code: str, label: str) -> None:
-        name_of = self.seen.scope.name_of
-        is_plain = f"type({code}) in {name_of(PLAIN_TYPES)}"
-        is_local = self.seen.decide(f"{is_plain} and {code}.device == {name_of(self.device)}")
-        if not is_local and not self.gathers:
-            raise Obstacle(f"the weight of {label} is sharded, or on another device")
+    def _require_readable(self, module: str, encoding: Encoding) -> None:
+        seen, layer, label = self.seen, self.seen.modules[module], self.seen.label(module)
+        name_of = seen.scope.name_of
+        test = f"{name_of(encoding.obstacle)}({module})"
+        if encoding.obstacle and not seen.decide(f"{test} is None"):
+            raise Obstacle(f"{label} keeps its own forward: {seen.peek(test)}")
+        holders = set(map(id, encoding.holders_of(layer)))
+        for name, tensor in layer._parameters.items():
+            if tensor is None or name.endswith(("bias", "shape")):
+                continue
+            code = f"{module}._parameters[{name!r}]"
+            is_local = f"{code}.device == {name_of(self.device)}"
+            if id(tensor) not in holders:
+                is_local = f"type({code}) in {name_of(PLAIN_TYPES)} and {is_local}"
+            if not seen.decide(is_local) and not self.gathers:
+                raise Obstacle(f"the weight of {label} is sharded, or on another device")
 
     def _plain(self, module: str) -> LayerFacts:
         seen, layer, label = self.seen, self.seen.modules[module], self.seen.label(module)
@@ -184,15 +197,14 @@ class Site:
         kind, (bias_code, bias) = layer_kinds()[stock_class(own)], self.parameter(module, "bias")
         others = bias_code if bias is not None else "None", "None", "None", "None", "1.0"
         if encoding := encoding_of(layer):
-            test = f"{name_of(encoding.obstacle)}({module})"
-            if encoding.obstacle and not seen.decide(f"{test} is None"):
-                raise Obstacle(f"{label} keeps its own forward: {seen.peek(test)}")
-            for name, tensor in layer._parameters.items():
-                if tensor is not None and not name.endswith(("bias", "shape")):
-                    self._require_local(f"{module}._parameters[{name!r}]", label)
-            sizes = seen.fix(f"({module}.{kind.outputs}, {module}.{kind.inputs})")
+            self._require_readable(module, encoding)
+            outputs, inputs = seen.fix(f"({module}.{kind.outputs}, {module}.{kind.inputs})")
             fields = f"{name_of(encoding.weight_of)}({module})", *others
-            return LayerFacts(label, encoding.format, sizes[0], sizes[1], None, fields)
+            casts = encoding.compute_dtype is not None
+            dtype = seen.fix(f"{module}.{encoding.compute_dtype}") if casts else None
+            return LayerFacts(
+                label, encoding.format, outputs, inputs, dtype, fields, casts_back=casts
+            )
         code, weight = self.parameter(module, "weight")
         if weight is None or weight.dim() != 2 or weight.numel() == 0:
             raise Obstacle(f"the weight of {label} is sharded or empty")

@@ -3,6 +3,7 @@
 from .._convert.registry import LIBRARIES
 from . import fsdp_integers  # noqa: F401
 from .accelerate import Accelerate
+from .bitsandbytes import Bitsandbytes
 from .compressed_tensors.library import CompressedTensors
 from .fsdp import Fsdp
 from .liger import Liger
@@ -14,6 +15,7 @@ from .transformers.library import Transformers
 LIBRARIES += [
     Quantization(),
     CompressedTensors(),
+    Bitsandbytes(),
     Transformers(),
     Experts(),
     Peft(),

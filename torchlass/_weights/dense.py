@@ -31,7 +31,7 @@ _STEP, _MOST_INPUTS = 512, 64 * 1024
 
 class Dense:
     name = "dense"
-    has_second_derivative = saves_plain_input = takes_adapters = True
+    has_second_derivative = saves_plain_input = takes_adapters = has_few_rows = True
 
     def decoded(self, weight: Any, dtype: torch.dtype) -> Tensor:
         cast: Tensor = weight.to(dtype)

@@ -105,6 +105,8 @@ class WeightFormat(Protocol):
     # Whether `read` saves its operand as it is, so that a norm's backward can write it again.
     saves_plain_input: bool
     takes_adapters: bool
+    # Whether `few_rows` can ever take a call.
+    has_few_rows: bool
 
     def decoded(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
 

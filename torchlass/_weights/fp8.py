@@ -105,6 +105,7 @@ class Fp8(Dense):
     name = "fp8"
     # The input is kept only in FP8, and an adapter stays in 16 bits.
     has_second_derivative = saves_plain_input = takes_adapters = False
+    has_few_rows = False
 
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
         return layers, ()

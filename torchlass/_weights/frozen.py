@@ -2,11 +2,13 @@
 
 A weight is a named tuple with its tensors first, and with `size`, `split` and `decoded(dtype)`.
 With no more than that, every call decodes it and runs the dense kernels. A format adds `multiply`,
-and perhaps `activate` and `few_rows`, for the calls that it has kernels for. Backward always
-decodes afresh, so no wide copy is kept.
+and perhaps `activate` and `few_rows`, for the calls that it has kernels for. Backward decodes
+afresh, so no wide copy is kept. Only `before_backward` lets a format save one.
 """
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +19,23 @@ from .adapters import adapter_operands
 from .dense import DENSE, Dense
 from .format import Keep, Layer, NormArguments, Rotating, Saved, Settings
 from .products import sum_of_products
+
+
+class _ThreadState(threading.local):
+    is_before_backward = False
+
+
+this_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def before_backward() -> Iterator[None]:
+    """Around the recomputation of one block, whose backward follows at once."""
+    outer, this_thread.is_before_backward = this_thread.is_before_backward, True
+    try:
+        yield
+    finally:
+        this_thread.is_before_backward = outer
 
 
 class _Decoding:
@@ -37,6 +56,7 @@ def _cast(layer: Layer, weight: Any, dtype: torch.dtype) -> Layer:
 class Frozen(Dense):
     weight_class: Any
     tensor_count: int
+    has_few_rows = False
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
         return False
@@ -68,6 +88,9 @@ class Frozen(Dense):
         return [_cast(layer, _Decoding(layer.weight, dtype), dtype) for layer in layers]
 
     def _dense(self, layers: Sequence[Layer], settings: Settings) -> list[Layer]:
+        if isinstance(layers[0].weight, Tensor):
+            # `load` has decoded them.
+            return [*layers]
         return [Layer(layer.weight.decoded(settings.dtype), *layer[1:]) for layer in layers]
 
     def project(

@@ -89,6 +89,7 @@ def _few_rows(
 
 class Packed(Frozen):
     name, weight_class, tensor_count = "packed", PackedWeight, 3
+    has_few_rows = True
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
         has_many_rows = may_choose(input.numel() >= _MANY_ROWS * input.shape[-1])

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..._ops.block.nodes import applier, autocast_dtype
 from ..._runtime.internals import keeps_graph, running_node
 from ..._runtime.native import binding
+from ..._weights.frozen import before_backward
 from .listing import Lister
 from .tapes import Inputs, Results, Tapes, inputs_of
 
@@ -150,7 +151,10 @@ class _Checkpoint(torch.autograd.Function):
         (hidden,), call, totals = ctx.saved_tensors, ctx.call, _totals(ctx)
 
         def gradients() -> Results:
-            return _gradients(ctx, _graph(ctx, hidden), grad, totals, False)
+            # The graph of a second derivative outlives this call.
+            with contextlib.nullcontext() if torch.is_grad_enabled() else before_backward():
+                graph = _graph(ctx, hidden)
+            return _gradients(ctx, graph, grad, totals, False)
 
         with _as_in_forward(ctx):
             if torch.is_grad_enabled():

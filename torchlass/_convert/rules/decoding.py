@@ -41,6 +41,8 @@ class RotatedLayers:
             raise Obstacle("it is for bfloat16 on a GPU of compute capability 9.0")
         if site.config or any(layer.adapter is not None for layer in layers):
             raise Obstacle("it takes no adapter, and is not invariant to the batch")
+        if not branch.format.has_few_rows:
+            raise Obstacle("its weights' format has no such kernel")
         results = self.rotate.dtypes(site)
         angles = [each for each in KERNEL_DTYPES if results[dtype, each] is dtype]
         widths, depth = step.cut and step.cut.widths_of(layers[0]), layers[0].inputs

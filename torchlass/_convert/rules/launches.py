@@ -161,6 +161,17 @@ def activating(layers: Run, activation: str) -> Run:
     return launch
 
 
+def casting_back(layers: Run, dtype: torch.dtype) -> Run:
+    """For a layer whose result has its input's dtype, whatever it multiplies in."""
+
+    def launch(branch: Branch, input: Any, residual: Any, *others: Any) -> Any:
+        outputs = layers(branch, input, residual, *others)
+        total = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
+        return outputs and (outputs[0].to(total), *outputs[1:])
+
+    return launch
+
+
 def dropping(layers: Run) -> Run:
     """Masks are drawn when the launch is sure to run, or the unfused code would draw again."""
 

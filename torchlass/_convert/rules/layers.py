@@ -156,7 +156,13 @@ class Layers:
         choices = {}
         for given, branch in branches.items():
             try:
-                choices[given] = branch, self._around(self._launch(site, layers, branch), layers)
+                launch = self._around(self._launch(site, layers, branch), layers)
+                result = norm.dtypes[given] if norm else given
+                # Q, K, V and a hidden layer stay in autocast's dtype, since GEMMs read them next.
+                is_inner = self.has_several_outputs or self.is_hidden
+                if layers[-1].casts_back and result is not branch.dtype and not is_inner:
+                    launch = launches.casting_back(launch, result)
+                choices[given] = branch, launch
             except Obstacle:
                 # A frozen format also takes the other 16-bit dtype, which the model does not use.
                 if branch.dtype is site.usual_dtype or (not choices and given is [*branches][-1]):

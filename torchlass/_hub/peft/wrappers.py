@@ -13,16 +13,31 @@ from ..._convert.layers import is_layer
 from ..._convert.read.source import source_of
 from ..._convert.registry import Adapter, Library, Report
 
-_UPDATE = "result = result + lora_B(lora_A(dropout(x))) * scaling"
-# The other assignments in its forward that may reach the update.
-_STEPS = {
+# The assignments in every known forward that may reach its result.
+_SHARED_STEPS = {
     "result = self.base_layer(x, *args, **kwargs)",
-    "result = result.to(torch_result_dtype)",
     "lora_A = self.lora_A[active_adapter]",
     "lora_B = self.lora_B[active_adapter]",
     "dropout = self.lora_dropout[active_adapter]",
     "scaling = self.scaling[active_adapter]",
     "x = self._cast_input_dtype(x, lora_A.weight.dtype)",
+}
+# All of them, by the module that has the forward. The second is that around a 4-bit layer.
+_STEPS = {
+    "peft.tuners.lora.layer": {
+        *_SHARED_STEPS,
+        "result = result + lora_B(lora_A(dropout(x))) * scaling",
+        "result = result.to(torch_result_dtype)",
+    },
+    "peft.tuners.lora.bnb": {
+        *_SHARED_STEPS,
+        "result = result.clone()",
+        "expected_dtype = result.dtype",
+        "output = lora_B(lora_A(dropout(x))) * scaling",
+        "output = output.to(expected_dtype)",
+        "result = result + output",
+        "result = result.to(expected_dtype)",
+    },
 }
 # These are taken only in states that `_unwrap_lora` refuses.
 _DETOURS = (
@@ -34,16 +49,16 @@ _DETOURS = (
 @functools.cache
 def _is_known_forward(forward: Any) -> bool:
     """Whether it is LoRA's, and still computes what an adapter's kernels do."""
-    if getattr(forward, "__module__", None) != "peft.tuners.lora.layer":
+    if (steps := _STEPS.get(getattr(forward, "__module__", ""))) is None:
         return False
     try:
         nodes = [node for statement in source_of(forward).body for node in ast.walk(statement)]
     except Obstacle:
         return False
     lines = {ast.unparse(node) for node in nodes if isinstance(node, (ast.Assign, ast.AugAssign))}
-    variables = {step.split()[0] for step in _STEPS}
+    variables = {step.split()[0] for step in steps}
     others = {x for x in lines if x.split()[0] in variables and not x.startswith(_DETOURS)}
-    return others == {_UPDATE, *_STEPS}
+    return others == steps
 
 
 def is_lora(module: Any) -> bool:

@@ -17,7 +17,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.internals import any_requires_grad
-from ..._weights import fp8, packed_format, scaled  # noqa: F401
+from ..._weights import codebook, fp8, packed_format, scaled  # noqa: F401
 from ..._weights.dense import DENSE
 from ..._weights.format import FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
 from .branch_node import Parts, apply_node

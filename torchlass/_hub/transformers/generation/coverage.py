@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from ...._convert.assumptions import Obstacle
-from ...._convert.classes import stock_forward
+from ...._convert.classes import encoding_of, holders_in, stock_forward
 from ...._convert.site import HOOKS
 from ...._convert.wrapping import is_own_forward
 from ...._ops.block.nodes import autocast_dtype
@@ -35,6 +35,15 @@ def _require_trusted(kind: type[nn.Module]) -> None:
             return
         forward = forward.__wrapped__
     raise Obstacle(f"the forward of {kind.__name__} is not one of transformers, PEFT or torch")
+
+
+def _runs_our_forward(module: nn.Module) -> bool:
+    """Whether it is a layer of few bits whose stock forward will not be called."""
+    encoding = encoding_of(module)
+    if encoding is None or encoding.obstacle is None or encoding.obstacle(module):
+        return False
+    kind: Any = type(module)
+    return kind.forward is kind._own_forward
 
 
 def _passes_on(forward: Any, module: nn.Module) -> bool:
@@ -71,7 +80,12 @@ def _require_replayable(module: nn.Module) -> None:
 
 def tensors_of(modules: list[nn.Module]) -> list[Tensor]:
     held = (x for m in modules for x in (*m._parameters.values(), *m._buffers.values()))
-    return [tensor for tensor in held if tensor is not None]
+    beside = (x for holder in holders_in(modules) for x in vars(holder).values())
+    return [tensor for tensor in (*held, *beside) if isinstance(tensor, Tensor)]
+
+
+def snapshot_of(modules: list[nn.Module]) -> "Snapshot":
+    return Snapshot([*modules, *holders_in(modules)], tensors_of(modules))
 
 
 def require_covered(modules: list[nn.Module]) -> torch.device:
@@ -80,13 +94,13 @@ def require_covered(modules: list[nn.Module]) -> torch.device:
         raise Obstacle("batch_invariant=True" if flags.current.graphs else "graphs=False")
     if any(getattr(torch_modules, f"_global_{name}") for name in HOOKS):
         raise Obstacle("every module is hooked")
-    for kind in dict.fromkeys(map(type, modules)):
+    for kind in dict.fromkeys(type(x) for x in modules if not _runs_our_forward(x)):
         _require_trusted(kind)
     for module in modules:
         _require_replayable(module)
     tensors = tensors_of(modules)
-    device = tensors[0].device
-    if any(x.device != device or type(x) not in (*PLAIN_TYPES, nn.Buffer) for x in tensors):
+    device, kinds = tensors[0].device, {*PLAIN_TYPES, nn.Buffer, *map(type, holders_in(modules))}
+    if any(x.device != device or type(x) not in kinds for x in tensors):
         raise Obstacle("its weights are sharded, offloaded or on several devices")
     first = next((x for x in tensors if x.dtype in KERNEL_DTYPES), tensors[0])
     if why := kernel_obstacle(device, autocast_dtype(first) or first.dtype):

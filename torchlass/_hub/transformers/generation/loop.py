@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...._convert.assumptions import Obstacle
 from .attention import without_cudnn_attention
 from .cache import require_dynamic
-from .coverage import Snapshot, are_transformers_own, require_covered, tensors_of
+from .coverage import Snapshot, are_transformers_own, require_covered, snapshot_of, tensors_of
 from .step import Step, cache_name
 
 # Why each model's latest `generate` ran its own forward for some tokens, if it did.
@@ -83,7 +83,7 @@ class _Replaying:
         self._calls -= 1
         if is_watched:
             step.cache.publish()
-            of_model = self._snapshots[:1] or [Snapshot(self._modules, tensors_of(self._modules))]
+            of_model = self._snapshots[:1] or [snapshot_of(self._modules)]
             self._snapshots = [*of_model, Snapshot(step.cache.cache.layers, [])]
         return output
 

@@ -1,0 +1,110 @@
+"""The 4-bit layers of bitsandbytes. Their weights stay the library's, and are read in place."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._convert.registry import Encoding, LayerKind, Library
+from .._ops.block.linears import frozen_linear
+from .._ops.block.nodes import autocast_dtype
+from .._runtime.recomputation import as_in_forward
+from .._runtime.routing import KERNEL_DTYPES, announce_fallback, fallback_reason, is_plain
+from .._weights.codebook import CODEBOOK, SCALES_IN_BLOCK, TABLES, CodebookWeight
+from .._weights.format import Layer
+
+# The last two only choose the table.
+_CLASSES = "Linear4bit", "LinearFP4", "LinearNF4"
+_BLOCKS = 32, 64, 128, 256, 512, 1024, 2048, 4096
+
+
+def _weight_of(layer: Any) -> CodebookWeight:
+    weight = layer._parameters["weight"]
+    state = weight.quant_state
+    outer: tuple[Any, Any, Any] = None, None, None
+    if state.nested:
+        outer = state.state2.absmax, state.state2.code, state.offset
+    sizes = state.blocksize, layer.in_features, 0, layer.out_features
+    # This gives a plain tensor, where the parameter is of the library's own class.
+    values = weight.detach()
+    return CodebookWeight(values, state.absmax, *outer, TABLES.index(state.quant_type), *sizes)
+
+
+def _holders_of(layer: Any) -> list[Any]:
+    weight = layer._parameters.get("weight")
+    state = getattr(weight, "quant_state", None)
+    if state is None:
+        return []
+    return [weight, state, state.state2] if state.nested else [weight, state]
+
+
+def _fits(weight: CodebookWeight) -> bool:
+    """The library's kernels take bare addresses, so they check none of this."""
+    values, count = weight.values, weight.rows * weight.depth
+    blocks, device = -(-count // weight.block), values.device
+    expected: list[tuple[Any, torch.dtype, int]] = [(weight.scales, torch.float32, blocks)]
+    if weight.outer_scales is not None:
+        expected = [
+            (weight.scales, torch.uint8, blocks),
+            (weight.outer_scales, torch.float32, -(-blocks // SCALES_IN_BLOCK)),
+            (weight.scale_table, torch.float32, 256),
+            (weight.scale_offset, torch.float32, 1),
+        ]
+    for tensor, dtype, size in expected:
+        if tensor.dtype is not dtype or tensor.numel() != size or tensor.device != device:
+            return False
+    return values.shape[1:] == (1,) and values.numel() * values.element_size() == -(-count // 2)
+
+
+def _obstacle(layer: Any) -> str | None:
+    weight = layer._parameters.get("weight")
+    state = getattr(weight, "quant_state", None)
+    if state is None or not (type(weight).__name__ == "Params4bit" or is_plain(weight)):
+        return "its weight is not quantised yet, or is sharded or offloaded"
+    if not hasattr(torch.ops.bitsandbytes, "dequantize_4bit"):
+        return "this release of bitsandbytes has no operator that decodes"
+    if getattr(state, "packing_format_for_cpu", False):
+        return "bitsandbytes has repacked its weight for the CPU"
+    if state.quant_type not in TABLES or state.blocksize not in _BLOCKS:
+        return f"its weight is {state.quant_type} in blocks of {state.blocksize}"
+    if state.nested and (state.state2.nested or state.state2.blocksize != SCALES_IN_BLOCK):
+        return f"its scales are not quantised once, in blocks of {SCALES_IN_BLOCK}"
+    if state.shape != (layer.out_features, layer.in_features) or not _fits(_weight_of(layer)):
+        return "its quant_state does not match its weight"
+    if not layer.compute_type_is_set:
+        return "its first call has yet to choose its compute_dtype"
+    if layer.compute_dtype is not None and layer.compute_dtype not in KERNEL_DTYPES:
+        return f"its compute_dtype is {layer.compute_dtype}"
+    return None
+
+
+def _describe(layer: Any) -> str:
+    state = layer.weight.quant_state
+    scales = " and quantised scales" if state.nested else ""
+    return f"{state.quant_type} with blocks of {state.blocksize}{scales}, decoded by bitsandbytes"
+
+
+def _forward(self: Any, x: Tensor) -> Any:
+    """A call that has no kernel goes to the library, since torch would save the decoded weight."""
+    if reason := fallback_reason(x, self.bias):
+        shape = self.out_features, self.in_features
+        announce_fallback(reason, x, torch.empty(shape, device="meta"), is_weight=True)
+    is_left = reason or _obstacle(self) or x.numel() == 0 or x.shape[-1:] != (self.in_features,)
+    # The library's forward may remove an obstacle, and a recomputation must save what forward did.
+    if as_in_forward(self, bool(is_left)):
+        return self._stock_class.forward(self, x)
+    input = x.to(autocast_dtype(x) or self.compute_dtype or x.dtype)
+    return frozen_linear(input, CODEBOOK, Layer(_weight_of(self), self.bias)).to(x.dtype)
+
+
+_ENCODING = Encoding(
+    CODEBOOK, _weight_of, _describe, _obstacle, _holders_of, compute_dtype="compute_dtype"
+)
+_KIND = LayerKind(encoding=_ENCODING, forward=_forward)
+
+
+class Bitsandbytes(Library):
+    def layer_kinds(self) -> dict[type[nn.Module], LayerKind]:
+        source = sys.modules.get("bitsandbytes.nn.modules")
+        return {getattr(source, name): _KIND for name in _CLASSES if hasattr(source, name)}
