@@ -4,7 +4,9 @@ import contextlib
 import copy
 import gc
 import pickle
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -181,6 +183,15 @@ def test_the_bits_are_the_librarys(inputs, block, table, is_nested, storage, dev
     assert gemms.counts == {"plain": 1}
 
 
+def test_an_offset_that_was_loaded_in_the_models_dtype(device):
+    layer = torchlass.convert(layer_on(device))
+    state = layer.weight.quant_state
+    state.offset = state.offset.to(BF16)
+    assert forward_gemms(layer, tokens(device=device)) == {"plain": 1}
+    expected = bnb.functional.dequantize_4bit(layer.weight.data, state)
+    assert torch.equal(_weight_of(layer).decoded(BF16), expected)
+
+
 @pytest.mark.parametrize("autocasts", [False, True])
 @pytest.mark.parametrize("compute_dtype", [BF16, FP16, FP32])
 @pytest.mark.parametrize("dtype", [BF16, FP32])
@@ -262,6 +273,30 @@ def test_the_usual_recipe_fuses_under_autocast(dropout, loaded, device):
     check(ours, stock, run, lambda: torch.autocast(device, BF16))
 
 
+def test_the_example_in_the_docs(device, tmp_path, capsys):
+    import peft
+    import transformers
+
+    language_model("llama").save_pretrained(tmp_path)
+    text = (Path(__file__).parents[2] / "docs" / "finetuning.md").read_text("utf-8")
+    # The page's first example defines these.
+    names = {"torch": torch, "torchlass": torchlass, "name": tmp_path}
+    names |= {"AutoModelForCausalLM": transformers.AutoModelForCausalLM}
+    names |= {"LoraConfig": peft.LoraConfig}
+    exec(re.findall(r"^```python\n(.*?)^```", text, re.M | re.S)[1], names)
+    printed = capsys.readouterr().out
+    assert "fused as blocks that skip padding" in printed and "not fused" not in printed
+
+
+def test_without_autocast_the_usual_recipe_casts_in_each_layer(
+    float32_on_the_reference_too, loaded, device
+):
+    stock, run = adapted(loaded(), True), logits_on(device)
+    ours = converted(stock)
+    assert "compute in torch.bfloat16 while it is torch.float32" in explained(ours)
+    check(ours, stock, run)
+
+
 @pytest.mark.parametrize("skips", [False, True])
 def test_no_decoded_weight_is_kept_for_backward(skips, loaded, decoded, device):
     model = torchlass.convert(adapted(loaded(depth=3)), skip_padding=skips)
@@ -321,8 +356,8 @@ def test_generate(has_adapters, loaded, device, monkeypatch):
 
 
 def new_scales(layer):
-    state = layer.weight.quant_state.state2
-    state.absmax, layer.weight.quant_state.offset = state.absmax * 3, layer.weight.offset * 3
+    state = layer.weight.quant_state
+    state.state2.absmax, state.offset = state.state2.absmax * 3, state.offset * 3
 
 
 def new_state(layer):
@@ -468,10 +503,22 @@ class Doubling(bnb.nn.Linear4bit):
         return 2 * super().forward(x)
 
 
-def transposed_weight(device):
-    layer = layer_on(device, HIDDEN, WIDTH, bias=False)
-    layer.in_features, layer.out_features = WIDTH, HIDDEN
-    return layer
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"shape": (WIDTH, HIDDEN)}, "its quant_state does not match its weight"),
+        ({"blocksize": 128}, "its quant_state does not match its weight"),
+        ({"offset": torch.empty((), device="meta")}, "its quant_state does not match its weight"),
+        ({"blocksize": 48}, "its weight is nf4 in blocks of 48"),
+        ({"quant_type": "int4"}, "its weight is int4 in blocks of 64"),
+    ],
+)
+def test_a_state_that_is_not_understood_ends_the_fusion(changes, why, device):
+    mlp = torchlass.convert(mlp_on(device, quant_type="nf4"))
+    mlp(tokens(device=device))
+    (plan,) = mlp._torchlass_plans
+    vars(mlp.up.weight.quant_state).update(changes)
+    assert not plan.holds(mlp) and f"up keeps its own forward: {why}" in explained(mlp)
 
 
 def sharded_weight(device):
@@ -485,13 +532,12 @@ def eight_bits(device):
     return bnb.nn.Linear8bitLt(WIDTH, HIDDEN, bias=False, has_fp16_weights=False).to(device)
 
 
-@pytest.mark.filterwarnings("ignore:matmul_4bit", "ignore:MatMul8bitLt")
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 @pytest.mark.parametrize(
     ("make", "why"),
     [
         (lambda device: layer_on(device, kind=Doubling), "Doubling is a subclass"),
         (eight_bits, "Linear8bitLt is a subclass"),
-        (transposed_weight, "its quant_state does not match its weight"),
         (sharded_weight, "its weight is not quantised yet, or is sharded"),
     ],
 )

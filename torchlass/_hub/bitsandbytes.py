@@ -1,11 +1,13 @@
 """The 4-bit layers of bitsandbytes. Their weights stay the library's, and are read in place."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._convert.classes import encoding_of
 from .._convert.registry import Encoding, LayerKind, Library
 from .._ops.block.linears import frozen_linear
 from .._ops.block.nodes import autocast_dtype
@@ -44,12 +46,13 @@ def _fits(weight: CodebookWeight) -> bool:
     values, count = weight.values, weight.rows * weight.depth
     blocks, device = -(-count // weight.block), values.device
     expected: list[tuple[Any, torch.dtype, int]] = [(weight.scales, torch.float32, blocks)]
-    if weight.outer_scales is not None:
+    if (offset := weight.scale_offset) is not None:
         expected = [
             (weight.scales, torch.uint8, blocks),
             (weight.outer_scales, torch.float32, -(-blocks // SCALES_IN_BLOCK)),
             (weight.scale_table, torch.float32, 256),
-            (weight.scale_offset, torch.float32, 1),
+            # torch adds this one, and some releases load it in the model's dtype.
+            (offset, offset.dtype if offset.dtype in KERNEL_DTYPES else torch.float32, 1),
         ]
     for tensor, dtype, size in expected:
         if tensor.dtype is not dtype or tensor.numel() != size or tensor.device != device:
@@ -108,3 +111,16 @@ class Bitsandbytes(Library):
     def layer_kinds(self) -> dict[type[nn.Module], LayerKind]:
         source = sys.modules.get("bitsandbytes.nn.modules")
         return {getattr(source, name): _KIND for name in _CLASSES if hasattr(source, name)}
+
+    def advice(self, model: nn.Module) -> Iterator[str]:
+        """A plan cannot know its input's dtype, but the embeddings tell what that will be."""
+        modules: list[Any] = list(model.modules())
+        table = next((x.weight for x in modules if type(x) is nn.Embedding), None)
+        if table is None or autocast_dtype(table):
+            return
+        dtypes = {x.compute_dtype for x in modules if encoding_of(x) is _ENCODING}
+        for dtype in dtypes - {None, table.dtype}:
+            yield (
+                f"not fused (its 4-bit layers), as they compute in {dtype} "
+                f"while it is {table.dtype}, and autocast is off"
+            )

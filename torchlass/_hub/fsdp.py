@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._convert.assumptions import Assumptions
-from .._convert.classes import class_owner, reverted_class
+from .._convert.classes import Converted, class_owner, encoding_of, reverted_class
 from .._convert.registry import Library
 
 
@@ -39,6 +39,9 @@ def _is_bare_unit(module: nn.Module) -> bool:
 
 class Fsdp(Library):
     def around_hooks(self, layer: nn.Module) -> Callable[..., Any] | None:
+        if isinstance(layer, Converted) and encoding_of(layer):
+            # Its `weight` holds codes.
+            return None
         is_converted = isinstance(layer, nn.Linear) and reverted_class(layer) is not type(layer)
         return _between_hooks if is_converted and _is_bare_unit(layer) else None
 
