@@ -279,8 +279,8 @@ def test_modules_to_save_that_were_quantised_train(dtype, saved):
     assert copies and all(name.endswith(".weight") and p.grad.any() for name, p in copies.items())
 
 
-def test_experts_with_adapters_stay_whole():
-    targets = dict(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+def test_a_layer_that_is_a_target_parameter_stays_whole():
+    targets = dict(target_modules=["q_proj"], target_parameters=["k_proj.weight"])
     model = with_adapters(mixture_of_experts("mixtral", **WIDE), **targets)
     torchlass.quantize(model, "int8")(**labelled()).loss.backward()
     assert all(p.grad.any() for p in model.parameters() if p.requires_grad)

@@ -7,6 +7,7 @@ from .bitsandbytes import Bitsandbytes
 from .compressed_tensors.library import CompressedTensors
 from .fsdp import Fsdp
 from .liger import Liger
+from .peft.experts import ExpertAdapters
 from .peft.wrappers import Peft
 from .quantizing import Quantization
 from .transformers.expert_formats import Experts
@@ -19,6 +20,7 @@ LIBRARIES += [
     Transformers(),
     Experts(),
     Peft(),
+    ExpertAdapters(),
     Accelerate(),
     Fsdp(),
     Liger(),

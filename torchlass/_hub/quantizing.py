@@ -30,7 +30,8 @@ from .._weights.rounding import FORMATS, round_to_nearest
 from .compressed_tensors import layers as compressed
 from .heads import heads_of, routers_of, task_heads_of
 from .peft import freezing
-from .peft.adapters import added_modules, parametrised_modules
+from .peft.adapters import added_modules
+from .peft.targets import parametrised_modules
 from .transformers import experts, packed_experts, saving
 
 Model = TypeVar("Model", bound=nn.Module)

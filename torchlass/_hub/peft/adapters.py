@@ -26,12 +26,11 @@ def added_modules(model: nn.Module) -> Iterator[nn.Module]:
                 yield from child.modules()
 
 
-def parametrised_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """Those of `target_parameters`, whose weight it replaces for each call."""
-    wrapper: Any
-    for wrapper in filter(_is_pefts, model.modules()):
-        if "parameter_name" in vars(wrapper):
-            yield wrapper.get_base_layer()
+def adapter_parts(wrapper: nn.Module) -> Iterator[nn.Module]:
+    """The modules of one wrapper's LoRA adapters."""
+    for name, child in wrapper._modules.items():
+        if child is not None and name.startswith("lora_"):
+            yield from child.modules()
 
 
 def _unpack_modules_to_save(source: ModuleType) -> None:

@@ -12,6 +12,7 @@ from ..._convert.assumptions import Assumptions, Obstacle
 from ..._convert.layers import is_layer
 from ..._convert.read.source import source_of
 from ..._convert.registry import Adapter, Library, Report
+from .adapters import adapter_parts
 
 # The assignments in every known forward that may reach its result.
 _SHARED_STEPS = {
@@ -144,6 +145,4 @@ class Peft(Library):
         yield "its adapter", "it is a layer of PEFT whose code is not known"
 
     def own_parts(self, module: nn.Module) -> Iterator[nn.Module]:
-        for name, child in module._modules.items():
-            if child is not None and name.startswith("lora_") and is_lora(module):
-                yield from child.modules()
+        return adapter_parts(module) if is_lora(module) else iter(())

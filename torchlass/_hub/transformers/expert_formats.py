@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ..._convert.registry import Library, Report
 from ..._nn.quantized import describe
 from ..._ops.block.nodes import autocast_dtype
+from ..._ops.experts.composed import NO_ADAPTERS, Adapters
 from ..._ops.experts.encoded import encoded_layer
 from ..._runtime.import_hook import when_imported
 from ..._runtime.recomputation import as_in_forward
@@ -17,6 +19,10 @@ from ..._weights.blocks import SQUARES, Blocks, blocks_in
 from . import experts, packed_experts
 from .fp8_layers import FP8_SOURCE
 from .gates import fused_activation
+
+
+def is_in_fp8(module: nn.Module) -> bool:
+    return hasattr(module, "down_proj_scale_inv")
 
 
 def _fp8_weights(module: Any) -> list[Blocks]:
@@ -29,6 +35,8 @@ def _fp8_weights(module: Any) -> list[Blocks]:
 def _fp8_obstacle(module: Any) -> str | None:
     if module.activation_scheme != "dynamic":
         return "its inputs have fixed scales"
+    if parametrize.is_parametrized(module):
+        return "its weights are parametrised"
     for values, scales, _ in _fp8_weights(module):
         if values.dtype is not torch.float8_e4m3fn:
             return f"its weights are {values.dtype}"
@@ -39,13 +47,14 @@ def _fp8_obstacle(module: Any) -> str | None:
     return packed_experts.obstacle(module)
 
 
-def _run(module: Any, weights: list[Any], input: Tensor, *routing: Tensor) -> Tensor:
+def _run(
+    module: Any, weights: list[Any], adapters: Adapters, input: Tensor, *routing: Tensor
+) -> Tensor:
     own = module._apply_gate if module.has_gate else module.act_fn
     between = as_in_forward(module, fused_activation(module)) or own
     cast = input.to(autocast_dtype(input) or input.dtype)
-    return encoded_layer(cast, routing[0], routing[1], weights[0], weights[1], between).to(
-        input.dtype
-    )
+    output = encoded_layer(cast, routing[0], routing[1], weights[0], weights[1], between, adapters)
+    return output.to(input.dtype)
 
 
 def _stock(module: Any, table: Any, *arguments: Tensor) -> Tensor:
@@ -53,23 +62,39 @@ def _stock(module: Any, table: Any, *arguments: Tensor) -> Tensor:
     return output
 
 
-def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def forward(
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters = NO_ADAPTERS,
+) -> Tensor:
+    """Only a module without an `obstacle` may be given adapters."""
     arguments = hidden_states, top_k_index, top_k_weights
     if experts.is_switched_off(self):
         return _stock(self, sys.modules[experts.SOURCE].ALL_EXPERTS_FUNCTIONS, *arguments)
     if packed_experts.is_packed(self):
-        return _run(self, packed_experts.weights_of(self), *arguments)
-    return experts.experts_forward(self, *arguments)
+        return _run(self, packed_experts.weights_of(self), adapters, *arguments)
+    return experts.experts_forward(self, *arguments, adapters)
 
 
 def fp8_forward(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     arguments = hidden_states, top_k_index, top_k_weights
     if experts.is_switched_off(self) or _fp8_obstacle(self):
         return _stock(self, sys.modules[FP8_SOURCE].ALL_FP8_EXPERTS_FUNCTIONS, *arguments)
     weights = [Blocks(v.detach(), s.detach().float(), SQUARES) for v, s, _ in _fp8_weights(self)]
-    return _run(self, weights, *arguments)
+    return _run(self, weights, adapters, *arguments)
+
+
+def obstacle(module: Any) -> str | None:
+    """Why these forwards would not run it themselves, whatever its input."""
+    return experts.obstacle(module) or (_fp8_obstacle(module) if is_in_fp8(module) else None)
 
 
 def _report(module: Any) -> Report:
@@ -77,7 +102,7 @@ def _report(module: Any) -> Report:
     for part, why in experts.report(module):
         if packed_experts.is_packed(module):
             yield f"{part}, in {describe(packed_experts.weights_of(module)[0])}", why
-        elif hasattr(module, "down_proj_scale_inv"):
+        elif is_in_fp8(module):
             yield f"{part}, in FP8", why or _fp8_obstacle(module)
         else:
             yield part, why

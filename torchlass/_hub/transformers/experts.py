@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..._convert.registry import Report
 from ..._convert.wrapping import class_forward
 from ..._ops.block.nodes import autocast_dtype, is_recorded
-from ..._ops.experts.composed import Experts, composed_layer
+from ..._ops.experts.adapted import adapted_layer
+from ..._ops.experts.composed import Adapters, Experts, composed_layer
 from ..._ops.experts.layer import moe
 from ..._plan.planner import has_every_family
 from ..._runtime.recomputation import as_in_forward
@@ -108,14 +109,14 @@ def restore(module: Any) -> bool:
     return True
 
 
-def _experts_of(module: Any) -> Experts:
+def experts_of(module: Any) -> Experts:
     first = "gate_up_proj" if module.has_gate else "up_proj"
     names = first, "down_proj", f"{first}_bias", "down_proj_bias"
     tensors = [getattr(module, name) for name in names[: 2 + 2 * module.has_bias]]
     return Experts._make((*tensors, None, None)[:4])
 
 
-def _has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
+def has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
     if getattr(module, "has_post_expert_norm", False) or fallback_reason(input, *experts):
         return False
     cast = autocast_dtype(input)
@@ -127,33 +128,37 @@ def _has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
 
 
 def experts_forward(
-    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters
 ) -> Tensor:
-    experts = _experts_of(self)
-    if not _has_kernels(self, hidden_states, experts):
+    experts, factors = experts_of(self), adapters.tensors()
+    if not (factors or has_kernels(self, hidden_states, experts)):
         forward = previous_forward(self, sys.modules[SOURCE].ALL_EXPERTS_FUNCTIONS)
         output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
         return output.to(hidden_states.dtype)
-    if is_recorded((hidden_states, top_k_weights, *experts)):
+    if is_recorded((hidden_states, top_k_weights, *experts, *factors)):
         # Stock's code saves only the rows that it has gathered, so its caller may change these.
         hidden_states, top_k_weights = hidden_states.clone(), top_k_weights.clone()
-    if activation := as_in_forward(self, fused_activation(self)):
+    if not factors and (activation := as_in_forward(self, fused_activation(self))):
         output = moe(hidden_states, top_k_index, top_k_weights, *experts, activation=activation)
     else:
         if self.is_transposed:
             experts = Experts(experts.first_weight.mT, experts.last_weight.mT, *experts[2:])
         between = self._apply_gate if self.has_gate else self.act_fn
-        output = composed_layer(hidden_states, top_k_index, top_k_weights, experts, between)
+        layer = adapted_layer if factors else composed_layer
+        output = layer(hidden_states, top_k_index, top_k_weights, experts, between, adapters)
     return output.to(hidden_states.dtype)
 
 
+def obstacle(module: Any) -> str | None:
+    if module.config._experts_implementation != NAME or is_switched_off(module):
+        return f"the experts implementation is {_models_choice(module)!r}"
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    return "each expert's output has a norm" if has_norm else None
+
+
 def report(module: Any) -> Report:
-    if obstacle := version_obstacle(module):
-        yield "experts", obstacle
-    elif module.config._experts_implementation != NAME or is_switched_off(module):
-        yield "experts", f"the experts implementation is {_models_choice(module)!r}"
-    elif getattr(module, "has_post_expert_norm", False):
-        yield "experts", "each expert's output has a norm"
+    if why := version_obstacle(module) or obstacle(module):
+        yield "experts", why
     elif activation := fused_activation(module):
         yield f"experts with {activation}", None
     else:

@@ -18,12 +18,50 @@ class Experts(NamedTuple):
     last_bias: Tensor | None
 
 
+class LowRank(NamedTuple):
+    """Adds `up @ down` to a weight, as `[experts, outputs, rank]` and `[experts, rank, inputs]`."""
+
+    up: Tensor
+    down: Tensor
+
+    def outputs(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """Its part of the layer's, in its own dtype."""
+        low = grouped_mm(rows.to(self.down.dtype), self.down.mT, offs=ends)
+        return grouped_mm(low, self.up.mT, offs=ends)
+
+
+class Adapters(NamedTuple):
+    first: LowRank | None = None
+    last: LowRank | None = None
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for adapter in self if adapter is not None for tensor in adapter]
+
+
+NO_ADAPTERS = Adapters()
+
+
+def with_adapter(outputs: Tensor, adapter: LowRank | None, rows: Tensor, ends: Tensor) -> Tensor:
+    """`outputs` are the layer's own, for these rows."""
+    return outputs if adapter is None else (outputs + adapter.outputs(rows, ends)).to(outputs.dtype)
+
+
+def sorted_rows(input: Tensor, order: Tensor, top_k: int) -> Tensor:
+    """Rows move only by permutations, so no gradient is a sum in an open order."""
+    return input.repeat_interleave(top_k, 0).index_select(0, order)
+
+
+def rows_by_token(rows: Tensor, order: Tensor, tokens: int, top_k: int) -> Tensor:
+    return torch.empty_like(rows).index_copy(0, order, rows).view(tokens, top_k, rows.size(1))
+
+
 def composed_layer(
     input: Tensor,
     indices: Tensor,
     weights: Tensor,
     experts: Experts,
     between: Callable[[Tensor], Tensor],
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """It runs anywhere, and can be differentiated any number of times."""
     (tokens, top_k), count = indices.shape, experts.first_weight.size(0)
@@ -32,14 +70,12 @@ def composed_layer(
     ends = torch.searchsorted(
         keys, torch.arange(count, device=keys.device, dtype=keys.dtype), right=True, out_int32=True
     )
-    # Rows move only by permutations, so no gradient is a sum in an open order.
-    rows = input.repeat_interleave(top_k, 0).index_select(0, order)
+    rows = sorted_rows(input, order, top_k)
     pre = grouped_mm(rows, experts.first_weight.mT, offs=ends, bias=experts.first_bias)
-    hidden = between(pre).to(pre.dtype)
+    hidden = between(with_adapter(pre, adapters.first, rows, ends)).to(pre.dtype)
     outputs = grouped_mm(hidden, experts.last_weight.mT, offs=ends, bias=experts.last_bias)
-    outputs = (
-        torch.empty_like(outputs).index_copy(0, order, outputs).view(tokens, top_k, outputs.size(1))
-    )
+    outputs = with_adapter(outputs, adapters.last, hidden, ends)
+    outputs = rows_by_token(outputs, order, tokens, top_k)
     wide = torch.promote_types(outputs.dtype, torch.float32)
     return (
         (outputs * torch.where(is_chosen, weights, 0).to(wide).unsqueeze(2))

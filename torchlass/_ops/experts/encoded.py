@@ -16,7 +16,8 @@ from ..._weights.format import Layer
 from ..._weights.packed import PackedWeight
 from ..._weights.packed_format import packed_gemm
 from ..block.nodes import is_recorded
-from .composed import Experts, composed_layer
+from .adapted import adapted_layer
+from .composed import Adapters, Experts, LowRank, composed_layer, with_adapter
 from .fused import gate_of
 
 # Any function, or the name of the activation of a plain gate.
@@ -47,26 +48,33 @@ def _(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
     return rows.new_empty(slots.size(0), rows.size(1))
 
 
-def _in_fp8(rows: Tensor, ends: Tensor, first: Blocks, last: Blocks, between: Between) -> Tensor:
+def _in_fp8(
+    rows: Tensor, ends: Tensor, first: Blocks, last: Blocks, between: Between, adapters: Adapters
+) -> Tensor:
     def grouped(a: Blocks, b: Blocks) -> Any:
         operands = a.values[:, : b.values.size(2)], a.scales, [b.values], [b.scales]
         return torch.ops.torchlass.scaled_gemm.default(
             "fp8_grouped", *operands, [], None, ends, rows.dtype, config_prefix()
         )[0]
 
-    pre = grouped(to_fp8([rows], STRIPS).plain, first)
-    if isinstance(between, str):
-        hidden, _ = hidden_to_fp8(pre.chunk(2, 1), between)
-    else:
-        hidden = to_fp8([between(pre)], STRIPS).plain
-    output: Tensor = grouped(hidden, last)
-    return output
-
-
-def _packed(rows: Tensor, ends: Tensor, first: Any, last: Any, between: Between) -> Tensor:
-    (pre,) = packed_gemm("packed_grouped", rows, [Layer(first)], config_prefix(), ends=ends)
+    pre = with_adapter(grouped(to_fp8([rows], STRIPS).plain, first), adapters.first, rows, ends)
+    if isinstance(between, str) and adapters.last is None:
+        output: Tensor = grouped(hidden_to_fp8(pre.chunk(2, 1), between)[0], last)
+        return output
     hidden = _function(between)(pre)
-    return packed_gemm("packed_grouped", hidden, [Layer(last)], config_prefix(), ends=ends)[0]
+    return with_adapter(grouped(to_fp8([hidden], STRIPS).plain, last), adapters.last, hidden, ends)
+
+
+def _packed(
+    rows: Tensor, ends: Tensor, first: Any, last: Any, between: Between, adapters: Adapters
+) -> Tensor:
+    def grouped(rows: Tensor, weight: PackedWeight, adapter: LowRank | None) -> Tensor:
+        (outputs,) = packed_gemm(
+            "packed_grouped", rows, [Layer(weight)], config_prefix(), ends=ends
+        )
+        return with_adapter(outputs, adapter, rows, ends)
+
+    return grouped(_function(between)(grouped(rows, first, adapters.first)), last, adapters.last)
 
 
 def _function(between: Between) -> Any:
@@ -74,16 +82,23 @@ def _function(between: Between) -> Any:
 
 
 def encoded_layer(
-    input: Tensor, indices: Tensor, weights: Tensor, first: Any, last: Any, between: Between
+    input: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    first: Any,
+    last: Any,
+    between: Between,
+    adapters: Adapters,
 ) -> Tensor:
     """The rows of choices that name no expert hold anything, which no other row meets."""
-    is_packed = isinstance(first, PackedWeight)
+    is_packed, factors = isinstance(first, PackedWeight), adapters.tensors()
 
     def decoded(input: Tensor, weights: Tensor) -> Tensor:
         experts = Experts(first.decoded(input.dtype), last.decoded(input.dtype), None, None)
-        return composed_layer(input, indices, weights, experts, _function(between))
+        layer = adapted_layer if factors else composed_layer
+        return layer(input, indices, weights, experts, _function(between), adapters)
 
-    if is_recorded((input, weights)):
+    if is_recorded((input, weights, *factors)):
         # Backward decodes the weights again, so that no wide copy of them is kept.
         output: Tensor = torch.utils.checkpoint.checkpoint(
             decoded, input, weights, use_reentrant=False
@@ -98,7 +113,6 @@ def encoded_layer(
     ):
         return decoded(input, weights)
     rows, ends, slots = _rows_by_expert(input, indices, first.values.size(0))
-    output = _combine(
-        (_packed if is_packed else _in_fp8)(rows, ends, first, last, between), slots, weights
-    )
+    outputs = (_packed if is_packed else _in_fp8)(rows, ends, first, last, between, adapters)
+    output = _combine(outputs, slots, weights)
     return output

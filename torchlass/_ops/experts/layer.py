@@ -7,6 +7,7 @@ from ..._runtime.activations import torch_activation
 from ..._runtime.flags import config_prefix
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..block.nodes import autocast_dtype
+from . import adapted  # noqa: F401 (the flop formulas name its operators)
 from .composed import Experts, composed_layer
 from .flops import register_formulas
 from .fused import fused_layer, gate_of
