@@ -194,6 +194,48 @@ def test_experts_of_any_scheme(tmp_path, name, dtype, group_size, decoded):
     assert_same_weights(torchlass.revert(model), loaded.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "group_size", "wanted"),
+    [
+        ("mixtral", "int4", 32, "layers"),
+        ("qwen3_moe", "int8", 64, "experts"),
+        ("qwen3_moe", "fp8", None, "experts"),
+    ],
+)
+def test_experts_come_back_packed(device, tmp_path, name, dtype, group_size, wanted):
+    model, ids = moe(name).to(device).eval(), labelled(device)["input_ids"]
+    options = dict(group_size=group_size, module_filter_fn=lambda _, name: wanted in name)
+    torchlass.convert(torchlass.quantize(model, dtype, **options)).save_pretrained(tmp_path)
+    for folder in (tmp_path, tmp_path / "again"):
+        again = torchlass.convert(type(model).from_pretrained(folder, device_map=device))
+        with torch.no_grad(), Gemms() as gemms:
+            assert error(again(ids).logits, model(ids).logits.double()) < 0.02
+        assert gemms.counts["packed_grouped"] == 4
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+        again.save_pretrained(tmp_path / "again")
+    with_adapters(model).save_pretrained(tmp_path / "adapter")
+    again = pytest.importorskip("peft").PeftModel.from_pretrained(again, tmp_path / "adapter")
+    torch.testing.assert_close(again.get_base_model().state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("how", "words"), [("dequantize", None), ("forward", "unpacked"), ("write", "have changed")]
+)
+def test_loaded_experts_that_stay_whole(tmp_path, how, words):
+    model = torchlass.quantize(moe(), "int4")
+    model.save_pretrained(tmp_path)
+    config = transformers.CompressedTensorsConfig(dequantize=how == "dequantize")
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=config)
+    if how == "forward":
+        loaded(labelled()["input_ids"])
+    experts = loaded.model.layers[0].mlp.experts
+    experts.down_proj.data[3, 5, 7] += 1e-3 * (how == "write")
+    before = copy.deepcopy(experts.state_dict())
+    outcome = outcomes(torchlass.convert(loaded))["model.layers.0.mlp.experts"]
+    assert words in outcome if words else "not quantised" not in outcome
+    torch.testing.assert_close(experts.state_dict(), before, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("wanted", ["self_attn", "experts", "layers.1"])
 @pytest.mark.parametrize("original", [True, False])
 def test_some_experts_or_layers_stay_whole(tmp_path, wanted, original):

@@ -25,16 +25,17 @@ from .._nn.packed_module import (
 )
 from .._nn.quantized import QuantizedLinear
 from .._runtime.routing import KERNEL_DTYPES, is_plain
-from .._weights.packed import GROUP_SIZES
+from .._weights.packed import GROUP_SIZES, PackedWeight
 from .._weights.rounding import FORMATS, round_to_nearest
 from .compressed_tensors import layers as compressed
 from .heads import heads_of, routers_of, task_heads_of
 from .peft import freezing
 from .peft.adapters import added_modules
 from .peft.targets import parametrised_modules
-from .transformers import experts, packed_experts, saving
+from .transformers import expert_loading, experts, packed_experts, saving
 
 Model = TypeVar("Model", bound=nn.Module)
+_PARAMETRISED = "PEFT's target_parameters adapts its weight"
 
 PackedModule.change_class = staticmethod(classes.change_class)
 
@@ -55,6 +56,10 @@ def _class_obstacle(module: Any) -> str | None:
         return obstacle
     stock = classes.stock_class(type(module))
     return None if stock is nn.Linear else f"compressed-tensors has no layout for {stock.__name__}"
+
+
+def _users(model: nn.Module) -> Counter[int]:
+    return Counter(id(p) for module in model.modules() for p in module._parameters.values())
 
 
 def _weight_obstacle(weight: Any, users: Counter[int]) -> str | None:
@@ -101,14 +106,13 @@ def _judge(
     spared = dict.fromkeys(task_heads_of(model), "it is part of a task's head")
     spared |= dict.fromkeys(heads_of(model), "it is the output head")
     spared |= dict.fromkeys(routers_of(model), "it is a router")
-    users = Counter(id(p) for module in model.modules() for p in module._parameters.values())
-    parametrised, reasons = set(parametrised_modules(model)), {}
+    users, parametrised, reasons = _users(model), set(parametrised_modules(model)), {}
     for name, module in _candidates(model):
         refusal = spared.get(module)
         if wants is not None:
             refusal = None if wants(module, name) else "module_filter_fn refused it"
         if module in parametrised:
-            refusal = "PEFT's target_parameters adapts its weight"
+            refusal = _PARAMETRISED
         reasons[module] = refusal or _obstacle(module, users)
 
     able = [module for module, reason in reasons.items() if reason is None]
@@ -167,7 +171,8 @@ def quantize(
     experts.select(list(filter(experts.has_experts, chosen)))
     try:
         for module in tqdm(chosen, "torchlass: quantising", unit=" layers", disable=not chosen):
-            _quantize(module, dtype, group_size)
+            weights = _weights_of(module).items()
+            _pack(module, {name: round_to_nearest(w, dtype, group_size) for name, w in weights})
     finally:
         surroundings = freezing.surroundings_in(model)
         for module in chosen:
@@ -175,12 +180,12 @@ def quantize(
     return model
 
 
-def _quantize(module: Any, dtype: str, group_size: int | None) -> None:
+def _pack(module: Any, packed_weights: dict[str, PackedWeight]) -> None:
     weights: dict[str, Tensor] = _weights_of(module)
     is_stack = experts.has_experts(module)
     parameters: dict[str, Any] = {}
     for name, weight in weights.items():
-        packed = round_to_nearest(weight, dtype, group_size)
+        packed = packed_weights[name]
         shape = torch.tensor(weight.shape, device=weight.device)
         parameters |= parameters_for(
             name, packed, packed_experts.shape_of(name, packed) if is_stack else shape
@@ -191,6 +196,7 @@ def _quantize(module: Any, dtype: str, group_size: int | None) -> None:
     trainable = tuple(name for name, weight in weights.items() if weight.requires_grad)
     attributes = {"bits": packed.bits, "was_trainable": trainable, WAS_PACKED: True}
     if is_stack:
+        attributes[expert_loading.LOADED] = None
         attributes["packed_names"] = tuple(weights)
         attributes["packed_depths"] = tuple(weight.size(-1) for weight in weights.values())
     unmark(module)
@@ -200,6 +206,33 @@ def _quantize(module: Any, dtype: str, group_size: int | None) -> None:
         parameters,
         attributes,
     )
+
+
+def _pack_as_loaded(module: nn.Module, loaded: dict[str, Any]) -> str | None:
+    """Returns why not, if it cannot."""
+    weights = {
+        name: expert_loading.packed_again(weight, *loaded[name]) if name in loaded else None
+        for name, weight in _weights_of(module).items()
+    }
+    found = {name: weight for name, weight in weights.items() if weight is not None}
+    if len(found) < len(weights) or len({weight.bits for weight in found.values()}) > 1:
+        return "its checkpoint's scheme is not supported, or its weights have changed since"
+    _pack(module, found)
+    return None
+
+
+def _pack_loaded_experts(model: nn.Module) -> None:
+    """Those that transformers has unpacked from a checkpoint."""
+    modules = [module for module in model.modules() if expert_loading.LOADED in vars(module)]
+    if not modules:
+        return
+    users, parametrised = _users(model), set(parametrised_modules(model))
+    for module in modules:
+        loaded = vars(module).pop(expert_loading.LOADED)
+        if experts.has_experts(module):
+            why = _PARAMETRISED if module in parametrised else compressed.holding_obstacle(module)
+            why = why or _obstacle(module, users) or _pack_as_loaded(module, loaded)
+            vars(module)[NOT_QUANTIZED] = why
 
 
 def restore(model: nn.Module) -> None:
@@ -214,12 +247,16 @@ def restore(model: nn.Module) -> None:
     for module in packed.values():
         module.unpack(freezing.trainable_names(module, surroundings[module]))
     for module in model.modules():
-        for name in (NOT_QUANTIZED, freezing.BEFORE):
+        for name in (NOT_QUANTIZED, freezing.BEFORE, expert_loading.LOADED):
             vars(module).pop(name, None)
     saving.forget_quantization(model)
 
 
 class Quantization(Library):
+    def convert(self, model: nn.Module, fuses: bool) -> None:
+        if fuses:
+            _pack_loaded_experts(model)
+
     def revert(self, model: nn.Module) -> list[nn.Module]:
         restore(model)
         return []

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._nn.packed_module import WAS_PACKED, parameters_for, transform
+from ..._nn.packed_module import WAS_PACKED, PackedModule, parameters_for, transform
 from ..._nn.quantized import QuantizedLinear
 from ..._weights.packed import GROUP_SIZES, PackedWeight
 
@@ -13,6 +13,10 @@ from ..._weights.packed import GROUP_SIZES, PackedWeight
 _STATE = ("forward", "quantization_scheme", "quantization_status")
 # The tensors that a layer had before we let the library unpack it.
 _PACKED_STATE = "_packed_state"
+_UNPACKED = (
+    "compressed-tensors has unpacked it; load with dequantize=False, "
+    "and convert before the first forward"
+)
 
 
 def is_compressed(layer: nn.Module) -> bool:
@@ -38,10 +42,7 @@ def obstacle(layer: Any) -> str | None:
     if "weight_g_idx" in tensors:
         return "its groups are in activation order"
     if layer.quantization_status != "compressed":
-        return (
-            "compressed-tensors has unpacked it; load with dequantize=False, "
-            "and convert before the first forward"
-        )
+        return _UNPACKED
     is_float, is_narrow = weights.type == "float", "weight" in tensors
     values = tensors.get("weight" if is_narrow else "weight_packed")
     names = {"weight_scale", *(["weight"] if is_narrow else ["weight_packed", "weight_shape"])}
@@ -104,6 +105,11 @@ def _devices_of(module: Any) -> set[torch.device]:
     return {torch.device("meta" if d == "disk" else d) for d in found if d is not None}
 
 
+def holding_obstacle(module: nn.Module) -> str | None:
+    """Why the parameters of a module that is no layer cannot be replaced."""
+    return _UNPACKED if _devices_of(module) else None
+
+
 def unwrap(modules: list[nn.Module]) -> None:
     """Removes those wrappers if they have nothing to move."""
     if len(set().union(*map(_devices_of, modules))) != 1:
@@ -140,13 +146,13 @@ _pack = _unpack
 
 
 def take_over_hook(model: nn.Module) -> None:
-    """Removes the library's hook from a model with adopted layers, and unpacks the others.
+    """Removes the library's hook from a model with packed modules, and unpacks the others.
 
     That hook would wrap every module, and have the config say that all is unpacked.
     """
     for owner in model.modules():
         if "ct_decompress_hook" in vars(owner) and any(
-            isinstance(module, QuantizedLinear) for module in owner.modules()
+            isinstance(module, PackedModule) for module in owner.modules()
         ):
             for layer in filter(is_still_packed, owner.modules()):
                 _unpack(layer)
