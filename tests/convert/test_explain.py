@@ -12,7 +12,7 @@ from torch import nn
 
 import torchlass
 from support.converting import Gated, Gemms, small_model, tokens
-from support.language_models import labelled, language_model, mixture_of_experts
+from support.language_models import labelled, language_model
 from torchlass._convert import site
 
 

@@ -11,7 +11,13 @@ import torch
 
 import torchlass
 from support.converting import Gemms, check_against_stock, output_and_gradients
-from support.language_models import converted_and_stock, labelled, language_model, logits_on
+from support.language_models import (
+    converted_and_stock,
+    labelled,
+    language_model,
+    logits_on,
+    mixture_of_experts,
+)
 from torchlass._convert import plan
 
 MOST_FRAMES = 40
@@ -104,6 +110,16 @@ def test_what_one_model_cannot_fuse_does_not_hold_back_the_next(reference_kernel
     torchlass.convert(model)(**labelled())
     rows = torchlass.explain(torchlass.convert(language_model("llama")))
     assert any("RMSNorm, one GEMM of q_proj" in row.outcome for row in rows)
+
+
+def test_a_parametrised_router_does_not_hold_back_the_next(reference_kernels, monkeypatch):
+    monkeypatch.setattr(plan, "_readings", {})
+    monkeypatch.setattr(plan, "_plans", {})
+    first, second = (torchlass.convert(mixture_of_experts("mixtral")) for _ in range(2))
+    router = first.model.layers[0].mlp.gate
+    torch.nn.utils.parametrize.register_parametrization(router, "weight", torch.nn.Identity())
+    first(**labelled())
+    assert "fused as a router's GEMM" in [row.outcome for row in torchlass.explain(second)]
 
 
 def test_one_name_is_one_class(reference_kernels):

@@ -31,7 +31,8 @@ def by_chunks(x, cos, sin):
 
 
 def clockwise_with_a_check(x, cos, sin):
-    assert x.ndim == 4
+    if x.ndim != 4:
+        raise ValueError(f"it has {x.ndim} dimensions")
     half = x.shape[3] // 2
     a, b = x[:, :, :, :half], x[:, :, :, half:]
     return torch.cat([a * cos + b * sin, a * (-sin) + b * cos], 3).to(x.dtype)
@@ -263,7 +264,7 @@ def test_angles_are_broadcast_as_torch_would(tokens, is_by_token, shape, is_fuse
 def test_a_check_still_raises(reference_kernels):
     model = Heads(clockwise_with_a_check, True).bfloat16()
     run = runner(model, (POSITIONS, 1, HEAD // 2), "cpu", tokens=(POSITIONS,))
-    with pytest.raises(AssertionError):
+    with pytest.raises(ValueError, match="it has 3 dimensions"):
         run(torchlass.convert(model))
 
 

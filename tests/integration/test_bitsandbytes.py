@@ -77,8 +77,8 @@ def loaded(device, tmp_path):
     """Loads a tiny model in NF4, as the usual recipe does."""
     import transformers
 
-    def model(name="llama", depth=1, storage=torch.uint8):
-        language_model(name, num_hidden_layers=depth).save_pretrained(tmp_path / name)
+    def model(name="llama", depth=1, storage=torch.uint8, **sizes):
+        language_model(name, num_hidden_layers=depth, **sizes).save_pretrained(tmp_path / name)
         config = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
@@ -304,6 +304,19 @@ def test_no_decoded_weight_is_kept_for_backward(skips, loaded, decoded, device):
     gc.collect()
     assert decoded and not any(each() for each in decoded)
     loss.backward()
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.bitsandbytes, "gemm_4bit"), reason="an older release")
+@pytest.mark.parametrize("has_adapters", [False, True])
+@pytest.mark.parametrize("name", ["llama", "phi3"])
+def test_a_few_rows_need_no_scratch(name, has_adapters, loaded, decoded, device):
+    stock = loaded(name, hidden_size=64, intermediate_size=128, head_dim=32)
+    stock = adapted(stock) if has_adapters else stock
+    ours, ids = converted(stock), torch.randint(3, 60, (2, 3), device=device)
+    with torch.no_grad():
+        ours(input_ids=ids)
+    assert not decoded
+    check(ours, stock, lambda model: model(input_ids=ids).logits)
 
 
 def test_a_recomputation_and_its_backward_decode_once(loaded, decoded, device):

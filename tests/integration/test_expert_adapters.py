@@ -24,13 +24,6 @@ BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 TARGETS = dict(target_modules=["q_proj"], target_parameters=BOTH, lora_alpha=12)
 
 
-@pytest.fixture(autouse=True)
-def own_readings(monkeypatch):
-    """A router that is read while PEFT parametrises it leaves its class's others unfused too."""
-    for cache in ("_readings", "_plans"):
-        monkeypatch.setattr(f"torchlass._convert.plan.{cache}", {})
-
-
 def moe(name="qwen3_moe", device="cpu", **settings):
     """The same on every call."""
     torch.manual_seed(0)

@@ -7,12 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .dense import DENSE
+from .few_rows import may_choose
 from .format import Layer, Saved, Settings, registered
 from .frozen import Frozen, this_thread
 
 TABLES = ("fp4", "nf4")
 # How many quantised scales share a scale of their own.
 SCALES_IN_BLOCK = 256
+_FEW_ROWS = 16
 
 
 class CodebookWeight(NamedTuple):
@@ -50,23 +53,53 @@ class CodebookWeight(NamedTuple):
         return _decode(from_top, dtype)[self.first_row :]
 
 
-def _decode(weight: CodebookWeight, dtype: torch.dtype) -> Tensor:
-    """By the library's operators, which launch on the current stream and never wait for it."""
-    library, scales, block = torch.ops.bitsandbytes, weight.scales, weight.block
+def _stored(weight: CodebookWeight) -> tuple[Tensor, Tensor]:
+    """The bytes and the float32 scales of its rows, which have to start a block."""
+    scales, block = weight.scales, weight.block
     if weight.outer_scales is not None:
         coding = weight.outer_scales, weight.scale_table, SCALES_IN_BLOCK, torch.float32
-        scales = library.dequantize_blockwise.default(scales, *coding) + weight.scale_offset
-    start, shape = weight.first_row * weight.depth, (weight.rows, weight.depth)
+        decode = torch.ops.bitsandbytes.dequantize_blockwise.default
+        scales = decode(scales, *coding) + weight.scale_offset
+    start = weight.first_row * weight.depth
     end = start + weight.rows * weight.depth
     values = weight.values.flatten().view(torch.uint8)[start // 2 : -(-end // 2), None]
-    found: Tensor = library.dequantize_4bit.default(
-        values, scales[start // block : -(-end // block)], block, TABLES[weight.table], shape, dtype
+    return values, scales[start // block : -(-end // block)]
+
+
+def _decode(weight: CodebookWeight, dtype: torch.dtype) -> Tensor:
+    """By the library's operators, which launch on the current stream and never wait for it."""
+    found: Tensor = torch.ops.bitsandbytes.dequantize_4bit.default(
+        *_stored(weight), weight.block, TABLES[weight.table], (weight.rows, weight.depth), dtype
     )
     return found
 
 
 class Codebook(Frozen):
     name, weight_class, tensor_count = "codebook", CodebookWeight, 5
+
+    def has_kernels(self, input: Tensor, settings: Settings) -> bool:
+        """The library's GEMM, which decodes in registers. Scratch would take most of the time."""
+        return (
+            may_choose(input.numel() <= _FEW_ROWS * input.shape[-1])
+            and not this_thread.is_before_backward
+            and hasattr(torch.ops.bitsandbytes, "gemm_4bit")
+        )
+
+    def multiply(
+        self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
+    ) -> Sequence[Tensor]:
+        outputs: list[Tensor] = []
+        for weight, bias, *_ in layers:
+            if weight.depth % weight.block:
+                dense = Layer(weight.decoded(settings.dtype), bias)
+                outputs += DENSE.project(input, [dense], residual, settings)[0]
+                continue
+            (values, scales), shape = _stored(weight), (weight.rows, weight.depth)
+            output = torch.ops.bitsandbytes.gemm_4bit.default(
+                input, values, shape, scales, weight.block, TABLES[weight.table], bias
+            )
+            outputs.append(output if residual is None else output + residual)
+        return outputs
 
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
         layers, _ = super().load(layers, settings)

@@ -187,6 +187,9 @@ class Builder:
             is_stable = is_module or isinstance(target, (ModuleType, type))
             is_setting = name not in self.written and (is_stable or id(target) not in self.touched)
             if is_computed(target, name):
+                if is_module and isinstance(getattr(type(target), name), property):
+                    # It may be a parametrisation, which its class's other modules do not have.
+                    self.seen.require(f"{name!r} not in {known.code}._parameters")
                 return self.add(f".{name}", code, [owner], Effect.ANY).output
         if is_setting and is_module and owner.code and target._modules.get(name) is not None:
             return self.child(owner.code, name)
