@@ -328,6 +328,21 @@ def checks_between_layers(m, x):
     return m.down(F.silu(gate) * m.b(x))
 
 
+def imports_inside(m, x):
+    from math import pi as gain
+
+    from torch.nn.functional import gelu
+
+    return m.down(gelu(m.a(x))) * gain
+
+
+def test_an_import_inside_a_forward_is_followed(monkeypatch):
+    ours, stock = module_computing(imports_inside)
+    assert forward_gemms(ours, tokens(dtype=torch.float16))["activation"] == 1
+    monkeypatch.setattr(F, "gelu", torch.tanh)
+    assert_alike(ours, stock)
+
+
 def with_a_scale(m, x, scale=1.0):
     return m.mlp(x) * scale
 

@@ -6,6 +6,8 @@ Any other `if` becomes a node with two blocks. Other constructs are kept as they
 
 import ast
 import functools
+import importlib.util
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -206,6 +208,8 @@ class _Frame:
             case ast.Delete(targets) if all(isinstance(target, ast.Name) for target in targets):
                 for name in _names(targets, ast.Del):
                     self.variables.pop(name, None)
+            case ast.ImportFrom() if (imported := self.imported(node)) is not None:
+                self.variables |= imported
             case ast.Pass():
                 pass
             case ast.Raise():
@@ -215,6 +219,18 @@ class _Frame:
             case _:
                 self.keep(node)
         return False
+
+    def imported(self, node: ast.ImportFrom) -> Variables | None:
+        """None unless the module is loaded and has the names, so that no code would run."""
+        package = self.function.__globals__.get("__package__") or ""
+        if node.level > package.count(".") + bool(package):
+            return None
+        name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        home = sys.modules.get(name)
+        if home is None or any(each.name not in vars(home) for each in node.names):
+            return None
+        owner = self.build.constant(home)
+        return {x.asname or x.name: self.build.attribute(owner, x.name) for x in node.names}
 
     def finish(self, value: Value) -> None:
         if not self.is_inlined:
