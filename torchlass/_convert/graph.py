@@ -176,7 +176,8 @@ def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Node] | 
     makers = [value.node for value in outputs if value.node is not None]
     block: Block = makers[0].block
     readers = [block.holder_of(user) for value in inputs for user in value._users]
-    places = [block.nodes.index(node) for node in readers if node is not None]
+    order = {node: place for place, node in enumerate(block.nodes)}
+    places = [order[node] for node in readers if node is not None]
     if any(node.block is not block for node in makers) or not places:
         return None
     start = min(places)

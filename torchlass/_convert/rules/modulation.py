@@ -1,5 +1,6 @@
 """A diffusion transformer's norm, whose weight and bias are computed from its conditioning."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 from ..._ops.block.norm import Norm
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
-from ..graph import Node, fuse
+from ..graph import Node, Value, fuse
 from ..patterns import match
 from ..read.reader import Graph
 from ..site import Launch, Site
@@ -16,6 +17,8 @@ from .norm import Normalize
 
 # N is the norm's result, A the scale and B the shift. Each with the offset of its scale.
 _FORMS = {"N * (1 + A) + B": 1.0, "N * A + B": 0.0}
+# The product and the sum, with a cast before, between and after.
+_MOST_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,19 @@ def _take(node: Node, norm: Node, graph: Graph) -> bool:
     return False
 
 
+def _followers(value: Value) -> Iterator[Node]:
+    """Each is the first use of the one before it."""
+    for _ in range(_MOST_STEPS):
+        node = next(iter(value.users), None)
+        if node is None or node.effect or node.blocks or len(node.outputs) != 1:
+            return
+        yield node
+        value = node.output
+
+
 def join_modulations(graph: Graph) -> None:
     for norm in graph.body.steps(Normalize):
         step = norm.step
         if not (step.form.weight or step.form.bias or step.has_residual):
             # From the end, so that it takes in the last cast.
-            any(_take(node, norm, graph) for node in graph.body.formulas())
+            any(_take(node, norm, graph) for node in reversed([*_followers(norm.output)]))

@@ -19,6 +19,8 @@ from .norm import Normalize, NormForm
 from .pairs import Rotated, RotationForm, rotation_in
 
 _KEEPING_STRIDES = frozenset({"transpose", "permute", "unsqueeze", "squeeze", "getitem", "copy"})
+# How many later rotations may be the keys'. One is found again inside each of its casts.
+_NEAREST = 6
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,8 @@ def find_rotations(graph: Graph) -> None:
     # From the end, so that a rotation takes in its last cast, and a partial one is found whole.
     for node in graph.body.formulas():
         query = rotation_in(node.output, graph.seen)
-        if query and not any(_are_a_pair(query, key) and _take(graph, query, key) for key in later):
+        keys = later[-_NEAREST:]
+        if query and not any(_are_a_pair(query, key) and _take(graph, query, key) for key in keys):
             later.append(query)
     for lone in later:
         _take(graph, lone)
