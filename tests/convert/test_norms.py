@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torchlass
 from support.converting import WIDTH, Gemms, check_against_stock, on
@@ -65,6 +66,7 @@ NEAR_MISSES = {
     "epsilon outside": lambda m, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-3),
     "not centred": lambda m, x: x * torch.rsqrt(x.var(-1, False, True) + 1e-6),
     "unbiased": lambda m, x: (x - x.mean(-1, True)) * torch.rsqrt(x.var(-1, True, True) + 1e-6),
+    "its input last": lambda m, x: F.layer_norm(normalized_shape=(WIDTH,), input=x),
     "two dimensions": lambda m, x: F.rms_norm(x, x.shape[-2:]),
 }
 
@@ -101,6 +103,23 @@ def test_torchs_rms_norm_under_autocast(dtype, device):
     with torch.autocast(device, torch.bfloat16), Gemms() as ran:
         torch.testing.assert_close(ours(x), stock(x), rtol=0.01, atol=0.01)
     assert ran.passes["normalize"] == 1
+
+
+def test_a_norm_with_no_weights_is_widened_by_a_gpus_autocast(built):
+    norm = torchlass.convert(nn.LayerNorm(WIDTH, elementwise_affine=False))
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with FakeTensorMode(), torch.no_grad():
+            dtype = norm(torch.empty(3, WIDTH, device="cuda", dtype=torch.bfloat16)).dtype
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert dtype is torch.float32
+
+
+def test_a_gated_norm_that_is_added_to_its_input(device):
+    stock = Computing(lambda m, x: x + m.bias.sigmoid() * F.layer_norm(x, (WIDTH,)))
+    x = torch.randn(1, WIDTH, device=device)
+    assert passes_of(stock.to(device, torch.bfloat16), on(x)) == 1
 
 
 def modulated(normed, scale, shift):

@@ -1,5 +1,6 @@
 """`F.cross_entropy` of a head's logits, in people's own models."""
 
+import collections
 import copy
 import pickle
 
@@ -92,7 +93,16 @@ def of_later_classes(m, x, y):
     return F.cross_entropy(m.head(x)[..., 20:].flatten(0, 1), y.view(-1))
 
 
+def summed(logits, y, depth):
+    return summed(logits, y, depth - 1) if depth else F.cross_entropy(logits, y)
+
+
+def in_a_recursion(m, x, y):
+    return summed(m.head(x).flatten(0, 1), y.view(-1), 2)
+
+
 CASES = {
+    in_a_recursion: None,
     **dict.fromkeys([flattened, capped, shifted, cropped, in_a_function], FUSED),
     **dict.fromkeys([or_else_the_logits, after_an_early_return], FUSED),
     **dict.fromkeys([with_its_logits, whose_input_then_changes], STORED),
@@ -142,6 +152,31 @@ def test_a_hook_on_the_head_sees_real_logits(reference_kernels):
     model.head.register_forward_hook(lambda module, args, output: seen.append(output.shape))
     model(x.bfloat16(), y)
     assert seen == [(2, 5, CLASSES)]
+
+
+def test_a_weight_that_has_been_padded(reference_kernels):
+    stock = model_of(lambda m, x, y: loss_of(m.head(x)[..., :CLASSES].contiguous(), y))
+    stock.head.weight, stock.head.bias = nn.Parameter(torch.randn(2 * CLASSES, WIDTH) / 4), None
+    ours, (x, y) = torchlass.convert(copy.deepcopy(stock.bfloat16())), batch()
+    gemms = check_against_stock(ours, stock, lambda model: model(x.to(model.head.weight.dtype), y))
+    assert losses_in(gemms) == [FUSED]
+
+
+Output = collections.namedtuple("Output", ["loss", "hidden"])
+
+
+def test_a_named_tuple_keeps_its_type(reference_kernels):
+    model = torchlass.convert(model_of(lambda m, x, y: Output(loss_of(m.head(x), y), x)))
+    with Gemms() as gemms:
+        assert type(model(batch()[0].bfloat16(), batch()[1])) is Output
+    assert losses_in(gemms.counts) == [FUSED]
+
+
+def test_it_can_be_traced(reference_kernels):
+    model, (x, y) = torchlass.convert(model_of(with_its_logits)), batch()
+    traced = torch.jit.trace(model, (x.bfloat16(), y), check_trace=False)
+    inputs = x[:1].bfloat16(), y[:1]
+    torch.testing.assert_close(traced(*inputs), model(*inputs), rtol=0.01, atol=0.01)
 
 
 def test_a_classifier_keeps_torchs_loss(reference_kernels):

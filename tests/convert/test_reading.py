@@ -343,6 +343,14 @@ def test_an_import_inside_a_forward_is_followed(monkeypatch):
     assert_alike(ours, stock)
 
 
+def checks_before_a_view(m, x):
+    gate = m.a(x)
+    if gate.size(1) != 5:
+        raise ValueError
+    other = x.view(-1, 5, WIDTH)
+    return m.down(F.silu(gate) * m.b(x)) + other
+
+
 def with_a_scale(m, x, scale=1.0):
     return m.mlp(x) * scale
 
@@ -377,6 +385,7 @@ CASES = {
             counting_in_a_closure(),
             returns_early_in_a_helper,
             checks_between_layers,
+            checks_before_a_view,
             reads_what_a_deep_child_wrote,
             shares_a_counter_with_a_child,
             reads_what_a_hook_wrote,

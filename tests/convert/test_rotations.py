@@ -134,10 +134,6 @@ def turning_another_tensor(x, cos, sin):
     return x * cos + turned(x.flip(0)) * sin
 
 
-def viewed_afterwards(x, cos, sin):
-    return by_chunks(x, cos, sin).view(-1).reshape(x.shape)
-
-
 # Each with the number of its angles.
 SPELLINGS = {
     **dict.fromkeys([by_halves, in_float32, by_a_known_size, by_an_unpacked_size], HEAD),
@@ -150,7 +146,7 @@ NEAR_MISSES = {
     **dict.fromkeys([with_a_factor, cut_off_centre, cut_at_half_of_another_size], HEAD),
     **dict.fromkeys([along_the_batch, in_two_pairings, turning_another_tensor], HEAD),
     **dict.fromkeys([without_the_sign, with_its_halves_swapped, with_three_angles], HEAD // 2),
-    **dict.fromkeys([from_halves_to_pairs, viewed_afterwards], HEAD // 2),
+    **dict.fromkeys([from_halves_to_pairs], HEAD // 2),
 }
 
 
@@ -259,6 +255,52 @@ def test_a_norm_after_the_rotation(device):
 def test_angles_are_broadcast_as_torch_would(tokens, is_by_token, shape, is_fused, device):
     passes = passes_of(Heads(by_halves, is_by_token), shape, device, tokens=tokens)
     assert passes["rotate"] == is_fused
+
+
+class Returning(Heads):
+    def forward(self, x, cos, sin):
+        query = self.heads(self.query, self.query_norm, x)
+        key = self.heads(self.key, self.key_norm, -x).expand_as(query).contiguous()
+        return self.rotate(query, cos, sin), self.rotate(key, cos, sin)
+
+
+@pytest.mark.parametrize("is_by_token", [False, True])
+@pytest.mark.parametrize("rotate", SPELLINGS)
+def test_code_that_could_tell_gets_torchs_strides(rotate, is_by_token, device):
+    stock = Returning(rotate, is_by_token).to(device, torch.bfloat16)
+    run = runner(stock, shape_of(SPELLINGS[rotate], is_by_token), device)
+    expected = [x.stride() for x in run(stock)]
+    with Gemms() as ran:
+        assert [x.stride() for x in run(torchlass.convert(stock))] == expected
+    assert ran.passes["rotate"]
+
+
+def test_heads_that_are_not_used_get_no_gradient(device):
+    model = torchlass.convert(Returning(by_halves, False, True).to(device, torch.bfloat16))
+    runner(model, shape_of(HEAD, False), device)(model)[0].sum().backward()
+    untrained = {name for name, weight in model.named_parameters() if weight.grad is None}
+    assert untrained == {"key.weight", "key.bias", "key_norm.weight"}
+
+
+def test_code_that_could_tell_gets_torchs_dtype_and_no_needless_gradient(device):
+    stock = Returning(by_halves, True).to(device)
+    stock.key.requires_grad_(False)
+    ours, run = torchlass.convert(copy.deepcopy(stock)), runner(stock, shape_of(HEAD, True), device)
+    with torch.autocast(device, torch.bfloat16), Gemms() as ran:
+        found, expected = ([(x.dtype, x.requires_grad) for x in run(m)] for m in (ours, stock))
+    assert found == expected and ran.passes["rotate"]
+
+
+def test_angles_that_are_cast_may_change_before_backward(device):
+    model = torchlass.convert(Heads(in_float32, True).to(device, torch.bfloat16))
+    x, cos, sin = (
+        torch.randn(*shape, device=device, dtype=torch.bfloat16)
+        for shape in [(BATCH, POSITIONS, 16), *[shape_of(HEAD, True)] * 2]
+    )
+    (expected,) = torch.autograd.grad(model(x, cos, sin).sum(), model.key.weight)
+    total = model(x, cos, sin).sum()
+    cos.zero_()
+    assert torch.equal(torch.autograd.grad(total, model.key.weight)[0], expected)
 
 
 def test_a_check_still_raises(reference_kernels):

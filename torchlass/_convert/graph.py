@@ -210,7 +210,7 @@ def fuse(step: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> Nod
     only come together by crossing code that is not understood, or by reordering random draws.
     """
     nodes = _between(inputs, outputs)
-    if not nodes:
+    if not nodes or any(value.node not in nodes for value in outputs):
         return None
     block: Block = nodes[0].block
     inside, made = set(nodes), [value for node in nodes for value in node.outputs]
@@ -225,6 +225,8 @@ def fuse(step: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> Nod
     late, postponed = set(made), set[Value]()
     # Once the step or a node after it may have drawn, no later draw can move ahead.
     has_drawn = False
+    # Nor can anything move ahead of a check that may raise.
+    is_checked = False
     for node in block.nodes[start:end]:
         draws = node.effect is Effect.ORDERED
         if node.effect is Effect.ANY:
@@ -233,11 +235,12 @@ def fuse(step: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> Nod
             if not postponed.isdisjoint(node.reads()) or (draws and any(x.effect for x in after)):
                 return None
             has_drawn |= draws
-        elif late.isdisjoint(node.reads()) and not (draws and has_drawn):
+        elif late.isdisjoint(node.reads()) and not (draws and has_drawn) and not is_checked:
             before.append(node)
         else:
             after.append(node)
             has_drawn |= draws
+            is_checked |= any(inner.op == "kept" for inner in node.walk())
             late.update(node.outputs)
             postponed.update(node.outputs)
 

@@ -63,9 +63,9 @@ def _forward_of(stock: type[nn.Module], options: Options) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return _traced_run(self)(self, *args, **kwargs)
-        is_traced = is_tracing() or count_dispatch_modes()
-        if (args and isinstance(args[0], Proxy)) or (is_traced and exports_to_onnx()):
-            # torch.fx and ONNX are to see the stock code.
+        is_traced = is_tracing() or (args and isinstance(args[0], Proxy))
+        if is_traced or (count_dispatch_modes() and exports_to_onnx()):
+            # torch.jit.trace, torch.fx and ONNX are to see the stock code.
             return stock.forward(self, *args, **kwargs)
         wanted = kwargs.pop(PACKED, options)
         for plan in self.__dict__.get(PLANS, ()):

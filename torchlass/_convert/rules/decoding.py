@@ -113,7 +113,8 @@ def join_rotations(graph: Graph) -> None:
     for node in graph.body.steps(Rotate):
         found = [match("transpose(X, 1, 2)", heads, graph.seen) for heads in node.inputs[:2]]
         views = [view for each in found if each and (view := maker(each["X"], "view", "reshape"))]
-        is_bare = node.step.is_usual and not node.step.norms
+        has_strides = node.step.form.keeps_strides or not node.step.is_exposed
+        is_bare = node.step.is_usual and has_strides and not node.step.norms
         source = views[0].inputs[0].node if len(views) == 2 and is_bare else None
         if source is None or not isinstance(step := source.step, Layers) or step.norm is None:
             continue

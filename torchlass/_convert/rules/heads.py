@@ -88,3 +88,21 @@ def in_any_layout(
         return results if rank == 4 else [x.squeeze(0) for x in results]
 
     return launch
+
+
+def as_torch_would(
+    run: Callable[..., Any], form: RotationForm, is_transposed: bool
+) -> Callable[..., Any]:
+    """The kernel keeps each token's heads together, and both its results share a node."""
+
+    def finished(result: Tensor, heads: Tensor, weight: Tensor | None) -> Tensor:
+        if not (heads.requires_grad or (weight is not None and weight.requires_grad)):
+            result = result.detach()
+        is_in_order = (heads.stride(-3) >= heads.stride(-2)) != is_transposed
+        return result.contiguous() if is_in_order or not form.keeps_strides else result
+
+    def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
+        results = run(query, key, cos, sin, *weights)
+        return results and [*map(finished, results, (query, key), weights)]
+
+    return launch

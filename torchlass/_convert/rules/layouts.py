@@ -1,14 +1,36 @@
-"""Heads are not copied into a contiguous layout, if only an attention that takes any reads them."""
+"""Which code can tell how heads lie in memory. Where none can, they are not made contiguous."""
 
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 from ..._runtime.routing import fallback_reason
 from ..graph import Node, Value, wrap
 from ..patterns import maker, match
+from ..read.operations import ARITHMETIC, SIZE_QUERIES, VIEWS
 from ..read.reader import Graph
 from ..registry import ask
 from ..site import Launch, Site
+
+# Their results are the same for any strides of their inputs. "update" is a cache's.
+_HIDING_STRIDES = SIZE_QUERIES | {"dtype", "step", "contiguous", "update"}
+_HIDING_STRIDES |= {"cat", "stack", "matmul", "einsum", "scaled_dot_product_attention"}
+_PASSING_STRIDES = (ARITHMETIC | VIEWS | {"copy"}) - {"view", "view_as", "reshape", "flatten"}
+
+
+def hides_strides(heads: Value) -> bool:
+    """Whether no code that gets these could fail, or write elsewhere, for other strides."""
+    pending, seen = [heads], {heads}
+    while pending:
+        for user in pending.pop()._users:
+            is_attention = user.op == "call" and ask(methodcaller("cached_attention", user))
+            if is_attention or user.op.lstrip(".") in _HIDING_STRIDES:
+                continue
+            if user.op not in _PASSING_STRIDES:
+                return False
+            pending += set(user.outputs) - seen
+            seen.update(user.outputs)
+    return True
 
 
 @dataclass(frozen=True)

@@ -281,7 +281,7 @@ def without_stand_ins(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
-        if isinstance(output, tuple):
+        if type(output) is tuple:
             return tuple(_for_the_caller(value) for value in output)
         if not isinstance(getattr(output, "logits", None), Logits):
             return output

@@ -117,7 +117,7 @@ class Head:
             if defers:
                 in_own_head, dtype = functools.partial(in_head, head), autocast or input.dtype
                 counted = most_counted_by(model)
-                return (Deferred(input, in_own_head, head.out_features, dtype, counted),)
+                return (Deferred(input, in_own_head, head.weight.size(0), dtype, counted),)
             # Cast here, so that the head and the loss save one tensor.
             source = input.to(autocast or input.dtype)
             return (stored(head(source), _origin(source, head)),)
@@ -140,6 +140,8 @@ class Flow:
     loss_functions: dict[str, tuple[Any, ...]] = field(default_factory=dict)
     loss_modules: list[str] = field(default_factory=list)
     reaches_loss: bool = False
+    # The functions that the logits are inside of.
+    entered: list[Any] = field(default_factory=list)
 
     def refuse(self, node: Node) -> None:
         raise Obstacle(f"its logits are also used by `{node.place.line}`")
@@ -212,7 +214,7 @@ class Flow:
             self.refuse(node)
 
     def follow_into(self, function: Any, place: int | str, call: Node) -> None:
-        if hasattr(function, "__wrapped__"):
+        if hasattr(function, "__wrapped__") or function in self.entered:
             self.refuse(call)
         code = function.__code__
         name = (
@@ -223,7 +225,9 @@ class Flow:
         parameters = read(function, self.seen, is_method=False).parameters
         if name not in parameters:
             self.refuse(call)
+        self.entered.append(function)
         self.follow(parameters[name], is_model=False)
+        self.entered.pop()
 
 
 def find_loss(graph: Graph, keeps_logits: bool) -> str | None:

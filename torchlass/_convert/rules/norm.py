@@ -98,9 +98,8 @@ class NormForm:
             raise Obstacle(f"its norm's width is not a multiple of 8, up to {MAX_WIDTH}")
         if len(widths) > 1:
             raise Obstacle("its norm's tensors differ in their widths")
-        widens = (
-            site.autocast is not None and site.device is not None and site.device.type == "cuda"
-        )
+        # A module with no weights has kernels only for an input on a GPU.
+        widens = site.autocast is not None and (site.device is None or site.device.type == "cuda")
         given = {"W": getattr(weight, "dtype", None), "B": getattr(bias, "dtype", None)}
         given[AUTOCAST] = torch.float32 if widens else None
         dtypes = {dtype: widest(self.sources, given | {"X": dtype}) for dtype in KERNEL_DTYPES}
@@ -199,7 +198,8 @@ def _readings(result: Value, seen: Assumptions) -> Iterator[tuple[Found, bool, f
     if call := maker(skip(result), *_TORCHS):
         letters = _TORCHS[call.op]
         names = [name or place for name, place in zip(call.keywords, letters, strict=False)]
-        if len(names) == len(call.inputs) and {*[*letters][:2]} <= {*names} <= {*letters}:
+        is_whole = len(names) == len(call.inputs) and names[:1] == ["input"]
+        if is_whole and {"normalized_shape"} <= {*names} <= {*letters}:
             found = {letters[name]: skip(x) for name, x in zip(names, call.inputs, strict=True)}
             yield found, "bias" in letters, 0.0
     elif maker(skip(result), "add", "mul", "div"):

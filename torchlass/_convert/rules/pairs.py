@@ -43,6 +43,8 @@ class RotationForm:
     # The heads' number of dimensions, and of rotated columns, if the code counts on them.
     rank: int | None = None
     rotated: int | None = None
+    # Whether torch would give the result the heads' order in memory. Otherwise it is contiguous.
+    keeps_strides: bool = False
 
     @property
     def changes_angles(self) -> bool:
@@ -220,8 +222,15 @@ class _Pairs:
             raise Obstacle
         return _ARITHMETIC[value.node.op, len(operands)](*(self.column(x, index) for x in operands))
 
+    def keeps_strides(self, value: Value) -> bool:
+        """Arithmetic follows its first operand that is not broadcast."""
+        value = without_cast(value)
+        first = next(filter(self.is_of_heads, _operands(value)), None)
+        return is_same(value, self.heads) or (first is not None and self.keeps_strides(first))
+
     def rotation(self, result: Value) -> Rotated:
         columns = [self.column(result, index) for index in (0, 1)]
+        self.note("keeps_strides", self.keeps_strides(result))
         a, b = (variable((_HEADS, index)) for index in (0, 1))
         layout = self.facts.get("reads_interleaved"), self.facts.get("interleaved")
         # DeepSeek's takes neighbours and gives halves.
@@ -240,7 +249,7 @@ def _whole_rotation(result: Value, seen: Assumptions) -> Rotated | None:
         if found := _match(_COMPLEX, result, seen):
             pairs = _Pairs(found["X"], seen)
             pairs.require_last(found["F"], -2)
-            form = RotationForm(True, True, Angles.COMPLEX, **pairs.facts)
+            form = RotationForm(True, True, Angles.COMPLEX, keeps_strides=True, **pairs.facts)
             return Rotated(result, found["X"], found["C"], found["C"], form)
     except Obstacle:
         return None
@@ -259,7 +268,10 @@ def _partial_rotation(result: Value, seen: Assumptions) -> Rotated | None:
         return None
     if not _match("X[..., :N]", part.heads, seen, X=found["X"], N=found["N"]):
         return None
-    form, rotated = replace(part.form, is_partial=True), number(found["N"], seen)
+    form, rotated = (
+        replace(part.form, is_partial=True, keeps_strides=False),
+        number(found["N"], seen),
+    )
     width = "C.shape[-1]" if form.angles is Angles.COLUMNS else "2 * C.shape[-1]"
     if rotated is not None and form.rotated in (None, rotated):
         form = replace(form, rotated=rotated)

@@ -1,5 +1,6 @@
 """The rotation of queries and keys, with the RMSNorms of their heads if those come just before."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,15 +11,15 @@ from ..._ops.decoding import Unrotated, this_thread
 from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
 from ..assumptions import Obstacle
 from ..graph import Node, Value, fuse
-from ..patterns import is_same, match
+from ..patterns import cast_of, is_same, match
 from ..read.reader import Graph
 from ..site import Launch, Site
 from .dtypes import Sources, Typing, widest
-from .heads import for_each_column, in_any_layout, is_usual
+from .heads import as_torch_would, for_each_column, in_any_layout, is_usual
+from .layouts import hides_strides
 from .norm import Normalize, NormForm
 from .pairs import Rotated, RotationForm, rotation_in
 
-_KEEPING_STRIDES = frozenset({"transpose", "permute", "unsqueeze", "squeeze", "getitem", "copy"})
 # How many later rotations may be the keys'. One is found again inside each of its casts.
 _NEAREST = 6
 
@@ -33,6 +34,10 @@ class Rotate:
     form: RotationForm
     sources: Sources
     results: int
+    # Whether later code could tell its results' strides or dtype.
+    is_exposed: bool
+    # Whether the model's own code would save casts of the angles, and so may change them.
+    copies_angles: bool
     norms: tuple[NormForm, ...] = ()
     # Whether dimensions 1 and 2 change places between the norms and the rotation.
     is_transposed: bool = False
@@ -62,7 +67,7 @@ class Rotate:
         return {
             # Attention would cast them to autocast's dtype anyway.
             (given, angles): given
-            if given is site.autocast
+            if given is site.autocast and not self.is_exposed
             else widest(self.sources, {"X": dtype, "C": angles, "S": angles})
             for given, dtype in normed.items()
             for angles in KERNEL_DTYPES
@@ -72,14 +77,11 @@ class Rotate:
         if (device := site.device) is None:
             raise Obstacle("it has no weight to tell its device by")
         site.require_kernels(site.autocast or site.usual_dtype)
-        dtypes, form, is_transposed = (
-            self.dtypes(site),
-            self.form,
-            self.is_usual and self.is_transposed,
-        )
+        dtypes, form, copies_angles = self.dtypes(site), self.form, self.copies_angles
+        is_transposed = self.is_usual and self.is_transposed
         changes_angles = self.is_usual and form.changes_angles
         settings = *(self.norms[0].settings[:2] if self.norms else (0.0, 0.0)), form.interleaved
-        copies, may_wait = self.copies_input, self.may_wait
+        copies, may_wait = self.copies_input, self.may_wait and not self.is_exposed
 
         def run(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
             for tensor in (query, key, cos, sin):
@@ -90,6 +92,8 @@ class Rotate:
                 return None
             if changes_angles:
                 cos, sin = for_each_column(form, cos, sin)
+            if copies_angles and torch.is_grad_enabled():
+                cos, sin = cos.clone(), sin.clone()
             if not form.is_partial and cos.shape[-1] != query.shape[-1]:
                 return None
             if is_transposed:
@@ -104,9 +108,11 @@ class Rotate:
             return rotation.run(query, key)
 
         weights = [*(str(norm.weight) for norm in self.norms), "None", "None"][:2]
-        launch = (
-            run if self.is_usual else in_any_layout(run, form, self.is_transposed, self.results)
-        )
+        launch: Callable[..., Any] = run
+        if not self.is_usual:
+            launch = in_any_layout(launch, form, self.is_transposed, self.results)
+        if self.is_exposed:
+            launch = as_torch_would(launch, form, self.is_transposed)
         return Launch(launch, ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
 
 
@@ -127,13 +133,9 @@ def _join_norms(node: Node, graph: Graph) -> None:
         fuse(step, [makers[0].inputs[0], makers[-1].inputs[0], *node.inputs[2:]], node.outputs)
 
 
-def _is_viewed(value: Value) -> bool:
-    """Whether later code counts on its strides, which the kernel's results may not have."""
-    return any(
-        user.op in ("view", "view_as")
-        or (user.op in _KEEPING_STRIDES and any(map(_is_viewed, user.outputs)))
-        for user in value._users
-    )
+def _is_cast(angles: Value) -> bool:
+    users = [user for user in angles._users if user.outputs]
+    return any(cast_of(x.output) or (x.op == "unsqueeze" and _is_cast(x.output)) for x in users)
 
 
 def _take(graph: Graph, *rotations: Rotated) -> bool:
@@ -146,9 +148,10 @@ def _take(graph: Graph, *rotations: Rotated) -> bool:
     sources, *others = {
         frozenset(name.replace("K", "X") for name in typing.sources_of(x)) for x in results
     }
-    if others or not typing.is_understood or any(map(_is_viewed, results)):
+    if others or not typing.is_understood:
         return False
-    step = Rotate(query.form, sources, len(results))
+    is_exposed = not all(map(hides_strides, results))
+    step = Rotate(query.form, sources, len(results), is_exposed, _is_cast(query.cos))
     if fused := fuse(step, [query.heads, key.heads, query.cos, query.sin], results):
         _join_norms(fused, graph)
     return fused is not None

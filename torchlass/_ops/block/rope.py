@@ -111,12 +111,19 @@ class _RopeNode(torch.autograd.Function):
         dtypes = set(gradient_dtypes(weights, ctx.needs_input_grad[4:6])) - {None}
         ctx.of_weights = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
         ctx.settings, ctx.dtype = arguments[4:], query.dtype
+        # Heads that the loss does not depend on get no gradient, as in torch.
+        ctx.materialize_grads = False
+        ctx.shapes = query.shape, key.shape
         query, key = binding.rotate(query, key, *arguments)
         return query, key
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+        saved, wanted, grads = ctx.saved_tensors, [*ctx.needs_input_grad], [*given]
+        for index in (0, 1):
+            if grads[index] is None:
+                grads[index] = saved[2].new_zeros(ctx.shapes[index], dtype=ctx.settings[-1])
+                wanted[index] = wanted[4 + index] = False
         if needs_composition(grads):
             heads = [
                 torch.zeros(grad.shape, dtype=ctx.dtype, device=grad.device, requires_grad=True)
