@@ -27,6 +27,7 @@ struct Gemm : torch::autograd::Function<Gemm> {
                             const OptionalTensor& bias, const OptionalTensor& source, double alpha,
                             double beta, bool float_output, std::string_view config,
                             bool config_required, bool b_is_k_by_n) {
+    ctx->set_materialize_grads(false);
     // Each operand is needed only for the other's gradient.
     ctx->save_for_backward({kept_if(b.requires_grad(), a), kept_if(a.requires_grad(), b)});
     ctx->saved_data["options"] = c10::ivalue::Tuple::create(
@@ -38,6 +39,8 @@ struct Gemm : torch::autograd::Function<Gemm> {
   }
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    // As in torch, a result that nothing used leaves its weight without a gradient.
+    if (!grads[0].defined()) return variable_list(10);
     const variable_list saved = ctx->get_saved_variables();
     const c10::ArrayRef<c10::IValue> options = ctx->saved_data["options"].toTupleRef().elements();
     const InputTraits traits(options[kTraits]);
