@@ -280,7 +280,7 @@ def new_node(op: str, code: str, inputs: Iterable[Value], beside: Node) -> Node:
     return node
 
 
-def call_arguments(call: Node) -> tuple[str, ...]:
-    """Code that passes a call's inputs on, as they were given to it."""
-    prefixes = ("" if k is None else k if "*" in k else f"{k}=" for k in call.keywords)
-    return tuple(f"{prefix}{{{index}}}" for index, prefix in enumerate(prefixes))
+def call_arguments(keywords: Sequence[str | None], first: int = 0) -> tuple[str, ...]:
+    """Code that passes a node's inputs with these keywords, from the `first` on."""
+    prefixes = ("" if k is None else k if "*" in k else f"{k}=" for k in keywords)
+    return tuple(f"{prefix}{{{index}}}" for index, prefix in enumerate(prefixes, first))

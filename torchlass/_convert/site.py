@@ -84,6 +84,10 @@ def require_unhooked(module: str, seen: Assumptions) -> None:
         )
 
 
+def has_global_hook() -> bool:
+    return any(getattr(torch_modules, f"_global_{name}") for name in HOOKS)
+
+
 def require_no_global_hook(seen: Assumptions) -> None:
     home = seen.scope.name_of(torch_modules)
     if seen.decide(" or ".join(f"{home}._global_{name}" for name in HOOKS)):

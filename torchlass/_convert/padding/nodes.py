@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._ops.block.nodes import applier, autocast_dtype
+from ..._ops.block.nodes import applier, autocast_dtype, uncached_casts
 from ..._runtime.internals import keeps_graph, running_node
 from ..._runtime.native import binding
 from ..._weights.frozen import before_backward
@@ -40,20 +40,10 @@ class BlockCall:
 
     def output(self, hidden: Tensor) -> Tensor:
         """For a call that autograd does not record."""
-        with _uncached_casts():
+        # A tape needs each cast, and later calls must not get casts that have no gradient.
+        with uncached_casts():
             output: Tensor = self.tapes.run(self.inputs(hidden), lambda: [self.run(hidden)])[0]
         return output
-
-
-@contextlib.contextmanager
-def _uncached_casts() -> Iterator[None]:
-    """A tape needs each cast, and autocast would give later calls casts that have no gradient."""
-    caches = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(caches)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..assumptions import Obstacle, is_literal
 from ..classes import stock_forward
-from ..graph import Block, Effect, Node, Value
+from ..graph import Block, Effect, Node, Value, call_arguments
 from ..layers import is_fusable_layer, is_layer_or_wrapper
 from ..registry import ask
 from ..wrapping import class_forward, undecorated
@@ -38,8 +38,7 @@ class Keywords(NamedTuple):
 
 
 def call_code(callee: str, keywords: list[str | None], first: int) -> str:
-    prefixes = ["" if k is None else k if k in ("*", "**") else f"{k}=" for k in keywords]
-    return f"{callee}({', '.join(f'{p}{{{i}}}' for i, p in enumerate(prefixes, first))})"
+    return f"{callee}({', '.join(call_arguments(keywords, first))})"
 
 
 def _refuse(function: str, keywords: dict[str, Any]) -> NoReturn:

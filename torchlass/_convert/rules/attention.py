@@ -83,6 +83,6 @@ def find_torchs(graph: Graph) -> None:
     for node in graph.body.each("call", "multi_head_attention_forward"):
         callee = node.inputs[0].known
         if node.op != "call" and not node.keywords[0]:
-            wrap(node, Projections(call_arguments(node)), node.inputs)
+            wrap(node, Projections(call_arguments(node.keywords)), node.inputs)
         elif callee and callee.value is torch.backends.mha.get_fastpath_enabled and input:
             wrap(node, NoFastPath(), input)

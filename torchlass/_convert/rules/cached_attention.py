@@ -51,4 +51,4 @@ def find_attention(graph: Graph) -> None:
         is_positional = len(call.inputs) > 5 and not any(call.keywords[:6])
         if is_positional and (stand_in := ask(methodcaller("cached_attention", call))):
             _leave_rotation_to(call)
-            wrap(call, CachedAttention(stand_in, call_arguments(call)), call.inputs)
+            wrap(call, CachedAttention(stand_in, call_arguments(call.keywords)), call.inputs)

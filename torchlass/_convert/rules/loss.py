@@ -31,7 +31,8 @@ from ..registry import ask
 from ..site import Launch, Site, require_unhooked
 from .logits import Deferred, criterion, stored
 
-_QUERIES = (SIZE_QUERIES - {"dim", "ndim", "numel"}) | {"dtype"}
+# What a stand-in answers about itself.
+QUERIES = (SIZE_QUERIES - {"dim", "ndim", "numel"}) | {"dtype"}
 
 
 def head_of(module: nn.Module) -> nn.Module | None:
@@ -166,7 +167,7 @@ class Flow:
                 self.follow_into_call(node, logits, node.keywords[place] or place - 1, is_model)
             elif node.op == "tuple" and is_model and not node.keywords[place]:
                 self.leave(node)
-            elif node.op.lstrip(".") not in _QUERIES:
+            elif node.op.lstrip(".") not in QUERIES:
                 self.refuse(node)
 
     def leave(self, holder: Node) -> None:

@@ -50,15 +50,17 @@ class Modulate:
             if fallback_reason(input, scale, shift) or input.dim() == 0:
                 return None
             dtype, width = dtypes.get((input.dtype, scale.dtype, shift.dtype)), input.size(-1)
+            if dtype is None:
+                return None
             for vector in (scale, shift):
                 is_one_row = vector.shape[-1:] == (width,) and vector.numel() == width
-                if dtype is None or not is_one_row or vector.dim() > input.dim():
+                if not is_one_row or vector.dim() > input.dim():
                     return None
             scale, shift = scale.reshape(width), shift.reshape(width)
             if copies and torch.is_grad_enabled():
                 scale, shift = scale.clone(), shift.clone()
                 input = input if input.dtype in facts.saved_dtypes else input.clone()
-            norm = Norm(scale, shift, *settings, dtype or input.dtype)
+            norm = Norm(scale, shift, *settings, dtype)
             if not norm.fits(input) or facts.width not in (None, width):
                 return None
             return norm.fork(input) if forks else (norm.run(input),)

@@ -9,7 +9,7 @@ from ..assumptions import Obstacle
 from ..graph import Block, Effect, Node, Value, wrap
 from ..read.reader import Graph
 from ..site import Site
-from .loss import Flow, Head
+from .loss import QUERIES, Flow, Head
 
 # A classifier's logits are too small to repay the fused loss's launches.
 FEWEST_CLASSES = 1024
@@ -109,7 +109,7 @@ def _may_wait(head: Node, graph: Graph) -> bool:
                 return False
             if _is_loss(node) or node.op == "call":
                 continue
-            if node.op.lstrip(".") not in ("shape", "size", "device", "dtype"):
+            if node.op.lstrip(".") not in QUERIES:
                 made.update(node.outputs)
         is_written |= _may_write(node)
     return True

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from ..._convert.registry import Library, Report
-from ..._convert.site import HOOKS
+from ..._convert.site import HOOKS, has_global_hook
 from ..._convert.wrapping import is_own_forward
 from ..._ops.block.nodes import autocast_dtype
 from ..._ops.experts.composed import NO_ADAPTERS, Experts
@@ -69,7 +68,7 @@ def _obstacle(wrapper: Any, input: Tensor) -> str | None:
     if (why := expert_formats.obstacle(base)) or _is_encoded(base):
         return why
     # A hook may read the weight, and expect the adapters in it.
-    if any(getattr(torch_modules, f"_global_{name}") for name in HOOKS):
+    if has_global_hook():
         return "every module is hooked"
     inner = wrapper
     while inner is not base:

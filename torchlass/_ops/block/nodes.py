@@ -1,6 +1,7 @@
 """What the block's autograd nodes share."""
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -39,6 +40,17 @@ def applier(node: Any) -> Callable[..., Any]:
             return bare(*arguments)
 
     return apply
+
+
+@contextlib.contextmanager
+def uncached_casts() -> Iterator[None]:
+    """Autocast neither keeps the casts that it makes, nor uses those that it has."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
 
 
 def is_recorded(tensors: Iterable[Tensor | None]) -> bool:

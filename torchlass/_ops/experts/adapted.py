@@ -24,6 +24,7 @@ from .composed import (
     sorted_rows,
     with_adapter,
 )
+from .fused import fake_gradients
 from .grouped import grouped_mm, has_grouped_kernels, multiply
 
 _ARGUMENTS = (
@@ -177,11 +178,7 @@ def _gradients(grad: Tensor, low: Tensor, wanted: list[bool], *arguments: Any) -
     return found
 
 
-@_gradients.register_fake
-def _(grad: Tensor, low: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
-    return [
-        t.new_empty(t.shape) for t, is_wanted in zip(arguments, wanted, strict=False) if is_wanted
-    ]
+_gradients.register_fake(fake_gradients)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -139,7 +139,7 @@ def _gradients(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -
 
 
 @_gradients.register_fake
-def _(grad: Tensor, pre: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
+def fake_gradients(grad: Tensor, kept: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     return [
         t.new_empty(t.shape) for t, is_wanted in zip(arguments, wanted, strict=False) if is_wanted
     ]

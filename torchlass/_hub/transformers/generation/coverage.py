@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_modules
 
 from ...._convert.assumptions import Obstacle
 from ...._convert.classes import encoding_of, holders_in, stock_forward
-from ...._convert.site import HOOKS
+from ...._convert.site import HOOKS, has_global_hook
 from ...._convert.wrapping import is_own_forward
 from ...._ops.block.nodes import autocast_dtype
 from ...._runtime import flags
@@ -92,7 +91,7 @@ def require_covered(modules: list[nn.Module]) -> torch.device:
     """Of a whole model. Returns its one device."""
     if not flags.current.graphs or flags.current.batch_invariant:
         raise Obstacle("batch_invariant=True" if flags.current.graphs else "graphs=False")
-    if any(getattr(torch_modules, f"_global_{name}") for name in HOOKS):
+    if has_global_hook():
         raise Obstacle("every module is hooked")
     for kind in dict.fromkeys(type(x) for x in modules if not _runs_our_forward(x)):
         _require_trusted(kind)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...._convert.assumptions import Obstacle
+from ...._ops.block.nodes import uncached_casts
 from ...._ops.decoding import History, this_thread
 from ...._runtime import graphs
 from ..padding import TEXT_MODELS
@@ -71,13 +72,11 @@ class Step:
 
     def _forward(self) -> Any:
         cache, this_thread.is_decoding = CacheInStep(self.cache.slots), True
-        # A cast that autocast had kept could be freed while the graph still reads it.
-        keeps_casts = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
         try:
-            output = self._model(**self._inputs | {self._name: cache})
+            # A cast that autocast had kept could be freed while the graph still reads it.
+            with uncached_casts():
+                output = self._model(**self._inputs | {self._name: cache})
         finally:
-            torch.set_autocast_cache_enabled(keeps_casts)
             this_thread.is_decoding = False
         cache.require_written()
         if others := output.keys() - {"logits", self._name}:
