@@ -22,9 +22,11 @@ from .drawn import drawn_workloads
 from .experts import time_experts
 from .fused import time_fused
 from .loss import time_loss
+from .profiling import gpu_events
 from .scaled import time_fp8, time_packed
 from .workloads import DTYPES, Workload, load_workloads, random_workloads
 
+LOSS = 0.95
 TIMERS = {"fused": time_fused, "loss": time_loss, "fp8": time_fp8}
 TIMERS |= dict.fromkeys(["grouped", "moe", "skewed"], time_experts)
 TIMERS |= dict.fromkeys(["int4", "int8", "int-prefill"], time_packed)
@@ -66,16 +68,23 @@ def measure(workload: Workload, kernel: str | None) -> dict[str, Any]:
     return asdict(workload) | times | {"ratio": round(torch_us / torchlass_us, 3), "detail": detail}
 
 
+def peer_kernels(workload: Workload) -> list[str]:
+    """cuBLAS's names give its tile, stages, cluster and split."""
+    workload.set_precision()
+    (operands,) = workload.operand_sets(limit=1)
+    return [event.name() for event in gpu_events(lambda: torch.matmul(*operands))]
+
+
 def print_table(rows: list[dict[str, Any]]) -> None:
     print(f"{'name':23}{'op':16}{'m':>6}{'n':>7}{'k':>7} torch us  ours us ratio")
     line = "{name:23}{op:16}{m:6}{n:7}{k:7}{torch_us:9.1f}{torchlass_us:9.1f}{ratio:6.2f}  {detail}"
     for row in rows:
-        print(line.format_map(row))
+        print(line.format_map(row), *row.get("peer_kernels", ()), sep="\n    against ")
     for suite in [*dict.fromkeys(row["suite"] for row in rows), "all"]:
         ratios = [row["ratio"] for row in rows if suite in (row["suite"], "all")]
-        mean, losses = statistics.geometric_mean(ratios), sum(ratio < 0.95 for ratio in ratios)
+        mean, losses = statistics.geometric_mean(ratios), sum(ratio < LOSS for ratio in ratios)
         print(
-            f"{suite}: {len(ratios)} rows, geometric mean {mean:.3f}, {losses} under 0.95, "
+            f"{suite}: {len(ratios)} rows, geometric mean {mean:.3f}, {losses} under {LOSS}, "
             f"lowest {min(ratios):.3f}"
         )
 
@@ -120,6 +129,10 @@ def main() -> None:
     if options.batch_invariant:
         chosen = [workload for workload in chosen if workload.op == "linear"]
     rows = [measure(workload, options.kernel) for workload in tqdm(chosen, unit="row")]
+    # The profiler comes last, since it may slow what follows it.
+    for workload, row in zip(chosen, rows, strict=True):
+        if row["ratio"] < LOSS and workload.suite not in TIMERS:
+            row["peer_kernels"] = peer_kernels(workload)
     print_table(rows)
     if options.json:
         report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": rows}

@@ -16,11 +16,12 @@ from torch import Tensor
 
 import torchlass
 
-from .jobs import JOBS, draw_lengths, gpu_milliseconds
+from .jobs import JOBS, draw_lengths
 from .model_builders import build
 from .model_sides import synchronise
 from .model_zoo import DEVICE, MODELS, Entry, shrunk
 from .options import parse_with_names
+from .profiling import gpu_milliseconds
 
 TOKENS = 128
 SIDES = "stock", "static", "converted"

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 import torchlass
 
@@ -24,6 +23,7 @@ from .model_builders import build
 from .model_sides import compiled_blocks, synchronise
 from .model_zoo import DEVICE, MODELS, Entry, shrunk, sizes_of
 from .options import parse_with_names
+from .profiling import gpu_milliseconds
 
 STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048
 SIDES = "stock", "compiled_flat", "converted", "skip_padding"
@@ -117,25 +117,6 @@ class Training:
             self.optimizer.step()
             self.optimizer.zero_grad()
         return torch.stack([torch.stack(losses).mean(), norm.float()])
-
-
-def covered(spans: list[tuple[int, int]]) -> int:
-    """A kernel may start while the one before it is ending, so their durations overlap."""
-    total = reached = 0
-    for start, end in sorted(spans):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
-
-
-def gpu_milliseconds(run: Callable[[], Tensor]) -> tuple[float, int]:
-    """The time in which some kernel runs, and the number of launches."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        run().tolist()
-    events = profiler.profiler.kineto_results.events()
-    on_gpu = (x for x in events if x.device_type() == torch.autograd.DeviceType.CUDA)
-    kernels = [(x.start_ns(), x.start_ns() + x.duration_ns()) for x in on_gpu]
-    return covered(kernels) / 1e6, len(kernels)
 
 
 def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
