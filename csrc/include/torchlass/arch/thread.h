@@ -20,6 +20,9 @@ TORCHLASS_DEVICE char* uniform_shared(char* pointer) {
 
 TORCHLASS_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
+// Like __syncthreads, but warps may come to it at different places in the code.
+TORCHLASS_DEVICE void block_sync() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // Read afresh on each call. Addresses derived from it then stay out of the main loop's registers.
 TORCHLASS_DEVICE int lane_index() {
   int lane;

@@ -81,7 +81,7 @@ class Persistent {
   }
 
   TORCHLASS_DEVICE void after_step(int step) {
-    if (Config::kDefersStores && backlog_.left > 0 && step % 2 == 0) store_next();
+    if (Config::kDefersStores && backlog_.left > 0 && step % 2 == 1) store_next();
   }
 
   // `may_defer`: another tile's main loop is likely to follow.

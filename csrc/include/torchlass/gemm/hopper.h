@@ -47,8 +47,11 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
     Mainloop::LoaderA::prefetch_maps(params.operands[0].a);
     Mainloop::LoaderB::prefetch_maps(params.operands[0].b);
   }
-  __syncthreads();
-  if (cluster_size > 1) arch::cluster_sync_relaxed();
+  // Each role comes here by itself, so the producer is ready to go when the barriers are.
+  const auto wait_for_barriers = [=] {
+    arch::block_sync();
+    if (cluster_size > 1) arch::cluster_sync_relaxed();
+  };
 
   // A lone consumer has all the registers it can address without taking the producer's.
   constexpr bool kMoveRegisters = Mainloop::kConsumers > 1;
@@ -58,8 +61,11 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
   if (warp >= H::kConsumerWarps) {
     if constexpr (kMoveRegisters) arch::shrink_registers<kProducerRegisters>();
     // Otherwise each step would find the block's shared window again, in a slow special register.
-    HopperProducer<H>(params, arch::uniform_shared(memory)).run(warp - H::kConsumerWarps);
+    const HopperProducer<H> producer(params, arch::uniform_shared(memory));
+    wait_for_barriers();
+    producer.run(warp - H::kConsumerWarps);
   } else {
+    wait_for_barriers();
     if constexpr (kMoveRegisters) arch::grow_registers<kConsumerRegisters>();
     HopperConsumer<H>(params, memory, warp).run();
   }

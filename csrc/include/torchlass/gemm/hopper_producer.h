@@ -50,11 +50,10 @@ class HopperProducer : H::Block {
 
     // A fixed first tile can be worked out, and prefetched, while the previous kernel ends.
     if (params.tile_counter || H::Scheduler::kReadsMemory) arch::wait_for_previous_kernel();
-    bool first = true;
     Cursor cursor;
     typename H::Scheduler::Progress progress{};
-    for (int unit = -1; scheduler.continues(unit) || scheduler.reach(unit = queue.next(), progress);
-         first = false) {
+    for (int unit = -1;
+         scheduler.continues(unit) || scheduler.reach(unit = queue.next(), progress);) {
       // Read for each tile, since this thread has few registers to keep it in.
       const Seat seat = scheduler.seats[arch::opaque_copy(arch::cluster_rank())];
       const WorkTile work = scheduler.work(unit, seat, progress);
@@ -63,7 +62,7 @@ class HopperProducer : H::Block {
                                        work.origin.row);
       const typename LoaderB::Stream b(operands.b, seat.row, seat.sharing_b, work.batch,
                                        work.origin.col);
-      if (first && !H::Scheduler::kReadsMemory) {
+      if (queue.is_at_first_unit() && !H::Scheduler::kReadsMemory) {
         const int steps = smaller(work.steps, larger(params.prefetch_a, params.prefetch_b));
         TORCHLASS_NO_UNROLL
         for (int step = 0; step < steps; ++step) {
@@ -71,7 +70,6 @@ class HopperProducer : H::Block {
           if (step < params.prefetch_a) a.prefetch(segment, k_tile);
           if (step < params.prefetch_b) b.prefetch(segment, k_tile);
         }
-        arch::wait_for_previous_kernel();
       }
 
       ring.wait_empty(cursor);
@@ -101,6 +99,8 @@ class HopperProducer : H::Block {
     const int admit_at = params.admit_next_steps
                              ? larger(end - params.admit_next_steps, work.first_step)
                              : work.first_step;
+    // As late as can be, since all that follows it adds to a launch's time.
+    arch::wait_for_previous_kernel();
     TORCHLASS_NO_UNROLL
     for (int step = work.first_step; step < end; ++step, ring.advance(cursor)) {
       ring.wait_empty(cursor);

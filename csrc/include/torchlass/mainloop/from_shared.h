@@ -14,13 +14,11 @@ struct FromShared
   static_assert(T::kStackedA == 1 || T::kWarpsPerTile == arch::kWarpgroupWarps);
   static constexpr bool kTakesTurns = false;
 
+  // The first stage must be full already, as it is when the tile's assignment has come.
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d,
                                         const typename T::Params& params, typename T::Ring ring,
                                         Cursor& cursor, int steps, int warp,
                                         StepObserver auto& consumer) {
-    // In ping-pong the tensor cores wait for the first step, so that comes first. As a step of its
-    // own it also frees the accumulators without zeroing them.
-    if (!T::kPingPong) consumer.prepare_epilogue();
     const int release_to = consumer.rank_to_release();
     const uint32_t first_stage = arch::shared_address(ring.memory);
     const auto issue = [&]<class TileA, class TileB>(TileA, TileB, bool accumulate) {
@@ -31,20 +29,20 @@ struct FromShared
       if constexpr (T::kGatheringWarps > 0) arch::fence_async_proxy();
       T::Mma::template multiply_async<TileA, TileB>(d, a, stage + T::LoaderA::kBytes, accumulate);
     };
-    int previous = cursor.stage, step = 0;
-    if constexpr (T::kPingPong) {
-      T::with_layouts(params, [&](auto tile_a, auto tile_b) { issue(tile_a, tile_b, false); });
-      ring.advance(cursor), ++step;
-      consumer.prepare_epilogue();
-    }
-    if (!T::kPingPong || steps > 1) {
+    // The tensor cores wait for the first step, so that comes before all else. As a step of its own
+    // it also frees the accumulators without zeroing them.
+    int previous = cursor.stage, step = 1;
+    T::with_layouts(params, [&](auto tile_a, auto tile_b) { issue(tile_a, tile_b, false); });
+    ring.advance(cursor);
+    consumer.prepare_epilogue();
+    if (steps > 1) {
       T::with_layouts(params, [&](auto tile_a, auto tile_b) {
         TORCHLASS_NO_UNROLL
         do {
           ring.wait_full(cursor);
-          issue(tile_a, tile_b, step > 0);
+          issue(tile_a, tile_b, true);
           arch::wgmma_wait<1>();
-          if (step > 0) ring.release(previous, release_to);
+          ring.release(previous, release_to);
           previous = cursor.stage;
           consumer.after_step(step);
           ring.advance(cursor);

@@ -22,6 +22,7 @@ struct Promoting : FromShared<Config, By> {
     d = {};
     TORCHLASS_NO_UNROLL
     do {
+      ring.wait_full(cursor);
       T::multiply(part, params, ring, cursor, smaller(steps, kSteps), warp, stretch);
       TORCHLASS_UNROLL
       for (int i = 0; i < d.kSize; ++i) d[i] += part[i];

@@ -49,6 +49,8 @@ class WorkQueue {
     return unit;
   }
 
+  TORCHLASS_DEVICE bool is_at_first_unit() const { return turns_ == 1; }
+
   // Waits until the last unit has been collected.
   TORCHLASS_DEVICE void close() const {
     if (counter_ && cluster_size_ > 1 && arch::cluster_rank() == 0)
