@@ -84,7 +84,8 @@ class Sweep:
         """By feature and term."""
 
         def may(name: str, term: str) -> bool:
-            if name.startswith("with "):  # A functor leaves the main loop alone.
+            # A functor, or an output that is not aligned, leaves the main loop alone.
+            if name.startswith(("with ", "ragged")):
                 return term in ("launch", "epilogue", "write")
             # No tile or cluster changes the pass that aligns an operand.
             return term != "align" or name.split()[0] == "all"

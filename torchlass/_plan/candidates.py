@@ -22,10 +22,10 @@ MAX_FLOAT_SCRATCH = 1.5
 MIN_DEPTH_IN_PIECES = 96
 # The run-time choices worth considering: cluster, split_k and reduction.
 VARIANTS = (
-    *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4)]),
+    *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4), (2, 2)]),
     *(((1, 1), parts, "cluster") for parts in (2, 3, 4, 5, 6, 8)),
     *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 4)),
-    *(((1, 1), parts, "workspace") for parts in (2, 4, 7, 16, 32, 64)),
+    *(((1, 1), parts, "workspace") for parts in (2, 4, 5, 7, 16, 32, 64)),
     *((cluster, parts, "stream") for cluster in [(1, 1), (2, 1), (1, 2)] for parts in (2, 3, 5)),
 )
 
@@ -98,6 +98,9 @@ def _variants(family: Family, tiling: Tiling) -> Iterator[Config]:
             continue
         # Nor does a tile of few rows beside a packed weight.
         if family.is_packed and cluster[0] * cluster[1] > 1 + (tiling.tile[0] >= 128):
+            continue
+        # Only the plain GEMM has been timed with both operands shared.
+        if min(cluster) > 1 and family is not FAMILIES["linear"]:
             continue
         # A plan for segments along M counts on their being padded to two tiles at most.
         if family.segments_m > 1 and cluster[0] > 2:

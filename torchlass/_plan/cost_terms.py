@@ -146,5 +146,9 @@ def features(config: Config, problem: Problem) -> dict[str, float]:
             if config.schedule in FMA_SCHEDULES
             else f"{config.kernel} {problem.dtype}"
         )
-        return {f"{name} of {group}": value for name, value in found.items()}
-    return found
+    elif problem.family == "linear":
+        # Its many shapes would outvote the few that the other families have been timed on.
+        group = "linear"
+    else:
+        return found
+    return {f"{name} of {group}": value for name, value in found.items()}

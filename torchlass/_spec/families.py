@@ -95,6 +95,9 @@ _PLAIN = (
         *_prefill(128, 96, 112, 208, 224),
         *_prefill(64, 128, 160),
         *_deep(32),
+        # Twice the depth halves the producer's steps, which set the pace of tiles this small.
+        HopperTiling("cooperative", 64, 32, swap=True, row_bytes=256),
+        HopperTiling("cooperative", 64, 64, row_bytes=256),
     ),
     _portable_large(*ALL_MAJORS),
     _portable_small(FORWARD, DGRAD),
