@@ -30,6 +30,14 @@ void spread_tokens(const pass::Combination& sum, std::optional<Stream> stream) {
   launch_by_token(pass::spread_tokens, sum, *stream);
 }
 
+void gate_rows(const pass::Gating& gating, std::optional<Stream> stream) {
+  const bool is_backward = gating.weights;
+  if (!stream)
+    return (is_backward ? reference::gate_rows<true> : reference::gate_rows<false>)(gating);
+  launch_pass(is_backward ? pass::gate_rows<true> : pass::gate_rows<false>, gating, gating.rows,
+              pass::kGatingThreads, *stream);
+}
+
 void zero_tail(const pass::Tail& tail, std::optional<Stream> stream) {
   if (!stream) return reference::zero_tail(tail);
   launch_pass(pass::zero_tail, tail,

@@ -36,7 +36,7 @@ void run_groups_on_cpu(GemmCall whole) {
       std::ranges::for_each(call.column_vectors.items, narrow);
       std::ranges::for_each(call.reductions.items, narrow);
     } else {
-      narrow(call.a), narrow(call.b), select(call.outputs[0]);
+      narrow(call.a), narrow(call.b), select(call.outputs[0]), select(call.sources[0]);
     }
     call.sizes = {call.a.size(0), call.b.size(0)};
     if (call.a.size(0) > 0) run_on_cpu({call});
@@ -87,6 +87,9 @@ std::vector<at::Tensor> grouped_gemm(
     call.sizes[0] = outputs[0]->size(0);
     call.a = a.narrow(0, 0, outputs[0]->size(0));
     call.spare_rows = checked_extent(a.size(0) - call.a.size(0));
+  } else {
+    call.sizes.insert(call.sizes.begin(), ends.size(0));
+    call.scalars.beta = 1;
   }
   call.config = {config}, call.activation = activation;
   if (!activation.empty()) call.scalars.activation = parse_activation(activation);
@@ -95,7 +98,7 @@ std::vector<at::Tensor> grouped_gemm(
   std::ranges::copy(column_vectors, call.column_vectors.items);
   std::ranges::copy(sources, call.sources.items);
   for (const at::Tensor& source : sources) {
-    TORCH_CHECK(source.storage_offset() >= window_rows() * source.stride(0),
+    TORCH_CHECK(call.b.dim() == 2 || source.storage_offset() >= window_rows() * source.stride(0),
                 "torchlass: a source needs room before its first row");
   }
 
@@ -132,17 +135,54 @@ std::vector<at::Tensor> sort_choices(const at::Tensor& choices, int64_t experts)
   return {ends, slots, order, sources};
 }
 
-at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
-                         const OptionalTensor& weights) {
-  const c10::DeviceGuard guard(rows.device());
-  TORCH_CHECK(rows.is_contiguous() && slots.is_contiguous() && rows.size(1) % 8 == 0,
+at::Tensor combine_slots(const at::Tensor& rows, const OptionalTensor& slots,
+                         const OptionalTensor& weights, const std::vector<at::Tensor>& addends) {
+  RowPass lowering(rows);
+  TORCH_CHECK(rows.is_contiguous() && (!slots || slots->is_contiguous()) && rows.size(1) % 8 == 0,
               "torchlass: slots and their rows must be contiguous, and a row a multiple of 8");
-  const at::Tensor output = allocate(rows, {slots.size(0), rows.size(1)}, rows.scalar_type());
-  runtime::combine_slots({int(slots.size(0)), int(slots.size(1)), checked_extent(rows.size(1)),
-                          slots.const_data_ptr<int>(), as_it_lies(rows),
-                          weights ? as_it_lies(*weights) : pass::Rows{}, as_it_lies(output)},
-                         stream_if_on_cuda(rows));
+  const int64_t tokens = (slots ? *slots : rows).size(0), width = rows.size(1);
+  const at::Tensor output =
+      addends.empty() ? allocate(rows, {tokens, width}, rows.scalar_type())
+                      : allocate(rows, addends.back().sym_sizes(), addends.back().scalar_type());
+  const auto by_token = [&](const at::Tensor& tensor) {
+    return lowering.strided(tensor.view({tokens, width}));
+  };
+  pass::Combination sum{int(tokens),           slots ? int(slots->size(1)) : 1,
+                        checked_extent(width), slots ? slots->const_data_ptr<int>() : nullptr,
+                        as_it_lies(rows),      weights ? as_it_lies(*weights) : pass::Rows{},
+                        by_token(output)};
+  TORCH_CHECK(addends.size() <= sum.addends.kSize, "torchlass: too many addends");
+  std::vector<at::Tensor> dense;
+  for (size_t i = 0; i < addends.size(); ++i)
+    sum.addends[i] = by_token(dense.emplace_back(addends[i].contiguous()));
+  runtime::combine_slots(sum, stream_if_on_cuda(rows));
   return output;
+}
+
+std::vector<at::Tensor> gate_rows(const at::Tensor& pre, const at::Tensor& hidden,
+                                  const OptionalTensor& weights, std::string_view activation,
+                                  double limit, double offset, bool interleaved) {
+  const c10::DeviceGuard guard(pre.device());
+  TORCH_CHECK(is_dense_and_aligned(pre) && is_dense_and_aligned(hidden),
+              "torchlass: a gate's rows must be contiguous and aligned");
+  pass::Gating gating{checked_extent(pre.size(0)),
+                      checked_extent(pre.size(1)) / 2,
+                      parse_activation(activation),
+                      float(limit),
+                      float(offset),
+                      interleaved,
+                      as_it_lies(pre),
+                      as_it_lies(hidden)};
+  std::vector<at::Tensor> gradients;
+  if (weights) {
+    gradients = {allocate(pre, pre.sym_sizes(), pre.scalar_type()),
+                 allocate(pre, {pre.size(0)}, at::kFloat)};
+    gating.weights = weights->const_data_ptr<float>();
+    gating.pre_gradient = as_it_lies(gradients[0]);
+    gating.weight_gradients = gradients[1].mutable_data_ptr<float>();
+  }
+  runtime::gate_rows(gating, stream_if_on_cuda(pre));
+  return gradients;
 }
 
 at::Tensor spread_tokens(const at::Tensor& matrix, const at::Tensor& slots) {

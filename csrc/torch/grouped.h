@@ -17,6 +17,8 @@ int64_t window_rows();
 // past the last group stay as they are. With one of [n, k] it divides K, and they are [groups, m,
 // n]. It returns the reductions.
 //
+// A source of the second kind is added to its output, and may be that same tensor.
+//
 // `a` may have more rows than the outputs, for the last tiles' loads to run on into.
 //
 // A family that gathers takes `picks`, which index the rows of `a`.
@@ -32,8 +34,15 @@ void zero_rows_past(const at::Tensor& matrix, const at::Tensor& ends);
 // The results of pass::Sorting, in its order.
 std::vector<at::Tensor> sort_choices(const at::Tensor& choices, int64_t experts);
 
-at::Tensor combine_slots(const at::Tensor& rows, const at::Tensor& slots,
-                         const OptionalTensor& weights);
+// See pass::Combination. The result has the shape and the dtype of the last addend, if there is
+// one.
+at::Tensor combine_slots(const at::Tensor& rows, const OptionalTensor& slots,
+                         const OptionalTensor& weights, const std::vector<at::Tensor>& addends);
+
+// See pass::Gating. With `weights` it is backward, and returns the gradients of `pre` and of those.
+std::vector<at::Tensor> gate_rows(const at::Tensor& pre, const at::Tensor& hidden,
+                                  const OptionalTensor& weights, std::string_view activation,
+                                  double limit, double offset, bool interleaved);
 
 // Each slot gets its token's row. Those of no expert are not written.
 at::Tensor spread_tokens(const at::Tensor& matrix, const at::Tensor& slots);

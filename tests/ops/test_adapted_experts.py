@@ -12,7 +12,7 @@ from support.checking import as_float64
 from support.converting import Gemms
 from torchlass._ops.experts.adapted import adapted_layer
 from torchlass._ops.experts.composed import Adapters, Experts, LowRank
-from torchlass._ops.experts.fused import gate_of
+from torchlass._ops.experts.gate import Gate
 from torchlass._runtime.native import binding
 
 
@@ -38,7 +38,7 @@ def parts(tensors, adapted):
 
 def ours(x, indices, weights, *tensors, adapted=(True, True)):
     experts, adapters = parts(tensors, adapted)
-    return adapted_layer(x, indices, weights, experts, gate_of("silu"), adapters)
+    return adapted_layer(x, indices, weights, experts, Gate("silu").in_torch, adapters)
 
 
 def on_sums(x, indices, weights, *tensors, adapted=(True, True)):

@@ -8,22 +8,25 @@ import torch
 import torch.nn.functional as F
 
 import torchlass
+from support.accumulating import Additions
 from support.checking import as_float64, base_config, gradients, preferring
 from torchlass._ops.experts import fused
+from torchlass._ops.experts.composed import Experts
+from torchlass._ops.experts.gate import Gate
+from torchlass._ops.experts.layer import gated_layer
 from torchlass._runtime.activations import ACTIVATIONS
 from torchlass._runtime.native import binding
 from torchlass._spec.families import FAMILIES
 
 
-def formula(x, indices, weights, first, last, first_bias=None, last_bias=None, activation="silu"):
-    total = torch.zeros_like(x) + 0 * weights.sum()
+def formula(x, indices, weights, first, last, *biases, activation="silu", between=None):
+    total, (first_bias, last_bias) = torch.zeros_like(x) + 0 * weights.sum(), biases or (None, None)
     for expert in range(first.size(0)):
         tokens, choices = torch.where(indices == expert)
-        gate, up = F.linear(
-            x[tokens], first[expert], None if first_bias is None else first_bias[expert]
-        ).chunk(2, 1)
+        pre = F.linear(x[tokens], first[expert], None if first_bias is None else first_bias[expert])
+        gate, up = pre.tensor_split(2, 1)
         rows = F.linear(
-            ACTIVATIONS[activation](gate) * up,
+            between(pre) if between else ACTIVATIONS[activation](gate) * up,
             last[expert],
             None if last_bias is None else last_bias[expert],
         )
@@ -59,7 +62,7 @@ def results(function, indices, leaves, grad, **options):
     return [output.detach(), *gradients(output, [t for t in leaves if t.requires_grad], grad)]
 
 
-def check(indices, leaves, function=torchlass.moe, **options):
+def check(indices, leaves, function=torchlass.moe, formula=formula, **options):
     grad = torch.randn_like(leaves[0])
     found, eager = (results(f, indices, leaves, grad, **options) for f in (function, formula))
     exact = results(formula, indices, as_float64(*leaves), grad, **options)
@@ -120,6 +123,112 @@ def test_few_tokens_need_no_sort(tokens, experts, top_k, width, hidden, biased, 
     assert (found - exact).norm() <= 1.5 * (eager - exact).norm()
 
 
+def layer_with(gate, is_transposed=False):
+    def run(x, indices, weights, first, last, first_bias=None, last_bias=None):
+        experts = Experts(first, last, first_bias, last_bias)
+        return gated_layer(x, indices, weights, experts, gate, is_transposed)
+
+    return run
+
+
+def stored_transposed(leaves):
+    return [x.detach().mT.contiguous().requires_grad_() if x.dim() == 3 else x for x in leaves]
+
+
+@pytest.mark.parametrize("hidden", [24, 35, 1288])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_gates_pass(hidden, interleaved, dtype, device):
+    """Many values lie beyond the limit, and some on it."""
+    gate = Gate("quick_gelu", 1.5, 1.0, interleaved)
+    pre = (torch.randn(9, 2 * hidden, device=device) * 16).round().div(8).to(dtype)
+    grad, weights = torch.randn(9, hidden, device=device).to(dtype), torch.randn(9, device=device)
+    wide, factors = as_float64(pre.clone().requires_grad_(), weights.clone().requires_grad_())
+    gates, ups = (wide[:, ::2], wide[:, 1::2]) if interleaved else wide.chunk(2, 1)
+    gates = gates.clamp(max=1.5)
+    exact = gates * (1.702 * gates).sigmoid() * (ups.clamp(-1.5, 1.5) + 1)
+    weighted = exact * factors[:, None]
+    expected = exact, weighted, *torch.autograd.grad(weighted, (wide, factors), grad.double())
+
+    output, again = torch.full_like(grad, torch.nan), grad.clone()
+    gate.run(pre, output)
+    for ours, truth in zip((output, again, *gate.run(pre, again, weights)), expected, strict=True):
+        torch.testing.assert_close(ours.double(), truth, rtol=torch.finfo(dtype).eps, atol=1e-4)
+    gate.run(pre.index_fill(0, torch.tensor(3, device=device), torch.nan), output)
+    assert output[3].isnan().all() and output.isnan().sum() == hidden
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    ("gate", "is_transposed"),
+    [
+        (Gate("quick_gelu", 3.0, 1.0, True), True),
+        (Gate("silu", 3.0), False),
+        (Gate("gelu"), True),
+    ],
+)
+def test_other_gates_and_transposed_weights(gate, is_transposed, biased, device):
+    def expected(x, indices, weights, first, last, *biases):
+        first, last = (first.mT, last.mT) if is_transposed else (first, last)
+        return formula(x, indices, weights, first, last, *biases, between=gate.in_torch)
+
+    indices, leaves = problem(device, 300, biased=biased)
+    leaves = stored_transposed(leaves) if is_transposed else leaves
+    check(indices, leaves, layer_with(gate, is_transposed), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 90])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_addends_join_the_sum(tokens, dtype, device):
+    indices, leaves = problem(device, tokens)
+    x, weights, *experts = leaves
+    shared = torch.randn(40, tokens, device=device).bfloat16().T.requires_grad_()
+    residual = torch.randn(1, tokens, 40, device=device).to(dtype).requires_grad_()
+    arguments = x, indices, weights, Experts(*experts, None, None), Gate("silu")
+    for recorded in (False, True):
+        with torch.set_grad_enabled(recorded):
+            alone, found = (gated_layer(*arguments, addends=x) for x in ([], [shared, residual]))
+        exact = alone.double() + shared + residual
+        assert (found.dtype, found.shape) == (dtype, residual.shape) and not found._is_view()
+        assert ((found - exact).abs() <= 2**-8 * (exact.abs() + alone.abs()) + 1e-5).all()
+    grad = torch.randn_like(x)
+    *ours, of_shared, of_residual = gradients(found, [*leaves, shared, residual], grad[None])
+    assert all(map(torch.equal, ours, gradients(alone, leaves, grad)))
+    assert torch.equal(of_shared, grad) and torch.equal(of_residual[0], grad.to(dtype))
+
+
+def check_accumulation(indices, leaves, function=torchlass.moe):
+    """Returns the shapes of the gradients that autograd had to add."""
+    grad = torch.randn_like(leaves[0])
+    _, *expected = results(function, indices, leaves, grad)
+    for leaf in leaves:
+        leaf.grad = torch.randn_like(leaf)
+    before = [(leaf.grad, leaf.grad.double()) for leaf in leaves]
+    with Additions() as additions:
+        function(leaves[0], indices, *leaves[1:]).backward(grad)
+    for leaf, (total, start), step in zip(leaves, before, expected, strict=True):
+        error = (leaf.grad - (start + step)).abs()
+        assert leaf.grad is total and (error <= 2**-7 * (start.abs() + step.abs())).all()
+    return additions.shapes
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("hidden", [24, 35])
+def test_a_weights_gradient_is_added_by_its_gemm(hidden, is_transposed, device):
+    indices, leaves = problem(device, 200, hidden=hidden, biased=is_transposed)
+    leaves = stored_transposed(leaves) if is_transposed else leaves
+    added = check_accumulation(indices, leaves, layer_with(Gate("silu"), is_transposed))
+    assert added == {tuple(leaf.shape) for leaf in leaves if leaf.dim() < 3}
+
+
+def test_a_hook_or_another_layout_leaves_the_addition_to_autograd(device):
+    (indices, leaves), seen = problem(device, 200), []
+    leaves[2].register_hook(seen.append)
+    leaves[3] = leaves[3].detach().mT.contiguous().mT.requires_grad_()
+    assert check_accumulation(indices, leaves) == {tuple(leaf.shape) for leaf in leaves}
+    assert len(seen) == 2 and torch.equal(*seen)
+
+
 MENU = dict.fromkeys(
     base_config(t) for family in FAMILIES.values() if family.ragged for t in family.tilings
 )
@@ -130,7 +239,10 @@ MENU = dict.fromkeys(
 def test_every_kernel_on_many_waves(config, hopper, routed_rows):
     for cluster, hidden in [((1, 1), 328), ((2, 1), 328), ((1, 2), 203)]:
         with preferring(replace(config, cluster=cluster).__eq__):
-            check(*problem("cuda", 3000, 20, 4, 264, hidden, biased=cluster[0] == 1))
+            indices, leaves = problem("cuda", 3000, 20, 4, 264, hidden, biased=hidden == 203)
+            check(indices, leaves)
+            if cluster == (2, 1):
+                check_accumulation(indices, leaves)
 
 
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 1), (5, 300), (1031, 7), (20000, 130)])

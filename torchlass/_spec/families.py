@@ -312,21 +312,27 @@ _GROUPED_DEPTH = replace(
     ragged="depth",
     paths=Paths.BARE,
 )
-_GROUPED_GATED = replace(FAMILIES["gated"], tilings=tuple(_MEDIUM), segments_k=1, ragged="rows")
 _MEDIUM_OR_SMALL = (*_MEDIUM, *in_bfloat16(*_SMALL))
 FAMILIES |= {
     "grouped": _GROUPED,
     "grouped_float": replace(_GROUPED, tilings=_MEDIUM_OR_SMALL, outputs=("float32",)),
-    "grouped_depth": _GROUPED_DEPTH,
+    # Its source is the gradient so far.
+    "grouped_depth": replace(
+        _GROUPED_DEPTH,
+        functor="LinearCombination",
+        sources=(OUTPUT,),
+        paths=Paths.BARE | Paths.SOURCES,
+    ),
     "grouped_depth_float": replace(_GROUPED_DEPTH, tilings=tuple(_MEDIUM), outputs=("float32",)),
-    "grouped_gated_biased": _GROUPED_GATED,
     "grouped_gated": replace(
-        _GROUPED_GATED,
+        FAMILIES["gated"],
         functor="UnbiasedGated",
         header="experts",
         row_vectors=(),
         paths=Paths.BARE,
         tilings=(*_LARGE, *in_bfloat16(*_WIDE, *_SMALL)),
+        segments_k=1,
+        ragged="rows",
     ),
     # Its last result is the gradient of the row's routing weight.
     "grouped_gated_gradient": replace(
@@ -340,14 +346,12 @@ FAMILIES |= {
         ragged="rows",
     ),
 }
-# These read an expert's rows from the tokens', by index.
-FAMILIES |= {
-    f"gathered_{name}": replace(FAMILIES[f"grouped_{name}"], tilings=tuple(tilings), gathers=True)
-    for name, tilings in [
-        ("gated", [*_LARGE, *_FEW_GATED, *in_bfloat16(*_SMALL, *_SOME_GATED)]),
-        ("gated_biased", [*_MEDIUM, *in_bfloat16(*_FEW_GATED)]),
-    ]
-}
+# It reads an expert's rows from the tokens', by index.
+FAMILIES["gathered_gated"] = replace(
+    FAMILIES["grouped_gated"],
+    tilings=(*_LARGE, *_FEW_GATED, *in_bfloat16(*_SMALL, *_SOME_GATED)),
+    gathers=True,
+)
 FAMILIES |= FLOAT8_FAMILIES | PACKED_FAMILIES
 BUILT_IN = tuple(FAMILIES)
 

@@ -12,6 +12,8 @@ RETIRED_FAMILIES = (
     "weighting_gradient_float",
     "normed_gated",
     "normed_gated_gradient",
+    "grouped_gated_biased",
+    "gathered_gated_biased",
 )
 _ADAPTED = (
     "linears",

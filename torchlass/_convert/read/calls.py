@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from operator import methodcaller
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +16,7 @@ from ..classes import stock_forward
 from ..graph import Block, Effect, Node, Value, call_arguments
 from ..layers import is_fusable_layer, is_layer_or_wrapper
 from ..registry import ask
+from ..site import require_no_global_hook, require_unhooked
 from ..wrapping import class_forward, undecorated
 from .builder import Builder, is_computed
 from .operations import ARITHMETIC, FOLDABLE, PURE, SIZE_QUERIES, torch_op
@@ -254,6 +256,30 @@ class Calls:
         bound = [(name, build.constant(value)) for name, value in keywords if name not in given]
         return self.call(build.attribute(callee, "func"), [*arguments, *bound], caller)
 
+    def _is_unhooked(self, variable: str) -> bool:
+        try:
+            require_no_global_hook(self.build.seen)
+            require_unhooked(variable, self.build.seen)
+        except Obstacle:
+            return False
+        return True
+
+    def _are_experts(self, variable: str) -> bool:
+        """Whether calling it has no effect, and a step can add to its result."""
+        is_known = ask(lambda library: library.experts_in(variable, self.build.seen))
+        return is_known is not None and self._is_unhooked(variable)
+
+    def _holds_experts(self, variable: str) -> bool:
+        """Such a block is inlined for the sum after it. A hook would cost its parent's plan."""
+        seen, children = self.build.seen, self.build.seen.modules[variable]._modules.items()
+        managed = [
+            name for name, x in children if x is not None and ask(methodcaller("manages", x))
+        ]
+        if not any(self._are_experts(seen.child(variable, name)) for name in managed):
+            return False
+        inner = [seen.child(variable, name) for name, x in children if getattr(x, "_modules", None)]
+        return all(map(self._is_unhooked, (variable, *inner)))
+
     def _child(self, callee: Value, variable: str, arguments: list[Argument]) -> Value | None:
         build, seen = self.build, self.build.seen
         module = seen.modules[variable]
@@ -265,11 +291,15 @@ class Calls:
             if [keyword for keyword, _ in arguments] != [None] or not is_fusable_layer(module):
                 return None
             return build.add("layer", "{0}({1})", [callee, arguments[0][1]], Effect.ORDERED).output
+        if [keyword for keyword, _ in arguments] == [None] * 3 and self._are_experts(variable):
+            inputs = [callee, *(value for _, value in arguments)]
+            return build.add("experts", "{0}({1}, {2}, {3})", inputs).output
         if variable == "self" or kind.__call__ is not nn.Module.__call__ or not class_forward(kind):
             return None
         forward, name_of = stock_forward(kind), seen.scope.name_of
         # A deeper child is a block. It has a plan of its own, and may be sharded or compiled alone.
-        if (path := _inner_block(module)) and not any(module is each for each in self.wanted):
+        is_wanted = any(module is each for each in self.wanted)
+        if (path := _inner_block(module)) and not (is_wanted or self._holds_experts(variable)):
             inner = functools.reduce(seen.child, path, variable)
             inner_kind = seen.fix(f"type({inner})")
             if inner_forward := class_forward(inner_kind):
@@ -388,5 +418,5 @@ class Calls:
 
 
 def _is_worth_inlining(nodes: list[Node]) -> bool:
-    has_layer = any(node.op == "layer" for node in nodes)
+    has_layer = any(node.op in ("layer", "experts") for node in nodes)
     return has_layer or all(node.effect is not Effect.ANY for node in nodes)

@@ -1,6 +1,7 @@
 """The experts implementation "torchlass", for packed experts and for transformers' FP8 ones."""
 
 import sys
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ..._convert.assumptions import Assumptions
 from ..._convert.registry import Library, Report
 from ..._nn.quantized import describe
 from ..._ops.block.nodes import autocast_dtype
@@ -111,6 +113,14 @@ def _report(module: Any) -> Report:
 class Experts(Library):
     def manages(self, module: nn.Module) -> bool:
         return experts.has_experts(module)
+
+    def experts_in(self, module: str, seen: Assumptions) -> Callable[..., Any] | None:
+        found, name_of = seen.modules[module], seen.scope.name_of
+        if not self.manages(found) or is_in_fp8(found) or experts.version_obstacle(found):
+            return None
+        seen.require_value(f"type({module}).forward", type(found).forward)
+        takes_addends = seen.decide(f"{name_of(experts.takes_addends)}({module})")
+        return experts.with_addends if takes_addends else None
 
     def convert(self, model: nn.Module, fuses: bool) -> None:
         experts.select([module for module in model.modules() if fuses and self.manages(module)])

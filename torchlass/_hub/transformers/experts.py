@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,13 +13,13 @@ from ..._convert.wrapping import class_forward
 from ..._ops.block.nodes import autocast_dtype, is_recorded
 from ..._ops.experts.adapted import adapted_layer
 from ..._ops.experts.composed import Adapters, Experts, composed_layer
-from ..._ops.experts.layer import moe
+from ..._ops.experts.layer import gated_layer
 from ..._plan.planner import has_every_family
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from . import packed_experts
 from .fp8_layers import FP8_SOURCE
-from .gates import fused_activation
+from .gates import gate_of
 
 NAME = "torchlass"
 SOURCE = "transformers.integrations.moe"
@@ -84,7 +85,7 @@ def select(modules: list[Any]) -> None:
         packed_experts.upgrade(module)
         if version_obstacle(module):
             continue
-        fused_activation(module)
+        gate_of(module)
         shared = vars(module).get(_SHARED, module.config)
         if (choice := shared._experts_implementation) == NAME:
             continue
@@ -127,6 +128,11 @@ def has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
     )
 
 
+def _saved(tensor: Tensor, is_needed: bool) -> Tensor:
+    """Stock's code saves only the rows that it has gathered, so its caller may change its own."""
+    return tensor.clone() if is_needed else tensor
+
+
 def experts_forward(
     self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Adapters
 ) -> Tensor:
@@ -135,18 +141,41 @@ def experts_forward(
         forward = previous_forward(self, sys.modules[SOURCE].ALL_EXPERTS_FUNCTIONS)
         output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
         return output.to(hidden_states.dtype)
-    if is_recorded((hidden_states, top_k_weights, *experts, *factors)):
-        # Stock's code saves only the rows that it has gathered, so its caller may change these.
-        hidden_states, top_k_weights = hidden_states.clone(), top_k_weights.clone()
-    if not factors and (activation := as_in_forward(self, fused_activation(self))):
-        output = moe(hidden_states, top_k_index, top_k_weights, *experts, activation=activation)
+    saves = is_recorded((hidden_states, top_k_weights, *experts, *factors))
+    given = _saved(hidden_states, saves), top_k_index, _saved(top_k_weights, saves)
+    if not factors and (gate := as_in_forward(self, gate_of(self))) is not None:
+        output = gated_layer(*given, experts, gate, self.is_transposed)
     else:
-        if self.is_transposed:
-            experts = Experts(experts.first_weight.mT, experts.last_weight.mT, *experts[2:])
+        experts = experts.transposed() if self.is_transposed else experts
         between = self._apply_gate if self.has_gate else self.act_fn
-        layer = adapted_layer if factors else composed_layer
-        output = layer(hidden_states, top_k_index, top_k_weights, experts, between, adapters)
+        output = (adapted_layer if factors else composed_layer)(*given, experts, between, adapters)
     return output.to(hidden_states.dtype)
+
+
+def takes_addends(module: Any) -> bool:
+    """Whether calling it would run one operator on its parameters, given a fitting input."""
+    return (
+        _PREVIOUS in module.__dict__
+        and not (obstacle(module) or packed_experts.is_packed(module))
+        and "down_proj" in module._parameters
+        and gate_of(module) is not None
+    )
+
+
+def with_addends(
+    module: Any,
+    input: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    addends: Sequence[Tensor],
+    copies_input: bool,
+) -> Tensor | None:
+    experts, gate = experts_of(module), gate_of(module)
+    if gate is None or not has_kernels(module, input, experts):
+        return None
+    saves = is_recorded((input, weights, *experts))
+    given = _saved(input, saves and copies_input), indices, _saved(weights, saves)
+    return gated_layer(*given, experts, gate, module.is_transposed, addends)
 
 
 def obstacle(module: Any) -> str | None:
@@ -159,7 +188,7 @@ def obstacle(module: Any) -> str | None:
 def report(module: Any) -> Report:
     if why := version_obstacle(module) or obstacle(module):
         yield "experts", why
-    elif activation := fused_activation(module):
-        yield f"experts with {activation}", None
+    elif (gate := gate_of(module)) is not None:
+        yield f"experts with {'clamped ' * (gate.limit is not None)}{gate.activation}", None
     else:
         yield "grouped GEMMs around the experts' own activation", None

@@ -26,6 +26,7 @@ from .composed import (
 )
 from .fused import fake_gradients
 from .grouped import grouped_mm, has_grouped_kernels, multiply
+from .sorting import Sorting, sort_choices
 
 _ARGUMENTS = (
     "Tensor input, Tensor weight, Tensor? up, Tensor? down, Tensor ends, Tensor slots, "
@@ -33,66 +34,49 @@ _ARGUMENTS = (
 )
 
 
-class _Sorting(NamedTuple):
-    # Where each expert's rows end, each choice's row, and each row's choice.
-    ends: Tensor
-    slots: Tensor
-    order: Tensor
-
-
-@torch.library.custom_op("torchlass::sort_choices", mutates_args=())
-def _sort(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    ends, slots, order, _ = binding.sort_choices(indices, experts)
-    return ends, slots, order
-
-
-@_sort.register_fake
-def _(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    ends, slots = (indices.new_empty(s, dtype=torch.int32) for s in (experts, indices.shape))
-    return ends, slots, indices.new_empty(indices.numel(), dtype=torch.int64)
-
-
 class _Tokens:
     """A matrix with a row for each token. The `composed_` methods can be differentiated."""
 
-    def length(self, sorting: _Sorting) -> int:
+    def length(self, sorting: Sorting) -> int:
         return sorting.slots.size(0)
 
-    def read(self, matrix: Tensor, sorting: _Sorting) -> Tensor:
+    def read(self, matrix: Tensor, sorting: Sorting) -> Tensor:
         rows: Tensor = binding.spread_tokens(matrix, sorting.slots)
         return rows
 
-    def total(self, terms: list[Tensor], sorting: _Sorting) -> Tensor:
+    def total(self, terms: list[Tensor], sorting: Sorting) -> Tensor:
         """Adding them as sorted rows would move `top_k` times as much."""
-        sums: list[Tensor] = [binding.combine_slots(term, sorting.slots, None) for term in terms]
+        sums: list[Tensor] = [
+            binding.combine_slots(term, sorting.slots, None, []) for term in terms
+        ]
         return functools.reduce(Tensor.add_, sums)
 
-    def composed_read(self, matrix: Tensor, sorting: _Sorting) -> Tensor:
+    def composed_read(self, matrix: Tensor, sorting: Sorting) -> Tensor:
         return sorted_rows(matrix, sorting.order, sorting.slots.size(1))
 
-    def composed_total(self, rows: Tensor, sorting: _Sorting) -> Tensor:
+    def composed_total(self, rows: Tensor, sorting: Sorting) -> Tensor:
         return rows_by_token(rows, sorting.order, *sorting.slots.shape).sum(1)
 
 
 class _Rows:
     """A matrix with a row for each choice, in the order of the experts."""
 
-    def length(self, sorting: _Sorting) -> int:
+    def length(self, sorting: Sorting) -> int:
         return sorting.slots.numel()
 
-    def read(self, matrix: Tensor, sorting: _Sorting) -> Tensor:
+    def read(self, matrix: Tensor, sorting: Sorting) -> Tensor:
         return matrix.contiguous()
 
-    def total(self, terms: list[Tensor], sorting: _Sorting) -> Tensor:
+    def total(self, terms: list[Tensor], sorting: Sorting) -> Tensor:
         """The gate also reads the rows of choices that name no expert."""
         rows = functools.reduce(Tensor.add_, terms)
         binding.zero_rows_past(rows, sorting.ends)
         return rows
 
-    def composed_read(self, matrix: Tensor, sorting: _Sorting) -> Tensor:
+    def composed_read(self, matrix: Tensor, sorting: Sorting) -> Tensor:
         return matrix
 
-    def composed_total(self, rows: Tensor, sorting: _Sorting) -> Tensor:
+    def composed_total(self, rows: Tensor, sorting: Sorting) -> Tensor:
         return rows
 
 
@@ -116,8 +100,8 @@ class _Half(NamedTuple):
     name: str
     config: str
 
-    def sorting(self) -> _Sorting:
-        return _Sorting(self.ends, self.slots, self.order)
+    def sorting(self) -> Sorting:
+        return Sorting(self.ends, self.slots, self.order)
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         return multiply(a, b, self.ends, None, a.dtype, self.config if b.dim() == 3 else "")
@@ -225,7 +209,7 @@ def adapted_layer(
         or indices.numel() * experts.last_weight.numel() == 0
     ):
         return composed_layer(input, indices, weights, experts, between, adapters)
-    sorting = _Sorting(*_sort(indices, experts.first_weight.size(0)))
+    sorting = Sorting(*sort_choices(indices, experts.first_weight.size(0)))
 
     def run(name: str, input: Tensor, weight: Tensor, adapter: LowRank | None) -> Tensor:
         up, down = (None, None) if adapter is None else adapter

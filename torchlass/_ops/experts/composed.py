@@ -17,6 +17,9 @@ class Experts(NamedTuple):
     first_bias: Tensor | None
     last_bias: Tensor | None
 
+    def transposed(self) -> "Experts":
+        return Experts(self.first_weight.mT, self.last_weight.mT, self.first_bias, self.last_bias)
+
 
 class LowRank(NamedTuple):
     """Adds `up @ down` to a weight, as `[experts, outputs, rank]` and `[experts, rank, inputs]`."""

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
-from ..._runtime.native import binding
 from ..._runtime.routing import fallback_reason
 from ..._weights.blocks import STRIPS, Blocks, has_fp8_kernels, hidden_to_fp8, to_fp8
 from ..._weights.format import Layer
@@ -18,34 +17,11 @@ from ..._weights.packed_format import packed_gemm
 from ..block.nodes import is_recorded
 from .adapted import adapted_layer
 from .composed import Adapters, Experts, LowRank, composed_layer, with_adapter
-from .fused import gate_of
+from .gate import Gate
+from .sorting import combine_slots, rows_by_expert
 
 # Any function, or the name of the activation of a plain gate.
 Between = str | Callable[[Tensor], Tensor]
-
-
-@torch.library.custom_op("torchlass::rows_by_expert", mutates_args=())
-def _rows_by_expert(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each choice's token in the order of the experts, where each one's end, and their places."""
-    ends, slots, *_ = binding.sort_choices(indices, experts)
-    return binding.spread_tokens(input, slots), ends, slots
-
-
-@_rows_by_expert.register_fake
-def _(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    ends, slots = (indices.new_empty(s, dtype=torch.int32) for s in (experts, indices.shape))
-    return input.new_empty(indices.numel(), input.size(1)), ends, slots
-
-
-@torch.library.custom_op("torchlass::combine_slots", mutates_args=())
-def _combine(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    output: Tensor = binding.combine_slots(rows, slots, weights)
-    return output
-
-
-@_combine.register_fake
-def _(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
-    return rows.new_empty(slots.size(0), rows.size(1))
 
 
 def _in_fp8(
@@ -78,7 +54,7 @@ def _packed(
 
 
 def _function(between: Between) -> Any:
-    return gate_of(between) if isinstance(between, str) else between
+    return Gate(between).in_torch if isinstance(between, str) else between
 
 
 def encoded_layer(
@@ -112,7 +88,7 @@ def encoded_layer(
         or not (has_every_family(input.get_device()) if is_packed else has_fp8_kernels(input))
     ):
         return decoded(input, weights)
-    rows, ends, slots = _rows_by_expert(input, indices, first.values.size(0))
+    rows, ends, slots = rows_by_expert(input, indices, first.values.size(0))
     outputs = (_packed if is_packed else _in_fp8)(rows, ends, first, last, between, adapters)
-    output = _combine(outputs, slots, weights)
+    output = combine_slots(outputs, slots, weights)
     return output

@@ -49,8 +49,8 @@ def _adapted_gradients(
 def _register(flop_counter: ModuleType) -> None:
     register, ops = flop_counter.register_flop_formula, torch.ops.torchlass
     register(ops.grouped_mm)(_grouped)
-    register(ops.experts)(_forward)
-    register(ops.expert_gradients)(_gradients)
+    register(ops.expert_layer)(_forward)
+    register(ops.expert_layer_gradients)(_gradients)
     register(ops.adapted_experts)(_adapted)
     register(ops.adapted_expert_gradients)(_adapted_gradients)
 

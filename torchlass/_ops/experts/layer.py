@@ -1,5 +1,7 @@
 """moe: the whole expert layer after the router."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,8 @@ from ..block.nodes import autocast_dtype
 from . import adapted  # noqa: F401 (the flop formulas name its operators)
 from .composed import Experts, composed_layer
 from .flops import register_formulas
-from .fused import fused_layer, gate_of
+from .fused import fused_layer
+from .gate import Gate
 from .grouped import has_grouped_kernels
 
 register_formulas()
@@ -56,6 +59,39 @@ def _check(input: Tensor, indices: Tensor, weights: Tensor, experts: Experts) ->
             )
 
 
+def gated_layer(
+    input: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    gate: Gate,
+    is_transposed: bool = False,
+    addends: Sequence[Tensor] = (),
+) -> Tensor:
+    """Up to two addends have as many elements as the input. The result has the last one's shape."""
+    if (dtype := autocast_dtype(input)) and input.dtype is not torch.float64:
+        input, experts = (
+            input.to(dtype),
+            Experts._make(t if t is None else t.to(dtype) for t in experts),
+        )
+    usual = experts.transposed() if is_transposed else experts
+    _check(input, indices, weights, usual)
+    if (
+        not fallback_reason(input, indices, weights, *experts)
+        and has_grouped_kernels(input)
+        and weights.dtype in KERNEL_DTYPES
+        and input.size(1) % 8 == 0
+        and indices.numel() * usual.last_weight.numel() > 0
+    ):
+        return fused_layer(
+            input, indices, weights, experts, gate, is_transposed, config_prefix(), addends
+        )
+    output = composed_layer(input, indices, weights, usual, gate.in_torch)
+    for addend in addends:
+        output = output.view(addend.shape) + addend
+    return output
+
+
 def moe(
     input: Tensor,
     expert_indices: Tensor,
@@ -77,20 +113,4 @@ def moe(
     """
     torch_activation(activation)
     experts = Experts(gate_up_weight, down_weight, gate_up_bias, down_bias)
-    if (dtype := autocast_dtype(input)) and input.dtype is not torch.float64:
-        input, experts = (
-            input.to(dtype),
-            Experts._make(t if t is None else t.to(dtype) for t in experts),
-        )
-    _check(input, expert_indices, expert_weights, experts)
-    if (
-        not fallback_reason(input, expert_indices, expert_weights, *experts)
-        and has_grouped_kernels(input)
-        and expert_weights.dtype in KERNEL_DTYPES
-        and input.size(1) % 8 == 0
-        and expert_indices.numel() * down_weight.numel() > 0
-    ):
-        return fused_layer(
-            input, expert_indices, expert_weights, experts, activation, config_prefix()
-        )
-    return composed_layer(input, expert_indices, expert_weights, experts, gate_of(activation))
+    return gated_layer(input, expert_indices, expert_weights, experts, Gate(activation))

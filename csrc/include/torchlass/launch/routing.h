@@ -1,6 +1,7 @@
 // What a caller says to the passes around an expert layer's GEMMs.
 #pragma once
 
+#include "torchlass/epilogue/activations.h"
 #include "torchlass/launch/rows.h"
 
 namespace torchlass::pass {
@@ -22,9 +23,28 @@ struct Sorting {
 // and copies 16-bit rows of `output` to their slots.
 struct Combination {
   int tokens, top_k, width;
+  // If they are left out, each token has one row, which is its own.
   const int* slots;
   // Weights that are left out are one. They may lie anywhere.
   Rows rows, weights, output;
+  // Further terms of the sum, such as a shared expert's output and the residual.
+  Array<Rows, 2> addends;
+};
+
+// hidden = activation(min(gate, limit)) * (clamp(up, -limit, limit) + offset). The tensors are
+// contiguous and start on 16 bytes, but `width` may be anything.
+struct Gating {
+  int rows, width;
+  epilogue::Activation activation;
+  float limit, offset;
+  // Whether a row of `pre` has gate and up in turn, or else each as one half.
+  bool interleaved;
+  Rows pre, hidden;
+  // Only backward has these. `hidden` then comes as its own gradient but for the row's routing
+  // weight, and leaves as itself times that weight.
+  const float* weights;
+  Rows pre_gradient;
+  float* weight_gradients;
 };
 
 // Zeroes the rows that come after the last group. They are contiguous, and may lie anywhere.

@@ -59,6 +59,10 @@ static __global__ void __launch_bounds__(kMaxSortingThreads)
   });
 }
 
+TORCHLASS_HOST_DEVICE int slot_of(const Combination& sum, int token, int choice) {
+  return sum.slots ? sum.slots[int64_t{token} * sum.top_k + choice] : token;
+}
+
 TORCHLASS_HOST_DEVICE float weight_of(const Combination& sum, int token, int choice) {
   return sum.weights ? sum.weights.element(sum.weights.offset(token, choice)) : 1;
 }
@@ -80,13 +84,19 @@ __global__ void __launch_bounds__(kCombiningThreads)
   if (col >= sum.width) return;
 
   Floats total{};
+  TORCHLASS_UNROLL
+  for (int j = 0; j < sum.addends.kSize; ++j) {
+    const Floats values = AnyPack::read(sum.addends[j], sum.addends[j].offset(token) + col);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kPackWidth; ++i) total[i] += values[i];
+  }
   for (int first = 0; first < sum.top_k; first += kInFlight) {
     int slots[kInFlight];
     float weights[kInFlight];
     Pack<Element> packs[kInFlight];
     TORCHLASS_UNROLL
     for (int j = 0; j < kInFlight; ++j)
-      slots[j] = first + j < sum.top_k ? sum.slots[int64_t{token} * sum.top_k + first + j] : -1;
+      slots[j] = first + j < sum.top_k ? slot_of(sum, token, first + j) : -1;
     TORCHLASS_UNROLL
     for (int j = 0; j < kInFlight; ++j)
       packs[j].load(sum.rows, sum.rows.offset(slots[j]) + col, slots[j] >= 0);
@@ -114,7 +124,7 @@ static __global__ void __launch_bounds__(kCombiningThreads)
   const Chunk chunk = *AnyPack::address(sum.output, sum.output.offset(token) + col);
 #pragma unroll 4
   for (int choice = 0; choice < sum.top_k; ++choice) {
-    const int slot = sum.slots[int64_t{token} * sum.top_k + choice];
+    const int slot = slot_of(sum, token, choice);
     if (slot >= 0) *AnyPack::address(sum.rows, sum.rows.offset(slot) + col) = chunk;
   }
 }

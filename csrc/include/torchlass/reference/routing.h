@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "torchlass/pass/gate.h"
 #include "torchlass/pass/routing.h"
 #include "torchlass/reference/rows.h"
 
@@ -31,8 +32,9 @@ inline void sort_choices(const pass::Sorting& sorting) {
 inline void combine_slots(const pass::Combination& sum) {
   for (int token = 0; token < sum.tokens; ++token) {
     Row total(sum.width);
+    for (const pass::Rows& addend : sum.addends.items) total += read_row(addend, sum.width, token);
     for (int choice = 0; choice < sum.top_k; ++choice) {
-      const int slot = sum.slots[int64_t{token} * sum.top_k + choice];
+      const int slot = pass::slot_of(sum, token, choice);
       if (slot >= 0)
         total += double{pass::weight_of(sum, token, choice)} * read_row(sum.rows, sum.width, slot);
     }
@@ -44,6 +46,16 @@ inline void spread_tokens(const pass::Combination& sum) {
   for (int choice = 0; choice < sum.tokens * sum.top_k; ++choice) {
     if (const int slot = sum.slots[choice]; slot >= 0)
       write_row(read_row(sum.output, sum.width, choice / sum.top_k), sum.rows, slot);
+  }
+}
+
+template <bool kBackward>
+void gate_rows(const pass::Gating& gating) {
+  for (int index = 0; index < gating.rows; ++index) {
+    pass::GatedRow<kBackward> row(gating, index);
+    epilogue::with_activation(gating.activation,
+                              [&](auto activation) { row.run_elements(activation, 0, 1); });
+    if (kBackward) gating.weight_gradients[index] = row.weight_gradient();
   }
 }
 

@@ -1,0 +1,52 @@
+"""The passes around a layer's GEMMs, as operators. They record no gradient."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._runtime.native import binding
+
+
+class Sorting(NamedTuple):
+    # Where each expert's rows end, each choice's row, and each row's choice.
+    ends: Tensor
+    slots: Tensor
+    order: Tensor
+
+
+@torch.library.custom_op("torchlass::sort_choices", mutates_args=())
+def sort_choices(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    ends, slots, order, _ = binding.sort_choices(indices, experts)
+    return ends, slots, order
+
+
+def _empty_sorting(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    ends, slots = (indices.new_empty(s, dtype=torch.int32) for s in (experts, indices.shape))
+    return ends, slots, indices.new_empty(indices.numel(), dtype=torch.int64)
+
+
+sort_choices.register_fake(_empty_sorting)
+
+
+@torch.library.custom_op("torchlass::rows_by_expert", mutates_args=())
+def rows_by_expert(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each choice's token in the order of the experts, where each one's end, and their places."""
+    ends, slots, *_ = binding.sort_choices(indices, experts)
+    return binding.spread_tokens(input, slots), ends, slots
+
+
+@rows_by_expert.register_fake
+def _(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    return input.new_empty(indices.numel(), input.size(1)), *_empty_sorting(indices, experts)[:2]
+
+
+@torch.library.custom_op("torchlass::combine_slots", mutates_args=())
+def combine_slots(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    output: Tensor = binding.combine_slots(rows, slots, weights, [])
+    return output
+
+
+@combine_slots.register_fake
+def _(rows: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+    return rows.new_empty(slots.size(0), rows.size(1))
