@@ -79,6 +79,53 @@ def as_complex_numbers(x, cos, sin):
     return torch.view_as_real(pairs * cos).flatten(3).type_as(x)
 
 
+def filled_in(x, cos, sin):
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    out = torch.empty_like(x)
+    out[..., ::2] = a * cos.float() - b * sin.float()
+    out[..., 1::2] = a * sin.float() + b * cos.float()
+    return out
+
+
+def by_an_inner_function(x, cos, sin):
+    def turn(heads, cosines, sines):
+        return filled_in(heads, cosines[..., 0::2], sines[..., 1::2]).type_as(heads)
+
+    return turn(x, cos, sin)
+
+
+def filled_in_turn_about(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    out = torch.empty_like(x)
+    out[..., 1::2] = a * cos - b * sin
+    out[..., 0::2] = a * sin + b * cos
+    return out
+
+
+def filled_in_behind_a_view(x, cos, sin):
+    a, b = x[..., ::2], x[..., 1::2]
+    out = torch.empty_like(x)
+    first = out[..., :1]
+    out[..., 0::2] = a * cos - b * sin
+    out[..., 1::2] = a * sin + b * cos
+    return out + first
+
+
+def filled_in_from_itself(x, cos, sin):
+    out = torch.empty_like(x)
+    out[..., 0::2] = x[..., ::2] * cos - x[..., 1::2] * sin
+    out[..., 1::2] = out[..., ::2].clone() * sin + x[..., 1::2] * cos
+    return out
+
+
+def by_a_closure(x, cos, sin):
+    def turn(heads):
+        return heads * cos + heads * sin
+
+    cos = cos * 2
+    return turn(x)
+
+
 def in_part(x, cos, sin):
     return torch.cat([by_halves(x[..., :16], cos, sin), x[..., 16:]], dim=-1)
 
@@ -141,12 +188,16 @@ SPELLINGS = {
     **dict.fromkeys([by_chunks, clockwise_with_a_check, by_strides, by_pairs], HEAD // 2),
     **dict.fromkeys([from_pairs_to_halves, as_complex_numbers, in_part], HEAD // 2),
     in_part_by_pairs: HEAD // 4,
+    filled_in: HEAD // 2,
+    by_an_inner_function: HEAD,
 }
 NEAR_MISSES = {
     **dict.fromkeys([with_a_factor, cut_off_centre, cut_at_half_of_another_size], HEAD),
     **dict.fromkeys([along_the_batch, in_two_pairings, turning_another_tensor], HEAD),
     **dict.fromkeys([without_the_sign, with_its_halves_swapped, with_three_angles], HEAD // 2),
-    **dict.fromkeys([from_halves_to_pairs], HEAD // 2),
+    **dict.fromkeys([from_halves_to_pairs, filled_in_turn_about], HEAD // 2),
+    **dict.fromkeys([filled_in_behind_a_view, filled_in_from_itself], HEAD // 2),
+    by_a_closure: HEAD,
 }
 
 
@@ -311,10 +362,68 @@ def test_a_check_still_raises(reference_kernels):
 
 
 @pytest.mark.parametrize("kind", [Heads, Queries])
-@pytest.mark.parametrize("rotate", [clockwise_with_a_check, as_complex_numbers])
+@pytest.mark.parametrize("rotate", [clockwise_with_a_check, as_complex_numbers, filled_in])
 def test_compile_has_no_graph_break(kind, rotate, reference_kernels):
     torch.compiler.reset()
     model = torchlass.convert(kind(rotate, True).bfloat16())
     run = runner(model, shape_of(HEAD // 2, True), "cpu")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     assert torch.equal(run(compiled), run(model))
+
+
+class WithAStackedTable(Heads):
+    """The table is shaped after the pairs."""
+
+    def turn(self, heads, table):
+        pairs = heads.float().reshape(*heads.shape[:-1], -1, 2)
+        table = table.view(1, pairs.size(1), 1, pairs.size(3), 2)
+        even = pairs[..., 0] * table[..., 0] - pairs[..., 1] * table[..., 1]
+        odd = pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]
+        return torch.stack([even, odd], -1).flatten(3).type_as(heads)
+
+    def forward(self, x, cos, sin):
+        query, key = (
+            self.heads(self.query, self.query_norm, x),
+            self.heads(self.key, self.key_norm, x),
+        )
+        table = torch.stack([cos, sin], -1)
+        return self.turn(query, table) * self.turn(key, table)
+
+
+class WithAComplexTable(Heads):
+    def shaped(self, table, pairs):
+        rank = pairs.ndim
+        if not 1 < rank <= 4 or table.shape != (pairs.shape[1], pairs.shape[-1]):
+            raise ValueError("another length")
+        return table.view(*[n if i == 1 or i == rank - 1 else 1 for i, n in enumerate(pairs.shape)])
+
+    def forward(self, x, cos, sin):
+        table = torch.complex(cos.float(), sin.float())
+        query, key = (
+            self.heads(self.query, self.query_norm, x),
+            self.heads(self.key, self.key_norm, x),
+        )
+        first = torch.view_as_complex(query.float().reshape(*query.shape[:-1], -1, 2))
+        second = torch.view_as_complex(key.float().reshape(*key.shape[:-1], -1, 2))
+        table = self.shaped(table, first)
+        first, second = torch.view_as_real(first * table), torch.view_as_real(second * table)
+        return first.flatten(3).type_as(query) * second.flatten(3).type_as(key)
+
+
+class WithATableFromTheValues(WithAComplexTable):
+    def shaped(self, table, pairs):
+        return table[:, None] * pairs[0, :, :1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "passes"),
+    [(WithAStackedTable, 2), (WithAComplexTable, 1), (WithATableFromTheValues, 0)],
+)
+def test_angles_that_are_shaped_after_the_pairs(kind, passes, device):
+    assert passes_of(kind(None, True), (POSITIONS, HEAD // 2), device)["rotate"] == passes
+
+
+def test_a_check_of_the_pairs_shape_still_raises(reference_kernels):
+    model = torchlass.convert(WithAComplexTable(None, True).bfloat16())
+    with pytest.raises(ValueError, match="another length"):
+        runner(model, (POSITIONS + 1, HEAD // 2), "cpu")(model)

@@ -23,6 +23,17 @@ class Copies(Gemms):
         return result
 
 
+class Widths(Gemms):
+    """Also lists how many layers each shared GEMM has."""
+
+    layers = ()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name() == "torchlass::gemm_fused" and args[0] == "linears":
+            self.layers = [*self.layers, len(args[1]) - 1]
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def checked(stock, run):
     with Copies() as ran:
         ours = torchlass.convert(copy.deepcopy(stock))
@@ -83,6 +94,30 @@ def test_whisper_copies_heads_only_for_an_attention_that_may_need_it(device):
     ours = torchlass.convert(stock)
     ours.set_attn_implementation("eager")
     assert not any("not copied" in row.outcome for row in torchlass.explain(ours))
+
+
+@pytest.mark.parametrize("name", ["whisper", "t5"])
+def test_self_attention_joins_q_with_k_and_v(name, device):
+    stock, run = from_the_zoo(name, device)
+    with Widths() as ran:
+        run(torchlass.convert(copy.deepcopy(stock.eval())))
+    # The encoder's and the decoder's, and then cross-attention's K and V.
+    assert ran.layers == [3, 3, 2]
+    checked(stock, run)
+
+
+def test_a_keyword_that_is_passed_on_still_makes_it_cross_attention(device):
+    stock = from_the_zoo("whisper", device)[0].model.encoder.layers[0]
+    x, other = torch.randn(2, 2, 8, 96, device=device)
+
+    def run(layer):
+        dtype = layer.fc1.weight.dtype
+        return layer(x.to(dtype), None, key_value_states=other.to(dtype))
+
+    checked(stock, run)
+    with Widths() as ran:
+        run(torchlass.convert(stock))
+    assert ran.layers == [2]
 
 
 def test_a_gpt_of_ones_own(device):

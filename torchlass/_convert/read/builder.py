@@ -238,3 +238,13 @@ class Builder:
         if owner.known and not is_literal(owner.known.value):
             return self.add("getitem", "{0}[{1}]", [owner, index]).output
         return self.fold("getitem", "{0}[{1}]", [owner, index])
+
+    def set_item(self, owner: Value, index: Value, value: Value) -> None:
+        """Nothing can tell that a new tensor is filled in, before its first use."""
+        maker, inputs = owner.node, [owner, index, value]
+        is_new = maker and maker.op in ("empty_like", "filled") and maker.block is self.block
+        if not is_new or owner._users or owner in inputs[1:] or (maker and maker.effect):
+            self.add("setitem", "{0}[{1}] = {2}", inputs, Effect.ANY, outputs=0)
+            return
+        node = self.add("filled", "{0}[{1}] = {2}; {outputs[0]} = {0}", inputs)
+        node.must_run, self.changed_to[owner] = True, node.output

@@ -55,7 +55,8 @@ ARITHMETIC = frozenset(
 )
 SIZE_QUERIES = frozenset({"shape", "size", "dim", "ndim", "numel", "device"})
 # torch's functions and a tensor's methods that change nothing, and draw no random number.
-PURE = VIEWS | (ARITHMETIC - {"dropout"}) | SIZE_QUERIES | {"linear", "is_tensor", "promote_types"}
+PURE = VIEWS | (ARITHMETIC - {"dropout"}) | SIZE_QUERIES
+PURE |= {"empty_like", "linear", "is_tensor", "promote_types"}
 
 # Their results follow from their arguments alone, so the reader may call them.
 FOLDABLE = (

@@ -5,8 +5,10 @@ Any other `if` becomes a node with two blocks. Other constructs are kept as they
 """
 
 import ast
+import copy
 import functools
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -20,11 +22,18 @@ from ..graph import Block, Effect, Node, Place, Value
 from .builder import Builder
 from .calls import Argument, Calls, Keywords
 from .operations import OPERATORS
-from .source import source_of
+from .sharing import may_share_an_input
+from .source import own_parts, source_of
 
 Variables = dict[str, Value]
 # The reader's own variables.
 _ITERABLE, _CHOICE, _KEPT = "_torchlass_iterable", "_torchlass_choice", "_torchlass_kept"
+_SIZES = "_torchlass_sizes"
+_ARITHMETIC = (
+    *(ast.Name, ast.Constant, ast.Tuple, ast.IfExp, ast.expr_context),
+    *(ast.BinOp, ast.operator, ast.UnaryOp, ast.unaryop, ast.BoolOp, ast.boolop),
+    *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE),
+)
 
 
 @dataclass
@@ -80,13 +89,15 @@ def _unbound(name: str) -> NoReturn:
 
 
 def _names(nodes: Sequence[ast.AST], *contexts: type) -> list[str]:
-    parts = [part for node in nodes for part in ast.walk(node)]
+    parts = [part for node in nodes for part in own_parts([node])]
     # A comprehension's variables are its own.
     own = {n for p in parts if isinstance(p, ast.comprehension) for n in ast.walk(p.target)}
     found = []
     for part in parts:
         match part:
             case ast.Name(name, context) if isinstance(context, contexts) and part not in own:
+                found.append(name)
+            case ast.FunctionDef(name) if ast.Store in contexts:
                 found.append(name)
             case ast.alias(name, alias) if ast.Store in contexts:
                 found.append((alias or name).partition(".")[0])
@@ -106,7 +117,7 @@ def _deleted_in(statement: ast.stmt) -> set[str]:
 
 
 def _has(nodes: Sequence[ast.AST], *kinds: type) -> bool:
-    return any(isinstance(part, kinds) for node in nodes for part in ast.walk(node))
+    return any(isinstance(part, kinds) for part in own_parts(nodes))
 
 
 class _Frame:
@@ -133,9 +144,44 @@ class _Frame:
     def result(self) -> Value:
         place = self.build.place
         try:
-            return self.result_of(self.source.body)
+            return self.result_of(self.start(self.source.body))
         finally:
             self.build.place = place
+
+    def start(self, body: Sequence[ast.stmt]) -> Sequence[ast.stmt]:
+        """Reads the statements before any that may end the function, and returns the others.
+
+        If optional arguments keep layers from sharing an input, the statements up to those layers
+        are read twice. The first reading is for calls that give none of those arguments.
+        """
+        build, variables = self.build, dict(self.variables)
+        first, inlined = len(build.block.nodes), len(self.calls.inlined)
+        changed_to = dict(build.changed_to)
+        for count, statement in enumerate(body, 1):
+            if _has([statement], ast.Return):
+                return body[count - 1 :]
+            if self.statements([statement]):
+                raise Obstacle(f"it ends in `{build.place.line}`")
+            if isinstance(statement, ast.If) and may_share_an_input(build.block.nodes[first:]):
+                for node in build.block.nodes[first:]:
+                    node.discard()
+                del build.block.nodes[first:], self.calls.inlined[inlined:]
+                self.variables, build.changed_to = variables, changed_to
+                self.with_and_without_options(body[:count])
+                return body[count:]
+        return []
+
+    def with_and_without_options(self, body: Sequence[ast.stmt]) -> None:
+        parameters = inspect.signature(self.function, follow_wrapped=False).parameters
+        names = [name for name in _names(body, ast.Load) if name in parameters]
+        names = [x for x in names if parameters[x].default is None and not self.name(x).known]
+        test = ast.parse(" and ".join(f"{name} is None" for name in names) or "False", mode="eval")
+
+        def without() -> bool:
+            self.variables |= dict.fromkeys(names, self.build.constant(None))
+            return self.statements(body)
+
+        self.branch(self.expression(test.body), without, lambda: self.statements(body))
 
     def result_of(self, rest: Sequence[ast.stmt]) -> Value:
         """Each side of an `if` that may return takes in all that follows it."""
@@ -210,6 +256,8 @@ class _Frame:
                     self.variables.pop(name, None)
             case ast.ImportFrom() if (imported := self.imported(node)) is not None:
                 self.variables |= imported
+            case ast.FunctionDef(name) if code := self.source.standalone_code(node):
+                self.variables[name] = build.constant(FunctionType(code, self.function.__globals__))
             case ast.Pass():
                 pass
             case ast.Raise():
@@ -284,8 +332,7 @@ class _Frame:
                 inputs = [self.expression(owner), value]
                 build.add("setattr", f"{{0}}.{name} = {{1}}", inputs, Effect.ANY, outputs=0)
             case ast.Subscript(owner, index):
-                inputs = [self.expression(owner), self.expression(index), value]
-                build.add("setitem", "{0}[{1}] = {2}", inputs, Effect.ANY, outputs=0)
+                build.set_item(self.expression(owner), self.expression(index), value)
 
     def branch(self, test: Value, *sides: Callable[[], bool]) -> bool:
         """Each side returns whether it has ended the function."""
@@ -388,6 +435,12 @@ class _Frame:
                 if op in ("in", "not in") and isinstance(right, ast.List):
                     inputs[1] = inputs[1].node.inputs[0] if inputs[1].node else inputs[1]
                 return build.fold(op, f"({{0}} {symbol} {{1}})", inputs)
+            case ast.Compare(left, [operator, *others], [ast.Name() | ast.Constant(), *_]):
+                middle, *rights = node.comparators
+                tests = ast.Compare(left, [operator], [middle]), ast.Compare(middle, others, rights)
+                return evaluate(ast.BoolOp(ast.And(), [ast.copy_location(x, node) for x in tests]))
+            case ast.ListComp() if (sizes := self.of_sizes(node)) is not None:
+                return sizes
             case ast.UnaryOp(operator, operand):
                 op, symbol = OPERATORS[type(operator)]
                 return build.fold(op, f"({symbol}{{0}})", [evaluate(operand)])
@@ -405,8 +458,34 @@ class _Frame:
             case ast.Call(callee, positional, keywords):
                 function = evaluate(callee)
                 return self.calls.call(function, self.arguments(positional, keywords), self.module)
-        self.keep(ast.copy_location(ast.Assign([ast.Name(_KEPT, ast.Store())], node), node))
+        return self.kept_value(node)
+
+    def kept_value(self, node: ast.expr, effect: Effect = Effect.ANY) -> Value:
+        self.keep(ast.copy_location(ast.Assign([ast.Name(_KEPT, ast.Store())], node), node), effect)
         return self.variables.pop(_KEPT)
+
+    def of_sizes(self, node: ast.ListComp) -> Value | None:
+        """A comprehension has no effect if it is arithmetic on the sizes of a tensor."""
+        copied = copy.deepcopy(node)
+        loop, *others = copied.generators
+        parts = own_parts([copied.elt, loop.target, *loop.ifs])
+        if others or not all(isinstance(part, _ARITHMETIC) for part in parts):
+            return None
+        sizes = ast.Name(_SIZES, ast.Load())
+        match loop.iter:
+            case ast.Attribute(_, "shape") as shape:
+                loop.iter = sizes
+            case ast.Call(ast.Name(name), [ast.Attribute(_, "shape") as shape], []):
+                callee = self.name(name).known
+                if not (callee and callee.is_constant and callee.value is enumerate):
+                    return None
+                loop.iter.args = [sizes]
+            case _:
+                return None
+        self.variables[_SIZES] = self.expression(shape)
+        result = self.kept_value(copied, Effect.NONE)
+        del self.variables[_SIZES]
+        return result
 
     def arguments(self, positional: list[ast.expr], named: list[ast.keyword]) -> list[Argument]:
         found: list[Argument] = []

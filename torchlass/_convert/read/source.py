@@ -1,12 +1,13 @@
 """A function's syntax tree, shown to be that of the code that runs."""
 
 import ast
+import collections
 import functools
 import inspect
 import io
 import linecache
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -31,6 +32,19 @@ class Source:
     parameters: ast.arguments
     body: list[ast.stmt]
     lines: list[str]
+    code: CodeType
+
+    def standalone_code(self, node: ast.AST) -> CodeType | None:
+        """That of a function that it defines, if that needs nothing but the same globals."""
+        if not isinstance(node, ast.FunctionDef) or node.decorator_list:
+            return None
+        if node.args.defaults or any(node.args.kw_defaults):
+            return None
+        place = node.name, node.lineno, ()
+        inner = (each for each in self.code.co_consts if isinstance(each, CodeType))
+        return next(
+            (x for x in inner if (x.co_name, x.co_firstlineno, x.co_freevars) == place), None
+        )
 
     def quote(self, node: Any) -> str:
         """The first line of a statement, or all of a short one."""
@@ -38,6 +52,15 @@ class Source:
         return textwrap.shorten(
             " ".join(self.lines[node.lineno - 1 : end]), 100, placeholder=" ..."
         )
+
+
+def own_parts(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    """The nodes and all inside them, but for what is inside a function that they define."""
+    pending = collections.deque(nodes)
+    while pending:
+        yield (node := pending.popleft())
+        if not isinstance(node, ast.FunctionDef):
+            pending += ast.iter_child_nodes(node)
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -95,7 +118,7 @@ def _source(code: CodeType, text: str) -> Source | str:
     try:
         if not any(code in _compiled(text, by_statement) for by_statement in (False, True)):
             return "has no source, or that has changed since it was imported"
-        source = Source(*_definition(code, lines), lines)
+        source = Source(*_definition(code, lines), lines, code)
     except (SyntaxError, ValueError):
         return "has source that cannot be told from its neighbours'"
     for node in (node for statement in source.body for node in ast.walk(statement)):
@@ -107,7 +130,12 @@ def _source(code: CodeType, text: str) -> Source | str:
 
 @functools.lru_cache(maxsize=512)
 def _unfollowable(source: Source) -> ast.AST | None:
-    nodes = [node for statement in source.body for node in ast.walk(statement)]
+    nodes = [
+        node
+        for statement in source.body
+        for node in own_parts([statement])
+        if not source.standalone_code(node)
+    ]
     calls = [n for n in nodes if isinstance(n, ast.Call) and _name_in(n.func) in _CONSUMING]
     consumed: set[ast.AST] = {argument for call in calls for argument in call.args}
     unpackings = (n for n in nodes if isinstance(n, ast.Assign))

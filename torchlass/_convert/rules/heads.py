@@ -56,9 +56,6 @@ def in_any_layout(
     """Gives `count` results. The heads are the dimension along which the angles are broadcast."""
 
     def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
-        for tensor in (query, key, cos, sin):
-            if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
-                return None
         if not _fits(form, query, key, cos, sin) or (is_transposed and query.dim() != 4):
             return None
         if is_transposed:
@@ -104,5 +101,17 @@ def as_torch_would(
     def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
         results = run(query, key, cos, sin, *weights)
         return results and [*map(finished, results, (query, key), weights)]
+
+    return launch
+
+
+def for_plain_tensors(run: Callable[..., Any]) -> Callable[..., Any]:
+    """It goes around the others, which may then ask the heads and the angles for their sizes."""
+
+    def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
+        for tensor in (query, key, cos, sin):
+            if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
+                return None
+        return run(query, key, cos, sin, *weights)
 
     return launch

@@ -100,6 +100,8 @@ _SPLITS |= {f"unbind({x}, dim=-1)": True for x in _IN_PAIRS}
 _STACK = "stack((A, B), dim=-1)"
 _JOINS = {"cat((A, B), dim=D)": False, f"flatten({_STACK}, start_dim=F)": True}
 _JOINS |= {f"{f}({_STACK}, {x})": True for f in _RESHAPES for x in ("X.shape", "*X.shape")}
+_EVEN, _ODD = [f"(..., slice({x}, None, 2)), A" for x in (0, None)], "(..., slice(1, None, 2)), B"
+_JOINS |= {f"filled(filled(empty_like(X), {even}), {_ODD})": True for even in _EVEN}
 _COMPLEX = [f"flatten(view_as_real(view_as_complex({x}) * C), start_dim=F)" for x in _IN_PAIRS]
 
 
@@ -226,7 +228,8 @@ class _Pairs:
         """Arithmetic follows its first operand that is not broadcast."""
         value = without_cast(value)
         first = next(filter(self.is_of_heads, _operands(value)), None)
-        return is_same(value, self.heads) or (first is not None and self.keeps_strides(first))
+        is_like_them = is_same(value, self.heads) or maker(value, "filled") is not None
+        return is_like_them or (first is not None and self.keeps_strides(first))
 
     def rotation(self, result: Value) -> Rotated:
         columns = [self.column(result, index) for index in (0, 1)]
@@ -301,8 +304,20 @@ def _with_angles_as_given(rotated: Rotated, seen: Assumptions) -> Rotated:
     return rotated
 
 
+def views_in_pairs(heads: Value, seen: Assumptions) -> Iterator[tuple[Value, str]]:
+    """What a rotation makes of its heads first, each with code for a view of the same shape."""
+    for value in [user.output for user in heads.users if len(user.outputs) == 1]:
+        if without_cast(value) is without_cast(heads):
+            yield from views_in_pairs(value, seen)
+        elif _match(_IN_PAIRS, value, seen, X=without_cast(heads)):
+            yield value, (code := "{0}.unflatten(-1, (-1, 2))")
+            for user in value.users:
+                if user.op == "view_as_complex":
+                    yield user.output, code + "[..., 0]"
+
+
 def rotation_in(result: Value, seen: Assumptions) -> Rotated | None:
-    if not maker(without_cast(result), "add", "sub", "cat", "flatten", *_RESHAPES):
+    if not maker(without_cast(result), "add", "sub", "cat", "flatten", "filled", *_RESHAPES):
         return None
     rotated = _partial_rotation(result, seen) or _whole_rotation(result, seen)
     return rotated and _with_angles_as_given(rotated, seen)

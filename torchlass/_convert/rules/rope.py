@@ -8,17 +8,18 @@ import torch
 
 from ..._ops.block.rope import Rotation
 from ..._ops.decoding import Unrotated, this_thread
-from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
+from ..._runtime.routing import KERNEL_DTYPES
 from ..assumptions import Obstacle
-from ..graph import Node, Value, fuse
-from ..patterns import cast_of, is_same, match
+from ..graph import Node, Value, fuse, new_node
+from ..patterns import cast_of, is_same, maker, match
+from ..read.operations import SIZE_QUERIES
 from ..read.reader import Graph
 from ..site import Launch, Site
 from .dtypes import Sources, Typing, widest
-from .heads import as_torch_would, for_each_column, in_any_layout, is_usual
+from .heads import as_torch_would, for_each_column, for_plain_tensors, in_any_layout, is_usual
 from .layouts import hides_strides
 from .norm import Normalize, NormForm
-from .pairs import Rotated, RotationForm, rotation_in
+from .pairs import Rotated, RotationForm, rotation_in, views_in_pairs
 
 # How many later rotations may be the keys'. One is found again inside each of its casts.
 _NEAREST = 6
@@ -84,9 +85,8 @@ class Rotate:
         copies, may_wait = self.copies_input, self.may_wait and not self.is_exposed
 
         def run(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
-            for tensor in (query, key, cos, sin):
-                if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.dim() < 3:
-                    return None
+            if query.dim() != 4 or key.dim() != 4 or cos.dim() != 3 or sin.dim() != 3:
+                return None
             dtype = dtypes.get((query.dtype, cos.dtype))
             if dtype is None or query.device != device or sin.dtype is not cos.dtype:
                 return None
@@ -113,7 +113,7 @@ class Rotate:
             launch = in_any_layout(launch, form, self.is_transposed, self.results)
         if self.is_exposed:
             launch = as_torch_would(launch, form, self.is_transposed)
-        return Launch(launch, ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
+        return Launch(for_plain_tensors(launch), ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
 
 
 def _join_norms(node: Node, graph: Graph) -> None:
@@ -138,6 +138,30 @@ def _is_cast(angles: Value) -> bool:
     return any(cast_of(x.output) or (x.op == "unsqueeze" and _is_cast(x.output)) for x in users)
 
 
+def _ask_the_heads_for_sizes(heads: Value, graph: Graph) -> None:
+    """The angles may be shaped after a tensor inside the rotation, which a step never makes."""
+    for inner, code in [*views_in_pairs(heads, graph.seen)]:
+        queries = [user for user in inner.users if user.op.lstrip(".") in SIZE_QUERIES]
+        if queries and inner.node and inner.node.outermost is inner.node:
+            block, view = inner.node.block, new_node("stand-in", code, [heads], inner.node)
+            block.add(view, block.nodes.index(inner.node))
+            for query in queries:
+                query.replace_input(inner, view.output)
+
+
+def _pick_once(angles: Value) -> None:
+    """Code may pick the same angles from a table for each use. Later uses get the first pick."""
+    if (node := maker(angles, "getitem")) is None or node.outermost is not node:
+        return
+    nodes = node.block.nodes
+    for twin in node.inputs[0].users:
+        is_later = twin.block is node.block and nodes.index(twin) > nodes.index(node)
+        is_same_pick = is_later and twin.op == "getitem" and is_same(twin.output, angles)
+        if is_same_pick and all(user.op in ("mul", "neg") for user in twin.output.users):
+            for user in twin.output.users:
+                user.replace_input(twin.output, angles)
+
+
 def _take(graph: Graph, *rotations: Rotated) -> bool:
     """Those of the queries and the keys, or one by itself."""
     query, key, results = rotations[0], rotations[-1], [each.result for each in rotations]
@@ -152,6 +176,10 @@ def _take(graph: Graph, *rotations: Rotated) -> bool:
         return False
     is_exposed = not all(map(hides_strides, results))
     step = Rotate(query.form, sources, len(results), is_exposed, _is_cast(query.cos))
+    for rotation in rotations:
+        _ask_the_heads_for_sizes(rotation.heads, graph)
+    _pick_once(query.cos)
+    _pick_once(query.sin)
     if fused := fuse(step, [query.heads, key.heads, query.cos, query.sin], results):
         _join_norms(fused, graph)
     return fused is not None
@@ -177,3 +205,4 @@ def find_rotations(graph: Graph) -> None:
             later.append(query)
     for lone in later:
         _take(graph, lone)
+    graph.body.drop_unused()
