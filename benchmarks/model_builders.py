@@ -1,6 +1,6 @@
 """Builds a model of the zoo with random weights, and its inputs."""
 
-from types import SimpleNamespace
+import math
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ def build(entry: Entry) -> tuple[Any, dict[str, Any]]:
     return model.train(entry.work == "train"), inputs
 
 
+def has_language_head(entry: Entry) -> bool:
+    return _BUILDERS.get(entry.architecture, _encoder_decoder) is _encoder_decoder
+
+
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """What is compiled. People compile a model of their own whole."""
     if isinstance(model, Gpt):
@@ -29,10 +33,49 @@ def blocks_of(model: nn.Module) -> list[nn.Module]:
 def _vision_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     import timm
 
-    model = timm.create_model("vit_base_patch16_224", **entry.settings).to(entry.dtype)
-    size = entry.settings.get("img_size", 224)
-    images = torch.randn(*entry.batch, 3, size, size, dtype=entry.dtype)
-    return model, {"images": images, "labels": torch.randint(1000, entry.batch)}
+    settings, name = dict(entry.settings), "vit_base_patch16_224"
+    if entry.architecture == "swin":
+        # Each of its four stages gets that many blocks.
+        settings["depths"], name = (settings["depths"],) * 4, "swin_base_patch4_window7_224"
+    model, size = timm.create_model(name, **settings).to(entry.dtype), settings.get("img_size", 224)
+    return model, {"images": _images(entry, size), "labels": torch.randint(1000, entry.batch)}
+
+
+def _images(entry: Entry, size: int) -> Tensor:
+    return torch.randn(entry.batch[0], 3, size, size, dtype=entry.dtype)
+
+
+def _image_classifier(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(entry.architecture, **entry.settings)
+    model = transformers.AutoModelForImageClassification.from_config(config, dtype=entry.dtype)
+    labels = torch.randint(config.num_labels, entry.batch)
+    return model, {"pixel_values": _images(entry, config.image_size), "labels": labels}
+
+
+def _siglip(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
+    import transformers
+
+    config = transformers.SiglipConfig(text_config=entry.settings, vision_config=entry.settings)
+    model = transformers.AutoModel.from_config(config, dtype=entry.dtype)
+    ids = torch.randint(3, config.text_config.vocab_size, entry.batch)
+    return model, {
+        "input_ids": ids,
+        "pixel_values": _images(entry, config.vision_config.image_size),
+    }
+
+
+def _speech_recogniser(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
+    import transformers
+
+    config, (rows, frames) = transformers.Wav2Vec2Config(**entry.settings), entry.batch
+    model = transformers.AutoModelForCTC.from_config(config, dtype=entry.dtype)
+    # As it is fine-tuned.
+    model.freeze_feature_encoder()
+    sound = torch.randn(rows, 320 * frames + 80, dtype=entry.dtype)
+    labels = torch.randint(1, config.vocab_size, (rows, frames // 4))
+    return model, {"input_values": sound, "labels": labels}
 
 
 class _Embedder(nn.Module):
@@ -42,22 +85,26 @@ class _Embedder(nn.Module):
         super().__init__()
         self.encoder = encoder
 
-    def forward(self, ids: Tensor, masks: Tensor) -> SimpleNamespace:
+    def forward(self, ids: Tensor, masks: Tensor) -> Tensor:
         embeddings = []
-        for side, mask in zip(ids, masks, strict=True):
+        for side, mask in zip(ids.unbind(1), masks.unbind(1), strict=True):
             states = self.encoder(side, mask).last_hidden_state
             embeddings.append(nn.functional.normalize((states * mask[..., None]).sum(1)))
+        if not self.training:
+            return torch.cat(embeddings)
         scores = 20 * embeddings[0] @ embeddings[1].T
         pairs = torch.arange(len(scores), device=scores.device)
-        return SimpleNamespace(loss=nn.functional.cross_entropy(scores, pairs))
+        return nn.functional.cross_entropy(scores, pairs)
 
 
 def _embedding_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     import transformers
 
-    config, (rows, length) = transformers.BertConfig(**entry.settings), entry.batch
-    model = _Embedder(transformers.BertModel(config, add_pooling_layer=False)).to(entry.dtype)
-    masks = torch.arange(length) < torch.randint(length // 4, length + 1, (2, rows, 1))
+    kind = "bert" if entry.architecture == "embedder" else entry.architecture
+    config, (rows, length) = transformers.AutoConfig.for_model(kind, **entry.settings), entry.batch
+    encoder = transformers.AutoModel.from_config(config, add_pooling_layer=False)
+    model = _Embedder(encoder).to(entry.dtype)
+    masks = torch.arange(length) < torch.randint(length // 4, length + 1, (rows, 2, 1))
     return model, {"ids": torch.randint(3, config.vocab_size, masks.shape), "masks": masks.long()}
 
 
@@ -112,7 +159,44 @@ def _flux(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
         "img_ids": (patches, 3),
         "txt_ids": (words, 3),
     }
-    return model, {name: torch.randn(shape, dtype=entry.dtype) for name, shape in shapes.items()}
+    return model, _noise(entry, shapes)
+
+
+def _noise(entry: Entry, shapes: dict[str, Any]) -> dict[str, Any]:
+    return {name: torch.randn(shape, dtype=entry.dtype) for name, shape in shapes.items()}
+
+
+def _latent_size(patches: int) -> tuple[int, int]:
+    """The squarest with this many patches of 2x2."""
+    height = next(n for n in range(math.isqrt(patches), 0, -1) if patches % n == 0)
+    return 2 * height, 2 * patches // height
+
+
+def _sd3(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
+    import diffusers
+
+    model = diffusers.SD3Transformer2DModel(**entry.settings).to(entry.dtype)
+    (rows, patches, words), config = entry.batch, model.config
+    shapes = {
+        "hidden_states": (rows, config.in_channels, *_latent_size(patches)),
+        "encoder_hidden_states": (rows, words, config.joint_attention_dim),
+        "pooled_projections": (rows, config.pooled_projection_dim),
+        "timestep": (rows,),
+    }
+    return model, _noise(entry, shapes)
+
+
+def _wan(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
+    import diffusers
+
+    model = diffusers.WanTransformer3DModel(**entry.settings).to(entry.dtype)
+    (rows, patches, words), config = entry.batch, model.config
+    shapes = {
+        "hidden_states": (rows, config.in_channels, 2, *_latent_size(patches // 2)),
+        "encoder_hidden_states": (rows, words, config.text_dim),
+        "timestep": (rows,),
+    }
+    return model, _noise(entry, shapes)
 
 
 def _own_gpt(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
@@ -122,21 +206,37 @@ def _own_gpt(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
 
 _BUILDERS = {
     "vit": _vision_model,
+    "swin": _vision_model,
+    "dinov2": _image_classifier,
+    "siglip": _siglip,
+    "wav2vec2": _speech_recogniser,
     "embedder": _embedding_model,
+    "mpnet": _embedding_model,
     "whisper": _encoder_decoder,
     "t5": _encoder_decoder,
     "flux": _flux,
+    "sd3": _sd3,
+    "wan": _wan,
     "own": _own_gpt,
 }
 
 
 def result_of(entry: Entry, model: nn.Module, inputs: dict[str, Any]) -> Tensor:
-    """The loss, if it trains."""
+    """The loss, if it trains. A denoiser's target is zero."""
+    trains = entry.work == "train"
+    inputs = {name: value for name, value in inputs.items() if trains or name != "labels"}
     with torch.autocast(DEVICE, torch.bfloat16, enabled=entry.autocast):
         if "images" in inputs:
-            return nn.functional.cross_entropy(model(inputs["images"]), inputs["labels"])
-        output = model(**inputs)
+            scores: Tensor = model(inputs["images"])
+            return nn.functional.cross_entropy(scores, inputs["labels"]) if trains else scores
+        output = model(
+            **inputs, **{"return_loss": trains} if entry.architecture == "siglip" else {}
+        )
     if isinstance(output, Tensor):
         return output
-    result: Tensor = output.loss if entry.work == "train" else output[0]
+    if not trains:
+        # Scores of random embeddings are near zero, and so mostly rounding.
+        result: Tensor = output.get("image_embeds", output[0])
+    else:
+        result = output["loss"] if "loss" in output else output[0].float().square().mean()
     return result

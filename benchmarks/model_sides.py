@@ -12,7 +12,7 @@ from torch import Tensor
 
 import torchlass
 
-from .model_builders import blocks_of, build, result_of
+from .model_builders import blocks_of, build, has_language_head, result_of
 from .model_zoo import CACHE_LENGTH, DEVICE, Entry
 
 SIDES = (
@@ -40,7 +40,7 @@ def applies(side: str, entry: Entry) -> bool:
         return entry.work == work and entry.architecture in ("llama", "qwen3")
     if side == "liger":
         return entry.work == "train" and entry.architecture in ("llama", "qwen3", "gemma3_text")
-    returns_logits = entry.architecture not in ("vit", "embedder", "flux", "own")
+    returns_logits = has_language_head(entry)
     return entry.work != "token" and (side != "no_logits" or returns_logits)
 
 
@@ -103,6 +103,13 @@ class Contest:
             steps = {"train": self._train, "forward": self._forward}
             yield steps.get(self.entry.work) or self._token()
 
+    def turn_to(self, work: str, inputs: dict[str, Any], rows: int) -> Callable[[], Any]:
+        """Gives a step of training, or a forward, on the first rows of these inputs."""
+        self.entry = self.entry._replace(work=work)
+        self.model.train(work == "train")
+        self.inputs = {name: tensor[:rows].clone() for name, tensor in inputs.items()}
+        return self._train if work == "train" else self._forward
+
     def _restore(self, weights: list[Tensor]) -> None:
         for parameter, weight in zip(self.model.parameters(), weights, strict=True):
             parameter.data = weight
@@ -140,13 +147,15 @@ class Contest:
         return lambda keep=step: graph.replay()  # type: ignore[misc]
 
     def evidence(self, step: Callable[[], Any]) -> np.ndarray:
-        """Values that all sides must agree on: logits, or a part of every gradient."""
+        """Values that all sides must agree on: a part of the output, or of every gradient."""
         torch.manual_seed(1)
-        step()
+        output = step()
         values: Tensor
         if self.entry.work == "train":
             grads = [p.grad for p in self.model.parameters() if p.grad is not None]
             values = torch.cat([grad.flatten()[-4096:] for grad in grads])
+        elif self.entry.work == "forward":
+            values = output.flatten()[:: output.numel() // 2**18 | 1]
         else:
             values = self._forward()[0, -1]
         return values.float().cpu().numpy()

@@ -20,6 +20,8 @@ class Entry(NamedTuple):
     # The settings that count layers, and those that make it tiny if the usual ones do not.
     depths: tuple[str, ...] = ("num_hidden_layers",)
     tiny: dict[str, Any] | None = None
+    # Those of the small batch in benchmarks.survey.
+    fewest_rows: int = 1
 
 
 def sizes_of(
@@ -111,6 +113,71 @@ _OWN_GPT = Entry(
     tiny={"width": 128, "vocabulary": 1024},
 )
 _LORA = {"r": 16, "target_modules": "all-linear"}
+_TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+# At their real widths, with a few layers.
+POPULAR = {
+    "granite": Entry(
+        "granite",
+        sizes_of(4, 2048, 8192, (32, 8), 49159, residual_multiplier=0.22, logits_scaling=8.0)
+        | {"embedding_multiplier": 12.0, "attention_multiplier": 1 / 64},
+        (16, 512),
+    ),
+    "gpt_oss": Entry(
+        "gpt_oss",
+        sizes_of(2, 2880, 2880, (64, 8), 201088, tie_word_embeddings=False, num_local_experts=32),
+        (8, 512),
+    ),
+    "qwen3_5": Entry(
+        "qwen3_5_text",
+        sizes_of(4, 2048, 6144, (8, 2), 248320, head_dim=256, linear_num_value_heads=16),
+        (8, 512),
+        tiny=sizes_of(1, 128, 64, (2, 2), 99, head_dim=64)
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    ),
+    "siglip": Entry(
+        "siglip",
+        {"num_hidden_layers": 4},
+        (128, 64),
+        tiny=_TOWER | {"image_size": 32},
+        fewest_rows=4,
+    ),
+    "dinov2": Entry(
+        "dinov2",
+        {"num_hidden_layers": 4, "patch_size": 14, "image_size": 224, "num_labels": 1000},
+        (128,),
+        tiny=_TOWER | {"image_size": 28},
+        fewest_rows=2,
+    ),
+    "swin": Entry(
+        "swin",
+        {"depths": 2, "drop_path_rate": 0.0},
+        (64,),
+        depths=("depths",),
+        tiny={"embed_dim": 8, "num_heads": (1, 2, 4, 8), "img_size": 64, "window_size": 2},
+        fewest_rows=2,
+    ),
+    "wan": Entry(
+        "wan",
+        {"num_layers": 3, "num_attention_heads": 12, "ffn_dim": 8960},
+        (4, 3120, 512),
+        depths=("num_layers",),
+        tiny={"num_attention_heads": 2, "attention_head_dim": 24, "ffn_dim": 64, "text_dim": 32},
+    ),
+    "sd3": Entry(
+        "sd3",
+        {"num_layers": 4, "num_attention_heads": 24, "caption_projection_dim": 1536},
+        (8, 1024, 333),
+        depths=("num_layers",),
+        tiny={"num_attention_heads": 1, "caption_projection_dim": 64, "joint_attention_dim": 32},
+    ),
+    "mpnet": Entry("mpnet", {"num_hidden_layers": 4}, (128, 128), tiny=_TOWER, fewest_rows=4),
+    "wav2vec2": Entry(
+        "wav2vec2",
+        {"num_hidden_layers": 4, "layerdrop": 0.0, "mask_time_prob": 0.0},
+        (16, 400),
+        tiny=_TOWER | {"conv_dim": (16,) * 7, "num_conv_pos_embeddings": 16},
+    ),
+}
 MODELS = {
     "llama_1b": _LLAMA_1B,
     "llama_8b": _LLAMA_8B,
@@ -137,7 +204,7 @@ MODELS = {
     "token_1b": _LLAMA_1B._replace(batch=(1, 32), work="token"),
     "token_8b": _LLAMA_8B._replace(batch=(1, 32), work="token"),
     "token_gemma3": _GEMMA3._replace(batch=(1, 32), work="token"),
-}
+} | POPULAR
 
 
 def shrunk(entry: Entry, *, tiny: bool = False, layers: int = 1) -> Entry:

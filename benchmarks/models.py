@@ -26,6 +26,7 @@ from .options import parse_with_names
 LARGEST_DIFFERENCE = 0.1
 # Rounding to few bits moves a model of random weights much further. Unrelated values give 1.4.
 LARGEST_DIFFERENCES = {"fp8": 0.7, "torchao": 0.7, "int4": 1.0}
+WITH_DROPOUT = "bert", "embedder", "mpnet", "t5", "wav2vec2"
 # Each of these processes holds a one-layer model and its logits.
 WARMING_PROCESSES = 5
 
@@ -48,13 +49,15 @@ def race(entry: Entry, sides: list[str], rounds: int, steps: int) -> dict[str, d
     return results
 
 
+def difference_of(evidence: np.ndarray, stock: np.ndarray) -> float:
+    return float(np.linalg.norm(evidence - stock) / np.linalg.norm(stock))
+
+
 def summary(entry: Entry, results: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     stock = results["stock"]["evidence"]
-    has_dropout = entry.architecture in ("bert", "embedder", "t5") or "lora_dropout" in (
-        entry.lora or {}
-    )
+    has_dropout = entry.architecture in WITH_DROPOUT or "lora_dropout" in (entry.lora or {})
     for side, result in results.items():
-        difference = float(np.linalg.norm(result.pop("evidence") - stock) / np.linalg.norm(stock))
+        difference = difference_of(result.pop("evidence"), stock)
         # The compiler draws other masks, and so does an adapter's dropout in another dtype.
         is_comparable = not has_dropout or not (entry.lora or side.endswith("compiled"))
         result |= {
