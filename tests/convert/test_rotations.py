@@ -91,7 +91,7 @@ def by_an_inner_function(x, cos, sin):
     def turn(heads, cosines, sines):
         return filled_in(heads, cosines[..., 0::2], sines[..., 1::2]).type_as(heads)
 
-    return turn(x, cos, sin)
+    return turn(x, *torch.stack([cos, sin]).unbind())
 
 
 def filled_in_turn_about(x, cos, sin):
@@ -124,6 +124,13 @@ def by_a_closure(x, cos, sin):
 
     cos = cos * 2
     return turn(x)
+
+
+def with_a_default_after_the_star(x, cos, sin):
+    def turn(heads, cosines, sines, factor=1):
+        return heads * cosines * factor + turned(heads) * sines
+
+    return turn(x, *torch.stack([cos, sin, sin]).unbind())
 
 
 def in_part(x, cos, sin):
@@ -197,7 +204,7 @@ NEAR_MISSES = {
     **dict.fromkeys([without_the_sign, with_its_halves_swapped, with_three_angles], HEAD // 2),
     **dict.fromkeys([from_halves_to_pairs, filled_in_turn_about], HEAD // 2),
     **dict.fromkeys([filled_in_behind_a_view, filled_in_from_itself], HEAD // 2),
-    by_a_closure: HEAD,
+    **dict.fromkeys([by_a_closure, with_a_default_after_the_star], HEAD),
 }
 
 
@@ -427,3 +434,19 @@ def test_a_check_of_the_pairs_shape_still_raises(reference_kernels):
     model = torchlass.convert(WithAComplexTable(None, True).bfloat16())
     with pytest.raises(ValueError, match="another length"):
         runner(model, (POSITIONS + 1, HEAD // 2), "cpu")(model)
+
+
+class Sharing(Heads):
+    def forward(self, x, cos, sin):
+        query, key = self.query(x).unflatten(-1, (-1, HEAD)), self.key(x).unflatten(-1, (-1, HEAD))
+        return self.rotate(query, cos, sin), self.rotate(key, cos, sin)
+
+
+def test_a_frozen_key_beside_a_trained_query_asks_for_no_gradient(device):
+    stock = Sharing(by_halves, True).to(device, torch.bfloat16)
+    stock.key.requires_grad_(False)
+    ours, run = torchlass.convert(copy.deepcopy(stock)), runner(stock, shape_of(HEAD, True), device)
+    with Gemms() as ran:
+        assert [x.requires_grad for x in run(ours)] == [True, False]
+    assert ran.counts == {"linears": 1}
+    check_against_stock(ours, stock, lambda model: torch.mul(*run(model)))

@@ -96,13 +96,13 @@ def test_whisper_copies_heads_only_for_an_attention_that_may_need_it(device):
     assert not any("not copied" in row.outcome for row in torchlass.explain(ours))
 
 
-@pytest.mark.parametrize("name", ["whisper", "t5"])
+@pytest.mark.parametrize("name", ["whisper", "t5", "wav2vec2"])
 def test_self_attention_joins_q_with_k_and_v(name, device):
     stock, run = from_the_zoo(name, device)
     with Widths() as ran:
         run(torchlass.convert(copy.deepcopy(stock.eval())))
     # The encoder's and the decoder's, and then cross-attention's K and V.
-    assert ran.layers == [3, 3, 2]
+    assert ran.layers == ([3] if name == "wav2vec2" else [3, 3, 2])
     checked(stock, run)
 
 
@@ -131,6 +131,12 @@ def test_flux(samples, device):
     pytest.importorskip("diffusers")
     ran = checked(*from_the_zoo("flux", device, batch=(samples, 8, 4)))
     assert ran.passes["rotate"] == 4 and not ran.counts["torch"]
+
+
+def test_wan(device):
+    pytest.importorskip("diffusers")
+    ran = checked(*from_the_zoo("wan", device))
+    assert ran.passes["rotate"] == 1 and not ran.counts["torch"]
 
 
 def test_flux_follows_its_processors_and_compiles(reference_kernels):

@@ -227,6 +227,16 @@ class Builder:
             return [self.constant(item) for item in known.value]
         return None
 
+    def unpack(self, value: Value, stars: Sequence[str]) -> list[Value]:
+        """Its items when the forward runs. `stars` has "*" or nothing for each."""
+        # What unknown code returns may be a generator.
+        effect = value.node.effect if value.node else Effect.NONE
+        targets = "".join(f"{star}{{outputs[{i}]}}, " for i, star in enumerate(stars))
+        node = self.add("unpack", f"({targets}) = {{0}}", [value], effect, outputs=len(stars))
+        # `rows, columns = x.shape` may be there to check the rank.
+        node.must_run = True
+        return node.outputs
+
     def item(self, owner: Value, index: Value) -> Value:
         if index.known and type(index.known.value) is int:
             is_container = owner.known and isinstance(owner.known.value, CONTAINERS)

@@ -354,12 +354,22 @@ class Calls:
             build.block.add(node)
         return result
 
+    def _without_star(self, signature: inspect.Signature, given: list[Argument]) -> list[Argument]:
+        """A last `*items` has a known length if every parameter that is left needs one of them."""
+        keywords, left = [k for k, _ in given], [*signature.parameters.values()][len(given) - 1 :]
+        are_needed = all(x.kind is x.POSITIONAL_OR_KEYWORD and x.default is x.empty for x in left)
+        if not (left and are_needed) or keywords != [*[None] * (len(given) - 1), "*"]:
+            return given
+        items = self.build.unpack(given[-1][1], [""] * len(left))
+        return [*given[:-1], *((None, item) for item in items)]
+
     def _bind(
         self, function: Any, arguments: list[Argument], renamed: frozenset[str]
     ) -> dict[str, Value]:
         """Each parameter's value. Keywords that are known only at run time are looked up then."""
         source_of(function)
         build, signature = self.build, inspect.signature(function, follow_wrapped=False)
+        arguments = self._without_star(signature, arguments)
         positional = [value for keyword, value in arguments if keyword is None]
         named = {k: value for k, value in arguments if k and k not in ("*", "**")}
         starred = [(keyword, value) for keyword, value in arguments if keyword in ("*", "**")]

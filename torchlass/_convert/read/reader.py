@@ -156,20 +156,21 @@ class _Frame:
         """
         build, variables = self.build, dict(self.variables)
         first, inlined = len(build.block.nodes), len(self.calls.inlined)
-        changed_to = dict(build.changed_to)
-        for count, statement in enumerate(body, 1):
-            if _has([statement], ast.Return):
-                return body[count - 1 :]
-            if self.statements([statement]):
+        changed_to, count, end = dict(build.changed_to), 0, 0
+        while count < len(body) and end in (0, count) and not _has([body[count]], ast.Return):
+            before = len(build.block.nodes) - first
+            if self.statements([body[count]]):
                 raise Obstacle(f"it ends in `{build.place.line}`")
-            if isinstance(statement, ast.If) and may_share_an_input(build.block.nodes[first:]):
-                for node in build.block.nodes[first:]:
-                    node.discard()
-                del build.block.nodes[first:], self.calls.inlined[inlined:]
-                self.variables, build.changed_to = variables, changed_to
-                self.with_and_without_options(body[:count])
-                return body[count:]
-        return []
+            count, nodes = count + 1, build.block.nodes[first:]
+            end = count if may_share_an_input(nodes[:before], nodes[before:]) else end
+        if not end:
+            return body[count:]
+        for node in build.block.nodes[first:]:
+            node.discard()
+        del build.block.nodes[first:], self.calls.inlined[inlined:]
+        self.variables, build.changed_to = variables, changed_to
+        self.with_and_without_options(body[:end])
+        return body[end:]
 
     def with_and_without_options(self, body: Sequence[ast.stmt]) -> None:
         parameters = inspect.signature(self.function, follow_wrapped=False).parameters
@@ -319,13 +320,7 @@ class _Frame:
                 stars = ["*" * isinstance(part, ast.Starred) for part in parts]
                 items = None if any(stars) else build.items(value)
                 if items is None or len(items) != len(parts):
-                    # What unknown code returns may be a generator.
-                    effect = value.node.effect if value.node else Effect.NONE
-                    code = "".join(f"{star}{{outputs[{i}]}}, " for i, star in enumerate(stars))
-                    code = f"({code}) = {{0}}"
-                    node = build.add("unpack", code, [value], effect, outputs=len(parts))
-                    # `rows, columns = x.shape` may be there to check the rank.
-                    node.must_run, items = True, node.outputs
+                    items = build.unpack(value, stars)
                 for part, item in zip(parts, items, strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
             case ast.Attribute(owner, name):

@@ -15,12 +15,11 @@ def _choices(value: Value) -> list[Value]:
     return [node.inputs[0] for block in blocks for node in block.nodes if value in node.outputs]
 
 
-def may_share_an_input(nodes: Sequence[Node]) -> bool:
-    """Whether a layer gets an earlier layer's input, unless `**kwargs` has another."""
-    inputs = [node.inputs[1] for node in nodes if node.op == "layer"]
-    for layer in (inner for node in nodes[-1:] for inner in node.walk() if inner.op == "layer"):
-        others = [value for value in _choices(layer.inputs[1]) if value not in inputs]
-        is_keyword = len(others) == 1 and others[0].node and others[0].node.op == "pop"
-        if is_keyword and len(_choices(layer.inputs[1])) == 2:
-            return True
+def may_share_an_input(earlier: Sequence[Node], nodes: Sequence[Node]) -> bool:
+    """Whether a layer in `nodes` gets an earlier one's input, unless `**kwargs` has another."""
+    for layer in (inner for node in nodes for inner in node.walk() if inner.op == "layer"):
+        choices = _choices(layer.inputs[1])
+        usual = [value for value in choices if not (value.node and value.node.op == "pop")]
+        if len(choices) == 2 and len(usual) == 1:
+            return any(node.op == "layer" and node.inputs[1] is usual[0] for node in earlier)
     return False
