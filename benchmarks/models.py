@@ -117,13 +117,28 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def write(report: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def new_report() -> dict[str, Any]:
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    print(f"{device}, torch {torch.__version__}")
+    return {"device": device, "torch": torch.__version__, "models": {}}
+
+
+def exit_if_any(failed: list[str]) -> None:
+    if failed:
+        raise SystemExit(f"These failed, or disagree with the stock model: {', '.join(failed)}")
+
+
 def main() -> None:
     options = parse_arguments()
     if not options.tiny:
         warm_compiler(list(options.entries.values()), options.sides)
-    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "models": {}}
-    print(f"{device}, torch {torch.__version__}: milliseconds a step (peak GiB)")
+    report = new_report()
+    print("Milliseconds a step (peak GiB)")
     print(" " * 22 + "".join(f"{side:>19}" for side in options.sides))
 
     failed, laps = [], (options.rounds, options.steps)
@@ -151,10 +166,8 @@ def main() -> None:
                 if not (row[side]["difference"] or 0)
                 <= LARGEST_DIFFERENCES.get(side, LARGEST_DIFFERENCE)
             ]
-            if options.json:
-                options.json.write_text(json.dumps(report, indent=1) + "\n")
-    if failed:
-        raise SystemExit(f"These failed, or disagree with the stock model: {', '.join(failed)}")
+            write(report, options.json)
+    exit_if_any(failed)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,20 @@ python -m benchmarks.survey [--json PATH] [NAME ...]
 
 import argparse
 import itertools
-import json
 import time
 import traceback
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from .model_sides import Contest
-from .model_zoo import DEVICE, POPULAR, Entry
-from .models import LARGEST_DIFFERENCE, difference_of, parse_with_models
+from .model_zoo import POPULAR, Entry
+from .models import (
+    LARGEST_DIFFERENCE,
+    difference_of,
+    exit_if_any,
+    new_report,
+    parse_with_models,
+    write,
+)
 
 SIDES = "stock", "torchlass"
 CASES = [*itertools.product(("train", "forward"), ("small", "large"))]
@@ -47,9 +50,8 @@ def main() -> None:
     options = parse_with_models(parser, list(POPULAR))
     if options.laps < 1:
         parser.error("--laps must be at least 1")
-    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "models": {}}
-    print(f"{device}, torch {torch.__version__}: milliseconds stock, converted, and their ratio")
+    report = new_report()
+    print("Milliseconds a step: stock, converted, and their ratio")
     print(" " * 10 + "".join(f"{' '.join(case):>24}" for case in CASES))
 
     failed = []
@@ -72,10 +74,8 @@ def main() -> None:
             for case, result in row.items()
             if not result["difference"] <= LARGEST_DIFFERENCE
         ]
-        if options.json:
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
-    if failed:
-        raise SystemExit(f"These failed, or disagree with the stock model: {', '.join(failed)}")
+        write(report, options.json)
+    exit_if_any(failed)
 
 
 if __name__ == "__main__":

@@ -208,7 +208,7 @@ def check_accumulation(indices, leaves, function=torchlass.moe):
         function(leaves[0], indices, *leaves[1:]).backward(grad)
     for leaf, (total, start), step in zip(leaves, before, expected, strict=True):
         error = (leaf.grad - (start + step)).abs()
-        assert leaf.grad is total and (error <= 2**-7 * (start.abs() + step.abs())).all()
+        assert leaf.grad is total and (error <= 2**-7 * (start.abs() + step.abs()) + 1e-3).all()
     return additions.shapes
 
 

@@ -41,11 +41,10 @@ class _Layer(NamedTuple):
 
     @staticmethod
     def of(arguments: Sequence[Any]) -> "_Layer":
-        *settings, is_transposed, config = arguments[7:]
+        (input, weights), (indices, *settings, is_transposed, config) = arguments[:2], arguments[6:]
         experts = Experts._make(arguments[2:6])
         experts = experts.transposed() if is_transposed else experts
-        gate = Gate._make(settings)
-        return _Layer(*arguments[:2], experts, arguments[6], gate, is_transposed, config)
+        return _Layer(input, weights, experts, indices, Gate._make(settings), is_transposed, config)
 
     @property
     def gates_in_epilogue(self) -> bool:
@@ -240,7 +239,7 @@ def _own_gradients(ctx: Any, given: Tensor) -> Sequence[Tensor | None]:
             return [composed_layer(input, indices, weights, experts, gate.in_torch)]
 
         return differentiate(composition, tensors, wanted, [grad])
-    arguments = grad, pre, wanted, *tensors, indices, *ctx.settings
+    arguments: Any = grad, pre, wanted, *tensors, indices, *ctx.settings
     totals = _weights_totals(ctx, grad.dtype)
     # Nothing is tracing where there is a total, and the operator may not write to one.
     adds = any(total is not None for total in totals)
