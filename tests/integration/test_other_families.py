@@ -23,6 +23,17 @@ class Copies(Gemms):
         return result
 
 
+class Widths(Gemms):
+    """Also lists how many layers each shared GEMM has."""
+
+    layers = ()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.name() == "torchlass::gemm_fused" and args[0] == "linears":
+            self.layers = [*self.layers, len(args[1]) - 1]
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def checked(stock, run):
     with Copies() as ran:
         ours = torchlass.convert(copy.deepcopy(stock))
@@ -85,6 +96,30 @@ def test_whisper_copies_heads_only_for_an_attention_that_may_need_it(device):
     assert not any("not copied" in row.outcome for row in torchlass.explain(ours))
 
 
+@pytest.mark.parametrize("name", ["whisper", "t5", "wav2vec2"])
+def test_self_attention_joins_q_with_k_and_v(name, device):
+    stock, run = from_the_zoo(name, device)
+    with Widths() as ran:
+        run(torchlass.convert(copy.deepcopy(stock.eval())))
+    # The encoder's and the decoder's, and then cross-attention's K and V.
+    assert ran.layers == ([3] if name == "wav2vec2" else [3, 3, 2])
+    checked(stock, run)
+
+
+def test_a_keyword_that_is_passed_on_still_makes_it_cross_attention(device):
+    stock = from_the_zoo("whisper", device)[0].model.encoder.layers[0]
+    x, other = torch.randn(2, 2, 8, 96, device=device)
+
+    def run(layer):
+        dtype = layer.fc1.weight.dtype
+        return layer(x.to(dtype), None, key_value_states=other.to(dtype))
+
+    checked(stock, run)
+    with Widths() as ran:
+        run(torchlass.convert(stock))
+    assert ran.layers == [2]
+
+
 def test_a_gpt_of_ones_own(device):
     ran = checked(*from_the_zoo("own_gpt", device))
     assert ran.passes["rotate"] == ran.counts["linears"] == 1 and ran.passes["normalize"] == 5
@@ -96,6 +131,12 @@ def test_flux(samples, device):
     pytest.importorskip("diffusers")
     ran = checked(*from_the_zoo("flux", device, batch=(samples, 8, 4)))
     assert ran.passes["rotate"] == 4 and not ran.counts["torch"]
+
+
+def test_wan(device):
+    pytest.importorskip("diffusers")
+    ran = checked(*from_the_zoo("wan", device))
+    assert ran.passes["rotate"] == 1 and not ran.counts["torch"]
 
 
 def test_flux_follows_its_processors_and_compiles(reference_kernels):

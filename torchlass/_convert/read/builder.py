@@ -227,6 +227,16 @@ class Builder:
             return [self.constant(item) for item in known.value]
         return None
 
+    def unpack(self, value: Value, stars: Sequence[str]) -> list[Value]:
+        """Its items when the forward runs. `stars` has "*" or nothing for each."""
+        # What unknown code returns may be a generator.
+        effect = value.node.effect if value.node else Effect.NONE
+        targets = "".join(f"{star}{{outputs[{i}]}}, " for i, star in enumerate(stars))
+        node = self.add("unpack", f"({targets}) = {{0}}", [value], effect, outputs=len(stars))
+        # `rows, columns = x.shape` may be there to check the rank.
+        node.must_run = True
+        return node.outputs
+
     def item(self, owner: Value, index: Value) -> Value:
         if index.known and type(index.known.value) is int:
             is_container = owner.known and isinstance(owner.known.value, CONTAINERS)
@@ -238,3 +248,13 @@ class Builder:
         if owner.known and not is_literal(owner.known.value):
             return self.add("getitem", "{0}[{1}]", [owner, index]).output
         return self.fold("getitem", "{0}[{1}]", [owner, index])
+
+    def set_item(self, owner: Value, index: Value, value: Value) -> None:
+        """Nothing can tell that a new tensor is filled in, before its first use."""
+        maker, inputs = owner.node, [owner, index, value]
+        is_new = maker and maker.op in ("empty_like", "filled") and maker.block is self.block
+        if not is_new or owner._users or owner in inputs[1:] or (maker and maker.effect):
+            self.add("setitem", "{0}[{1}] = {2}", inputs, Effect.ANY, outputs=0)
+            return
+        node = self.add("filled", "{0}[{1}] = {2}; {outputs[0]} = {0}", inputs)
+        node.must_run, self.changed_to[owner] = True, node.output
