@@ -117,6 +117,7 @@ void quantize(const pass::Quantization& work, std::optional<Stream> stream);
 void sort_choices(const pass::Sorting& sorting, std::optional<Stream> stream);
 void combine_slots(const pass::Combination& sum, std::optional<Stream> stream);
 void spread_tokens(const pass::Combination& sum, std::optional<Stream> stream);
+void gate_rows(const pass::Gating& gating, std::optional<Stream> stream);
 void zero_tail(const pass::Tail& tail, std::optional<Stream> stream);
 void run_chosen_experts(const gemm::ChosenExperts& args, std::optional<Stream> stream);
 

@@ -279,6 +279,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("zero_rows_past", torch::wrap_pybind_function_no_gil(zero_rows_past));
   module.def("sort_choices", torch::wrap_pybind_function_no_gil(sort_choices));
   module.def("combine_slots", torch::wrap_pybind_function_no_gil(combine_slots));
+  module.def("gate_rows", torch::wrap_pybind_function_no_gil(gate_rows));
   module.def("spread_tokens", torch::wrap_pybind_function_no_gil(spread_tokens));
   module.def("chosen_experts", torch::wrap_pybind_function_no_gil(chosen_experts));
 

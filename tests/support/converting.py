@@ -62,7 +62,9 @@ class Gemms(TorchDispatchMode):
             self.counts["plain"] += 1
         elif name in ("torchlass::normalize", "torchlass::rotate"):
             self.passes[name.removeprefix("torchlass::")] += 1
-        elif name in ("torchlass::experts", "torchlass::adapted_experts", "torchlass::grouped_mm"):
+        elif name == "torchlass::expert_layer":
+            self.grouped["experts"] += 1
+        elif name in ("torchlass::adapted_experts", "torchlass::grouped_mm"):
             self.grouped[name.removeprefix("torchlass::")] += 1
         elif "loss" in name and name.startswith("torchlass"):
             self.counts["stored loss" if name.endswith("token_losses") else "fused loss"] += 1

@@ -5,6 +5,9 @@ import torch
 import torchlass
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.decoding import Appended, History, Slots, Visible, attend
+from torchlass._ops.experts.composed import Experts
+from torchlass._ops.experts.gate import Gate
+from torchlass._ops.experts.layer import gated_layer
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
 from torchlass._plan.candidates import find_tiling
@@ -159,7 +162,11 @@ def _grouped_launch(problem, config, with_inputs, new):
     weights = [b.unflatten(0, (5, n)) if of_rows else b] * family.stacked
     biases = [new(5, n) for _ in family.row_vectors if with_inputs and of_rows]
     columns = [new(m).float() for _ in family.column_vectors]
-    sources = [new(lead + m, n)[lead:] for _ in family.sources]
+    sources = [
+        new(lead + m, n)[lead:] if of_rows else new(5, m, n)
+        for _ in family.sources
+        if of_rows or with_inputs
+    ]
 
     def launch():
         dtypes = [torch.float32 if kind == "float32" else a.dtype for kind in family.outputs]
@@ -199,20 +206,24 @@ def loss_launches():
 def expert_launches():
     """A whole layer, with the passes around its GEMMs, and the kernels for few tokens."""
 
-    def launch(tokens):
+    def launch(tokens, gate):
         shapes = [(tokens, 1096), (tokens, 4), (16, 2 * 264, 1096), (16, 1096, 264)]
         leaves = [torch.randn(s, device="cuda").requires_grad_(tokens > 2) for s in shapes]
         indices = torch.randint(-1, 16, (tokens, 4), device="cuda")
 
         def run():
-            x, *others = binding.weight_copies(leaves, torch.bfloat16)
-            halves = [t.requires_grad_(tokens > 2) for t in (x, *others)]
-            y = torchlass.moe(x, indices, *others)
+            x, weights, *others = binding.weight_copies(leaves, torch.bfloat16)
+            halves = [t.requires_grad_(tokens > 2) for t in (x, weights, *others)]
+            y = gated_layer(x, indices, weights, Experts(*others, None, None), gate, addends=[x, x])
             return [y.detach(), *(torch.autograd.grad(y, halves, y.detach()) if tokens > 2 else ())]
 
         return run
 
-    return {f"experts on {tokens} tokens": launch(tokens) for tokens in (2, 700)}
+    clamped = [Gate("quick_gelu", 7.0, 1.0, interleaved) for interleaved in (False, True)]
+    cases = [(2, Gate("silu")), *((700, gate) for gate in (Gate("silu"), *clamped))]
+    return {
+        f"experts on {tokens} tokens, with {gate}": launch(tokens, gate) for tokens, gate in cases
+    }
 
 
 def adapter_launches():

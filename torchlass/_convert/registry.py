@@ -144,6 +144,14 @@ class Library:
         """The layer that a wrapper runs now, and its adapter. Raises `Obstacle` if it does more."""
         return None
 
+    def experts_in(self, module: str, seen: Assumptions) -> Callable[..., Any] | None:
+        """If its forward is a pure layer of experts, a function that also adds to its output.
+
+        That takes the module, its three arguments, the addends, and whether the input may change
+        before backward. It returns None if it cannot take these tensors.
+        """
+        return None
+
     def own_parts(self, module: nn.Module) -> Iterator[nn.Module]:
         """The modules inside a wrapper that `explain` does not list."""
         return iter(())

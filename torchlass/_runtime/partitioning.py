@@ -16,7 +16,7 @@ _GEMMS = (
     "grouped_mm",
     "scaled_gemm",
     "packed_gemm",
-    "experts",
+    "expert_layer",
     "head_losses",
     "head_losses_and_exponentials",
     "head_loss_and_gradients",

@@ -39,6 +39,19 @@ def _rotated(input: Tensor, layers: list[Any], *fields: Any) -> list[Tensor]:
     return [*heads, value, input.view_as(input)]
 
 
+def _experts(*arguments: Any) -> Any:
+    """With a plain gate, and nothing to add."""
+    *others, config, keeps = arguments
+    plain = None, 0.0, False, False
+    return torch.ops.torchlass.expert_layer.default(*others, *plain, config, keeps, None, None)
+
+
+define_operator(
+    "experts(Tensor input, Tensor weights, Tensor first_weight, Tensor last_weight, "
+    "Tensor? first_bias, Tensor? last_bias, Tensor indices, str activation, str config, "
+    "bool keeps) -> (Tensor, Tensor)",
+    _experts,
+)
 define_operator(
     "folded(Tensor[] tensors, float eps, str activation, str config) -> Tensor[]", _folded
 )

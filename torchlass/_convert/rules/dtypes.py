@@ -71,6 +71,9 @@ class Typing:
         if node.effect or node.blocks:
             self.is_understood = False
             return frozenset()
+        if node.op == "filled":
+            of_tensor, *_ = map(self.sources_of, node.inputs)
+            return of_tensor
         inputs = node.inputs[:1] if node.op.endswith("_norm") else node.inputs
         sources = frozenset[str]().union(*map(self.sources_of, inputs))
         return sources | {AUTOCAST} if node.op in _WIDENED_BY_AUTOCAST else sources

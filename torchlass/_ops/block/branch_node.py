@@ -133,6 +133,12 @@ class _BranchNode(torch.autograd.Function):
         ctx.keep, ctx.reads_input, ctx.has_input = keep, reads_input, has_input
         ctx.renormalizes, ctx.recomputes = renormalizes, recomputes
         ctx.adds_input = residual is input
+        if len(outputs) > 1 and not any(wants[:_OWN]):
+            # A frozen layer's output depends on nothing that is trained.
+            trained = map(any, _layers_in(wants))
+            ctx.mark_non_differentiable(
+                *(y for y, x in zip(outputs, trained, strict=True) if not x)
+            )
         return (*outputs, input) if parts.forks and wants[0] else (*outputs,)
 
     @staticmethod
