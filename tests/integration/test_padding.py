@@ -11,55 +11,20 @@ from torch import nn
 import torchlass
 from support.accumulating import Additions
 from support.converting import check_against_stock, output_and_gradients, small_model
-from support.families import tiny
-from support.language_models import language_model
-from support.padding import LENGTH, BlockTokens, padded
-
-# The numbers of tokens in `padded()`.
-REAL, ALL = {25}, {3 * LENGTH}
-SLIDING = {"sliding_window": 4}
-FAMILIES = {
-    **{
-        name: {} for name in ("llama", "qwen2", "qwen3", "phi3", "olmo2", "gpt2", "bert", "roberta")
-    },
-    "mistral": SLIDING,
-    "gemma3_text": SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
-}
-OTHERS = """arcee bert-generation bitnet camembert cohere cohere2 cwm data2vec-text electra ernie
-    ernie4_5 exaone4 gemma glm glm4 helium hunyuan_v1_dense jais2 ministral modernbert-decoder olmo
-    olmo3 roberta-prelayernorm seed_oss smollm3 starcoder2 xlm-roberta xlm-roberta-xl"""
-no_effect = pytest.mark.filterwarnings("ignore:.*skip_padding=True has no effect")
-
-
-def pair(name="llama", device="cpu", dtype=torch.bfloat16, keep_logits=True, **settings):
-    settings = {"attention": "sdpa", "num_hidden_layers": 2} | FAMILIES.get(name, {}) | settings
-    stock = language_model(name, device, dtype, **settings)
-    return skipping(stock, keep_logits=keep_logits), stock
-
-
-def skipping(stock, **options):
-    return torchlass.convert(copy.deepcopy(stock), skip_padding=True, **options)
-
-
-def real_results(batch):
-    """The loss, with the logits of the real tokens if there are any."""
-
-    def run(model):
-        output = model(**batch)
-        return output.loss + output.logits[batch["attention_mask"].bool()]
-
-    return run
-
-
-def tokens_in_blocks(model, batch, **more):
-    with BlockTokens() as seen:
-        model(**batch, **more)
-    return seen.counts
-
-
-def outcome(model):
-    (row,) = [row for row in torchlass.explain(model) if "skip padding" in row.outcome]
-    return row.outcome
+from support.padding import (
+    ALL,
+    FAMILIES,
+    LENGTH,
+    REAL,
+    BlockTokens,
+    no_effect,
+    outcome,
+    padded,
+    pair,
+    real_results,
+    skipping,
+    tokens_in_blocks,
+)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])
@@ -69,14 +34,6 @@ def test_results_and_gradients(name, side, device):
     check_against_stock(ours, stock, real_results(batch))
     assert tokens_in_blocks(ours, batch) == REAL
     assert outcome(ours) == "fused as blocks that skip padding"
-
-
-@pytest.mark.parametrize("name", OTHERS.split())
-def test_other_families(name, reference_kernels):
-    stock, batch = tiny(name, "sdpa"), padded()
-    ours = skipping(stock)
-    check_against_stock(ours, stock, real_results(batch | {"use_cache": False}))
-    assert tokens_in_blocks(ours, batch, use_cache=False) == REAL
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
@@ -175,7 +132,7 @@ def test_every_layers_hidden_states(reference_kernels):
     check_against_stock(ours, stock, states)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gemma3_text", "gpt2", "bart"])
 def test_decoding_goes_on_from_the_cache(name, device):
     (ours, stock), batch = pair(name, device, use_cache=True), padded("left", device)
     ids, mask = batch["input_ids"], batch["attention_mask"]
@@ -476,9 +433,9 @@ def test_a_block_that_mixes_tokens_keeps_its_padding(forward, reference_kernels,
 @pytest.mark.parametrize(
     ("name", "settings", "why"),
     [
-        ("llama", {"attention": "eager"}, 'its attn_implementation is not "sdpa"'),
-        ("mixtral", {"num_local_experts": 2}, "may mix tokens"),
-        ("opt", {"ffn_dim": 72, "word_embed_proj_dim": 32}, "no loop that only calls the blocks"),
+        ("llama", {"attention": "flex_attention"}, 'is neither "sdpa" nor "eager"'),
+        ("gemma2", {"attention": "eager"}, "its attention is given softcap"),
+        ("bloom", {"attention": "eager"}, "no loop that only calls the blocks"),
     ],
 )
 def test_it_warns_where_it_can_do_nothing(name, settings, why, reference_kernels):

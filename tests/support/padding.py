@@ -1,11 +1,32 @@
 """Padded batches, and how many tokens a model's blocks really get."""
 
+import copy
+
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .language_models import VOCABULARY
+import torchlass
+
+from .language_models import VOCABULARY, language_model
 
 LENGTH = 12
+# The numbers of tokens in `padded()`.
+REAL, ALL = {25}, {3 * LENGTH}
+SLIDING = {"sliding_window": 4}
+FAMILIES = {
+    **{
+        name: {} for name in ("llama", "qwen2", "qwen3", "phi3", "olmo2", "gpt2", "bert", "roberta")
+    },
+    "mistral": SLIDING,
+    "gemma3_text": SLIDING | {"layer_types": ["sliding_attention", "full_attention"]},
+}
+LAYERDROP = {
+    "opt": {"ffn_dim": 72, "word_embed_proj_dim": 32, "activation_function": "gelu"},
+    "bart": {"decoder_layers": 2, "decoder_attention_heads": 2, "decoder_ffn_dim": 72},
+}
+FAMILIES |= {name: sizes | {"dropout": 0.0} for name, sizes in LAYERDROP.items()}
+no_effect = pytest.mark.filterwarnings("ignore:.*skip_padding=True has no effect")
 
 
 def padded(side="right", device="cpu", lengths=(LENGTH, 5, 8)):
@@ -38,3 +59,34 @@ class BlockTokens(TorchDispatchMode):
         elif func.name() == "torchlass::gemm" and args[3:] and args[3] is not None:
             self.weights.add(id(args[1]))
         return func(*args, **(kwargs or {}))
+
+
+def pair(name="llama", device="cpu", dtype=torch.bfloat16, keep_logits=True, **settings):
+    settings = {"attention": "sdpa", "num_hidden_layers": 2} | FAMILIES.get(name, {}) | settings
+    stock = language_model(name, device, dtype, **settings)
+    return skipping(stock, keep_logits=keep_logits), stock
+
+
+def skipping(stock, **options):
+    return torchlass.convert(copy.deepcopy(stock), skip_padding=True, **options)
+
+
+def real_results(batch):
+    """The loss, with the logits of the real tokens if there are any."""
+
+    def run(model):
+        output = model(**batch)
+        return output.loss + output.logits[batch["attention_mask"].bool()]
+
+    return run
+
+
+def tokens_in_blocks(model, batch, **more):
+    with BlockTokens() as seen:
+        model(**batch, **more)
+    return seen.counts
+
+
+def outcome(model):
+    (row,) = [row for row in torchlass.explain(model) if "skip padding" in row.outcome]
+    return row.outcome

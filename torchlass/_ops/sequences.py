@@ -59,6 +59,11 @@ class Sequences(NamedTuple):
 def _reach(mask: Tensor) -> list[Tensor]:
     """For each query: whether it is real, its first and last key, and whether it sees exactly the
     real keys between those."""
+    if mask.is_floating_point():
+        # It is added to the scores. Any value between these two is a bias.
+        is_seen = mask == 0
+        *reach, is_exact = _reach(is_seen)
+        return [*reach, is_exact & (is_seen | (mask <= torch.finfo(mask.dtype).min)).all(-1)]
     keys, flags = torch.arange(mask.size(-1), device=mask.device), mask.view(torch.uint8)
     real, first, last = mask.diagonal(0, 1, 2), flags.argmax(-1), flags.flip(-1).argmax(-1)
     last = len(keys) - 1 - last
@@ -98,9 +103,10 @@ class NotPackableError(ValueError):
 def sequences_of(
     masks: Sequence[Tensor | None], hidden: Tensor, needed: Tensor | None
 ) -> list[Sequences]:
-    """Those of each boolean `[batch, 1, positions, positions]` mask. It waits for the device once.
+    """Those of each `[batch, 1, positions, positions]` mask. It waits for the device once.
 
-    `needed` marks the positions that must not be skipped.
+    A mask is boolean, or is added to the scores. `needed` marks the positions that must not be
+    skipped.
     """
     shape, device = (hidden.size(0), hidden.size(1)), hidden.device
     given = [mask.squeeze(1).expand(shape[0], -1, -1) for mask in masks if mask is not None]

@@ -39,9 +39,12 @@ def _checked(call: Call, conventions: Conventions) -> dict[str, Any]:
 
 def _check_shapes(masks: list[Any], angles: list[Any], positions: int) -> None:
     for mask in masks:
-        sizes = type(mask) is Tensor and mask.dtype is torch.bool and mask.shape[1:]
-        if mask is not None and sizes != (1, positions, positions):
-            raise Obstacle("its blocks' mask is not a boolean one of these tokens alone")
+        if mask is None:
+            continue
+        if type(mask) is not Tensor or mask.shape[1:] != (1, positions, positions):
+            raise Obstacle("its blocks' mask is not one of these tokens alone")
+        if mask.requires_grad or not (mask.dtype is torch.bool or mask.is_floating_point()):
+            raise Obstacle("its blocks' mask is learned, or of integers")
     for pair in angles:
         if type(pair) is not tuple or any(x.dim() != 3 or x.size(1) != positions for x in pair):
             raise Obstacle("its angles are not one row for each position")
@@ -55,7 +58,7 @@ def packed_calls(hidden: Tensor, calls: list[Call], model: ModelCall) -> tuple[P
     # Blocks share their arguments, so each is looked at once.
     distinct = {(name, id(x)): x for named in arguments for name, x in named.items()}
     for (name, _), value in distinct.items():
-        conventions.check_argument(name, value)
+        conventions.check_argument(model.model, name, value)
     masks = {key: x for key, x in distinct.items() if key[0] == conventions.mask}
     angles = {
         key: x for key, x in distinct.items() if key[0] == conventions.angles and x is not None

@@ -4,10 +4,11 @@ import ast
 import copy
 import functools
 import inspect
-import itertools
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
+
+import torch
 
 from ..assumptions import Obstacle
 from ..read.source import codes_in, definition_of
@@ -16,7 +17,9 @@ from ..wrapping import rewrapped
 
 # The calls are listed only if they may be packed. Otherwise the model's own loop runs.
 _DETOUR = """
-_torchlass_hidden = _torchlass_run({module}, {hidden}, lambda: [{calls}])
+def _torchlass_calls():
+    pass
+_torchlass_hidden = _torchlass_run({module}, {hidden}, lambda: [*_torchlass_calls()])
 if _torchlass_hidden is None:
     pass
 else:
@@ -46,45 +49,95 @@ def _only_looks_up(*nodes: ast.AST) -> bool:
     return not any(isinstance(part, kinds) for node in nodes for part in ast.walk(node))
 
 
+def _draws(node: ast.AST) -> bool:
+    return ast.unparse(node) == "torch.rand([])"
+
+
+def _only_prepares(body: list[ast.stmt], unset: set[str]) -> bool:
+    """Whether it only looks up a call's arguments, or skips the call, as layerdrop does.
+
+    `unset` has the loop's variables, which must not carry a value into it. Each assignment takes
+    one out.
+    """
+    for statement in body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) if _only_looks_up(value) or _draws(value):
+                if not unset.isdisjoint(_names_in(value)):
+                    return False
+                unset.discard(name)
+            case ast.If(test, inner, []) if _only_looks_up(test):
+                if not (unset.isdisjoint(_names_in(test)) and _only_prepares(inner, set(unset))):
+                    return False
+            case ast.Continue():
+                pass
+            case _:
+                return False
+    return True
+
+
+def _assigned(*nodes: ast.AST) -> set[str]:
+    names = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name))
+    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
+
+
+def _without_unwrapping(body: list[ast.stmt]) -> list[ast.stmt]:
+    """A block that can be packed returns a tensor, so a test for a tuple changes nothing."""
+    match body:
+        case [*others, ast.Assign([ast.Name(out)], call), ast.Assign([target], value)] if (
+            ast.unparse(value) == f"{out}[0] if isinstance({out}, tuple) else {out}"
+        ):
+            return [*others, ast.Assign([target], call)]
+    return body
+
+
 def _detour(loop: ast.For, later: list[ast.stmt], module: str) -> list[ast.stmt] | None:
     """For `for block in self.blocks: x = block(x, ...)`, whose other arguments are just looked up.
 
     Nothing but the blocks then sees the hidden states, from the first block to the last.
     """
-    match loop.body[-1]:
+    *before, last = _without_unwrapping(loop.body)
+    match last:
         case ast.Assign(
             [ast.Name(hidden)], ast.Call(ast.Name(block), [ast.Name(given), *args], named)
         ) if given == hidden and not loop.orelse:
             pass
         case _:
             return None
-    clauses = [(loop.target, loop.iter)]
-    for statement in loop.body[:-1]:
-        match statement:
-            case ast.Assign([ast.Name() as name], value) if _only_looks_up(value):
-                clauses.append((name, ast.List([value])))
-            case _:
-                return None
-    targets = set(_names_in(*(target for target, _ in clauses)))
+    unset = _assigned(*loop.body) - _assigned(loop.target)
     # The list of blocks may be gone through twice, so it has to be the module's own.
     callees = [part.func for part in ast.walk(loop.iter) if isinstance(part, ast.Call)]
     if (
         block not in _names_in(loop.target)
-        or hidden in _names_in(*args, *named, *itertools.chain(*clauses))
-        or not _only_looks_up(*args, *named)
+        or hidden in _names_in(*args, *named, *before, loop.target)
+        or not _only_prepares(before, unset)
+        or not (_only_looks_up(*args, *named) and unset.isdisjoint(_names_in(*args, *named)))
         or not {module, *_ITERATING}.issuperset(_names_in(loop.iter))
         or not all(isinstance(callee, ast.Name) for callee in callees)
-        or not targets.isdisjoint(_names_in(*later))
+        or not (_assigned(loop) - {hidden}).isdisjoint(_names_in(*later))
     ):
         return None
     call = ast.unparse(ast.Call(ast.Name("_torchlass_call"), [ast.Name(block), *args], named))
-    calls = call + "".join(f" for {ast.unparse(x)} in {ast.unparse(y)}" for x, y in clauses)
-    detour: Any = ast.parse(_DETOUR.format(module=module, hidden=hidden, calls=calls))
+    (yielding,) = ast.parse(f"yield {call}").body
+    detour: Any = ast.parse(_DETOUR.format(module=module, hidden=hidden))
+    detour.body[0].body = [ast.For(loop.target, loop.iter, [*before, yielding], [])]
+    detour = copy.deepcopy(detour)
     for node in ast.walk(detour):
         ast.copy_location(node, loop)
-    detour.body[1].body = [loop]
+    detour.body[2].body = [loop]
     statements: list[ast.stmt] = detour.body
     return statements
+
+
+def _drawing_once(run: Callable[..., Any], *arguments: Any) -> Any:
+    """If the model's own loop has to run, it draws the numbers that the listing drew."""
+    state = torch.get_rng_state()
+    if (hidden := run(*arguments)) is None:
+        torch.set_rng_state(state)
+    return hidden
+
+
+def _sees_torch(function: FunctionType) -> bool:
+    return "torch" in function.__code__.co_names and function.__globals__.get("torch") is torch
 
 
 def _rewritten(function: FunctionType, run: Callable[..., Any]) -> FunctionType:
@@ -93,11 +146,13 @@ def _rewritten(function: FunctionType, run: Callable[..., Any]) -> FunctionType:
     loops = [x for x in body if isinstance(x, ast.For)]
     found = [(x, _detour(x, body[body.index(x) + 1 :], module)) for x in loops]
     loop, detour = next(((x, made) for x, made in found if made), (None, None))
-    if loop is None or detour is None:
+    draws = loop is not None and any(map(_draws, ast.walk(loop)))
+    if loop is None or detour is None or (draws and not _sees_torch(function)):
         where = f": `{source.quote(loops[-1])}`" if loops else ""
         raise Obstacle(f"its forward has no loop that only calls the blocks in turn{where}")
     body[body.index(loop) : body.index(loop) + 1] = detour
 
+    run = functools.partial(_drawing_once, run) if draws else run
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     cells |= {"_torchlass_run": CellType(run), "_torchlass_call": CellType(_call)}
     for library in LIBRARIES:

@@ -1,11 +1,11 @@
 """Shows that a block mixes tokens only in its attention, and swaps that for one over sequences.
 
-Each value that comes from the block's tokens gets a description. Only the operations below may use
-such a value, so the block computes the same however its tokens are laid out in rows.
+Each value that comes from the block's tokens gets a description. Only the operations here and in
+`tokens.py` may use such a value, so the block computes the same however its tokens are laid out.
 """
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
@@ -13,37 +13,41 @@ from torch import Tensor, nn
 
 from ..._ops.sequences import Sequences
 from ..assumptions import Assumptions, Obstacle
-from ..classes import layer_kinds
+from ..classes import layer_kinds, stock_forward
 from ..graph import Block, Effect, Node, Value
+from ..layers import is_layer, sizes_of
 from ..read.reader import Graph, read
 from ..registry import Conventions, ask
 from ..rules.layers import Layers
 from ..rules.norm import Normalize
 from ..rules.rope import Rotate
+from ..rules.router import Scores
+from ..rules.saving import aliases_in
 from ..site import require_no_global_hook, require_unhooked
 from ..wrapping import class_forward
-
-# A description is one of these, a `Tokens`, or a tuple of descriptions. None is any other value.
-BATCH, POSITION = "the batch's size", "the number of positions"
-MASK, ANGLE, CACHE = "the mask", "a cosine or a sine", "the cache"
-
-_OF_EACH_ELEMENT = frozenset(
-    {"bfloat16", "float", "half", "to", "type_as", "contiguous", "dropout"}
-    | {"abs", "add", "clamp", "clip", "div", "mul", "neg", "sub", "pow", "square", "sqrt", "rsqrt"}
-    | {"erf", "exp", "gelu", "leaky_relu", "mish", "relu", "sigmoid", "silu", "softplus", "tanh"}
+from .tokens import (
+    BATCH,
+    IN_PLACE,
+    OF_THE_TYPE,
+    POSITION,
+    TOKEN,
+    Operations,
+    Tokens,
+    UnknownError,
+    Width,
+    items_of,
+    require,
+    unknown_width,
+    widest,
 )
-_OF_THE_TYPE = frozenset({"is", "is not", "isinstance", ".dtype", ".device", ".ndim", "dim"})
 
-
-@dataclass(frozen=True)
-class Tokens:
-    """A tensor, with what each of its dimensions counts."""
-
-    dims: tuple[str | None, ...]
-
+# A description is one of these, a size, a `Tokens`, or a tuple of descriptions. None is any other
+# value.
+MASK, ANGLE, CACHE = "the mask", "a cosine or a sine", "the cache"
+WEIGHTS = "attention's weights, which are not made"
 
 _STATES, _HEADS = Tokens((BATCH, POSITION, None)), Tokens((BATCH, None, POSITION, None))
-_HEADS_BY_TOKEN = Tokens((BATCH, POSITION, None, None))
+_HEADS_BY_TOKEN, _ROWS = Tokens((BATCH, POSITION, None, None)), Tokens((TOKEN, None))
 
 
 def _store(
@@ -55,149 +59,185 @@ def _store(
     return key, value
 
 
-class _UnknownError(Exception):
-    """A node does something to tokens that no method below describes."""
+def _either(*widths: Width) -> Width:
+    """Of a value that two branches assign to."""
 
+    def width() -> int:
+        first, *others = {each() for each in widths}
+        require(not others)
+        return first
 
-def _require(condition: object) -> None:
-    if not condition:
-        raise _UnknownError
+    return width
 
 
 class _Proof:
-    def __init__(self, graph: Graph, conventions: Conventions) -> None:
+    def __init__(self, graph: Graph, conventions: Conventions, input: Tokens | None = None) -> None:
+        """With an `input`, the graph is that of a block's part."""
         self.graph, self.conventions = graph, conventions
+        self.returned: list[Any] = []
         kinds = {conventions.mask: MASK, conventions.angles: (ANGLE, ANGLE)}
         kinds |= dict.fromkeys(conventions.caches, CACHE)
         self.found: dict[Value, Any] = {
             value: kinds[name]
             for name, value in graph.parameters.items()
-            if name in kinds and not value.is_fixed
+            if name in kinds and not (value.is_fixed or input)
         }
-        self.found[[*graph.parameters.values()][1]] = _STATES
+        self.found[[*graph.parameters.values()][1]] = input or replace(
+            _STATES, width=self.input_width
+        )
+        self.operations = Operations(self.found, graph.seen)
+        # The steps so far, and the layers among them whose inputs are as wide as the block's.
+        self.steps: list[Node] = []
+        self.first_layers: list[str] = []
+
+    def sizes(self, layer: str) -> tuple[int, int]:
+        """Its outputs and inputs."""
+        seen = self.graph.seen
+        if inner := ask(lambda library: library.unwrap_layer(layer, seen)):
+            return self.sizes(inner[0])
+        require(is_layer(seen.modules[layer]))
+        sizes: tuple[int, int] = seen.fix(f"{seen.scope.name_of(sizes_of)}({layer})")
+        return sizes
+
+    def input_width(self) -> int:
+        require(self.first_layers)
+        return self.sizes(self.first_layers[0])[1]
+
+    def run(self) -> list[tuple[str, Any]]:
+        """The line and the description of each `return`."""
+        self.block(self.graph.body)
+        _require_only_parameters_to_train(self.graph)
+        return self.returned
 
     def block(self, block: Block) -> None:
         for node in list(block.nodes):
             given = [self.found.get(value) for value in node.inputs]
             try:
                 if node.op == "if":
-                    _require(given[0] in (None, CACHE))
-                if node.op == "if" or getattr(node.step, "is_shortcut", False):
+                    require(given[0] in (None, CACHE))
+                is_plain = getattr(node.step, "is_shortcut", isinstance(node.step, Scores))
+                if node.op == "if" or is_plain:
                     for inner in node.blocks:
                         self.block(inner)
                 elif node.op == "copy":
                     self.join(node, given[0])
                 elif any(given) or node.op in ("return", "step"):
                     self.found.update(zip(node.outputs, self.results(node, given), strict=True))
-            except _UnknownError:
+            except UnknownError:
                 raise Obstacle(f"`{node.place.line}` may mix tokens") from None
 
     def join(self, node: Node, given: Any) -> None:
         """Both sides of an `if` assign to its outputs. None stands for a variable that is unset."""
         if node.inputs[0].code != "None":
-            _require(self.found.setdefault(node.output, given) == given)
+            require((other := self.found.setdefault(node.output, given)) == given)
+            if isinstance(given, Tokens) and other is not given:
+                self.found[node.output] = replace(given, width=_either(given.width, other.width))
 
     def results(self, node: Node, given: list[Any]) -> list[Any]:
         if node.op == "return":
-            _require(given == [_STATES])
+            self.returned.append((node.place.line, given[0]))
             return []
         if node.op == "step":
             return self.step(node, given)
         if node.op == "unpack":
-            _require(isinstance(given[0], tuple) and len(given[0]) == len(node.outputs))
-            _require("*" not in node.code)
+            require(isinstance(given[0], tuple) and len(given[0]) == len(node.outputs))
+            require("*" not in node.code)
             return list(given[0])
         if set(given) <= {None, CACHE}:
             return [CACHE if node.op.startswith(".") else None] * len(node.outputs)
-        _require(len(node.outputs) == 1)
+        require(len(node.outputs) == 1)
         return [self.result(node, given)]
 
     def step(self, node: Node, given: list[Any]) -> list[Any]:
         step, first = node.step, given[0]
         if isinstance(step, Rotate):
-            _require(step.form.new_axis in (1, 2))
+            require(step.form.new_axis in (1, 2))
             layouts = (_HEADS, _HEADS_BY_TOKEN)[:: 1 if step.form.new_axis == 1 else -1]
-            _require(given == [*[layouts[step.is_transposed]] * 2, ANGLE, ANGLE])
+            require(given == [*[layouts[step.is_transposed]] * 2, ANGLE, ANGLE])
             return [layouts[0]] * step.results
         # These work along the last dimension, and any other input is a residual.
-        _require(isinstance(step, (Layers, Normalize)) and set(given) == {first})
-        _require(first is None or (isinstance(first, Tokens) and first.dims[-1] is None))
-        return [first] * len(node.outputs)
+        require(isinstance(step, (Layers, Normalize)) and set(given) == {first})
+        require(first is None or (isinstance(first, Tokens) and first.dims[-1] is None))
+        self.steps.append(node)
+        if first is None:
+            return [None] * len(node.outputs)
+        widths = [first.width] * len(node.outputs)
+        if isinstance(step, Layers):
+            if first.is_vectors and first.width == self.input_width:
+                self.first_layers.append(step.first[0])
+            count = len(widths) - step.forks
+            widths[:count] = [self.output_width(step, i, first) for i in range(count)]
+        if residuals := [each.width for each in given[1:]]:
+            widths = [widest([width, *residuals]) for width in widths]
+        return [replace(first, width=width) for width in widths]
+
+    def output_width(self, step: Layers, index: int, input: Tokens) -> Width:
+        if not input.is_vectors or (step.cut and not step.last):
+            return unknown_width
+        return lambda: self.sizes(step.last or step.first[index])[0]
 
     def result(self, node: Node, given: list[Any]) -> Any:
         first, op = given[0], node.op
         if op == "tuple":
-            return self.items(node, given)
+            return items_of(node, given)
         if op == "call":
             return self.call(node, given)
         if op == "update" and given[:3] == [CACHE, _HEADS, _HEADS]:
             return self.update(node, given)
-        if op in _OF_THE_TYPE:
-            _require(MASK not in given)
+        if op in OF_THE_TYPE:
+            require(MASK not in given and WEIGHTS not in given)
             return None
         if isinstance(first, tuple) and op == "getitem":
-            return first[self.index(node.inputs[1])]
-        if op in _OF_EACH_ELEMENT:
-            return self.elementwise(node, given)
-        _require(isinstance(first, Tokens) and not set(node.keywords) - {None, "*"})
-        if op == ".shape" or (op == "size" and len(given) == 1):
-            return first.dims
-        if op == "size":
-            return first.dims[self.index(node.inputs[1])]
-        if op == "transpose":
-            dims, (i, j) = list(first.dims), map(self.index, node.inputs[1:])
-            dims[i], dims[j] = dims[j], dims[i]
-            return Tokens(tuple(dims))
-        _require(op in ("view", "reshape"))
-        sizes = self.items(node, given, 1)
-        sizes = sizes[0] if isinstance(sizes[0], tuple) else sizes
-        for each in (first.dims, sizes):
-            _require(each[:2] == (BATCH, POSITION) and not any(each[2:]))
-        return Tokens(sizes)
-
-    def items(self, node: Node, given: list[Any], start: int = 0) -> tuple[Any, ...]:
-        items: list[Any] = []
-        for star, item in zip(node.keywords[start:], given[start:], strict=True):
-            _require(not star or isinstance(item, tuple))
-            items += item if star else [item]
-        return tuple(items)
-
-    def index(self, value: Value) -> Any:
-        if value.node and value.node.op == "slice":
-            return slice(*map(self.index, value.node.inputs))
-        _require(value.known and value.known.is_constant)
-        return value.known and value.known.value
-
-    def elementwise(self, node: Node, given: list[Any]) -> Tokens:
-        (tokens, *others) = set(given) - {None}
-        _require(isinstance(tokens, Tokens) and not others)
-        for value, described in zip(node.inputs, given, strict=True):
-            if described or (value.node and value.node.op in _OF_THE_TYPE):
-                continue
-            # Anything else must be the same for every token.
-            known = value.known
-            if known is None:
-                raise _UnknownError
-            rank = self.graph.seen.fix(f"getattr({known.code}, 'ndim', 0)")
-            _require(rank <= (tokens.dims[-1] is None))
-        found: Tokens = tokens
-        return found
+            return first[self.operations.setting(node.inputs[1])]
+        if op in IN_PLACE:
+            # A step or a block's node may have saved what the stock model has not.
+            aliases = set(aliases_in(self.graph).get(node.inputs[0], node.inputs[:1]))
+            require(first and all(alias.node for alias in aliases))
+            require(all(aliases.isdisjoint(step.inputs) for step in self.steps))
+        return self.operations.result(node, given)
 
     def call(self, node: Node, given: list[Any]) -> Any:
         callee = node.inputs[0]
         if callee.code and callee.known and type(callee.known.value) in layer_kinds():
-            _require(given == [None, _STATES])
-            return _STATES
-        _require(given[:6] == [None, None, _HEADS, _HEADS, _HEADS, MASK] and not any(given[6:]))
+            require(len(given) == 2 and given[1] in (_STATES, _ROWS))
+            layer = callee.code
+            return replace(given[1], width=lambda: self.sizes(layer)[0])
+        if callee.code and callee.code in self.graph.seen.modules:
+            require(not any(node.keywords))
+            module = self.conventions.unwrapped(callee.code, self.graph.seen)
+            if self.conventions.are_experts(module, self.graph.seen):
+                require(given == [None, _ROWS, _ROWS, _ROWS])
+                return given[1]
+            # The reader has inlined every other module that it can.
+            require(module != callee.code and len(given) == 2 and isinstance(given[1], Tokens))
+            return self.wrapped_part(module, given[1])
+        require(given[:6] == [None, None, _HEADS, _HEADS, _HEADS, MASK] and not any(given[6:]))
         attention = self.conventions.attention(node, self.graph.seen)
-        _require(attention and not any(node.keywords[:6]))
+        require(attention and not any(node.keywords[:6]))
         for old, new in zip(node.inputs[:2], (attention, None), strict=True):
             node.replace_input(old, Value(code=self.graph.seen.scope.name_of(new), is_fixed=True))
         node.effect = Effect.ORDERED
-        return _HEADS_BY_TOKEN, None
+        return _HEADS_BY_TOKEN, WEIGHTS
+
+    def wrapped_part(self, module: str, input: Tokens) -> Any:
+        """What it returns. Its graph is only looked at, since its wrapper has to be called."""
+        outer = self.graph.seen
+        seen = Assumptions(outer.modules[module])
+        try:
+            forward = seen.fix(f"{seen.scope.name_of(stock_forward)}(type(self))")
+            require(not hasattr(forward, "__wrapped__"))
+            graph = read(forward, seen, inlines_all=True)
+            (_, found), *others = _Proof(graph, self.conventions, input).run()
+        finally:
+            outer.require(f"{outer.scope.name_of(seen.guard())}({module})")
+        results = found if isinstance(found, tuple) else (found,)
+        require(not others and all(isinstance(each, Tokens) for each in results))
+        # Their widths would be assumptions that come too late for that guard.
+        results = tuple(Tokens(each.dims) for each in results)
+        return results if isinstance(found, tuple) else results[0]
 
     def update(self, node: Node, given: list[Any]) -> Any:
-        _require(not any(given[3:]) and not any(node.keywords[:3]))
+        require(not any(given[3:]) and not any(node.keywords[:3]))
         mask, store = (
             self.graph.parameters[self.conventions.mask],
             self.graph.seen.scope.name_of(_store),
@@ -247,12 +287,14 @@ def read_packed(
         raise Obstacle(f"its forward takes no {conventions.mask}")
     absent = {name for name, x in parameters.items() if x.default is None} - conventions.given
     absent |= set() if has_cache else conventions.caches
+    renamed |= conventions.withheld
     wanted = [*seen.modules["self"].modules()]
-    return read(function, seen, renamed=renamed, wanted=wanted, absent=absent)
+    return read(function, seen, renamed=renamed, wanted=wanted, absent=absent, inlines_all=True)
 
 
 def pack_attention(graph: Graph, conventions: Conventions) -> None:
     """The graph then takes `Sequences` for its mask. It raises `Obstacle` if it cannot."""
-    _Proof(graph, conventions).block(graph.body)
-    _require_only_parameters_to_train(graph)
+    for line, found in _Proof(graph, conventions).run():
+        if found != _STATES:
+            raise Obstacle(f"`{line}` returns more than the hidden states")
     graph.body.drop_unused()

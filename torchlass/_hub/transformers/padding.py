@@ -18,10 +18,11 @@ from ..._convert.patterns import assume, maker
 from ..._convert.read.operations import torch_op
 from ..._convert.registry import Calling
 from ..._ops.sequences import UNLIMITED, Sequences, attend
+from . import expert_formats, experts
+from .eager import CHANGING_ATTENTION, require_plain_attention
 
 # SDPA's function either follows these keywords as `_attention` does, or ignores them.
 _KEYWORDS = {"dropout", "scaling", "is_causal", "sliding_window", "position_ids", "**"}
-CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
 _MASK_MAKERS = frozenset({"create_causal_mask", "create_sliding_window_causal_mask"})
 # Unless this is false, those wait for the device, to return None if nothing is padded.
 _SKIPS = "allow_is_causal_skip"
@@ -45,6 +46,13 @@ def _attention(
         is_causal = is_module_causal if is_causal is None else is_causal
         window = UNLIMITED, 0 if is_causal else UNLIMITED
     return attend((query, key, value), sequences, window, dropout, scaling), None
+
+
+def _eager_attention(
+    is_training: bool, *args: Any, dropout: float = 0.0, scaling: float | None = None, **_: Any
+) -> tuple[Tensor, None]:
+    """Only its mask makes it causal."""
+    return _attention(False, *args, dropout * is_training, scaling)  # type: ignore[call-arg]
 
 
 def _make_mask(scope: dict[str, Any], name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,48 +83,87 @@ def _pooled_positions(model: Any, ids: Tensor | None, hidden: Tensor) -> Tensor:
     return positions == counted.amax(1, keepdim=True)
 
 
-def calls_sdpa(call: Node, seen: Assumptions) -> bool | None:
-    """None unless it calls `ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation)`."""
+def _chosen_attention(call: Node) -> str | None:
+    """Code for the callee, if that is `ALL_ATTENTION_FUNCTIONS.get_interface(name, eager)`.
+
+    It gives None for the model's own eager function.
+    """
     choice = maker(call.inputs[0], "call")
     method = choice and maker(choice.inputs[0], ".get_interface")
     name = choice and method and maker(choice.inputs[1], "._attn_implementation")
     table, config = (node and node.inputs[0].known for node in (method, name))
     if not (table and config):
         return None
+    return f"{table.code}.get_interface({config.code}._attn_implementation, None)"
+
+
+def calls_sdpa(call: Node, seen: Assumptions) -> bool | None:
+    """None unless it calls the attention that a config names."""
+    if (chosen := _chosen_attention(call)) is None:
+        return None
     sdpa = sys.modules["transformers.integrations.sdpa_attention"].sdpa_attention_forward
-    chosen = f"{table.code}.get_interface({config.code}._attn_implementation, None)"
     return seen.decide(f"{chosen} is {seen.scope.name_of(sdpa)}")
+
+
+def _require_known_keywords(call: Node, seen: Assumptions) -> None:
+    for keyword, value in zip(call.keywords[6:], call.inputs[6:], strict=True):
+        is_none = value.known and value.known.value is None and assume(value.known, seen) is None
+        if keyword not in _KEYWORDS and not is_none:
+            if value.known:
+                seen.require(f"{value.known.code} is not None")
+            raise Obstacle(f"its attention is given {keyword or 'further arguments'}")
+
+
+def _experts_obstacle(module: Any) -> str | None:
+    return experts.version_obstacle(module) or expert_formats.obstacle(module)
 
 
 class TextModels:
     mask, angles = "attention_mask", "position_embeddings"
     caches = frozenset({"past_key_values", "cache", "layer_past"})
     given = frozenset({mask, angles, *caches, "position_ids", "cache_position", "use_cache"})
+    withheld = frozenset({"key_value_states"})
 
     def attention(self, call: Node, seen: Assumptions) -> Callable[..., Any] | None:
         choice, module = call.inputs[0].node, call.inputs[1].known
         if not (choice and module) or (is_sdpa := calls_sdpa(call, seen)) is None:
             return None
-        if not is_sdpa:
-            raise Obstacle('its attn_implementation is not "sdpa"')
+        eager = choice.inputs[-1].known
+        if not is_sdpa and not (eager and seen.decide(f"{_chosen_attention(call)} is None")):
+            raise Obstacle('its attn_implementation is neither "sdpa" nor "eager"')
         if not torch_op(seen.fix(f"{seen.scope.name_of(F)}.scaled_dot_product_attention")):
             raise Obstacle("F.scaled_dot_product_attention is patched")
-        for keyword, value in zip(call.keywords[6:], call.inputs[6:], strict=True):
-            is_none = (
-                value.known and value.known.value is None and assume(value.known, seen) is None
-            )
-            if keyword not in _KEYWORDS and not is_none:
-                if value.known:
-                    seen.require(f"{value.known.code} is not None")
-                raise Obstacle(f"its attention is given {keyword or 'further arguments'}")
+        _require_known_keywords(call, seen)
         # The choice is now an assumption, so the plan need not make it.
         choice.effect = Effect.NONE
+        if eager and not is_sdpa:
+            keywords = dict(zip(call.keywords[6:], call.inputs[6:], strict=True))
+            require_plain_attention(assume(eager, seen), module.code, keywords, seen)
+            return functools.partial(_eager_attention, seen.decide(f"{module.code}.training"))
         return functools.partial(
             _attention, seen.decide(f"getattr({module.code}, 'is_causal', True)")
         )
 
-    def check_argument(self, name: str, value: Any) -> None:
-        if name in CHANGING_ATTENTION and value is not None and value is not False:
+    def unwrapped(self, module: str, seen: Assumptions) -> str:
+        kind = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
+        while seen.fix(f"type({module})") is kind:
+            module = seen.child(module, "base_layer")
+        return module
+
+    def are_experts(self, module: str, seen: Assumptions) -> bool:
+        if not experts.has_experts(seen.modules[module]):
+            return False
+        if why := seen.fix(f"{seen.scope.name_of(_experts_obstacle)}({module})"):
+            raise Obstacle(f"{seen.label(module)} keeps its own code: {why}")
+        seen.fix(f"type({module}).forward")
+        return True
+
+    def check_argument(self, model: Any, name: str, value: Any) -> None:
+        is_boolean = name == self.mask and getattr(value, "dtype", None) is torch.bool
+        if is_boolean and model.config._attn_implementation == "eager":
+            raise Obstacle("its eager attention would add a boolean mask to the scores")
+        is_refused = name in CHANGING_ATTENTION or name in self.withheld
+        if is_refused and value is not None and value is not False:
             raise Obstacle(f"its blocks are given {name}")
         if name in self.caches and value is not None:
             if type(value) is not sys.modules["transformers.cache_utils"].DynamicCache:

@@ -13,30 +13,7 @@ from torch import Tensor, nn
 from ...._convert.assumptions import Obstacle
 from ...._convert.read.operations import torch_op
 from ...._ops.decoding import Appended, Unrotated, Visible, attend, heads_of
-from ..padding import CHANGING_ATTENTION
-
-
-def _computes_attention(
-    function: Callable[..., Any],
-    module: nn.Module,
-    shape: tuple[int, int, int],
-    scale: float,
-    cap: float,
-    keywords: dict[str, Any],
-) -> bool:
-    """Tries it on the host, with small scores that show a sink, and large ones that show a cap."""
-    (heads, key_heads, width), generator = shape, torch.Generator().manual_seed(0)
-    query, key, value = (
-        torch.randn(2, count, length, width, dtype=torch.float64, device="cpu", generator=generator)
-        for count, length in [(heads, 1), (key_heads, 7), (key_heads, 7)]
-    )
-    query /= scale * width**0.5
-    query[1, ..., 0], key[1, ..., 0] = 40 / scale, 1
-    keys, values = (x.repeat_interleave(heads // key_heads, 1) for x in (key, value))
-    scores = query @ keys.mT * scale
-    expected = (cap * torch.tanh(scores / cap) if cap else scores).softmax(-1) @ values
-    found = function(module, query, key, value, None, **keywords)[0]
-    return torch.allclose(found, expected.transpose(1, 2), atol=1e-4)
+from ..eager import CHANGING_ATTENTION, computes_attention
 
 
 def cached_attention(
@@ -69,7 +46,7 @@ def cached_attention(
     elif function.__name__ == "eager_attention_forward":
         # Each model has its own.
         cap, shape = keywords.get("softcap") or 0.0, (heads, key.slots.keys.size(1), width)
-        if not _computes_attention(function, module, shape, scale, cap, keywords):
+        if not computes_attention(function, module, shape, scale, cap, keywords):
             raise Obstacle("its eager attention is more than a softmax of scaled, capped scores")
     else:
         raise Obstacle('its attn_implementation is neither "sdpa" nor "eager"')
