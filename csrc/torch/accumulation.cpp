@@ -1,9 +1,13 @@
 #include "accumulation.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
+
+#include "allocation.h"
+#include "gemm_call.h"
 
 namespace torchlass::binding {
 namespace {
@@ -85,6 +89,40 @@ bool accumulates_unseen(size_t skipped) {
     if (!unseen_leaf(*node, edge)) return false;
   }
   return bool(node);
+}
+
+void check_total(const at::Tensor& total, c10::SymIntArrayRef sizes, at::TensorList operands) {
+  TORCH_CHECK(total.sym_sizes() == sizes && total.is_contiguous(),
+              "torchlass: the total must be contiguous and have shape ", sizes, ", but has ",
+              total.sym_sizes());
+  for (const at::Tensor& operand : operands) at::assert_no_overlap(total, operand);
+}
+
+at::Tensor add_gemm_with_sums_kernel(const at::Tensor& total, const at::Tensor& left,
+                                     const at::Tensor& right, bool sums_of_right, double alpha,
+                                     bool float_sums) {
+  check_matrix("left", left), check_matrix("right", right);
+  TORCH_CHECK(is_sixteen_bits(left.scalar_type()) &&
+                  TORCH_GUARD_OR_TRUE((sums_of_right ? left : right).sym_size(1).sym_ne(0)),
+              "torchlass: the operands must have 16 bits, and the product may not be empty");
+  GemmCalls calls;
+  GemmCall& call =
+      calls.emplace_back(plain_call(left.t(), right.t(), total.scalar_type() == at::kFloat));
+  check_total(total, call.sizes, {left, right});
+  call.scalars.alpha = alpha, call.scalars.beta = 1;
+  call.outputs[0] = call.sources[0] = total;
+  call.sums_of_b = sums_of_right;
+  const at::Tensor sums = call.sums =
+      allocate(left, {call.sizes[sums_of_right]}, float_sums ? at::kFloat : left.scalar_type());
+  execute(calls);
+  return sums;
+}
+
+TORCH_LIBRARY_FRAGMENT(torchlass, library) {
+  library.def(
+      "add_gemm_with_sums(Tensor(a!) total, Tensor left, Tensor right, bool sums_of_right, "
+      "float alpha, bool float_sums) -> Tensor");
+  define_everywhere(library, "add_gemm_with_sums", TORCH_FN(add_gemm_with_sums_kernel));
 }
 
 }  // namespace torchlass::binding

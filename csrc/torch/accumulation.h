@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "operators.h"
+#include "primitives.h"
 
 namespace torchlass::binding {
 
@@ -26,5 +27,18 @@ std::vector<at::Tensor> running_totals(const std::vector<OptionalDType>& wanted)
 
 // Whether the running node's gradients, but for its first `skipped`, all go unseen into a `.grad`.
 bool accumulates_unseen(size_t skipped);
+
+// `gemm_with_sums`, whose product is added to a total with contiguous rows. It returns the sums.
+at::Tensor add_gemm_with_sums_kernel(const at::Tensor& total, const at::Tensor& left,
+                                     const at::Tensor& right, bool sums_of_right, double alpha,
+                                     bool float_sums);
+
+namespace ops {
+inline constexpr Operator<add_gemm_with_sums_kernel> add_gemm_with_sums{
+    "torchlass::add_gemm_with_sums"};
+}  // namespace ops
+
+// That a GEMM of these operands can read and write it in place.
+void check_total(const at::Tensor& total, c10::SymIntArrayRef sizes, at::TensorList operands);
 
 }  // namespace torchlass::binding

@@ -1,5 +1,6 @@
 #include "gradients.h"
 
+#include "accumulation.h"
 #include "gemm_call.h"
 
 namespace torchlass::binding {
@@ -90,13 +91,18 @@ LinearBackward::Gradients LinearBackward::run() const {
                      &right = weight_is_transposed ? dy : rows;
     // A 16-bit GEMM can sum dy on its way, unless that is rounded, must be differentiable, or never
     // runs.
-    if (for_bias.needed && is_sixteen_bits(grad.scalar_type()) && !at::GradMode::is_enabled() &&
-        !batched && TORCH_GUARD_OR_TRUE(rows.sym_size(-1).sym_ne(0))) {
+    const bool sums_dy = for_bias.needed && is_sixteen_bits(grad.scalar_type()) &&
+                         !at::GradMode::is_enabled() && !batched &&
+                         TORCH_GUARD_OR_TRUE(rows.sym_size(-1).sym_ne(0));
+    const at::Tensor sum = any_order.empty() ? fitting_total(*this) : at::Tensor();
+    if (sums_dy && sum.defined()) {
+      result.bias =
+          ops::add_gemm_with_sums(sum, left, right, weight_is_transposed, alpha, for_bias.as_float);
+    } else if (sums_dy) {
       std::tie(result.weight, result.bias) =
           ops::gemm_with_sums(left, right, weight_is_transposed, alpha, for_weight.as_float,
                               for_bias.as_float, any_order);
-    } else if (const at::Tensor sum = any_order.empty() ? fitting_total(*this) : at::Tensor();
-               sum.defined()) {
+    } else if (sum.defined()) {
       ops::gemm_into(sum, left.mT(), right.mT(), {}, sum, alpha, 1, "");
     } else {
       result.weight = product(left.mT(), right, for_weight.as_float, any_order);

@@ -20,11 +20,18 @@ WAYS = {
     "activated": lambda x, w: torchlass.linear(x, w, activation="relu"),
     "matmul": lambda x, w: torchlass.matmul(x, w),
     "branch": lambda x, w: run_branch(x, [Layer(w)])[0],
+    "biased": lambda x, w: torchlass.linear(x, w, trained_bias(x)),
+    "biased and activated": lambda x, w: torchlass.linear(x, w, trained_bias(x), activation="relu"),
+    "biased branch": lambda x, w: run_branch(x, [Layer(w, trained_bias(x))])[0],
     "last of an MLP": lambda x, w: torchlass.mlp(x, w.detach().sign(), w, activation="relu"),
     "down": lambda x, w: run_branch(x, [Layer(x[:WIDTH], None, w, x[-WIDTH:])])[0],
     "up": lambda x, w: run_branch(x, [Layer(x[:WIDTH], None, x[-WIDTH:], w, None, 2.0)])[0],
 }
 every_way = pytest.mark.parametrize("way", WAYS)
+
+
+def trained_bias(x):
+    return x.new_ones(WIDTH).requires_grad_()
 
 
 def case(way, device, transposed=False):
@@ -58,12 +65,14 @@ def test_it_takes_no_pass(way, transposed, device):
 
 @pytest.mark.parametrize("shape", [(264, 200), (77, 131)])
 @pytest.mark.parametrize("dtypes", [(BRAIN, BRAIN), (BRAIN, FLOAT), (FLOAT, FLOAT)])
-def test_every_config_adds_in_place(dtypes, shape, backend):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_every_config_adds_in_place(has_bias, dtypes, shape, backend):
     device, ranked = backend.device, functools.cache(cost_model.ranked)
     x, grad = (integers(600, width, dtype=dtypes[0], device=device) for width in shape[::-1])
     weight = integers(*shape, dtype=dtypes[0], device=device, grad=True)
     weight.grad_dtype, before = dtypes[1], integers(*shape, dtype=dtypes[1], device=device)
-    output = backend.ops.linear(x, weight)
+    bias = integers(shape[0], dtype=dtypes[0], device=device, grad=True) if has_bias else None
+    output, sums = backend.ops.linear(x, weight, bias), grad.double().sum(0).to(dtypes[0])
     exact = (before + grad.double().T @ x.double()).to(before.dtype)
     wrong = []
     # The host reference has no configs.
@@ -72,6 +81,9 @@ def test_every_config_adds_in_place(dtypes, shape, backend):
         with choosing(lambda *key, rank=rank: ranked(*key)[rank % len(ranked(*key))]):
             output.backward(grad, retain_graph=True)
         wrong.append((weight.grad != exact).any())
+        if has_bias:
+            wrong[-1] |= (bias.grad != sums).any()
+            bias.grad = None
     assert not torch.stack(wrong).nonzero().tolist()
 
 
@@ -158,6 +170,47 @@ def test_float32_weights_under_autocast(device):
     assert not additions.shapes
     for weight, grad in zip(weights, once, strict=True):
         assert torch.equal(weight.grad, 2 * grad)
+
+
+@pytest.mark.parametrize("dtype", [BRAIN, FLOAT])
+@pytest.mark.parametrize(("hidden", "width", "offset"), [(256, 128, 0), (131, 77, 3)])
+def test_fp8_weights(dtype, hidden, width, offset, device, request):
+    """Their totals lie in one buffer, as a bucket's do, and one is transposed."""
+    if device == "cuda":
+        request.getfixturevalue("hopper")
+    x = torch.randn(ROWS, width, device=device).bfloat16()
+    shapes = [(hidden, width), (hidden, width), (width, hidden), (width, width), (width, width)]
+    weights = [(torch.randn(each, device=device) / 8).to(dtype) for each in shapes]
+    weights[-1] = weights[-1].t()
+    weights = [weight.requires_grad_() for weight in weights]
+
+    def loss():
+        with torch.autocast(device, BRAIN):
+            y = torchlass.gated_mlp(x, *weights[:3], activation="silu", fp8=True)
+            y = torchlass.linear(y, weights[3], y.new_ones(width).requires_grad_(), fp8=True)
+            return torchlass.linear(y, weights[4], fp8=True).float().square().sum()
+
+    grads = torch.autograd.grad(loss(), weights)
+    sizes = [offset, *(weight.numel() for weight in weights[:-1]), 8]
+    before, *totals, after = torch.ones(sum(sizes), dtype=dtype, device=device).split(sizes)
+    for weight, total in zip(weights, [*totals, None], strict=True):
+        weight.grad = torch.ones_like(weight) if total is None else total.view_as(weight)
+    with Additions() as additions:
+        loss().backward()
+    assert (before == 1).all() and (after == 1).all()
+    assert additions.count == 1 and additions.shapes == {(width, width)}
+    for weight, grad in zip(weights, grads, strict=True):
+        assert grad.abs().mean() > 1
+        torch.testing.assert_close(weight.grad.float(), 1 + grad.float(), rtol=2**-6, atol=2**-6)
+
+
+def test_a_hook_gets_an_fp8_weights_gradient(device):
+    x, seen = integers(ROWS, WIDTH, device=device), []
+    weight = integers(WIDTH, WIDTH, device=device, grad=True)
+    weight.grad = torch.ones_like(weight)
+    weight.register_hook(seen.append)
+    torchlass.linear(x, weight, fp8=True).sum().backward()
+    assert seen[0].any() and torch.equal(weight.grad, 1 + seen[0])
 
 
 @pytest.mark.parametrize("classes", [64, 77])

@@ -117,6 +117,12 @@ def products(
     return outputs
 
 
+def add_product(total: Tensor, a: Blocks, b: Blocks) -> None:
+    """`total += a @ b.T`, for a contiguous total."""
+    family = family_of(b.scale_rows, total.dtype)
+    torch.ops.torchlass.add_scaled_gemm.default(total, family, *a[:2], *b[:2])
+
+
 def sum_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
     return torch.float32 if residual is not None and residual.dtype is torch.float32 else dtype
 

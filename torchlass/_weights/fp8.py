@@ -17,6 +17,7 @@ from .blocks import (
     STRIPS,
     Blocks,
     Copies,
+    add_product,
     copies_of,
     hidden_to_fp8,
     products,
@@ -71,17 +72,27 @@ class Fp8Backward:
             {x.weight for x in self.wanted},
         )
 
-        def grad_weight(first: int, count: int, dtype: torch.dtype) -> Tensor:
+        def operands(first: int, count: int) -> tuple[Blocks, Blocks]:
             values: Any = input
             right = Blocks(values[0], values[1], SQUARES).rows(0, self.weights[0].size(1))
-            return products(self.grad.transposed.rows(first, count), [right], dtype, config="")[0]
+            return self.grad.transposed.rows(first, count), right
 
-        is_one_gemm = len(spans) > 1 and len(dtypes) == 1 and self.needs[1]
+        def grad_weight(first: int, count: int, dtype: torch.dtype) -> Tensor:
+            left, right = operands(first, count)
+            return products(left, [right], dtype, config="")[0]
+
+        given = {i: totals[i].weight for i in self.used}
+        fitting = {i: x for i, x in given.items() if x is not None and x.is_contiguous()}
+        # A GEMM for each total is still one launch fewer than one GEMM and a sum for each.
+        is_one_gemm = len(spans) > 1 and len(dtypes) == 1 and self.needs[1] and not fitting
         joined: Any = grad_weight(0, sum(spans[-1]), dtypes.pop()) if is_one_gemm else None
         sums: Any = self.grad.sums.sum(0) if self.needs[2] else None
         found = [Layer(None, scale=None)] * self.count
         for i, wanted, (first, count) in zip(self.used, self.wanted, spans, strict=True):
-            if is_one_gemm:
+            if i in fitting:
+                add_product(fitting[i], *operands(first, count))
+                weight = None
+            elif is_one_gemm:
                 weight = joined[first : first + count]
             else:
                 weight = wanted.weight and grad_weight(first, count, wanted.weight)
