@@ -31,13 +31,6 @@ class Settings(NamedTuple):
         is_counted = self.target != self.ignore_index
         return self.target * is_counted, is_counted
 
-    def places(self) -> Tensor:
-        """Where each token goes, if those that count come first."""
-        is_counted = self.target != self.ignore_index
-        counted = is_counted.cumsum(0)
-        ignored_before = torch.arange(len(counted), device=counted.device) - counted
-        return torch.where(is_counted, counted - 1, counted[-1] + ignored_before)
-
     def smoothing_weights(self, classes: int) -> Tensor | None:
         if not self.smoothing:
             return None
@@ -78,14 +71,25 @@ class Settings(NamedTuple):
         )
 
 
+def counted_first(input: Tensor, settings: Settings) -> tuple[Tensor, Settings, Tensor]:
+    """With the tokens that count at the front, and then where each token has gone."""
+    is_counted = settings.target != settings.ignore_index
+    counted = is_counted.cumsum(0)
+    ignored_before = torch.arange(len(counted), device=counted.device) - counted
+    places = torch.where(is_counted, counted - 1, counted[-1] + ignored_before)
+    # A scatter, so that backward is a gather and needs no atomic sums.
+    input, target = (
+        rows.new_empty(rows.shape).index_copy_(0, places, rows) for rows in (input, settings.target)
+    )
+    return input, settings._replace(target=target), places
+
+
 def counted_rows(input: Tensor, settings: Settings, most: int) -> tuple[Tensor, Settings]:
     """`most` of the tokens, with all those that count. It does not wait for the device."""
-    order = (settings.target == settings.ignore_index).to(torch.uint8).argsort(stable=True)
-    most = max(most, 1)
-    are_ignored = (settings.target[order[most:]] == settings.ignore_index).all()
+    (input, settings, _), most = counted_first(input, settings), max(most, 1)
+    are_ignored = (settings.target[most:] == settings.ignore_index).all()
     torch._assert_async(are_ignored, "torchlass: the loss counts labels that are -100")
-    kept = order[:most]
-    return input.index_select(0, kept), settings._replace(target=settings.target[kept])
+    return input[:most], settings._replace(target=settings.target[:most])
 
 
 def centre_of(at_target: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ..linear import linear
 from .flops import register_formulas
 from .gradients import Factored, scaled_rows
 from .head import Head
-from .objective import SETTINGS_SCHEMA, Objective, Settings
+from .objective import SETTINGS_SCHEMA, Objective, Settings, counted_first
 from .stored import NO_SETTINGS_GRADIENT, save_for_backward
 
 Gradients = list[Tensor | None]
@@ -198,11 +198,6 @@ def head_loss(head: Head, settings: Settings, reduction: str) -> Tensor:
         head.can_skip_tokens() and head.stores_exponentials(settings.smoothing > 0, settings.cap)
     ):
         return _loss(head, settings, reduction)
-    # A scatter, so that backward is a gather and needs no atomic sums.
-    places = settings.places()
-    input, target = (
-        rows.new_empty(rows.shape).index_copy_(0, places, rows)
-        for rows in (head.input, settings.target)
-    )
-    loss = _loss(head._replace(input=input), settings._replace(target=target), reduction)
+    input, settings, places = counted_first(head.input, settings)
+    loss = _loss(head._replace(input=input), settings, reduction)
     return loss.index_select(0, places) if reduction == "none" else loss
