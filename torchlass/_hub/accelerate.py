@@ -1,16 +1,18 @@
-"""The forwards that accelerate puts on a module, for a `device_map` or for mixed precision."""
+"""accelerate's forwards, for a `device_map` or for mixed precision, and its offloading."""
 
 import functools
 import inspect
 import sys
+from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._convert.assumptions import Assumptions
 from .._convert.registry import Library
 from .._convert.wrapping import is_own_forward, rewrapped
+from .._nn.packed_module import ATTRIBUTE_OBSERVERS
 
 
 def _only_moves_inputs(module: Any, owner: Any) -> bool:
@@ -38,6 +40,36 @@ def _around(wrapper: Any, old: Any, new: Any) -> Any:
     for name, value in vars(wrapper).items():
         setattr(copy, name, inner if value is wrapper.__wrapped__ else value)
     return copy
+
+
+class _BySavedName(Mapping[str, Tensor]):
+    """FP8 values have another name in a `state_dict`."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        try:
+            return self._tensors[name]
+        except KeyError:
+            return self._tensors[name.removesuffix("_packed")]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+def _offload_by_saved_name(attribute: str, value: Any) -> None:
+    """accelerate's hook looks each parameter's name up in a `state_dict`."""
+    if attribute == "_hf_hook":
+        for hook in getattr(value, "hooks", [value]):
+            if getattr(hook, "weights_map", None) is not None:
+                hook.weights_map = _BySavedName(hook.weights_map)
+
+
+ATTRIBUTE_OBSERVERS.append(_offload_by_saved_name)
 
 
 class Accelerate(Library):

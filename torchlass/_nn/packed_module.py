@@ -9,13 +9,15 @@ from torch import Tensor, nn
 
 from .._runtime.routing import is_plain
 from .._weights.packed import PackedWeight
-from . import decoded, offloading
+from . import decoded
 
 SUFFIXES = ("_scale", "_packed", "_zero_point", "_shape")
 # It stays on a module that was ever packed, whose model's config may therefore be out of date.
 WAS_PACKED = "_was_packed"
 # An attribute with the reason why a module is not packed, for `explain`.
 NOT_QUANTIZED = "_not_quantized_as"
+# Each is told the name and the value of any other attribute that a packed module is given.
+ATTRIBUTE_OBSERVERS: list[Callable[[str, Any], None]] = []
 _STORED_DTYPES = (torch.int32, torch.float8_e4m3fn, torch.int64)
 
 
@@ -139,7 +141,8 @@ class PackedModule(nn.Module):
             # DataParallel gives its replicas their tensors as plain attributes.
             self._parameters[name] = value  # type: ignore[assignment]
         else:
-            offloading.notice(name, value)
+            for observer in ATTRIBUTE_OBSERVERS:
+                observer(name, value)
             super().__setattr__(name, value)
 
     def _assign(self, name: str, value: Any) -> None:
