@@ -18,6 +18,11 @@ std::vector<at::Tensor> scaled_gemm_kernel(std::string_view family, const at::Te
                                            const OptionalTensor& source, const OptionalTensor& ends,
                                            at::ScalarType dtype, std::string_view config);
 
+// Adds one such product to a total (see accumulation.h).
+void add_scaled_gemm_kernel(const at::Tensor& total, std::string_view family, const at::Tensor& a,
+                            const at::Tensor& a_scales, const at::Tensor& b,
+                            const at::Tensor& b_scales);
+
 // Rounds up to three matrices to e4m3, as one. They lie side by side, or above each other if
 // `stacks`, and each takes whole blocks of 128. `plain` and `transposed` say how many rows of that
 // copy share a scale, or with 0 that it is not wanted.

@@ -1,6 +1,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/library.h>
 
+#include "accumulation.h"
 #include "allocation.h"
 #include "float8.h"
 #include "grouped.h"
@@ -73,14 +74,11 @@ void prepare_operands(GemmCall& call, const GemmCall& first) {
   prepare(call.b, call.b_scales, call.family->scale_rows == 1, call.b.size(-2));
 }
 
-}  // namespace
-
-std::vector<at::Tensor> scaled_gemm_kernel(std::string_view name, const at::Tensor& a,
-                                           const at::Tensor& a_scales, at::TensorList bs,
-                                           at::TensorList b_scales,
-                                           const c10::List<OptionalTensor>& biases,
-                                           const OptionalTensor& source, const OptionalTensor& ends,
-                                           at::ScalarType dtype, std::string_view config) {
+// They still lack their outputs.
+GemmCalls scaled_calls(std::string_view name, const at::Tensor& a, const at::Tensor& a_scales,
+                       at::TensorList bs, at::TensorList b_scales,
+                       const c10::List<OptionalTensor>& biases, const OptionalTensor& source,
+                       const OptionalTensor& ends, at::ScalarType dtype, std::string_view config) {
   const Family& family = find_family(name);
   TORCH_CHECK(family.scale_rows >= 0 && !bs.empty() && std::ssize(bs) <= family.segments_n &&
                   b_scales.size() == bs.size() && biases.size() <= bs.size(),
@@ -97,7 +95,6 @@ std::vector<at::Tensor> scaled_gemm_kernel(std::string_view name, const at::Tens
   check_float8("a", a, a_scales, a, 1);
 
   GemmCalls calls(bs.size());
-  std::vector<at::Tensor> outputs;
   for (size_t i = 0; i < bs.size(); ++i) {
     check_float8("b", bs[i], b_scales[i], a, family.scale_rows);
     TORCH_CHECK(bs[i].dim() == 2 + bool(ends) && (b_scales[i].dim() == 1) == by_rows &&
@@ -111,11 +108,35 @@ std::vector<at::Tensor> scaled_gemm_kernel(std::string_view name, const at::Tens
     (by_rows ? call.row_vectors[1] : call.b_scales) = b_scales[i];
     if (i < biases.size()) call.row_vectors[0] = or_undefined(biases[i]);
     call.sources[0] = or_undefined(source);
-    outputs.push_back(call.outputs[0] = allocate(a, call.sizes, dtype));
     if (!a.is_meta()) prepare_operands(call, calls[0]);
   }
+  return calls;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> scaled_gemm_kernel(std::string_view name, const at::Tensor& a,
+                                           const at::Tensor& a_scales, at::TensorList bs,
+                                           at::TensorList b_scales,
+                                           const c10::List<OptionalTensor>& biases,
+                                           const OptionalTensor& source, const OptionalTensor& ends,
+                                           at::ScalarType dtype, std::string_view config) {
+  GemmCalls calls =
+      scaled_calls(name, a, a_scales, bs, b_scales, biases, source, ends, dtype, config);
+  std::vector<at::Tensor> outputs;
+  for (GemmCall& call : calls) outputs.push_back(call.outputs[0] = allocate(a, call.sizes, dtype));
   execute_with_groups(calls, ends);
   return outputs;
+}
+
+void add_scaled_gemm_kernel(const at::Tensor& total, std::string_view name, const at::Tensor& a,
+                            const at::Tensor& a_scales, const at::Tensor& b,
+                            const at::Tensor& b_scales) {
+  GemmCalls calls = scaled_calls(name, a, a_scales, b, b_scales, c10::List<OptionalTensor>(), total,
+                                 {}, total.scalar_type(), "");
+  check_total(total, calls[0].sizes, {a, a_scales, b, b_scales});
+  calls[0].outputs[0] = total;
+  execute(calls);
 }
 
 TORCH_LIBRARY_FRAGMENT(torchlass, library) {
@@ -124,6 +145,10 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
       "Tensor?[] biases, Tensor? source, Tensor? ends, ScalarType dtype, str config) -> Tensor[]",
       {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   define_everywhere(library, "scaled_gemm", TORCH_FN(scaled_gemm_kernel));
+  library.def(
+      "add_scaled_gemm(Tensor(a!) total, str family, Tensor a, Tensor a_scales, Tensor b, "
+      "Tensor b_scales) -> ()");
+  define_everywhere(library, "add_scaled_gemm", TORCH_FN(add_scaled_gemm_kernel));
 }
 
 }  // namespace torchlass::binding

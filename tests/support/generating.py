@@ -51,9 +51,9 @@ class _Operators(TorchDispatchMode):
 
 def replay_on_the_host(monkeypatch):
     """A value that the host has baked in then goes stale on the CPU too."""
-    repeated, probe = graphs.Repeated, attention._computes_attention
+    repeated, probe = graphs.Repeated, attention.computes_attention
     monkeypatch.setattr(graphs, "Repeated", lambda function: repeated(_Operators(function)))
-    monkeypatch.setattr(attention, "_computes_attention", _disable_current_modes()(probe))
+    monkeypatch.setattr(attention, "computes_attention", _disable_current_modes()(probe))
 
 
 def prompts(device, lengths=(9, 4, 7), side="left"):

@@ -77,12 +77,20 @@ class Conventions(Protocol):
     angles: str
     caches: frozenset[str]
     given: frozenset[str]
+    # Keywords that a block would pass on to its parts, and that `check_argument` refuses.
+    withheld: frozenset[str]
 
     def attention(self, call: Node, seen: Assumptions) -> Callable[..., Any] | None:
         """If this calls attention, a function that takes None for its module, and `Sequences` for
         its mask."""
 
-    def check_argument(self, name: str, value: Any) -> None:
+    def unwrapped(self, module: str, seen: Assumptions) -> str:
+        """The module inside any wrappers that only add to its weights while they call it."""
+
+    def are_experts(self, module: str, seen: Assumptions) -> bool:
+        """Whether it takes rows, and their choices and weights, and computes each row by itself."""
+
+    def check_argument(self, model: nn.Module, name: str, value: Any) -> None:
         """Of a block's call."""
 
     def __hash__(self) -> int: ...

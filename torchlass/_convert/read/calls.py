@@ -76,6 +76,8 @@ class Calls:
     read_body: Callable[[FunctionType, dict[str, Value], str], Value]
     # Modules that are inlined however deep they are, because a rule needs what is inside them.
     wanted: Collection[nn.Module] = ()
+    # Whether code is inlined even if no rule could gain from that.
+    inlines_all: bool = False
     inlined: list[str] = field(default_factory=list)
     # Why each child that has layers, or looks like a norm, is still called.
     refusals: dict[str, str] = field(default_factory=dict)
@@ -337,7 +339,7 @@ class Calls:
             with build.inside(trial):
                 result = self.read_body(function, self._bind(function, arguments, renamed), module)
             trial_nodes = [*trial.walk()]
-            if not _is_worth_inlining(trial_nodes):
+            if not (self.inlines_all or _is_worth_inlining(trial_nodes)):
                 unknown = next(node for node in trial_nodes if node.effect is Effect.ANY)
                 raise Obstacle(f"`{unknown.place.line}` is not understood")
         except Obstacle as obstacle:

@@ -54,13 +54,16 @@ def read(
     renamed: frozenset[str] = frozenset(),
     wanted: Collection[nn.Module] = (),
     absent: Collection[str] = (),
+    inlines_all: bool = False,
 ) -> Graph:
-    """See `Calls` for `wanted`.
+    """See `Calls` for `wanted` and `inlines_all`.
 
     `renamed` are keywords that a decorator has taken away, and `absent` parameters will be None.
     """
     build = Builder(seen)
-    calls: Calls = Calls(build, lambda *inlined: _Frame(calls, *inlined).result(), wanted)
+    calls: Calls = Calls(
+        build, lambda *inlined: _Frame(calls, *inlined).result(), wanted, inlines_all
+    )
     signature = source_of(function).parameters
     if is_method:
         build.written.add_module(seen.modules["self"])
