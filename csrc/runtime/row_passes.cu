@@ -28,9 +28,27 @@ pass::Shares share_out(pass::Rows& gradient, int blocks, int width, const Scratc
   return {partials, std::exchange(gradient, partials), blocks};
 }
 
-void sum_shares(const pass::ShareParams& params, int width, Stream stream) {
-  if (params.shares[0].result || params.shares[1].result)
-    launch_pass(pass::sum_shares, params, 2 * width / pass::kPackWidth, params.kThreads, stream);
+// The same for each sample. A sample's only block writes the gradient itself.
+pass::Shares share_out(pass::Rows& gradient, pass::Turns turns, int samples, int width,
+                       const Scratch& scratch) {
+  if (turns.sample_blocks == 1) return {};
+  pass::Shares shares = share_out(gradient, samples * turns.sample_blocks, width, scratch);
+  shares.count = turns.sample_blocks;
+  return shares;
+}
+
+void sum_shares(pass::ShareParams params, int width, Stream stream, int samples = 1) {
+  const auto& [first, second] = params.shares.items;
+  if (!first.result && !second.result) return;
+  params.packs = width / pass::kPackWidth;
+  const int threads = round_up(std::max(first.count, second.count), kWarpSize);
+  launch_pass(pass::sum_shares, params, 2 * params.packs * samples,
+              smaller(threads, params.kThreads), stream);
+}
+
+// For no more than so many blocks, unless there are more samples.
+pass::Turns turns_of(int rows, int samples, int blocks) {
+  return {rows / samples, std::clamp(blocks / samples, 1, rows / samples)};
 }
 
 void with_type_of_heads(const pass::Rotation& rotation, auto body) {
@@ -38,34 +56,91 @@ void with_type_of_heads(const pass::Rotation& rotation, auto body) {
   with_common_type({q.input, q.gradient, q.output, k.input, k.gradient, k.output}, body);
 }
 
-}  // namespace
-
-void normalize(const pass::Norm& norm, std::optional<Stream> stream) {
-  if (!stream) return reference::normalize(norm);
-  with_common_type({norm.input, norm.weight, norm.bias, norm.addend, norm.output},
-                   [&]<class Element>(Element) {
-                     launch_pass(pass::normalize<Element>, norm, norm.rows,
-                                 pass::norm_threads(norm.width), *stream);
-                   });
+void with_type_of_residual(const pass::Residual& residual, auto body) {
+  const pass::Summand& summand = residual.summand;
+  with_common_type({residual.stream, residual.scale, residual.gradient, summand.branch, summand.sum,
+                    summand.of_branch},
+                   body);
 }
 
-void normalize_backward(const pass::NormGradient& gradient, const Scratch& scratch,
-                        std::optional<Stream> stream) {
-  if (!stream) return reference::normalize_backward(gradient);
-  const pass::Norm& norm = gradient.norm;
+// Empty, if the fusion is another.
+template <class Params>
+Params part_of(const NormFusion& fusion) {
+  return std::holds_alternative<Params>(fusion) ? std::get<Params>(fusion) : Params{};
+}
+
+// Calls `body` with the tensors' type, the fusion's policy, and that one's Params.
+void with_policy(const pass::NormGradient& tensors, const NormFusion& fusion, auto body) {
+  const pass::Norm& norm = tensors.norm;
+  const auto summand = part_of<pass::Summand>(fusion);
+  const auto gate = part_of<pass::NormGate>(fusion);
   with_common_type(
-      {norm.input, norm.weight, norm.bias, norm.addend, norm.output, gradient.gradient,
-       gradient.result},
-      [&]<class Element>(Element) {
-        const auto kernel = pass::normalize_backward<Element>;
-        const int threads = pass::norm_threads(norm.width);
-        const int blocks = smaller(norm.rows, resident_blocks(kernel, threads, *stream));
-        pass::NormGradient params = gradient;
-        const pass::ShareParams shares{{share_out(params.of_weight, blocks, norm.width, scratch),
-                                        share_out(params.of_bias, blocks, norm.width, scratch)}};
-        launch_pass(kernel, params, blocks, threads, *stream);
-        sum_shares(shares, norm.width, *stream);
+      {norm.input, norm.weight, norm.bias, norm.addend, norm.output, tensors.gradient,
+       tensors.result, summand.branch, summand.sum, summand.of_branch, gate.values, gate.of_values},
+      [&]<class Element>(Element element) {
+        const typename pass::Alone<Element>::Params nothing{};
+        if (std::holds_alternative<pass::Summand>(fusion))
+          return body(element, pass::OfSum<Element>{}, summand);
+        if (gate.values) return body(element, pass::Gated<Element>{}, gate);
+        if (norm.samples > 1) return body(element, pass::PerSample<Element>{}, nothing);
+        body(element, pass::Alone<Element>{}, nothing);
       });
+}
+
+}  // namespace
+
+void normalize(const pass::Norm& norm, const NormFusion& fusion, std::optional<Stream> stream) {
+  if (!stream)
+    return reference::normalize(norm, part_of<pass::Summand>(fusion),
+                                part_of<pass::NormGate>(fusion));
+  with_policy({norm}, fusion, [&]<class Element, class Fusion>(Element, Fusion, auto fused) {
+    launch_pass(pass::normalize<Element, Fusion>, pass::NormParams<Fusion>{norm, fused}, norm.rows,
+                pass::row_threads(norm.width, Fusion::kPacks), *stream);
+  });
+}
+
+void normalize_backward(const pass::NormGradient& gradient, const NormFusion& fusion,
+                        const Scratch& scratch, std::optional<Stream> stream) {
+  if (!stream)
+    return reference::normalize_backward(gradient, part_of<pass::Summand>(fusion),
+                                         part_of<pass::NormGate>(fusion));
+  const int width = gradient.norm.width, samples = gradient.norm.samples;
+  with_policy(gradient, fusion, [&]<class Element, class Fusion>(Element, Fusion, auto fused) {
+    const auto kernel = pass::normalize_backward<Element, Fusion>;
+    const int threads = pass::row_threads(width, Fusion::kPacks);
+    const pass::Turns turns =
+        turns_of(gradient.norm.rows, samples, resident_blocks(kernel, threads, *stream));
+    pass::NormGradientParams<Fusion> params{gradient, fused, turns};
+    const pass::ShareParams shares{{share_out(params.of_weight, turns, samples, width, scratch),
+                                    share_out(params.of_bias, turns, samples, width, scratch)}};
+    launch_pass(kernel, params, samples * turns.sample_blocks, threads, *stream);
+    sum_shares(shares, width, *stream, samples);
+  });
+}
+
+void add_residual(const pass::Residual& residual, std::optional<Stream> stream) {
+  if (!stream) return reference::add_residual(residual);
+  with_type_of_residual(residual, [&]<class Element>(Element) {
+    launch_pass(pass::add_residual<Element>, residual, residual.rows,
+                pass::row_threads(residual.width, pass::kRowPacks), *stream);
+  });
+}
+
+void add_residual_backward(const pass::Residual& residual, const Scratch& scratch,
+                           std::optional<Stream> stream) {
+  if (!stream) return reference::add_residual(residual);
+  const int rows = residual.rows, width = residual.width, samples = residual.samples;
+  with_type_of_residual(residual, [&]<class Element>(Element) {
+    const auto kernel = pass::add_residual_backward<Element>;
+    const int threads = pass::row_threads(width, pass::kRowPacks);
+    const pass::Turns turns = turns_of(
+        rows, samples, residual.of_scale ? resident_blocks(kernel, threads, *stream) : rows);
+    pass::ResidualGradientParams params{residual, turns};
+    const pass::ShareParams shares{
+        {share_out(params.residual.of_scale, turns, samples, width, scratch)}};
+    launch_pass(kernel, params, samples * turns.sample_blocks, threads, *stream);
+    sum_shares(shares, width, *stream, samples);
+  });
 }
 
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream) {

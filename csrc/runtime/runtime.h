@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "torchlass/launch/arguments.h"
@@ -91,11 +92,17 @@ void target_products(DType dtype, const pass::TargetProducts& products,
 // Gives device memory that lasts for the launches of one call.
 using Scratch = std::function<void*(size_t bytes)>;
 
-// Norms, rotations and attention, of tensors that are not empty. With no stream, the host reference
-// runs.
-void normalize(const pass::Norm& norm, std::optional<Stream> stream);
-void normalize_backward(const pass::NormGradient& gradient, const Scratch& scratch,
-                        std::optional<Stream> stream);
+// What a norm's pass does besides.
+using NormFusion = std::variant<std::monostate, pass::Summand, pass::NormGate>;
+
+// Norms, residuals, rotations and attention, of tensors that are not empty. With no stream, the
+// host reference runs.
+void normalize(const pass::Norm& norm, const NormFusion& fusion, std::optional<Stream> stream);
+void normalize_backward(const pass::NormGradient& gradient, const NormFusion& fusion,
+                        const Scratch& scratch, std::optional<Stream> stream);
+void add_residual(const pass::Residual& residual, std::optional<Stream> stream);
+void add_residual_backward(const pass::Residual& residual, const Scratch& scratch,
+                           std::optional<Stream> stream);
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream);
 void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
                      std::optional<Stream> stream);

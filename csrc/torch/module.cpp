@@ -7,12 +7,14 @@
 #include "activations.h"
 #include "adapters.h"
 #include "few_rows.h"
+#include "gated_norm.h"
 #include "gradients.h"
 #include "graph.h"
 #include "grouped.h"
 #include "logits.h"
 #include "operators.h"
 #include "plan_cache.h"
+#include "residual.h"
 #include "rows.h"
 #include "tape.h"
 
@@ -245,6 +247,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("matmul", Released<ops::matmul>::function());
   module.def("addmm", Released<ops::addmm>::function());
   module.def("activated_linear", torch::wrap_pybind_function_no_gil(activated_linear_of_vectors));
+  module.def("residual", Released<ops::residual>::function());
+  module.def("normed_residual", Released<ops::normed_residual>::function());
   module.def("matmul_into", torch::wrap_pybind_function_no_gil(matmul_into));
   module.def("addmm_into", torch::wrap_pybind_function_no_gil(addmm_into));
   module.def("matmul_problem", torch::wrap_pybind_function(matmul_problem));
@@ -271,6 +275,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("packed_few_rows", torch::wrap_pybind_function_no_gil(packed_few_rows), primitive);
   module.def("normalize", Released<ops::normalize>::function(), primitive);
   module.def("normalize_backward", Released<ops::normalize_backward>::function(), primitive);
+  module.def("normalize_gated", Released<ops::normalize_gated>::function(), primitive);
+  module.def("normalize_gated_backward", Released<ops::normalize_gated_backward>::function(),
+             primitive);
   module.def("rotate", Released<ops::rotate>::function(), primitive);
   module.def("rotate_backward", Released<ops::rotate_backward>::function(), primitive);
 

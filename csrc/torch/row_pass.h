@@ -49,6 +49,12 @@ class RowPass {
     return {const_cast<void*>(tensor->const_data_ptr()), type_of(*tensor), {width}};
   }
 
+  const bool* mask(const OptionalTensor& tensor) {
+    if (!is_given(tensor)) return nullptr;
+    if (is_dense_and_aligned(*tensor)) return tensor->const_data_ptr<bool>();
+    return mask(kept_.emplace_back(tensor->clone(at::MemoryFormat::Contiguous)));
+  }
+
   runtime::Scratch scratch() {
     return [this](size_t bytes) {
       return kept_.emplace_back(allocate(input_, {int64_t(bytes)}, at::kByte)).mutable_data_ptr();
@@ -68,6 +74,37 @@ inline void check_beside(const at::Tensor& input, const char* name, const Option
   check_kernel_dtype(*tensor);
   TORCH_CHECK(tensor->sym_sizes() == sizes, "torchlass: ", name, " must have shape ", sizes,
               ", but has ", tensor->sym_sizes());
+}
+
+inline void check_mask(const at::Tensor& input, const OptionalTensor& mask) {
+  if (!is_given(mask)) return;
+  check_same_device("the mask", *mask, input);
+  TORCH_CHECK(mask->scalar_type() == at::kBool && mask->sym_sizes() == input.sym_sizes(),
+              "torchlass: the mask must be boolean and have shape ", input.sym_sizes(), ", but is ",
+              mask->scalar_type(), " of shape ", mask->sym_sizes());
+}
+
+// A vector is one row, or has a row for each index of the input's first few dimensions, such as its
+// samples. It then has the input's rank, so that it broadcasts.
+inline void check_vectors(const at::Tensor& input, const char* name, const OptionalTensor& tensor) {
+  if (!is_given(tensor)) return;
+  if (tensor->dim() != input.dim()) return check_beside(input, name, tensor, input.sym_size(-1));
+  c10::SymDimVector sizes(input.sym_sizes());
+  for (int dim = input.dim() - 2; dim >= 0 && tensor->sym_size(dim) == 1; --dim) sizes[dim] = 1;
+  check_beside(input, name, tensor, sizes);
+}
+
+inline int rows_in(const OptionalTensor& tensor) {
+  return is_given(tensor) ? checked_extent(tensor->numel() / tensor->size(-1)) : 1;
+}
+
+// With no dtype it is not wanted, and has no elements.
+inline at::Tensor empty_if(std::optional<at::ScalarType> dtype, c10::SymIntArrayRef sizes,
+                           const at::Tensor& like) {
+  at::Tensor result =
+      dtype ? allocate(like, sizes, *dtype) : allocate(like, {0}, like.scalar_type());
+  check_kernel_dtype(result);
+  return result;
 }
 
 inline void check_width(const char* what, const c10::SymInt& width, int multiple,

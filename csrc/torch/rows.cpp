@@ -2,66 +2,16 @@
 
 #include <torch/library.h>
 
+#include "norm_call.h"
 #include "rotation_call.h"
 
 namespace torchlass::binding {
-namespace {
-
-at::Tensor empty_if(OptionalDType dtype, c10::SymIntArrayRef sizes, const at::Tensor& like) {
-  at::Tensor result =
-      dtype ? allocate(like, sizes, *dtype) : allocate(like, {0}, like.scalar_type());
-  check_kernel_dtype(result);
-  return result;
-}
-
-c10::SymDimVector statistics_sizes(const at::Tensor& input) {
-  c10::SymDimVector sizes(input.sym_sizes());
-  sizes.back() = 2;
-  return sizes;
-}
-
-void check_norm(const at::Tensor& input, const OptionalTensor& weight,
-                const OptionalTensor& addend) {
-  TORCH_CHECK(input.dim() > 0, "torchlass: a norm's input needs at least one dimension");
-  check_kernel_dtype(input);
-  check_width("a norm's width", input.sym_size(-1), 8, pass::kMaxRowWidth);
-  check_beside(input, "the weight", weight, input.sym_size(-1));
-  check_beside(input, "the residual", addend, input.sym_sizes());
-}
-
-pass::Norm lower_norm(RowPass& lowering, const at::Tensor& input, const OptionalTensor& weight,
-                      const OptionalTensor& addend, const at::Tensor& output,
-                      const at::Tensor& statistics, float weight_offset, bool centers) {
-  return {.rows = checked_extent(input.numel() / input.size(-1)),
-          .width = int(input.size(-1)),
-          .input = lowering.folded(input),
-          .weight = lowering.folded(weight),
-          .addend = lowering.folded(addend),
-          .output = lowering.folded(output),
-          .statistics =
-              statistics.numel() ? static_cast<pass::Statistics*>(statistics.data_ptr()) : nullptr,
-          .weight_offset = weight_offset,
-          .centers = centers};
-}
-
-}  // namespace
 
 TwoTensors run_norm(const at::Tensor& input, const OptionalTensor& weight,
                     const OptionalTensor& bias, const OptionalTensor& addend, double epsilon,
                     double weight_offset, bool centers, OptionalDType dtype, bool for_backward) {
-  check_norm(input, weight, addend);
-  check_beside(input, "the bias", bias, input.sym_size(-1));
-  const at::Tensor output = empty_if(dtype, input.sym_sizes(), input);
-  const at::Tensor statistics = empty_if(for_backward ? OptionalDType(at::kFloat) : std::nullopt,
-                                         statistics_sizes(input), input);
-  if (!input.is_meta() && input.numel() > 0) {
-    RowPass lowering(input);
-    pass::Norm norm =
-        lower_norm(lowering, input, weight, addend, output, statistics, weight_offset, centers);
-    norm.bias = lowering.folded(bias), norm.epsilon = epsilon;
-    runtime::normalize(norm, stream_if_on_cuda(input));
-  }
-  return {output, statistics};
+  return NormCall(input, weight, bias, addend, weight_offset, centers)
+      .run(epsilon, dtype, for_backward, no_fusion);
 }
 
 TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weight,
@@ -78,26 +28,8 @@ FourTensors normalize_backward_kernel(const at::Tensor& grad, const at::Tensor& 
                                       double weight_offset, bool centers, OptionalDType of_input,
                                       OptionalDType of_weight, OptionalDType of_bias,
                                       OptionalDType of_result) {
-  check_norm(input, weight, addend);
-  check_beside(input, "the bias", bias, input.sym_size(-1));
-  check_beside(input, "the gradient", grad, input.sym_sizes());
-  check_beside(input, "the statistics", statistics, statistics_sizes(input));
-  check_dtype("the statistics", statistics, at::kFloat);
-  const at::Tensor dx = empty_if(of_input, input.sym_sizes(), input),
-                   result = empty_if(of_result, input.sym_sizes(), input);
-  const at::Tensor dweight = empty_if(of_weight, input.sym_size(-1), input),
-                   dbias = empty_if(of_bias, input.sym_size(-1), input);
-  if (input.is_meta()) return {dx, dweight, dbias, result};
-  if (input.numel() == 0) return {dx, dweight.zero_(), dbias.zero_(), result};
-
-  RowPass lowering(input);
-  const at::Tensor dense = statistics.contiguous();
-  pass::Norm norm = lower_norm(lowering, input, weight, addend, dx, dense, weight_offset, centers);
-  if (of_result) norm.bias = lowering.folded(bias);
-  runtime::normalize_backward({norm, lowering.folded(grad), lowering.folded(dweight),
-                               lowering.folded(dbias), lowering.folded(result)},
-                              lowering.scratch(), stream_if_on_cuda(input));
-  return {dx, dweight, dbias, result};
+  return NormCall(input, weight, bias, addend, weight_offset, centers)
+      .run_backward(grad, statistics, {of_input, of_weight, of_bias, of_result}, no_fusion);
 }
 
 TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& cos,

@@ -7,9 +7,11 @@
 namespace torchlass::binding {
 
 using TwoTensors = std::tuple<at::Tensor, at::Tensor>;
+using ThreeTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 using FourTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
-// The output, and the statistics that backward needs.
+// The output, and the statistics that backward needs. The weight and the bias may have a row for
+// each sample, as `check_vectors` says.
 TwoTensors normalize_kernel(const at::Tensor& input, const OptionalTensor& weight,
                             const OptionalTensor& bias, const OptionalTensor& addend,
                             double epsilon, double weight_offset, bool centers,

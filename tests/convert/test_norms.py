@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import torchlass
 from support.converting import WIDTH, Gemms, check_against_stock, on
+from support.passes import Operators
 
 
 def by_rsqrt(m, x):
@@ -122,6 +123,35 @@ def test_a_gated_norm_that_is_added_to_its_input(device):
     assert passes_of(stock.to(device, torch.bfloat16), on(x)) == 1
 
 
+def gate_of(m, x):
+    return x * m.bias
+
+
+GATES = {
+    "silu": lambda m, x: by_rsqrt(m, x) * F.silu(gate_of(m, x)),
+    "in float32": lambda m, x: (F.silu(gate_of(m, x).float()) * by_rsqrt(m, x)).to(x.dtype),
+    "left in float32": lambda m, x: by_power(m, x) * F.gelu(gate_of(m, x).float()),
+    "written out": lambda m, x: by_the_variance(m, x) * (x * torch.sigmoid(x)),
+}
+NOT_GATES = {
+    "no activation": lambda m, x: by_rsqrt(m, x) * gate_of(m, x),
+    "another function": lambda m, x: by_rsqrt(m, x) * torch.tanh(gate_of(m, x)),
+    "of two tensors": lambda m, x: by_rsqrt(m, x) * (x * torch.sigmoid(gate_of(m, x))),
+    "before the norm": lambda m, x: by_rsqrt(m, x * F.silu(gate_of(m, x))),
+    "one that broadcasts": lambda m, x: by_rsqrt(m, x) * F.silu(m.bias),
+    "of the norm itself": lambda m, x: (y := by_rsqrt(m, x)) * F.silu(y),
+    "used again": lambda m, x: by_rsqrt(m, x) * (y := F.silu(gate_of(m, x))) + y,
+}
+
+
+@pytest.mark.parametrize("name", GATES | NOT_GATES)
+def test_a_norm_with_a_gate(name, device):
+    stock = Computing((GATES | NOT_GATES)[name]).to(device, torch.bfloat16)
+    with Operators() as ran:
+        passes_of(stock, on(torch.randn(5, WIDTH, device=device)))
+    assert ran.counts["normalize_gated_backward"] == (name in GATES)
+
+
 def modulated(normed, scale, shift):
     return normed * (1 + scale[:, None]) + shift[:, None]
 
@@ -152,7 +182,10 @@ class Elementwise(Gemms):
         (modulated, 1, True),
         (lambda x, scale, shift: shift + (1 + scale)[:, None, :] * x, 1, True),
         (lambda x, scale, shift: (x.float() * (1 + scale.float()) + shift).type_as(x), 1, True),
-        (modulated, 3, False),
+        (modulated, 3, True),
+        # With as many samples as positions, these go by the position.
+        (lambda x, scale, shift: x * (1 + scale) + shift, WIDTH, False),
+        (lambda x, scale, shift: x * (1 + scale[:, None]) + shift[0], 3, False),
         (lambda x, scale, shift: (x + shift) * (1 + scale), 1, False),
         (lambda x, scale, shift: x * (1 + scale.reshape(1, WIDTH, 1)) + shift, 1, False),
         (lambda x, scale, shift: x * (1 + scale) + shift + x, 1, False),

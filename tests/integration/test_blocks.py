@@ -149,8 +149,8 @@ def test_bert_sums_its_gradients_in_its_gemms(dropout, device):
         with Operators() as ran:
             found.append(output_and_gradients(model, run)["bert.embeddings.word_embeddings.weight"])
     assert (found[1] - found[0]).norm() <= 0.05 * found[0].norm()
-    # Two are the embeddings'. Dropout keeps each residual out of its GEMM.
-    assert ran.passes["torch"] == 2 + 2 * LAYERS * (dropout > 0)
+    # Those are the embeddings'. After dropout, a residual is added in its norm.
+    assert ran.passes["torch"] == 2
     assert ran.counts["activation_gradient"] == LAYERS
 
 

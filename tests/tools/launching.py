@@ -3,6 +3,7 @@
 import torch
 
 import torchlass
+from torchlass._ops.block.gated_norm import gated_norm
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.decoding import Appended, History, Slots, Visible, attend
 from torchlass._ops.loss.objective import Settings
@@ -255,7 +256,7 @@ def pass_launches():
     kinds = loss_launches, row_launches, decoding_launches, expert_launches, adapter_launches
     return {
         name: run
-        for kind in (*kinds, fp8_launches, attention_launches)
+        for kind in (*kinds, fp8_launches, attention_launches, fused_row_launches)
         for name, run in kind().items()
     }
 
@@ -295,6 +296,33 @@ def decoding_launches():
         for dtype in (torch.bfloat16, torch.float16)
         for bits in (4, 8, 16)
         if bits < 16 or dtype is torch.bfloat16
+    }
+
+
+def fused_row_launches():
+    """Residuals, and norms with samples, a sum or a gate, forward and backward."""
+
+    def launch(dtype, width):
+        shapes = [(3, 700, width), (width,), (3, 1, width)]
+        leaves = [torch.randn(s, device="cuda", dtype=dtype).requires_grad_() for s in shapes]
+        x, vector, samples = leaves
+        norm = Norm(vector, vector, 1e-6, 0.0, True, dtype)
+
+        def run():
+            # Each run must draw the same masks.
+            torch.cuda.manual_seed(0)
+            y = norm._replace(weight=samples, bias=samples).run(x)
+            y = binding.residual(y, x, samples, 0.0, 1.0, dtype)
+            y = binding.residual(y, x, None, 0.1, 1.0, dtype)
+            y = gated_norm(binding.normed_residual(y, x, 0.1, 1.0, dtype, *norm), x, norm, "silu")
+            return [y.detach(), *torch.autograd.grad(y, leaves, y.detach())]
+
+        return run
+
+    return {
+        f"fused rows of {width} in {dtype}": launch(dtype, width)
+        for dtype in (torch.bfloat16, torch.float16, torch.float32)
+        for width in (40, 1288)
     }
 
 

@@ -27,6 +27,16 @@ def maker(value: Value, *ops: str) -> Node | None:
     return value.node if value.node is not None and value.node.op in ops else None
 
 
+def followers(value: Value, most: int) -> Iterator[Node]:
+    """Pure nodes, each of which is the first use of the one before it."""
+    for _ in range(most):
+        node = next(iter(value.users), None)
+        if node is None or node.effect or node.blocks or len(node.outputs) != 1:
+            return
+        yield node
+        value = node.output
+
+
 def is_same(a: Value, b: Value) -> bool:
     """Whether they are one value, or were computed alike."""
     if a is b or (a.code is not None and a.code == b.code):

@@ -20,6 +20,7 @@ from . import (
     attention,
     cached_attention,
     decoding,
+    gated_norm,
     layouts,
     loss,
     mlp,
@@ -31,6 +32,7 @@ from . import (
     rope,
     router,
     saving,
+    scaled_residual,
 )
 from .loss import wanted_modules
 
@@ -63,6 +65,9 @@ _RULES = (
     residual.fork_streams,
     projection.join_norms,
     modulation.join_modulations,
+    gated_norm.join_gates,
+    scaled_residual.find_sums,
+    scaled_residual.join_norms,
     layouts.drop_copies,
     decoding.join_rotations,
     router.find_scores,

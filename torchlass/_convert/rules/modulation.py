@@ -1,15 +1,14 @@
 """A diffusion transformer's norm, whose weight and bias are computed from its conditioning."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ..._ops.block.norm import Norm
+from ..._ops.block.norm import Norm, as_vector_for, has_rows
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
-from ..graph import Node, Value, fuse
-from ..patterns import match
+from ..graph import Node, fuse
+from ..patterns import followers, match
 from ..read.reader import Graph
 from ..site import Launch, Site
 from .dtypes import Sources, Typing, widest, without_cast
@@ -33,7 +32,7 @@ class Modulate:
     is_shortcut = True
 
     def __str__(self) -> str:
-        return f"the scale and shift inside that {self.norm.form}, for one sample"
+        return f"the scale and shift inside that {self.norm.form}"
 
     def resolve(self, site: Site) -> Launch:
         facts, form, forks = self.norm.form.facts(site), self.norm.form, self.norm.forks
@@ -47,22 +46,20 @@ class Modulate:
         }
 
         def run(input: Any, scale: Any, shift: Any) -> Any:
-            if fallback_reason(input, scale, shift) or input.dim() == 0:
+            if fallback_reason(input, scale, shift) or not has_rows(input):
                 return None
-            dtype, width = dtypes.get((input.dtype, scale.dtype, shift.dtype)), input.size(-1)
-            if dtype is None:
+            dtype = dtypes.get((input.dtype, scale.dtype, shift.dtype))
+            scale, shift = as_vector_for(input, scale), as_vector_for(input, shift)
+            if dtype is None or scale is None or shift is None:
                 return None
-            for vector in (scale, shift):
-                is_one_row = vector.shape[-1:] == (width,) and vector.numel() == width
-                if not is_one_row or vector.dim() > input.dim():
-                    return None
-            scale, shift = scale.reshape(width), shift.reshape(width)
+            if scale.numel() != shift.numel() or facts.width not in (None, input.size(-1)):
+                return None
+            if scale.shape != shift.shape:
+                shift = shift.reshape(scale.shape)
             if copies and torch.is_grad_enabled():
                 scale, shift = scale.clone(), shift.clone()
                 input = input if input.dtype in facts.saved_dtypes else input.clone()
             norm = Norm(scale, shift, *settings, dtype)
-            if not norm.fits(input) or facts.width not in (None, width):
-                return None
             return norm.fork(input) if forks else (norm.run(input),)
 
         return Launch(run, ["{0}", "{1}", "{2}"], str(self))
@@ -82,19 +79,12 @@ def _take(node: Node, norm: Node, graph: Graph) -> bool:
     return False
 
 
-def _followers(value: Value) -> Iterator[Node]:
-    """Each is the first use of the one before it."""
-    for _ in range(_MOST_STEPS):
-        node = next(iter(value.users), None)
-        if node is None or node.effect or node.blocks or len(node.outputs) != 1:
-            return
-        yield node
-        value = node.output
-
-
 def join_modulations(graph: Graph) -> None:
     for norm in graph.body.steps(Normalize):
         step = norm.step
         if not (step.form.weight or step.form.bias or step.has_residual):
             # From the end, so that it takes in the last cast.
-            any(_take(node, norm, graph) for node in reversed([*_followers(norm.output)]))
+            any(
+                _take(node, norm, graph)
+                for node in reversed([*followers(norm.output, _MOST_STEPS)])
+            )

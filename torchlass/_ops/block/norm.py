@@ -20,6 +20,32 @@ from .nodes import (
 )
 
 MAX_WIDTH = 8192
+# For a norm whose pass also adds a branch, or applies a gate.
+MAX_FUSED_WIDTH = 4096
+
+
+def has_rows(input: Tensor, most_width: int = MAX_WIDTH) -> bool:
+    """Whether a block of the row kernels can hold each one."""
+    shape = input.shape
+    return bool(shape) and 0 < shape[-1] <= most_width and shape[-1] % 8 == 0
+
+
+def as_vector_for(input: Tensor, tensor: Tensor) -> Tensor | None:
+    """A tensor that broadcasts to the input, as the row kernels take it. It is None if they cannot.
+
+    They take one row, or one for each index of the input's first few dimensions.
+    """
+    shape, missing = tensor.shape, input.dim() - tensor.dim()
+    if missing < 0 or shape[-1:] != input.shape[-1:] or tensor.device != input.device:
+        return None
+    if len(shape) == 1:
+        return tensor
+    is_shared = True
+    for size, whole in zip(((1,) * missing + shape)[-2::-1], input.shape[-2::-1], strict=True):
+        is_shared = is_shared and size == 1
+        if not is_shared and size != whole:
+            return None
+    return tensor[(None,) * missing] if missing else tensor
 
 
 class Norm(NamedTuple):
@@ -30,11 +56,14 @@ class Norm(NamedTuple):
     centers: bool
     dtype: torch.dtype
 
-    def fits(self, input: Tensor, residual: Tensor | None = None) -> bool:
+    def fits(
+        self, input: Tensor, residual: Tensor | None = None, most_width: int = MAX_WIDTH
+    ) -> bool:
         """Whether the kernel takes these tensors, if it takes their device."""
-        if not (shape := input.shape) or not (0 < shape[-1] <= MAX_WIDTH and shape[-1] % 8 == 0):
+        if not has_rows(input, most_width):
             return False
-        row, device = shape[-1:], input.device
+        shape, device = input.shape, input.device
+        row = shape[-1:]
         for tensor, needed in ((self.weight, row), (self.bias, row), (residual, shape)):
             if tensor is not None and (
                 tensor.shape != needed

@@ -3,6 +3,7 @@
 
 #include "torchlass/core/array.h"
 #include "torchlass/core/numeric.h"
+#include "torchlass/epilogue/activations.h"
 
 namespace torchlass::pass {
 
@@ -10,6 +11,8 @@ enum class Type { kFloat16, kBFloat16, kFloat32 };
 
 // A block holds a row in registers, and a part of a warp holds a head.
 inline constexpr int kMaxRowWidth = 8192, kMaxHeadWidth = 256;
+// For a norm with a Summand or a NormGate.
+inline constexpr int kMaxFusedWidth = 4096;
 
 // Contiguous rows that start on 16 bytes, and have a multiple of eight elements.
 struct Rows {
@@ -65,6 +68,9 @@ struct Statistics {
 // finds only the statistics.
 struct Norm {
   int rows, width;
+  // The rows are this many equal runs. The weight, the bias and their gradients have a row for
+  // each.
+  int samples = 1;
   Rows input, weight, bias, addend, output;
   Statistics* statistics;
   float epsilon, weight_offset;
@@ -76,6 +82,30 @@ struct Norm {
 struct NormGradient {
   Norm norm;
   Rows gradient, of_weight, of_bias, result;
+};
+
+// factor * branch, as a term of `sum`. In backward, `of_branch` gets the sum's gradient times the
+// factor, and times dropout's mask if there is one. The mask is contiguous and starts on 8 bytes.
+// A norm that is given one normalises `input` plus this term. Its backward has the sum as `input`,
+// and needs an `output`.
+struct Summand {
+  Rows branch, sum, of_branch;
+  const bool* mask;
+  float factor;
+};
+
+// stream + summand * scale. The scale has a row for each sample, or is left out. Backward reads the
+// sum's `gradient`, and the branch only for `of_scale`.
+struct Residual {
+  int rows, width, samples;
+  Summand summand;
+  Rows stream, scale, gradient, of_scale;
+};
+
+// A norm that is given one multiplies its result by activation(values).
+struct NormGate {
+  Rows values, of_values;
+  epilogue::Activation activation;
 };
 
 // Queries or keys, as [batch, head, position, column].

@@ -39,7 +39,8 @@ class BlockSum {
   int turn_ = 0;
 };
 
-// A parameter's gradient, as one row of floats from each block that had a share in it.
+// A parameter's gradient, as one row of floats from each block that had a share in it. With
+// several samples, each has `count` such rows and a row of the result.
 struct Shares {
   Rows partials, result;
   int count = 0;
@@ -48,32 +49,35 @@ struct Shares {
 struct ShareParams {
   static constexpr int kThreads = 256;
   Array<Shares, 2> shares;
+  int packs = 0;
 };
 
-// A block has one pack of one result.
+// A block has one pack of one result, for one sample.
 static __global__ void __launch_bounds__(ShareParams::kThreads)
     sum_shares(const __grid_constant__ ShareParams params) {
   constexpr int kInFlight = 5;
   const Shares& shares = params.shares[blockIdx.x % 2];
-  const int col = blockIdx.x / 2 * kPackWidth;
+  const int col = blockIdx.x / 2 % params.packs * kPackWidth,
+            sample = blockIdx.x / 2 / params.packs;
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
   if (!shares.result) return;
 
   Floats sums{};
-  for (int first = threadIdx.x; first < shares.count; first += kInFlight * params.kThreads) {
+  for (int first = threadIdx.x; first < shares.count; first += kInFlight * blockDim.x) {
     AnyPack packs[kInFlight];
     TORCHLASS_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
-      const int share = first + j * params.kThreads;
-      packs[j].load(shares.partials, shares.partials.offset(share) + col, share < shares.count);
+      const int share = first + j * blockDim.x;
+      packs[j].load(shares.partials, shares.partials.offset(sample * shares.count + share) + col,
+                    share < shares.count);
     }
     TORCHLASS_UNROLL
     for (int i = 0; i < kInFlight * kPackWidth; ++i)
       sums[i % kPackWidth] += bit_cast<Floats>(packs[i / kPackWidth])[i % kPackWidth];
   }
   sums = BlockSum<kPackWidth>()(sums);
-  if (threadIdx.x == 0) AnyPack::write(shares.result, col, sums);
+  if (threadIdx.x == 0) AnyPack::write(shares.result, shares.result.offset(sample) + col, sums);
 }
 
 }  // namespace torchlass::pass

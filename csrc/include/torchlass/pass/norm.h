@@ -1,50 +1,50 @@
 // RMSNorm and LayerNorm, and their gradients. A block holds a row in registers, so each tensor
-// moves once.
+// moves once. A `Fusion` is one of norm_fusions.h.
 #pragma once
 
 #include "torchlass/arch/memory.h"
-#include "torchlass/pass/block_sum.h"
+#include "torchlass/pass/norm_fusions.h"
 
 namespace torchlass::pass {
 
-inline constexpr int kNormPacks = kMaxRowWidth / (kMaxBlockThreads * kPackWidth);
-
-inline int norm_threads(int width) {
-  return round_up(ceil_div(width, kNormPacks * kPackWidth), kWarpSize);
-}
-
-// Calls `body(index, first column, whether that is inside the row)` for each of a thread's packs.
-TORCHLASS_DEVICE void for_each_pack(int width, auto body) {
-  TORCHLASS_UNROLL
-  for (int pack = 0; pack < kNormPacks; ++pack) {
-    const int col = (pack * blockDim.x + threadIdx.x) * kPackWidth;
-    body(pack, col, col < width);
-  }
-}
+template <class Fusion>
+struct NormParams {
+  Norm norm;
+  typename Fusion::Params fused;
+};
 
 // A block has one row. All tensors have this type.
-template <class Element>
-__global__ void __launch_bounds__(kMaxBlockThreads) normalize(const __grid_constant__ Norm norm) {
-  const int row = blockIdx.x;
+template <class Element, class Fusion>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    normalize(const __grid_constant__ NormParams<Fusion> params) {
+  constexpr int kPacks = Fusion::kPacks;
+  const Norm& norm = params.norm;
+  const int row = blockIdx.x, sample = Fusion::kHasSamples ? row / (norm.rows / norm.samples) : 0;
+  const auto each_pack = [&](auto body) { for_each_pack<kPacks>(row, norm.width, body); };
   // At decode, this kernel and the next then fetch their weights while the last one ends.
   arch::admit_next_kernel();
-  for_each_pack(row == 0 ? norm.width : 0, [&](int, int col, bool is_inside) {
-    if (is_inside && norm.weight) arch::prefetch_l2(norm.weight.at(col));
+  each_pack([&](int, const Place& place) {
+    if (row == 0 && place.is_inside && norm.weight) arch::prefetch_l2(norm.weight.at(place.col));
   });
   arch::wait_for_previous_kernel();
-  Pack<Element> inputs[kNormPacks], addends[kNormPacks];
-  for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
-    inputs[pack].load(norm.input, norm.input.offset(row) + col, is_inside);
-    addends[pack].load(norm.addend, norm.addend.offset(row) + col, is_inside);
+  Pack<Element> inputs[kPacks], addends[kPacks];
+  Fusion fusions[kPacks];
+  each_pack([&](int pack, const Place& place) {
+    inputs[pack].load(norm.input, place.in(norm.input), place.is_inside);
+    addends[pack].load(norm.addend, place.in(norm.addend), place.is_inside);
+    fusions[pack].load(params.fused, place);
   });
+  const auto input = [&](int pack) {
+    return fusions[pack].input(params.fused, inputs[pack].widen(norm.input));
+  };
 
   BlockSum<1> block_sum;
   const auto mean_of = [&](auto term) {
     float sum = 0;
-    for_each_pack(norm.width, [&](int pack, int, bool is_inside) {
-      const Floats x = inputs[pack].widen(norm.input);
+    each_pack([&](int pack, const Place& place) {
+      const Floats x = input(pack);
       TORCHLASS_UNROLL
-      for (int i = 0; i < kPackWidth && is_inside; ++i) sum += term(x[i]);
+      for (int i = 0; i < kPackWidth && place.is_inside; ++i) sum += term(x[i]);
     });
     return block_sum({sum})[0] / norm.width;
   };
@@ -54,81 +54,102 @@ __global__ void __launch_bounds__(kMaxBlockThreads) normalize(const __grid_const
   if (norm.statistics && threadIdx.x == 0) norm.statistics[row] = {mean, scale};
   if (!norm.output) return;
 
-  for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
-    if (!is_inside) return;
+  each_pack([&](int pack, const Place& place) {
+    if (!place.is_inside) return;
     const Floats factors =
-        factors_of(Pack<Element>::read(norm.weight, col), norm.weight, norm.weight_offset);
-    const Floats bias = Pack<Element>::read(norm.bias, col),
-                 addend = addends[pack].widen(norm.addend);
-    Floats y = inputs[pack].widen(norm.input);
+        factors_of(Pack<Element>::read(norm.weight, place.in(norm.weight, sample)), norm.weight,
+                   norm.weight_offset);
+    const Floats x = input(pack), addend = addends[pack].widen(norm.addend);
+    Floats y = Pack<Element>::read(norm.bias, place.in(norm.bias, sample));
     TORCHLASS_UNROLL
     for (int i = 0; i < kPackWidth; ++i)
-      y[i] = fmaf((y[i] - mean) * scale, factors[i], bias[i]) + addend[i];
-    Pack<Element>::write(norm.output, norm.output.offset(row) + col, y);
+      y[i] = fmaf((x[i] - mean) * scale, factors[i], y[i]) + addend[i];
+    Pack<Element>::write(norm.output, place.in(norm.output),
+                         fusions[pack].output(params.fused, place, x, y));
   });
 }
 
-// Blocks take the rows in turn. `of_weight` and `of_bias` get a row from each, as its Shares.
-template <class Element>
+template <class Fusion>
+struct NormGradientParams : NormGradient {
+  typename Fusion::Params fused;
+  Turns turns;
+};
+
+// `of_weight` and `of_bias` get a row from each block, as its Shares.
+template <class Element, class Fusion>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    normalize_backward(const __grid_constant__ NormGradient params) {
+    normalize_backward(const __grid_constant__ NormGradientParams<Fusion> params) {
+  constexpr int kPacks = Fusion::kPacks;
   const Norm& norm = params.norm;
+  const Turns& turns = params.turns;
+  const int sample = Fusion::kHasSamples ? turns.sample() : 0;
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
-  Floats of_weight[kNormPacks]{}, of_bias[kNormPacks]{};
+  Floats of_weight[kPacks]{}, of_bias[kPacks]{};
   BlockSum<2> block_sum;
 
   TORCHLASS_NO_UNROLL
-  for (int64_t row = blockIdx.x; row < norm.rows; row += gridDim.x) {
+  for (uint32_t row = turns.first(sample), end = turns.end(sample); row < end;
+       row += turns.sample_blocks) {
+    const auto each_pack = [&](auto body) { for_each_pack<kPacks>(row, norm.width, body); };
+    const uint32_t next = row + turns.sample_blocks;
     const auto [mean, scale] = norm.statistics[row];
-    Pack<Element> inputs[kNormPacks], gradients[kNormPacks], addends[kNormPacks];
-    for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
+    Pack<Element> inputs[kPacks], gradients[kPacks], addends[kPacks];
+    Fusion fusions[kPacks];
+    each_pack([&](int pack, const Place& place) {
       const auto fetch = [&](Pack<Element>& into, const Rows& rows) {
-        into.load(rows, rows.offset(row) + col, is_inside);
-        if (rows && is_inside && row + gridDim.x < norm.rows)
-          arch::prefetch_l2(into.address(rows, rows.offset(row + gridDim.x) + col));
+        into.load(rows, place.in(rows), place.is_inside);
+        if (rows && place.is_inside && next < end)
+          arch::prefetch_l2(into.address(rows, place.in(rows, next)));
       };
       fetch(inputs[pack], norm.input), fetch(gradients[pack], params.gradient);
       fetch(addends[pack], norm.addend);
+      fusions[pack].load_for_backward(params.fused, place);
     });
 
-    Floats normal[kNormPacks], weighted[kNormPacks];
+    Floats normal[kPacks], weighted[kPacks];
     Array<float, 2> sums{};
-    for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
-      const Floats x = inputs[pack].widen(norm.input), dy = gradients[pack].widen(params.gradient);
-      const Floats factors = factors_of(Pack<Element>::read(norm.weight, col, is_inside),
-                                        norm.weight, norm.weight_offset);
+    each_pack([&](int pack, const Place& place) {
+      const auto vector = [&](const Rows& rows) {
+        return Pack<Element>::read(rows, place.in(rows, sample), place.is_inside);
+      };
+      const Floats x = inputs[pack].widen(norm.input);
+      const Floats factors = factors_of(vector(norm.weight), norm.weight, norm.weight_offset);
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kPackWidth; ++i) normal[pack][i] = (x[i] - mean) * scale;
+      const auto result = [&] {
+        Floats y = vector(norm.bias);
+        TORCHLASS_UNROLL
+        for (int i = 0; i < kPackWidth; ++i) y[i] = fmaf(normal[pack][i], factors[i], y[i]);
+        return y;
+      };
+      const Floats dy = fusions[pack].gradient(params.fused, place,
+                                               gradients[pack].widen(params.gradient), result);
       TORCHLASS_UNROLL
       for (int i = 0; i < kPackWidth; ++i) {
-        normal[pack][i] = (x[i] - mean) * scale, weighted[pack][i] = dy[i] * factors[i];
+        weighted[pack][i] = dy[i] * factors[i];
         of_weight[pack][i] += dy[i] * normal[pack][i], of_bias[pack][i] += dy[i];
         sums[0] += weighted[pack][i], sums[1] += weighted[pack][i] * normal[pack][i];
       }
-      if (!params.result || !is_inside) return;
-      Floats y = Pack<Element>::read(norm.bias, col);
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kPackWidth; ++i) y[i] = fmaf(normal[pack][i], factors[i], y[i]);
-      Pack<Element>::write(params.result, params.result.offset(row) + col, y);
+      if (params.result && place.is_inside)
+        Pack<Element>::write(params.result, place.in(params.result), result());
     });
     if (!norm.output) continue;
 
     sums = block_sum(sums);
     const float level = norm.centers ? sums[0] / norm.width : 0, tilt = sums[1] / norm.width;
-    for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
+    each_pack([&](int pack, const Place& place) {
       Floats dx = addends[pack].widen(norm.addend);
       TORCHLASS_UNROLL
       for (int i = 0; i < kPackWidth; ++i)
         dx[i] += scale * (weighted[pack][i] - level - tilt * normal[pack][i]);
-      if (is_inside) Pack<Element>::write(norm.output, norm.output.offset(row) + col, dx);
+      if (!place.is_inside) return;
+      Pack<Element>::write(norm.output, place.in(norm.output), dx);
+      fusions[pack].take_input_gradient(params.fused, place, dx);
     });
   }
-
-  for_each_pack(norm.width, [&](int pack, int col, bool is_inside) {
-    const auto share = [&](const Rows& partials, const Floats& sums) {
-      if (partials && is_inside) AnyPack::write(partials, partials.offset(blockIdx.x) + col, sums);
-    };
-    share(params.of_weight, of_weight[pack]), share(params.of_bias, of_bias[pack]);
-  });
+  write_share(params.of_weight, norm.width, of_weight);
+  write_share(params.of_bias, norm.width, of_bias);
 }
 
 }  // namespace torchlass::pass
