@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -107,7 +108,41 @@ def test_whisper(device):
     def run(model):
         return model(sound.to(model.dtype), decoder_input_ids=ids).last_hidden_state
 
-    assert check_against_stock(*pair(model, device), run)["activation_gradient"] == 2
+    ours, stock = pair(model, device)
+    assert check_against_stock(ours, stock, run)["activation_gradient"] == 2
+    rows = {row.outcome: row.modules for row in torchlass.explain(ours)}
+    assert "encoder.layers.0" in rows["fused as out_proj + residual"]
+
+
+def test_a_child_whose_decorator_renames_a_keyword(device):
+    from transformers.utils.deprecation import deprecate_kwarg
+
+    class Child(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.out = nn.Linear(WIDTH, WIDTH)
+
+        @deprecate_kwarg("old", "99.0", new_name="new")
+        def forward(self, x, new=1.0, **kwargs):
+            return self.out(x.sin() + new)
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.child = Child()
+
+        def forward(self, x, *unused, shift=0.0, **kwargs):
+            return x + self.child(x - shift, **kwargs)
+
+    (ours, stock), x = pair(Parent(), device), tokens(device=device)
+    assert "fused as out + residual" in outcomes(ours)
+
+    def run(model, **keywords):
+        return model(x.to(model.child.out.weight), None, shift=1.0, **keywords)
+
+    check_against_stock(ours, stock, partial(run, new=3.0))
+    with pytest.warns(FutureWarning, match="`old` is deprecated"):
+        check_against_stock(ours, stock, partial(run, old=3.0))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import inspect
 import itertools
 from collections import defaultdict
+from collections.abc import Collection
+from inspect import Parameter
 from types import FunctionType
 
 from .assumptions import Scope
@@ -72,17 +74,32 @@ class _Writer:
         return [*comment, code if is_statement else f"{outputs[0]} = {code}"]
 
 
+def _way_out(
+    original: FunctionType, parameters: list[Parameter], keywords: Collection[str], scope: Scope
+) -> list[str]:
+    """Lines that call the original, if one of these keywords is among its `**kwargs`."""
+    if not (keywords and parameters and parameters[-1].kind is Parameter.VAR_KEYWORD):
+        return []
+    test = " or ".join(f"{keyword!r} in {parameters[-1].name}" for keyword in sorted(keywords))
+    arguments = (f"{x.name}={x.name}" if x.kind is x.KEYWORD_ONLY else str(x) for x in parameters)
+    return [f"if {test}:", f"    return {scope.name_of(original)}(self, {', '.join(arguments)})"]
+
+
 def emit(
-    original: FunctionType, body: Block, scope: Scope, launches: dict[Node, Launch]
+    original: FunctionType,
+    body: Block,
+    scope: Scope,
+    launches: dict[Node, Launch],
+    refused: Collection[str] = (),
 ) -> FunctionType:
-    """It takes the original's arguments."""
-    lines = _Writer(scope, launches).block(body)
+    """It takes the original's arguments, and leaves a call with a `refused` keyword to that."""
     signature = inspect.signature(original, follow_wrapped=False)
     first, *others = (
         parameter.replace(annotation=parameter.empty, default=parameter.empty)
         for parameter in signature.parameters.values()
     )
     parameters = str(inspect.Signature([first.replace(name="self"), *others]))[1:-1]
+    lines = _way_out(original, others, refused, scope) + _Writer(scope, launches).block(body)
     function = scope.function("forward", parameters, [*scope.lookups(lines), *lines])
     function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
     function.__qualname__ = original.__qualname__

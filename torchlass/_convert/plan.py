@@ -7,6 +7,7 @@ serves every module for which its assumptions hold.
 """
 
 import collections
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from .assumptions import Assumptions, Obstacle, Scope
 from .classes import PLANS, Converted, stock_class
 from .emit import emit
 from .graph import Block, Node
+from .layers import is_layer_or_wrapper
 from .padding.tokenwise import pack_attention, read_packed
 from .read.reader import read
 from .rules.logits import without_stand_ins
@@ -47,6 +49,8 @@ class Reading:
     # Why some children are called and not inlined, and why the model's loss is not fused.
     refusals: dict[str, str] = field(default_factory=dict)
     loss_obstacle: str | None = None
+    # Keywords that a child's decorator renames. A call that has one runs the module's own code.
+    old_keywords: frozenset[str] = frozenset()
 
     def steps(self) -> Iterator[Node]:
         return self.body.each("step") if self.body else iter(())
@@ -105,17 +109,31 @@ def _stock_of(module: nn.Module) -> Any:
     return module._stock_class if isinstance(module, Converted) else stock_class(type(module))
 
 
+def _renamed_by(forward: Any) -> frozenset[str]:
+    return frozenset[str]().union(*(decorator.renamed for decorator in undecorated(forward)[1]))
+
+
+def _old_keywords(module: nn.Module) -> frozenset[str]:
+    """A child that is given `**kwargs` can be inlined only if none of these is among them."""
+    found = frozenset[str]()
+    for child in module.children():
+        if any(map(is_layer_or_wrapper, child.children())):
+            with contextlib.suppress(Obstacle):
+                found |= _renamed_by(class_forward(_stock_of(child)))
+    return found
+
+
 def _read(module: nn.Module, options: rules.Options) -> Reading:
     stock, seen = _stock_of(module), Assumptions(module)
     forward = class_forward(stock)
     seen.require_value(f"{seen.scope.name_of(stock)}.forward", forward)
     try:
-        function, decorators = undecorated(forward)
-        renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
+        function, renamed, old = undecorated(forward)[0], _renamed_by(forward), frozenset[str]()
         if options.packed:
             graph = read_packed(function, seen, renamed, options.packed, options.has_cache)
         else:
-            graph = read(function, seen, renamed=renamed, wanted=rules.wanted_modules(module))
+            old = old if options.has_head else _old_keywords(module) - renamed
+            graph = read(function, seen, renamed=renamed | old, wanted=rules.wanted_modules(module))
         loss_obstacle = rules.apply(graph, options)
         if options.packed:
             pack_attention(graph, options.packed)
@@ -126,7 +144,7 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
         for value in (*node.inputs, *node.outputs):
             value.known = None
     found = graph.body, None, tuple(dict.fromkeys(graph.inlined)), graph.refusals, loss_obstacle
-    return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, *found)
+    return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, *found, old)
 
 
 def reading_of(module: nn.Module, options: rules.Options) -> Reading:
@@ -167,7 +185,8 @@ def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) 
     else:
         _resolve(reading.body, site, plan)
     if plan.launches or options.packed:
-        function = emit(undecorated(reading.forward)[0], reading.body, seen.scope, plan.launches)
+        original = undecorated(reading.forward)[0]
+        function = emit(original, reading.body, seen.scope, plan.launches, reading.old_keywords)
         plan.run = with_decorators_of(reading.forward, function)
     if any(isinstance(node.step, Head) for node in plan.launches):
         plan.run = without_stand_ins(plan.run)
