@@ -19,6 +19,7 @@ from ..registry import Conventions
 from . import (
     attention,
     cached_attention,
+    concatenation,
     decoding,
     gated_norm,
     layouts,
@@ -68,6 +69,7 @@ _RULES = (
     gated_norm.join_gates,
     scaled_residual.find_sums,
     scaled_residual.join_norms,
+    concatenation.read_parts,
     layouts.drop_copies,
     decoding.join_rotations,
     router.find_scores,
