@@ -123,6 +123,18 @@ def test_a_gated_norm_that_is_added_to_its_input(device):
     assert passes_of(stock.to(device, torch.bfloat16), on(x)) == 1
 
 
+def test_a_norm_is_compiled_with_a_symbolic_width(device):
+    norm, graphs = torchlass.convert(nn.LayerNorm(WIDTH).to(device, torch.bfloat16)), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    x = torch.randn(5, WIDTH, device=device).bfloat16()
+    compiled = torch.compile(lambda x: norm(x.neg()), fullgraph=True, dynamic=True, backend=backend)
+    assert torch.equal(compiled(x), norm(-x)) and "torchlass.norm" in graphs[0]
+
+
 def gate_of(m, x):
     return x * m.bias
 

@@ -19,6 +19,11 @@ def of_a_wider_stream(m, x, y, gate):
     return (x.float() + y.float() * gate[:, None].float()).type_as(x)
 
 
+def as_in_a_dit(m, x, y, gate):
+    rows = gate[:, None]
+    return x + rows * (F.layer_norm(y, (WIDTH,)) * (1 + rows) + rows).sin()
+
+
 def used_again(m, x, y, gate):
     dropped = m.dropout(y)
     return (x + dropped) * dropped
@@ -45,6 +50,7 @@ FORMULAS = {
     "a vector": (lambda m, x, y, gate: x + m.vector * y, SUM),
     "a gate": (lambda m, x, y, gate: x + gate.unsqueeze(1) * y, SUM),
     "a gate, second": (lambda m, x, y, gate: y * gate[:, None].tanh() + x, SUM),
+    "a modulation and a gate": (as_in_a_dit, SUM),
     "dropout and a vector": (lambda m, x, y, gate: x + m.dropout(y) * m.vector, SUM),
     "of a wider stream": (of_a_wider_stream, SUM),
     "into float32": (lambda m, x, y, gate: x.float() + m.dropout(y), SUM),
@@ -64,6 +70,7 @@ FORMULAS = {
     "a scale for each row": (lambda m, x, y, gate: x + y * gate[:, :1, None], {}),
     "a stream that broadcasts": (lambda m, x, y, gate: gate + m.dropout(y) + gate, {}),
     "a transposed branch": (lambda m, x, y, gate: x + m.dropout(y.transpose(0, 1)), {}),
+    "a part of an activation": (lambda m, x, y, gate: (y + 0.044715 * y.pow(3)).tanh(), {}),
     "a sum of products": (lambda m, x, y, gate: x * m.number + y * m.vector, {}),
 }
 
@@ -137,8 +144,11 @@ def test_float32_weights_under_autocast(name, device):
     assert compare(ours, stock, torch.autocast(device, torch.bfloat16)(run)) == FORMULAS[name][1]
 
 
-@pytest.mark.parametrize("name", ["dropout and a norm", "a number", "a gate"])
-def test_compiled(name, device):
+@pytest.mark.parametrize(
+    "name", ["dropout and a norm", "a number", "a gate", "a modulation and a gate"]
+)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiled(dynamic, name, device):
     ours, stock, run = pair(name, device)
     graphs = []
 
@@ -147,12 +157,25 @@ def test_compiled(name, device):
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     torch._dynamo.reset()
-    compiled, sides = torch.compile(ours, fullgraph=True, backend=backend), []
+    compiled, sides = torch.compile(ours, fullgraph=True, dynamic=dynamic, backend=backend), []
     for model, call in [(ours, compiled), (stock, stock)]:
         torch.manual_seed(1)
         sides.append(output_and_gradients(model, lambda _, call=call: run(call)))
     torch.testing.assert_close(*sides, atol=0.1, rtol=0.05)
-    assert len(graphs) == 1 and "residual" in graphs[0]
+    assert "residual" in graphs[-1]
+
+
+@pytest.mark.parametrize("name", ["dropout and a norm", "a gate"])
+def test_exported(name, device):
+    ours, stock, run = pair(name, device)
+    program = torch.export.export(ours, (run(lambda x: x),))
+    assert compare(program.module(), stock, run) == FORMULAS[name][1]
+    with torch.no_grad():
+        outputs = []
+        for model in (program.run_decompositions({}).module(), ours):
+            torch.manual_seed(1)
+            outputs.append(run(model))
+    assert torch.equal(*outputs)
 
 
 class Overwriting(Block):

@@ -49,7 +49,7 @@ class GateNorm:
                 return None
             norm = Norm(weight, bias, *settings, dtype)
             fits = norm.fits(input, gate, MAX_FUSED_WIDTH)
-            if not fits or facts.width not in (None, input.shape[-1]):
+            if not fits or not facts.has_width_of(input):
                 return None
             if copies and torch.is_grad_enabled():
                 input = input if input.dtype in facts.saved_dtypes else input.clone()

@@ -52,7 +52,7 @@ class Modulate:
             scale, shift = as_vector_for(input, scale), as_vector_for(input, shift)
             if dtype is None or scale is None or shift is None:
                 return None
-            if scale.numel() != shift.numel() or facts.width not in (None, input.size(-1)):
+            if scale.numel() != shift.numel() or not facts.has_width_of(input):
                 return None
             if scale.shape != shift.shape:
                 shift = shift.reshape(scale.shape)

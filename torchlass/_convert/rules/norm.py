@@ -64,6 +64,10 @@ class NormFacts:
     # The input's dtypes with which the model's own code would save the input too.
     saved_dtypes: tuple[torch.dtype, ...]
 
+    def has_width_of(self, input: Tensor) -> bool:
+        # The compiler would not find a number `in` a tuple that holds a symbolic size.
+        return self.width is None or self.width == input.shape[-1]
+
 
 @dataclass(frozen=True)
 class NormForm:
@@ -130,7 +134,7 @@ class Normalize:
     def resolve(self, site: Site) -> Launch:
         facts, settings, forks = self.form.facts(site), self.form.settings, self.forks
         site.require_kernels(site.autocast or site.usual_dtype)
-        dtypes, width = facts.dtypes, facts.width
+        dtypes = facts.dtypes
         copied = set(dtypes).difference(facts.saved_dtypes) if self.copies_input else ()
 
         def run(input: Any, residual: Any, weight: Any, bias: Any) -> Any:
@@ -139,7 +143,7 @@ class Normalize:
             if residual is not None:
                 dtype = torch.promote_types(dtype, residual.dtype)
             norm = Norm(weight, bias, *settings, dtype)
-            if not norm.fits(input, residual) or width not in (None, input.shape[-1]):
+            if not norm.fits(input, residual) or not facts.has_width_of(input):
                 return None
             if input.dtype in copied and torch.is_grad_enabled():
                 input = input.clone()

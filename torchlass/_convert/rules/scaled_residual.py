@@ -138,7 +138,7 @@ class _NormedSum:
             if not _can_add(branch, stream):
                 return None
             found, numbers = dtypes.get((branch.dtype, stream.dtype)), numbers_of(amount)
-            if not (found and numbers) or facts.width not in (None, branch.shape[-1]):
+            if not (found and numbers and facts.has_width_of(stream)):
                 return None
             norm = Norm(weight, bias, *settings, found[1])
             if not norm.fits(stream, most_width=MAX_FUSED_WIDTH):
@@ -152,6 +152,18 @@ def _is_stream(value: Value) -> bool:
     """Any other term is a part of some formula, such as a rotation."""
     is_passed_on = value.node is None or value.node.op in ("step", "call") or len(value.users) > 1
     return is_passed_on and not value.known
+
+
+def _is_branch(term: Value, stream: Value) -> bool:
+    """Whether it comes by way of a layer, a norm or a call, unlike the cube in a tanh GELU."""
+    seen, pending = {stream}, [term]
+    while pending:
+        if (value := pending.pop()) not in seen and value.node:
+            if value.node.effect or value.node.blocks:
+                return True
+            seen.add(value)
+            pending += value.node.inputs
+    return False
 
 
 def _readings(
@@ -169,7 +181,7 @@ def _readings(
     if (product := maker(term, "mul")) and len(product.inputs) == 2:
         factors = [without_own_cast(result, value) for value in product.inputs]
         branch, scale = sorted(factors, key=lambda value: value.known is not None)
-        if branch.known or stream in factors or not (branch.node or scale.node):
+        if branch.known or stream in factors or not _is_branch(term, stream):
             return
         if scale.known and not isinstance(scale.known.value, Tensor):
             if type(scale.known.value) in (int, float) and (types := sources(X=branch)):

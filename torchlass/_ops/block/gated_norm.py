@@ -35,8 +35,8 @@ class _GatedNormNode(torch.autograd.Function):
         (statistics, *tensors), dtypes = ctx.saved_tensors, ctx.dtypes
         eps, offset, centers, dtype, activation = ctx.settings
 
-        def composition(input: Tensor, gate: Tensor, *vectors: Any) -> list[Tensor]:
-            normed = Norm(*vectors, *(eps, offset, centers, torch.float32)).in_torch(input)
+        def composition(input: Tensor, gate: Tensor, weight: Any, bias: Any) -> list[Tensor]:
+            normed = Norm(weight, bias, eps, offset, centers, torch.float32).in_torch(input)
             return [(normed * torch_activation(activation)(gate.float())).to(dtype)]
 
         if needs_composition([grad]):

@@ -27,7 +27,7 @@ MAX_FUSED_WIDTH = 4096
 def has_rows(input: Tensor, most_width: int = MAX_WIDTH) -> bool:
     """Whether a block of the row kernels can hold each one."""
     shape = input.shape
-    return bool(shape) and 0 < shape[-1] <= most_width and shape[-1] % 8 == 0
+    return len(shape) > 0 and 0 < shape[-1] <= most_width and shape[-1] % 8 == 0
 
 
 def as_vector_for(input: Tensor, tensor: Tensor) -> Tensor | None:
