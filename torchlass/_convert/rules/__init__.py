@@ -19,8 +19,10 @@ from ..registry import Conventions
 from . import (
     attention,
     cached_attention,
+    concatenation,
     decoding,
     experts,
+    gated_norm,
     layouts,
     loss,
     mlp,
@@ -32,6 +34,7 @@ from . import (
     rope,
     router,
     saving,
+    scaled_residual,
 )
 from .loss import wanted_modules
 
@@ -65,6 +68,10 @@ _RULES = (
     residual.fork_streams,
     projection.join_norms,
     modulation.join_modulations,
+    gated_norm.join_gates,
+    scaled_residual.find_sums,
+    scaled_residual.join_norms,
+    concatenation.read_parts,
     layouts.drop_copies,
     decoding.join_rotations,
     router.find_scores,
