@@ -28,12 +28,12 @@ pass::Shares share_out(pass::Rows& gradient, int blocks, int width, const Scratc
   return {partials, std::exchange(gradient, partials), blocks};
 }
 
-// The same for each sample. A sample's only block writes the gradient itself.
+// The same for each sample. A sample's only team writes the gradient itself.
 pass::Shares share_out(pass::Rows& gradient, pass::Turns turns, int samples, int width,
                        const Scratch& scratch) {
-  if (turns.sample_blocks == 1) return {};
-  pass::Shares shares = share_out(gradient, samples * turns.sample_blocks, width, scratch);
-  shares.count = turns.sample_blocks;
+  if (turns.sample_teams == 1) return {};
+  pass::Shares shares = share_out(gradient, samples * turns.sample_teams, width, scratch);
+  shares.count = turns.sample_teams;
   return shares;
 }
 
@@ -46,9 +46,16 @@ void sum_shares(pass::ShareParams params, int width, Stream stream, int samples 
               smaller(threads, params.kThreads), stream);
 }
 
-// For no more than so many blocks, unless there are more samples.
-pass::Turns turns_of(int rows, int samples, int blocks) {
-  return {rows / samples, std::clamp(blocks / samples, 1, rows / samples)};
+// Of the teams, which are one for each row, it keeps no more than `most`, or one for each sample.
+pass::Turns turns_of(pass::Teams teams, int samples, int most) {
+  const int sample_rows = teams.count / samples,
+            sample_teams = std::clamp(most / samples, 1, sample_rows);
+  teams.count = samples * sample_teams;
+  return {teams, sample_rows, sample_teams};
+}
+
+int resident_teams(auto kernel, const pass::Teams& teams, Stream stream) {
+  return resident_blocks(kernel, teams.threads(), stream) * teams.per_block;
 }
 
 void with_type_of_heads(const pass::Rotation& rotation, auto body) {
@@ -94,8 +101,9 @@ void normalize(const pass::Norm& norm, const NormFusion& fusion, std::optional<S
     return reference::normalize(norm, part_of<pass::Summand>(fusion),
                                 part_of<pass::NormGate>(fusion));
   with_policy({norm}, fusion, [&]<class Element, class Fusion>(Element, Fusion, auto fused) {
-    launch_pass(pass::normalize<Element, Fusion>, pass::NormParams<Fusion>{norm, fused}, norm.rows,
-                pass::row_threads(norm.width, Fusion::kPacks), *stream);
+    const pass::Teams teams(norm.width, Fusion::kPacks, norm.rows);
+    launch_pass(pass::normalize<Element, Fusion>, pass::NormParams<Fusion>{norm, fused, teams},
+                teams.blocks(), teams.threads(), *stream);
   });
 }
 
@@ -107,13 +115,12 @@ void normalize_backward(const pass::NormGradient& gradient, const NormFusion& fu
   const int width = gradient.norm.width, samples = gradient.norm.samples;
   with_policy(gradient, fusion, [&]<class Element, class Fusion>(Element, Fusion, auto fused) {
     const auto kernel = pass::normalize_backward<Element, Fusion>;
-    const int threads = pass::row_threads(width, Fusion::kPacks);
-    const pass::Turns turns =
-        turns_of(gradient.norm.rows, samples, resident_blocks(kernel, threads, *stream));
+    const pass::Teams teams(width, Fusion::kPacks, gradient.norm.rows);
+    const pass::Turns turns = turns_of(teams, samples, resident_teams(kernel, teams, *stream));
     pass::NormGradientParams<Fusion> params{gradient, fused, turns};
     const pass::ShareParams shares{{share_out(params.of_weight, turns, samples, width, scratch),
                                     share_out(params.of_bias, turns, samples, width, scratch)}};
-    launch_pass(kernel, params, samples * turns.sample_blocks, threads, *stream);
+    launch_pass(kernel, params, turns.blocks(), turns.threads(), *stream);
     sum_shares(shares, width, *stream, samples);
   });
 }
@@ -121,8 +128,9 @@ void normalize_backward(const pass::NormGradient& gradient, const NormFusion& fu
 void add_residual(const pass::Residual& residual, std::optional<Stream> stream) {
   if (!stream) return reference::add_residual(residual);
   with_type_of_residual(residual, [&]<class Element>(Element) {
-    launch_pass(pass::add_residual<Element>, residual, residual.rows,
-                pass::row_threads(residual.width, pass::kRowPacks), *stream);
+    const pass::Teams teams(residual.width, pass::kRowPacks, residual.rows);
+    launch_pass(pass::add_residual<Element>, pass::ResidualParams{residual, teams}, teams.blocks(),
+                teams.threads(), *stream);
   });
 }
 
@@ -132,13 +140,13 @@ void add_residual_backward(const pass::Residual& residual, const Scratch& scratc
   const int rows = residual.rows, width = residual.width, samples = residual.samples;
   with_type_of_residual(residual, [&]<class Element>(Element) {
     const auto kernel = pass::add_residual_backward<Element>;
-    const int threads = pass::row_threads(width, pass::kRowPacks);
-    const pass::Turns turns = turns_of(
-        rows, samples, residual.of_scale ? resident_blocks(kernel, threads, *stream) : rows);
+    const pass::Teams teams(width, pass::kRowPacks, rows);
+    const pass::Turns turns =
+        turns_of(teams, samples, residual.of_scale ? resident_teams(kernel, teams, *stream) : rows);
     pass::ResidualGradientParams params{residual, turns};
     const pass::ShareParams shares{
         {share_out(params.residual.of_scale, turns, samples, width, scratch)}};
-    launch_pass(kernel, params, samples * turns.sample_blocks, threads, *stream);
+    launch_pass(kernel, params, turns.blocks(), turns.threads(), *stream);
     sum_shares(shares, width, *stream, samples);
   });
 }

@@ -85,6 +85,17 @@ def test_norms(width, dtype, new, device):
         )
 
 
+@pytest.mark.parametrize("width", [24, 64, 96, 136, 512])
+def test_narrow_rows_share_a_warp(width, new, device):
+    """On a GPU each team has several rows, and the last warp has teams to spare."""
+    check(
+        lambda x, w, b: [torchlass.norm(x, w, b, kind="layer", eps=1e-3)],
+        lambda x, w, b: [F.layer_norm(x, [width], w, b, 1e-3)],
+        [new(7 if device == "cpu" else 40_003, width), new(width), new(width)],
+        {"normalize": 1},
+    )
+
+
 @pytest.mark.parametrize("wide", ["input", "weight", "residual", "output"])
 def test_a_norm_takes_mixed_dtypes(wide, new):
     def kind(name):

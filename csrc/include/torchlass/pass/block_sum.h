@@ -8,12 +8,15 @@ namespace torchlass::pass {
 
 inline constexpr int kMaxBlockThreads = 512;
 
+// Over the `width` neighbouring lanes that the mask names. It is a power of two.
 template <int kCount>
-TORCHLASS_DEVICE Array<float, kCount> warp_sum(Array<float, kCount> values) {
+TORCHLASS_DEVICE Array<float, kCount> warp_sum(Array<float, kCount> values, int width = kWarpSize,
+                                               unsigned mask = ~0u) {
   TORCHLASS_UNROLL
   for (int bit = 1; bit < kWarpSize; bit *= 2) {
+    if (bit >= width) break;
     TORCHLASS_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(~0u, values[i], bit);
+    for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(mask, values[i], bit);
   }
   return values;
 }
@@ -39,7 +42,7 @@ class BlockSum {
   int turn_ = 0;
 };
 
-// A parameter's gradient, as one row of floats from each block that had a share in it. With
+// A parameter's gradient, as one row of floats from each team that had a share in it. With
 // several samples, each has `count` such rows and a row of the result.
 struct Shares {
   Rows partials, result;

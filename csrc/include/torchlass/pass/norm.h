@@ -1,4 +1,4 @@
-// RMSNorm and LayerNorm, and their gradients. A block holds a row in registers, so each tensor
+// RMSNorm and LayerNorm, and their gradients. A team holds a row in registers, so each tensor
 // moves once. A `Fusion` is one of norm_fusions.h.
 #pragma once
 
@@ -11,16 +11,20 @@ template <class Fusion>
 struct NormParams {
   Norm norm;
   typename Fusion::Params fused;
+  Teams teams;
 };
 
-// A block has one row. All tensors have this type.
+// A team has one row. All tensors have this type.
 template <class Element, class Fusion>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     normalize(const __grid_constant__ NormParams<Fusion> params) {
   constexpr int kPacks = Fusion::kPacks;
   const Norm& norm = params.norm;
-  const int row = blockIdx.x, sample = Fusion::kHasSamples ? row / (norm.rows / norm.samples) : 0;
-  const auto each_pack = [&](auto body) { for_each_pack<kPacks>(row, norm.width, body); };
+  const Teams& teams = params.teams;
+  if (teams.index() >= teams.count) return;
+  const int row = teams.index(),
+            sample = Fusion::kHasSamples ? row / (norm.rows / norm.samples) : 0;
+  const auto each_pack = [&](auto body) { for_each_pack<kPacks>(teams, row, norm.width, body); };
   // At decode, this kernel and the next then fetch their weights while the last one ends.
   arch::admit_next_kernel();
   each_pack([&](int, const Place& place) {
@@ -38,7 +42,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     return fusions[pack].input(params.fused, inputs[pack].widen(norm.input));
   };
 
-  BlockSum<1> block_sum;
+  TeamSum<1> team_sum;
   const auto mean_of = [&](auto term) {
     float sum = 0;
     each_pack([&](int pack, const Place& place) {
@@ -46,12 +50,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       TORCHLASS_UNROLL
       for (int i = 0; i < kPackWidth && place.is_inside; ++i) sum += term(x[i]);
     });
-    return block_sum({sum})[0] / norm.width;
+    return team_sum(teams, {sum})[0] / norm.width;
   };
   const float mean = norm.centers ? mean_of([](float x) { return x; }) : 0;
   const float scale =
       rsqrtf(mean_of([=](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
-  if (norm.statistics && threadIdx.x == 0) norm.statistics[row] = {mean, scale};
+  if (norm.statistics && teams.rank() == 0) norm.statistics[row] = {mean, scale};
   if (!norm.output) return;
 
   each_pack([&](int pack, const Place& place) {
@@ -75,24 +79,25 @@ struct NormGradientParams : NormGradient {
   Turns turns;
 };
 
-// `of_weight` and `of_bias` get a row from each block, as its Shares.
+// `of_weight` and `of_bias` get a row from each team, as its Shares.
 template <class Element, class Fusion>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     normalize_backward(const __grid_constant__ NormGradientParams<Fusion> params) {
   constexpr int kPacks = Fusion::kPacks;
   const Norm& norm = params.norm;
   const Turns& turns = params.turns;
+  if (turns.index() >= turns.count) return;
   const int sample = Fusion::kHasSamples ? turns.sample() : 0;
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
   Floats of_weight[kPacks]{}, of_bias[kPacks]{};
-  BlockSum<2> block_sum;
+  TeamSum<2> team_sum;
 
   TORCHLASS_NO_UNROLL
   for (uint32_t row = turns.first(sample), end = turns.end(sample); row < end;
-       row += turns.sample_blocks) {
-    const auto each_pack = [&](auto body) { for_each_pack<kPacks>(row, norm.width, body); };
-    const uint32_t next = row + turns.sample_blocks;
+       row += turns.sample_teams) {
+    const auto each_pack = [&](auto body) { for_each_pack<kPacks>(turns, row, norm.width, body); };
+    const uint32_t next = row + turns.sample_teams;
     const auto [mean, scale] = norm.statistics[row];
     Pack<Element> inputs[kPacks], gradients[kPacks], addends[kPacks];
     Fusion fusions[kPacks];
@@ -136,7 +141,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
     });
     if (!norm.output) continue;
 
-    sums = block_sum(sums);
+    sums = team_sum(turns, sums);
     const float level = norm.centers ? sums[0] / norm.width : 0, tilt = sums[1] / norm.width;
     each_pack([&](int pack, const Place& place) {
       Floats dx = addends[pack].widen(norm.addend);
@@ -148,8 +153,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
       fusions[pack].take_input_gradient(params.fused, place, dx);
     });
   }
-  write_share(params.of_weight, norm.width, of_weight);
-  write_share(params.of_bias, norm.width, of_bias);
+  write_share(turns, params.of_weight, norm.width, of_weight);
+  write_share(turns, params.of_bias, norm.width, of_bias);
 }
 
 }  // namespace torchlass::pass

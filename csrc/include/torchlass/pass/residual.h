@@ -1,7 +1,7 @@
 // A branch is scaled and added to the residual stream, and the gradients of that.
 #pragma once
 
-#include "torchlass/pass/row_block.h"
+#include "torchlass/pass/row_team.h"
 
 namespace torchlass::pass {
 
@@ -24,21 +24,29 @@ class MaskPack {
   uint64_t bytes_;
 };
 
-// A block has one row.
+struct ResidualParams {
+  Residual residual;
+  Teams teams;
+};
+
+// A team has one row.
 template <class Element>
 __global__ void __launch_bounds__(kMaxBlockThreads)
-    add_residual(const __grid_constant__ Residual residual) {
+    add_residual(const __grid_constant__ ResidualParams params) {
+  const Residual& residual = params.residual;
   const Summand& summand = residual.summand;
-  const int row = blockIdx.x, sample = row / (residual.rows / residual.samples);
+  const Teams& teams = params.teams;
+  if (teams.index() >= teams.count) return;
+  const int row = teams.index(), sample = row / (residual.rows / residual.samples);
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
   Pack<Element> streams[kRowPacks], branches[kRowPacks], scales[kRowPacks];
-  for_each_pack<kRowPacks>(row, residual.width, [&](int pack, const Place& place) {
+  for_each_pack<kRowPacks>(teams, row, residual.width, [&](int pack, const Place& place) {
     streams[pack].load(residual.stream, place.in(residual.stream), place.is_inside);
     branches[pack].load(summand.branch, place.in(summand.branch), place.is_inside);
     scales[pack].load(residual.scale, place.in(residual.scale, sample), place.is_inside);
   });
-  for_each_pack<kRowPacks>(row, residual.width, [&](int pack, const Place& place) {
+  for_each_pack<kRowPacks>(teams, row, residual.width, [&](int pack, const Place& place) {
     const Floats branch = branches[pack].widen(summand.branch),
                  scale = factors_of(scales[pack].widen(residual.scale), residual.scale, 0);
     Floats sum = streams[pack].widen(residual.stream);
@@ -54,13 +62,14 @@ struct ResidualGradientParams {
   Turns turns;
 };
 
-// `of_scale` gets a row from each block, as its Shares.
+// `of_scale` gets a row from each team, as its Shares.
 template <class Element>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     add_residual_backward(const __grid_constant__ ResidualGradientParams params) {
   const Residual& residual = params.residual;
   const Summand& summand = residual.summand;
   const Turns& turns = params.turns;
+  if (turns.index() >= turns.count) return;
   const int sample = turns.sample();
   arch::admit_next_kernel();
   arch::wait_for_previous_kernel();
@@ -68,15 +77,15 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 
   TORCHLASS_NO_UNROLL
   for (uint32_t row = turns.first(sample), end = turns.end(sample); row < end;
-       row += turns.sample_blocks) {
+       row += turns.sample_teams) {
     Pack<Element> gradients[kRowPacks], branches[kRowPacks];
     MaskPack masks[kRowPacks];
-    for_each_pack<kRowPacks>(row, residual.width, [&](int pack, const Place& place) {
+    for_each_pack<kRowPacks>(turns, row, residual.width, [&](int pack, const Place& place) {
       gradients[pack].load(residual.gradient, place.in(residual.gradient), place.is_inside);
       branches[pack].load(summand.branch, place.in(summand.branch), place.is_inside);
       masks[pack].load(summand, place);
     });
-    for_each_pack<kRowPacks>(row, residual.width, [&](int pack, const Place& place) {
+    for_each_pack<kRowPacks>(turns, row, residual.width, [&](int pack, const Place& place) {
       if (!place.is_inside) return;
       const Floats branch = branches[pack].widen(summand.branch);
       const Floats scale = factors_of(
@@ -89,7 +98,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
         Pack<Element>::write(summand.of_branch, place.in(summand.of_branch), dy);
     });
   }
-  write_share(residual.of_scale, residual.width, of_scale);
+  write_share(turns, residual.of_scale, residual.width, of_scale);
 }
 
 }  // namespace torchlass::pass
