@@ -23,6 +23,8 @@ class Decorator(NamedTuple):
     is_transparent: bool = True
     # Whether it acts only while it is the class's own forward.
     is_outermost: bool = False
+    # Code that is true if it acts on this `{module}`, whose forward then cannot be inlined.
+    acts_if: str | None = None
 
 
 class Adapter(NamedTuple):
@@ -114,6 +116,9 @@ class Library:
 
     def function_in(self, wrapper: Any, code: str, seen: Assumptions, caller: str) -> Any:
         """The plain function that a callable object stands for, while `caller` calls it."""
+
+    def class_in(self, table: Any, code: str, key: str, seen: Assumptions) -> Any:
+        """The class of the module that a table makes for a key, if it makes one at each lookup."""
 
     def mask_makers(self, forward: Any) -> dict[str, Callable[..., Any]]:
         """Stand-ins for the globals with which a stack makes masks. See `expects_packing`."""

@@ -26,6 +26,8 @@ from .writes import CHILDREN
 MOST_DEPTH = 8
 # Idle dropout returns its input.
 _MAKING_A_NEW_TENSOR = ARITHMETIC - {"dropout"} | {"layer"}
+# With torch's own, nothing but its forward runs when a new module is called.
+_OF_A_NEW_MODULE = "__init__", "__call__"
 # Its keyword, "*" or "**", or None if it is positional.
 Argument = tuple[str | None, Value]
 
@@ -118,7 +120,7 @@ class Calls:
         return node.output
 
     def call(self, callee: Value, arguments: list[Argument], caller: str) -> Value:
-        result = callee.known and self._known_call(callee, arguments, caller)
+        result = (self._known_call if callee.known else self._looked_up)(callee, arguments, caller)
         if result:
             return result
         keywords = [keyword for keyword, _ in arguments]
@@ -163,6 +165,22 @@ class Calls:
             condition = f"{known.code} is {seen.scope.name_of(function)}"
             return self._try_inlining(plain or function, arguments, caller, condition)
         return self._processor(callee, arguments, caller)
+
+    def _looked_up(self, callee: Value, arguments: list[Argument], caller: str) -> Value | None:
+        """`table[name](...)`, where that is a new module of which only the class matters."""
+        node, seen = callee.node, self.build.seen
+        table, key = (
+            (x.known for x in node.inputs) if node and node.op == "getitem" else (None, None)
+        )
+        if not (table and key and type(key.value) is str):
+            return None
+        kind = ask(lambda library: library.class_in(table.value, table.code, key.code, seen))
+        if kind is None or any(
+            getattr(kind, x) is not getattr(nn.Module, x) for x in _OF_A_NEW_MODULE
+        ):
+            return None
+        condition = f"{seen.scope.name_of(kind)}.forward is {seen.scope.name_of(kind.forward)}"
+        return self._try_inlining(kind.forward, [(None, callee), *arguments], caller, condition)
 
     def _processor(self, callee: Value, arguments: list[Argument], caller: str) -> Value | None:
         """An object that is called with a module, and runs that one's layers, as in diffusers."""
@@ -335,6 +353,9 @@ class Calls:
             function, decorators = undecorated(function)
             if not all(decorator.is_transparent for decorator in decorators):
                 raise Obstacle("its forward may be run again in backward")
+            for test in filter(None, (decorator.acts_if for decorator in decorators)):
+                if build.seen.decide(test.format(module=module)):
+                    raise Obstacle("its forward's decorator runs hooks")
             renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
             with build.inside(trial):
                 result = self.read_body(function, self._bind(function, arguments, renamed), module)

@@ -26,6 +26,7 @@ _DECORATORS = {
     ("transformers.modeling_layers", "", "forward_with_checkpointing"): Decorator(
         is_transparent=False, is_outermost=True
     ),
+    ("transformers.integrations.accelerate", "force_accelerate_hooks", "wrapped"): Decorator(),
     # It chooses the kernel hub's functions.
     ("kernels", "", "new_forward"): Decorator(),
 }
@@ -72,8 +73,11 @@ class Transformers(Library):
         origin = _home_of(function), function.__code__.co_name
         for (home, outer, name), decorator in _DECORATORS.items():
             if origin == (home, name) and _is_made_by(function, outer):
-                old_name = inspect.getclosurevars(function).nonlocals.get("old_name")
-                return decorator._replace(renamed=frozenset(filter(None, [old_name])))
+                settings = inspect.getclosurevars(function).nonlocals
+                children = settings.get("child_module_names", ())
+                hooks = [f"'_hf_hook' in {{module}}._modules[{x!r}].__dict__" for x in children]
+                renamed = frozenset(filter(None, [settings.get("old_name")]))
+                return decorator._replace(renamed=renamed, acts_if=" or ".join(hooks) or None)
         return None
 
     def function_in(self, wrapper: Any, code: str, seen: Assumptions, caller: str) -> Any:
@@ -84,6 +88,15 @@ class Transformers(Library):
         if _is_kernelized(caller, code, seen):
             return None
         return inspect.getclosurevars(forward).nonlocals.get("func")
+
+    def class_in(self, table: Any, code: str, key: str, seen: Assumptions) -> Any:
+        """Of `ACT2FN`, whose `get` gives the class itself."""
+        if type(table) is not _public("activations", "ClassInstantier"):
+            return None
+        seen.fix(f"type({code})")
+        entry = f"{code}.get({key})"
+        kind = seen.peek(entry)
+        return seen.fix(entry) if isinstance(kind, type) and issubclass(kind, nn.Module) else None
 
     def is_setting(self, owner: object, name: str) -> bool:
         config = _public("configuration_utils", "PreTrainedConfig") or ()
