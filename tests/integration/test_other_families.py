@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchlass
 from benchmarks.model_builders import build
@@ -34,6 +35,8 @@ class Widths(Gemms):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
+# In torch 2.11, cuDNN's backward gives the stock Flux wrong gradients too.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def checked(stock, run):
     with Copies() as ran:
         ours = torchlass.convert(copy.deepcopy(stock))
