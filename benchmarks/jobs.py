@@ -43,10 +43,10 @@ class Job(NamedTuple):
 
 _LORA = MODELS["llama_8b_lora"].lora
 _DROPPING = {**(_LORA or {}), "lora_dropout": 0.05}
+_QWEN2_3B = Entry("qwen2", sizes_of(36, 2048, 11008, (16, 2), 151936), lora=_LORA)
 JOBS = {
-    "qwen2_3b_lora": Job(
-        Entry("qwen2", sizes_of(36, 2048, 11008, (16, 2), 151936), lora=_LORA), 2, 250
-    ),
+    "qwen2_3b_lora": Job(_QWEN2_3B, 2, 250),
+    "qwen2_3b_qlora": Job(_QWEN2_3B._replace(in_nf4=True), 2, 250),
     "qwen3": Job(MODELS["qwen3"], 4, 250),
     "llama_8b_lora": Job(MODELS["llama_8b_lora"], 4, 400),
     "llama_1b": Job(MODELS["llama_1b"], 8, 400),

@@ -108,6 +108,19 @@ def _embedding_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     return model, {"ids": torch.randint(3, config.vocab_size, masks.shape), "masks": masks.long()}
 
 
+def _quantize_to_nf4(model: Any) -> None:
+    """As loading a checkpoint would."""
+    from bitsandbytes.nn import LinearNF4, Params4bit
+
+    for name, old in [*model.base_model.named_modules()]:
+        if type(old) is nn.Linear:
+            new = LinearNF4(old.in_features, old.out_features, False, model.dtype, device="meta")
+            weight = Params4bit(old.weight.data, False, quant_type="nf4", module=new)
+            new.weight, new.bias = weight.to(DEVICE), old.bias
+            model.base_model.set_submodule(name, new)
+    model.is_loaded_in_4bit = True
+
+
 def _language_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     import transformers
 
@@ -118,6 +131,8 @@ def _language_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=entry.dtype)
     # GPT-2 otherwise logs a warning about its loss.
     model.loss_type = f"For{task}"
+    if entry.in_nf4:
+        _quantize_to_nf4(model)
     if entry.lora:
         import peft
 

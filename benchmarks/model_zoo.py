@@ -17,6 +17,8 @@ class Entry(NamedTuple):
     dtype: torch.dtype = torch.bfloat16
     autocast: bool = False
     lora: dict[str, Any] | None = None
+    # Whether its blocks' layers are bitsandbytes', with double quantisation.
+    in_nf4: bool = False
     # The settings that count layers, and those that make it tiny if the usual ones do not.
     depths: tuple[str, ...] = ("num_hidden_layers",)
     tiny: dict[str, Any] | None = None

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "passes.h"
+#include "torchlass/gemm/codebook_stream.h"
 #include "torchlass/gemm/normed.h"
 #include "torchlass/reference/rows.h"
 
@@ -20,10 +21,24 @@ reference::Row unpacked_row(const gemm::NormedLayer& layer, int row) {
   return values;
 }
 
+template <class Element>
+reference::Row decoded_row(const pass::Codebook& weight, int depth, int64_t row) {
+  reference::Row values(depth);
+  for (int k = 0; k < depth; ++k)
+    values[k] = to_float(Numeric<Element>::round(weight.value(weight.first + row * depth + k)));
+  return values;
+}
+
+auto with_element(const gemm::NormedLayers& args, auto body) {
+  return args.input.type == pass::Type::kBFloat16 ? body(bfloat16{}) : body(float16{});
+}
+
 reference::Row weight_row(const gemm::NormedLayers& args, const gemm::NormedLayer& layer, int row) {
-  if (!layer.packing.depth) return reference::read_row(layer.weight, args.depth, row);
-  return args.input.type == pass::Type::kBFloat16 ? unpacked_row<bfloat16>(layer, row)
-                                                  : unpacked_row<float16>(layer, row);
+  return with_element(args, [&]<class Element>(Element) {
+    if (layer.codebook.codes) return decoded_row<Element>(layer.codebook, args.depth, row);
+    if (layer.packing.depth) return unpacked_row<Element>(layer, row);
+    return reference::read_row(layer.weight, args.depth, row);
+  });
 }
 
 void run_on_host(const gemm::NormedLayers& args, int layers) {
@@ -44,8 +59,13 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
-// The widest input of the most rows, and what leaves room for a second block.
-constexpr int kMostNormedBytes = 200 * 1024, kHalfNormedBytes = 104 * 1024;
+// What leaves room for a second block.
+constexpr int kHalfNormedBytes = 104 * 1024;
+
+// For the ring and the input. The rest is for the sums.
+int most_normed_bytes(int device) {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - 12 * 1024;
+}
 
 // Shared memory gets this percentage, and the rest is L1. That is an attribute of a kernel, so each
 // percentage has its own.
@@ -64,7 +84,7 @@ auto prepared_kernel(int device) {
   if (!prepared.contains(device)) {
     const WholeDevice whole_device(device);
     for (const auto& [attribute, value] :
-         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, kMostNormedBytes},
+         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, most_normed_bytes(device)},
           std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, kPercent}})
       check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "reserving shared memory");
     prepared.insert(device);
@@ -79,7 +99,7 @@ void launch(const gemm::NormedLayers& args, Stream stream) {
   const gemm::NormedParams params(args, WeightStream::kStep);
   const int bytes = WeightStream::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
             sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
-  require(bytes <= kMostNormedBytes, "the input does not fit in shared memory");
+  require(bytes <= most_normed_bytes(stream.device), "the input does not fit in shared memory");
   // Weights that have no ring come through L1.
   constexpr bool kHasRing = WeightStream::kRingBytes > 0;
   const auto kernel = bytes <= 36 * 1024
@@ -93,19 +113,17 @@ void launch(const gemm::NormedLayers& args, Stream stream) {
                stream.handle);
 }
 
-template <class Element>
-void launch_packed(const gemm::NormedLayers& args, Stream stream) {
-  args.layers[0].packing.bits() == 4 ? launch<gemm::PackedStream<Element, 4>>(args, stream)
-                                     : launch<gemm::PackedStream<Element, 8>>(args, stream);
-}
-
 }  // namespace
 
 void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> stream) {
   if (!stream) return run_on_host(args, args.is_gated ? 1 : args.count);
-  if (!args.layers[0].packing.depth) return launch<gemm::WideStream>(args, *stream);
-  args.input.type == pass::Type::kBFloat16 ? launch_packed<bfloat16>(args, *stream)
-                                           : launch_packed<float16>(args, *stream);
+  with_element(args, [&]<class Element>(Element) {
+    const gemm::NormedLayer& layer = args.layers[0];
+    if (layer.codebook.codes) return launch<gemm::CodebookStream<Element>>(args, *stream);
+    if (!layer.packing.depth) return launch<gemm::WideStream>(args, *stream);
+    layer.packing.bits() == 4 ? launch<gemm::PackedStream<Element, 4>>(args, *stream)
+                              : launch<gemm::PackedStream<Element, 8>>(args, *stream);
+  });
 }
 
 }  // namespace torchlass::runtime

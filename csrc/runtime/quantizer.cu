@@ -1,4 +1,5 @@
 #include "passes.h"
+#include "torchlass/pass/codebook_decoder.h"
 #include "torchlass/pass/quantizer.h"
 #include "torchlass/pass/unpacker.h"
 #include "torchlass/reference/quantization.h"
@@ -36,6 +37,16 @@ void unpack(DType dtype, const pass::Unpacked& work, std::optional<Stream> strea
     }
   };
   dtype == DType::kFloat16 ? run(float16{}) : run(bfloat16{});
+}
+
+void decode_codebook(const pass::CodebookDecoding& work, std::optional<Stream> stream) {
+  using Params = pass::CodebookDecoderParams;
+  if (stream) {
+    const int blocks = ceil_div<int64_t>(work.count, Params::kValuesPerBlock);
+    return launch_pass(pass::decode_codebook, Params{work}, blocks, Params::kThreads, *stream);
+  }
+  for (int64_t at = 0; at < work.count; ++at)
+    work.output.set_element(at, work.weight.value(work.weight.first + at));
 }
 
 }  // namespace torchlass::runtime

@@ -116,6 +116,7 @@ void cast_tensors(const pass::Casts& casts, std::optional<Stream> stream);
 void place_matrices(const pass::Placements& placements, std::optional<Stream> stream);
 
 void unpack(DType dtype, const pass::Unpacked& work, std::optional<Stream> stream);
+void decode_codebook(const pass::CodebookDecoding& work, std::optional<Stream> stream);
 
 // Hopper only. With no stream, the host reference runs.
 void quantize(const pass::Quantization& work, std::optional<Stream> stream);

@@ -3,6 +3,7 @@
 #include <torch/library.h>
 
 #include "activations.h"
+#include "codebook.h"
 #include "packed.h"
 #include "row_pass.h"
 
@@ -10,7 +11,15 @@ namespace torchlass::binding {
 
 namespace {
 
-// What both operators take after their weights.
+using Widths = c10::SymDimVector;
+
+Widths rows_of_each(at::TensorList weights) {
+  Widths widths;
+  for (const at::Tensor& weight : weights) widths.push_back(weight.sym_size(0));
+  return widths;
+}
+
+// What all these operators take after their weights.
 struct Options {
   const c10::List<OptionalTensor>& biases;
   const OptionalTensor& norm_weight;
@@ -25,9 +34,8 @@ struct Options {
   bool is_gated() const { return !activation.empty(); }
   bool rotates(int layer = 0) const { return is_given(cos) && layer < 2; }
 
-  // `weights` give the layers' widths.
-  std::vector<at::Tensor> checked_outputs(const at::Tensor& input, at::TensorList weights) const {
-    const size_t count = weights.size();
+  std::vector<at::Tensor> checked_outputs(const at::Tensor& input, const Widths& widths) const {
+    const size_t count = widths.size();
     TORCH_CHECK(count >= 1 && count <= 3 && biases.size() == count && (!is_gated() || count == 2),
                 "torchlass: it takes 1 to 3 layers, or 2 with an activation, each with a place for "
                 "its bias");
@@ -48,11 +56,11 @@ struct Options {
 
     std::vector<at::Tensor> outputs;
     for (size_t i = 0; i < count; ++i) {
-      const c10::SymInt cols = sizes.back() = weights[is_gated() ? 0 : i].sym_size(0);
+      const c10::SymInt cols = sizes.back() = widths[is_gated() ? 0 : i];
       const int64_t multiple = is_gated() ? 1 : rotates(i) ? head_width : 2;
-      TORCH_CHECK(weights[i].sym_size(0) == cols && cols > 0 && cols % multiple == 0,
-                  "torchlass: a weight's rows must make whole pairs and heads, but it has shape ",
-                  weights[i].sym_sizes());
+      TORCH_CHECK(widths[i] == cols && cols > 0 && cols % multiple == 0,
+                  "torchlass: a weight's rows must make whole pairs and heads, but it has ",
+                  widths[i]);
       check_beside(input, "a bias", biases.get(i), cols);
       if (!is_gated() || i == 0) outputs.push_back(allocate(input, sizes, input.scalar_type()));
     }
@@ -62,14 +70,14 @@ struct Options {
   }
 
   // `lower` describes a weight, when there is something to run.
-  std::vector<at::Tensor> run(const at::Tensor& input, at::TensorList weights, auto lower) const {
-    std::vector<at::Tensor> outputs = checked_outputs(input, weights);
+  std::vector<at::Tensor> run(const at::Tensor& input, const Widths& widths, auto lower) const {
+    std::vector<at::Tensor> outputs = checked_outputs(input, widths);
     if (input.is_meta()) return outputs;
 
     RowPass lowering(input);
     gemm::NormedLayers args{.rows = int(input.numel() / input.size(-1)),
                             .depth = int(input.size(-1)),
-                            .count = int(weights.size()),
+                            .count = int(widths.size()),
                             .input = lowering.folded(input),
                             .norm_weight = lowering.folded(norm_weight),
                             .residual = lowering.folded(residual),
@@ -81,7 +89,7 @@ struct Options {
                             .is_gated = is_gated()};
     if (is_gated()) args.activation = parse_activation(activation);
     for (int i = 0; i < args.count; ++i) {
-      const int cols = checked_extent(weights[i].size(0)), width = rotates(i) ? head_width : 0;
+      const int cols = checked_extent(widths[i].expect_int()), width = rotates(i) ? head_width : 0;
       args.layers[i] = {{},
                         lowering.folded(biases.get(i)),
                         lowering.folded(outputs[is_gated() ? 0 : i]),
@@ -111,9 +119,10 @@ std::vector<at::Tensor> few_rows_kernel(const at::Tensor& input, at::TensorList 
     check_operands(input, "a weight", weight, -1), check_matrix("a weight", weight);
   const Options options{biases,   norm_weight, epsilon, weight_offset, activation,
                         residual, cos,         sin,     interleaved,   head_width};
-  return options.run(input, weights, [&](int i, gemm::NormedLayer& layer, RowPass& lowering) {
-    layer.weight = lowering.strided(weights[i]);
-  });
+  return options.run(input, rows_of_each(weights),
+                     [&](int i, gemm::NormedLayer& layer, RowPass& lowering) {
+                       layer.weight = lowering.strided(weights[i]);
+                     });
 }
 
 std::vector<at::Tensor> packed_few_rows_kernel(
@@ -127,11 +136,36 @@ std::vector<at::Tensor> packed_few_rows_kernel(
   check_width("the input's width", input.sym_size(-1), 32, kMaxExtent);
   const Options options{biases,   norm_weight, epsilon, weight_offset, activation,
                         residual, cos,         sin,     interleaved,   head_width};
-  return options.run(input, values, [&](int i, gemm::NormedLayer& layer, RowPass&) {
+  return options.run(input, rows_of_each(values), [&](int i, gemm::NormedLayer& layer, RowPass&) {
     layer.packing = weights[i].lower();
     const at::Tensor& bytes = weights[i].values;
     layer.weight = {
         const_cast<void*>(bytes.const_data_ptr()), type_of(input), {bytes.stride(0) / 2}};
+  });
+}
+
+static std::vector<at::Tensor> codebook_few_rows_kernel(
+    const at::Tensor& input, const c10::List<OptionalTensor>& tensors, at::IntArrayRef sizes,
+    const c10::List<OptionalTensor>& biases, const OptionalTensor& norm_weight,
+    std::optional<double> epsilon, double weight_offset, std::string_view activation,
+    const OptionalTensor& residual, const OptionalTensor& cos, const OptionalTensor& sin,
+    bool interleaved, int64_t head_width) {
+  TORCH_CHECK(input.dim() > 0 && is_sixteen_bits(input.scalar_type()),
+              "torchlass: the input needs 16 bits, and at least one dimension");
+  check_width("the input's width", input.sym_size(-1), 32, kMaxExtent);
+  std::vector<CodebookTensors> weights;
+  Widths widths;
+  for (size_t i = 0; i < biases.size(); ++i) {
+    const CodebookTensors& weight = weights.emplace_back(tensors, sizes, i);
+    check_same_device("a weight", weight.codes, input);
+    TORCH_CHECK(input.sym_size(-1) == weight.depth && weight.table == weights[0].table,
+                "torchlass: weights in one launch need the input's width, and the same table");
+    widths.push_back(weight.rows);
+  }
+  const Options options{biases,   norm_weight, epsilon, weight_offset, activation,
+                        residual, cos,         sin,     interleaved,   head_width};
+  return options.run(input, widths, [&](int i, gemm::NormedLayer& layer, RowPass&) {
+    layer.codebook = weights[i].lower();
   });
 }
 
@@ -148,6 +182,7 @@ TORCH_LIBRARY_FRAGMENT(torchlass, library) {
   define("few_rows", "Tensor[] weights", TORCH_FN(few_rows_kernel));
   define("packed_few_rows", "Tensor[] values, Tensor[] scales, Tensor?[] zero_points, int bits",
          TORCH_FN(packed_few_rows_kernel));
+  define("codebook_few_rows", "Tensor?[] tensors, int[] sizes", TORCH_FN(codebook_few_rows_kernel));
 }
 
 }  // namespace torchlass::binding

@@ -36,7 +36,7 @@ from support.language_models import language_model, logits_on
 from support.padding import padded
 from torchlass._convert.padding import blocks, tapes
 from torchlass._hub.bitsandbytes import _weight_of
-from torchlass._weights import codebook
+from torchlass._weights.codebook import CodebookWeight
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -98,14 +98,14 @@ def loaded(device, tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """It has a weak reference to the memory of each weight that Python decodes."""
-    found, decode = [], codebook._decode
+    found, decode = [], CodebookWeight.decoded
 
     def noting(*arguments):
         weight = decode(*arguments)
         found.append(weakref.ref(weight.untyped_storage()))
         return weight
 
-    monkeypatch.setattr(codebook, "_decode", noting)
+    monkeypatch.setattr(CodebookWeight, "decoded", noting)
     return found
 
 
@@ -181,6 +181,38 @@ def test_the_bits_are_the_librarys(inputs, block, table, is_nested, storage, dev
     with Gemms() as gemms:
         assert torch.equal(layer(torch.eye(inputs, dtype=BF16, device=device)), expected.t())
     assert gemms.counts == {"plain": 1}
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("table", "is_nested"), [("nf4", True), ("fp4", True), ("nf4", False)])
+@pytest.mark.parametrize(("inputs", "block"), [(96, 64), (2080, 128)])
+def test_a_few_rows_meet_the_same_bits(inputs, block, table, is_nested, dtype, device):
+    """Rows of the identity pick single values. On a GPU, a block has several units."""
+    options = {"quant_type": table, "compress_statistics": is_nested, "compute_dtype": dtype}
+    outputs = 42 if device == "cpu" else 9002
+    layer = torchlass.convert(layer_on(device, inputs, outputs, block, bias=False, **options))
+    layer.weight.quant_state.dtype = dtype
+    expected = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    assert torch.equal(_weight_of(layer).decoded(dtype), expected)
+    for columns in torch.randperm(inputs)[:57].split(8):
+        with Gemms() as gemms:
+            found = layer(torch.eye(inputs, dtype=dtype, device=device)[columns])
+        assert torch.equal(found, expected.t()[columns])
+        assert gemms.counts == {"codebook_few_rows": 1}
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"rows": HIDDEN + 8}, "too few codes"),
+        ({"block": 32}, "the scales must have"),
+        ({"block": 48}, "no kernel"),
+        ({"scale_table": None}, "table must have 256"),
+    ],
+)
+def test_the_decoder_checks_what_it_will_read(fault, words, device):
+    with pytest.raises(RuntimeError, match=words):
+        _weight_of(layer_on(device))._replace(**fault).decoded(BF16)
 
 
 def test_an_offset_that_was_loaded_in_the_models_dtype(device):
@@ -306,16 +338,15 @@ def test_no_decoded_weight_is_kept_for_backward(skips, loaded, decoded, device):
     loss.backward()
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.bitsandbytes, "gemm_4bit"), reason="an older release")
 @pytest.mark.parametrize("has_adapters", [False, True])
 @pytest.mark.parametrize("name", ["llama", "phi3"])
 def test_a_few_rows_need_no_scratch(name, has_adapters, loaded, decoded, device):
     stock = loaded(name, hidden_size=64, intermediate_size=128, head_dim=32)
     stock = adapted(stock) if has_adapters else stock
     ours, ids = converted(stock), torch.randint(3, 60, (2, 3), device=device)
-    with torch.no_grad():
+    with torch.no_grad(), Gemms() as gemms:
         ours(input_ids=ids)
-    assert not decoded
+    assert not decoded and gemms.counts["codebook_few_rows"] >= 4 and not gemms.counts["torch"]
     check(ours, stock, lambda model: model(input_ids=ids).logits)
 
 

@@ -56,7 +56,7 @@ class Gemms(TorchDispatchMode):
             self.counts[args[0]] += 1
         elif name == "torchlass::scaled_gemm":
             self.counts["fp8"] += 1
-        elif name in ("torchlass::few_rows", "torchlass::packed_few_rows"):
+        elif name.startswith("torchlass::") and name.endswith("few_rows"):
             self.counts[name.removeprefix("torchlass::")] += 1
         elif name.startswith("torchlass::gemm"):
             self.counts["plain"] += 1

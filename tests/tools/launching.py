@@ -4,6 +4,7 @@ import torch
 
 import torchlass
 from torchlass._ops.block.gated_norm import gated_norm
+from torchlass._ops.block.linears import frozen_linear
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.decoding import Appended, History, Slots, Visible, attend
 from torchlass._ops.experts.composed import Experts
@@ -18,6 +19,7 @@ from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.family import resolve
 from torchlass._spec.tilings import kernel_dtype
+from torchlass._weights.codebook import CODEBOOK, CodebookWeight
 from torchlass._weights.format import Layer
 from torchlass._weights.fp8 import FP8
 from torchlass._weights.packed import PackedWeight
@@ -265,11 +267,8 @@ def attention_launches():
 
 def pass_launches():
     kinds = loss_launches, row_launches, decoding_launches, expert_launches, adapter_launches
-    return {
-        name: run
-        for kind in (*kinds, fp8_launches, attention_launches, fused_row_launches)
-        for name, run in kind().items()
-    }
+    kinds += fp8_launches, attention_launches, fused_row_launches, codebook_launches
+    return {name: run for kind in kinds for name, run in kind().items()}
 
 
 def decoding_launches():
@@ -308,6 +307,27 @@ def decoding_launches():
         for bits in (4, 8, 16)
         if bits < 16 or dtype is torch.bfloat16
     }
+
+
+def codebook_launches():
+    """NF4 with double quantisation: decoding whole words and single values, and a few rows."""
+
+    def launch(dtype, rows=5002, depth=2080):
+        codes, scales = (
+            torch.randint(256, (rows * depth // share,), device="cuda", dtype=torch.uint8)
+            for share in (2, 64)
+        )
+        outer, table, offset = (torch.rand(n, device="cuda") for n in (len(scales) // 255, 256, 1))
+        weight = CodebookWeight(codes, scales, outer, table, offset, 1, 64, depth, 0, rows)
+        ragged = weight._replace(depth=depth - 3, first_row=1, rows=33)
+        x = torch.randn(5, depth, device="cuda", dtype=dtype)
+        return lambda: [
+            weight.decoded(dtype),
+            ragged.decoded(dtype),
+            frozen_linear(x, CODEBOOK, Layer(weight)),
+        ]
+
+    return {f"NF4 in {dtype}": launch(dtype) for dtype in (torch.bfloat16, torch.float16)}
 
 
 def fused_row_launches():

@@ -42,7 +42,6 @@ def _holders_of(layer: Any) -> list[Any]:
 
 
 def _fits(weight: CodebookWeight) -> bool:
-    """The library's kernels take bare addresses, so they check none of this."""
     values, count = weight.values, weight.rows * weight.depth
     blocks, device = -(-count // weight.block), values.device
     expected: list[tuple[Any, torch.dtype, int]] = [(weight.scales, torch.float32, blocks)]
@@ -51,7 +50,7 @@ def _fits(weight: CodebookWeight) -> bool:
             (weight.scales, torch.uint8, blocks),
             (weight.outer_scales, torch.float32, -(-blocks // SCALES_IN_BLOCK)),
             (weight.scale_table, torch.float32, 256),
-            # torch adds this one, and some releases load it in the model's dtype.
+            # Some releases load this one in the model's dtype.
             (offset, offset.dtype if offset.dtype in KERNEL_DTYPES else torch.float32, 1),
         ]
     for tensor, dtype, size in expected:
@@ -65,8 +64,6 @@ def _obstacle(layer: Any) -> str | None:
     state = getattr(weight, "quant_state", None)
     if state is None or not (type(weight).__name__ == "Params4bit" or is_plain(weight)):
         return "its weight is not quantised yet, or is sharded or offloaded"
-    if not hasattr(torch.ops.bitsandbytes, "dequantize_4bit"):
-        return "this release of bitsandbytes has no operator that decodes"
     if getattr(state, "packing_format_for_cpu", False):
         return "bitsandbytes has repacked its weight for the CPU"
     if state.quant_type not in TABLES or state.blocksize not in _BLOCKS:
@@ -85,7 +82,7 @@ def _obstacle(layer: Any) -> str | None:
 def _describe(layer: Any) -> str:
     state = layer.weight.quant_state
     scales = " and quantised scales" if state.nested else ""
-    return f"{state.quant_type} with blocks of {state.blocksize}{scales}, decoded by bitsandbytes"
+    return f"{state.quant_type} with blocks of {state.blocksize}{scales}"
 
 
 def _forward(self: Any, x: Tensor) -> Any:

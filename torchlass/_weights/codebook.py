@@ -2,20 +2,20 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._runtime import record
 from .dense import DENSE
-from .few_rows import may_choose
-from .format import Layer, Saved, Settings, registered
+from .few_rows import fits_few_bits, note_call
+from .format import Layer, NormArguments, Rotating, Saved, Settings, registered
 from .frozen import Frozen, this_thread
 
 TABLES = ("fp4", "nf4")
 # How many quantised scales share a scale of their own.
 SCALES_IN_BLOCK = 256
-_FEW_ROWS = 16
 
 
 class CodebookWeight(NamedTuple):
@@ -46,60 +46,68 @@ class CodebookWeight(NamedTuple):
         return [CodebookWeight(*self[:-2], self.first_row + end - n, n) for end, n in ends]
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
-        if self.first_row * self.depth % self.block == 0:
-            return _decode(self, dtype)
-        # Decoding cannot start inside a block.
-        from_top = CodebookWeight(*self[:-2], 0, self.first_row + self.rows)
-        return _decode(from_top, dtype)[self.first_row :]
+        found: Tensor = torch.ops.torchlass.decode_codebook.default(*_fields([self]), dtype)
+        return found
 
 
-def _stored(weight: CodebookWeight) -> tuple[Tensor, Tensor]:
-    """The bytes and the float32 scales of its rows, which have to start a block."""
-    scales, block = weight.scales, weight.block
-    if weight.outer_scales is not None:
-        coding = weight.outer_scales, weight.scale_table, SCALES_IN_BLOCK, torch.float32
-        decode = torch.ops.bitsandbytes.dequantize_blockwise.default
-        scales = decode(scales, *coding) + weight.scale_offset
-    start = weight.first_row * weight.depth
-    end = start + weight.rows * weight.depth
-    values = weight.values.flatten().view(torch.uint8)[start // 2 : -(-end // 2), None]
-    return values, scales[start // block : -(-end // block)]
+def _fields(weights: Sequence[CodebookWeight]) -> tuple[list[Any], list[Any]]:
+    """Their tensors, and their sizes, as `csrc/torch/codebook.h` reads them."""
+    return [x for each in weights for x in each[:5]], [x for each in weights for x in each[5:]]
 
 
-def _decode(weight: CodebookWeight, dtype: torch.dtype) -> Tensor:
-    """By the library's operators, which launch on the current stream and never wait for it."""
-    found: Tensor = torch.ops.bitsandbytes.dequantize_4bit.default(
-        *_stored(weight), weight.block, TABLES[weight.table], (weight.rows, weight.depth), dtype
+def _can_share_a_launch(input: Tensor, layers: Sequence[Layer]) -> bool:
+    table = layers[0].weight.table
+    return fits_few_bits(input, layers) and all([x.weight.table == table for x in layers])
+
+
+def _few_rows(
+    input: Tensor,
+    layers: Sequence[Layer],
+    norm: Sequence[Any] = (None, None, 0.0),
+    activation: str = "",
+    residual: Tensor | None = None,
+    rotating: Sequence[Any] = Rotating(),
+) -> list[Tensor]:
+    if record.active:
+        note_call(input, layers, activation)
+    weights, biases = _fields([layer.weight for layer in layers]), [x.bias for x in layers]
+    outputs: list[Tensor] = torch.ops.torchlass.codebook_few_rows.default(
+        input, *weights, biases, *norm, activation, residual, *rotating
     )
-    return found
+    return outputs
 
 
 class Codebook(Frozen):
     name, weight_class, tensor_count = "codebook", CodebookWeight, 5
+    has_few_rows = True
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
-        """The library's GEMM, which decodes in registers. Scratch would take most of the time."""
-        return (
-            may_choose(input.numel() <= _FEW_ROWS * input.shape[-1])
-            and not this_thread.is_before_backward
-            and hasattr(torch.ops.bitsandbytes, "gemm_4bit")
-        )
+        is_half = settings.dtype is not torch.float32
+        return is_half and not this_thread.is_before_backward and fits_few_bits(input, ())
 
     def multiply(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> Sequence[Tensor]:
-        outputs: list[Tensor] = []
-        for weight, bias, *_ in layers:
-            if weight.depth % weight.block:
-                dense = Layer(weight.decoded(settings.dtype), bias)
-                outputs += DENSE.project(input, [dense], residual, settings)[0]
-                continue
-            (values, scales), shape = _stored(weight), (weight.rows, weight.depth)
-            output = torch.ops.bitsandbytes.gemm_4bit.default(
-                input, values, shape, scales, weight.block, TABLES[weight.table], bias
-            )
-            outputs.append(output if residual is None else output + residual)
-        return outputs
+        if residual is not None and residual.dtype is torch.float32:
+            return [self.multiply(input, layers, None, settings)[0] + residual]
+        if _can_share_a_launch(input, layers):
+            return _few_rows(input, layers, residual=residual)
+        if len(layers) > 1:
+            return [self.multiply(input, [layer], None, settings)[0] for layer in layers]
+        dense = Layer(layers[0].weight.decoded(settings.dtype), layers[0].bias)
+        return DENSE.project(input, [dense], residual, settings)[0]
+
+    def few_rows(
+        self,
+        input: Tensor,
+        norm: NormArguments,
+        layers: Sequence[Layer],
+        activation: str,
+        rotating: Rotating,
+    ) -> Sequence[Tensor] | None:
+        if any([x.down is not None for x in layers]) or not _can_share_a_launch(input, layers):
+            return None
+        return _few_rows(input, layers, (norm[0], *norm[2:4]), activation, None, rotating)
 
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
         layers, _ = super().load(layers, settings)

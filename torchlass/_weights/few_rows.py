@@ -12,6 +12,9 @@ from .._spec.config import Config
 from .format import Layer
 
 MAX_ROWS = 8
+# For weights of few bits, the kernel keeps the input in shared memory in whole steps of this depth,
+# with two blocks on an SM.
+_STEP, _MOST_INPUTS = 2048, 40 * 1024
 _CONFIG = Config(kernel="normed", tile=(MAX_ROWS, 16, 64), schedule="direct", swap=True)
 
 
@@ -23,6 +26,15 @@ def may_choose(by_size: Any) -> bool:
 
         by_size = statically_known_true(by_size)
     return bool(by_size) and not flags.current.batch_invariant
+
+
+def fits_few_bits(input: Tensor, layers: Sequence[Layer], most: int = MAX_ROWS) -> bool:
+    """Whether the kernel can take the input, and these layers' sizes."""
+    depth = input.shape[-1]
+    most_rows = min(most, _MOST_INPUTS // (depth + -depth % _STEP))
+    if depth % 32 or not may_choose(input.numel() <= most_rows * depth):
+        return False
+    return not any([layer.weight.size(0) % 2 for layer in layers])
 
 
 def note_call(input: Tensor, layers: Sequence[Layer], activation: str) -> None:

@@ -8,14 +8,12 @@ from torch import Tensor
 
 from .._runtime import record
 from .._runtime.native import operators
-from .few_rows import MAX_ROWS, may_choose, note_call
+from .few_rows import MAX_ROWS, fits_few_bits, may_choose, note_call
 from .format import Keep, Layer, NormArguments, Rotating, Saved, Settings, registered
 from .frozen import Frozen
 from .packed import PackedWeight
 
-# Decoding's kernel keeps the input in shared memory, in whole steps, with two blocks on an SM.
-_STEP, _MOST_INPUTS = 2048, 40 * 1024
-# It reads one row after another, which pays for more than these only if a norm comes along.
+# Decoding's kernel reads one row after another, which pays for more than these only with a norm.
 _FEW_ROWS = 2
 # The gated kernel has a tile of this many rows.
 _GATED_ROWS = 64
@@ -36,14 +34,8 @@ def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
 
 
 def _takes_few_rows(input: Tensor, layers: Sequence[Layer], most: int) -> bool:
-    depth = input.shape[-1]
-    most_rows = min(most, _MOST_INPUTS // (depth + -depth % _STEP))
-    if depth % 32 or not may_choose(input.numel() <= most_rows * depth):
-        return False
-    for layer in layers:
-        if layer.down is not None or layer.weight.values.size(0) % 2:
-            return False
-    return _can_share_a_launch(layers)
+    is_bare = all([layer.down is None for layer in layers])
+    return is_bare and fits_few_bits(input, layers, most) and _can_share_a_launch(layers)
 
 
 def _operands(input: Tensor, layers: Sequence[Layer]) -> tuple[Any, ...]:

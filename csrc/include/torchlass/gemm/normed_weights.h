@@ -99,8 +99,19 @@ class LaneSteps {
     const auto places =
         params_.places(own.layer, smaller(own.pair, params_.layers[own.layer].pairs - 1));
     TORCHLASS_UNROLL
-    for (int half = 0; half < 2; ++half)
-      body(half, params_.layers[places[half].layer], places[half].col);
+    for (int half = 0; half < 2; ++half) body(half, places[half].layer, places[half].col);
+  }
+
+  // Calls `body` with each chunk of the input that the lane meets in a step, which of the lane's
+  // two chunks it meets, and its place in that run.
+  static TORCHLASS_DEVICE void for_each_input(const Chunk* input, int step, auto body) {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const Chunk* const run = input + slot_of(depth_of(0, 0) / Chunk::kElements) +
+                               (step * kStep + i * 4 * kValues) / Chunk::kElements;
+      TORCHLASS_UNROLL
+      for (int j = 0; j < kRun; ++j) body(run[4 * j], i, j);
+    }
   }
 
   const NormedParams& params_;
@@ -167,8 +178,9 @@ class WideStream : public LaneSteps<1> {
   }
 
   TORCHLASS_DEVICE void locate() {
-    for_own_rows([&](int half, const NormedLayer& layer, unsigned col) {
-      rows_[half] = static_cast<const Element*>(layer.weight.data) + layer.weight.offset(col);
+    for_own_rows([&](int half, int layer, unsigned col) {
+      const pass::Rows& weight = params_.layers[layer].weight;
+      rows_[half] = static_cast<const Element*>(weight.data) + weight.offset(col);
     });
   }
 
@@ -223,16 +235,10 @@ class PackedStream : public LaneSteps<16 / kBits> {
     }
     const Array<Chunk, 4> chunks = chunks_;
     if (has_unit()) request();
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const Chunk* const run = input + Steps::slot_of(depth_of(0, 0) / Chunk::kElements) +
-                               (step * Steps::kStep + i * 4 * kValues) / Chunk::kElements;
-      TORCHLASS_UNROLL
-      for (int j = 0; j < 16 / kBits; ++j) {
-        sums.multiply(run[4 * j], decode(chunks[i], j, groups[i]),
-                      decode(chunks[2 + i], j, groups[2 + i]));
-      }
-    }
+    Steps::for_each_input(input, step, [&](Chunk values, int i, int part) {
+      sums.multiply(values, decode(chunks[i], part, groups[i]),
+                    decode(chunks[2 + i], part, groups[2 + i]));
+    });
   }
 
   // Computes a sum again if it is not finite, since bfloat16's largest scales overflow the decoder.
@@ -289,7 +295,8 @@ class PackedStream : public LaneSteps<16 / kBits> {
   }
 
   TORCHLASS_DEVICE void locate() {
-    this->for_own_rows([&](int half, const NormedLayer& layer, unsigned col) {
+    this->for_own_rows([&](int half, int index, unsigned col) {
+      const NormedLayer& layer = params_.layers[index];
       const Packing& packing = layer.packing;
       const unsigned groups = packing.scales.stride.row, words = packing.zero_points.stride.row;
       rows_[half] = {pass::Pack<Element>::address(layer.weight, layer.weight.offset(col)),

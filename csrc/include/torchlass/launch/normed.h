@@ -4,7 +4,7 @@
 #include "torchlass/core/divisor.h"
 #include "torchlass/core/packing.h"
 #include "torchlass/epilogue/activations.h"
-#include "torchlass/launch/rows.h"
+#include "torchlass/launch/codebook.h"
 
 namespace torchlass::gemm {
 
@@ -19,12 +19,14 @@ struct NormedLayer {
   int head_width;
   // It has a depth if the weight is packed. The layers agree in format and groups.
   Packing packing;
+  // It has codes if the weight is in NF4 or FP4. The layers agree in their table.
+  pass::Codebook codebook;
   Divisor by_distance{distance};
 };
 
-// All but the angles have the input's type, which is bfloat16 unless the weights are packed. With
-// `is_gated`, the layers are gate and up, each pair has one output of either, and the first layer's
-// output gets their product.
+// All but the angles have the input's type, which is bfloat16 unless the weights have few bits.
+// With `is_gated`, the layers are gate and up, each pair has one output of either, and the first
+// layer's output gets their product.
 struct NormedLayers {
   int rows, depth, count;
   // The residual is for one plain layer.

@@ -14,6 +14,15 @@ using Floats = Array<float, kPackWidth>;
 // As an element type, it stands for whichever a tensor has. That takes more registers and time.
 struct AnyType {};
 
+template <class Half>
+TORCHLASS_DEVICE Chunk rounded(const Floats& values) {
+  Chunk chunk;
+  TORCHLASS_UNROLL
+  for (int i = 0; i < kPackWidth; i += 2)
+    chunk.words[i / 2] = Numeric<Half>::pack(values[i], values[i + 1]);
+  return chunk;
+}
+
 // Loading is apart from widening, so that many loads can be under way at once.
 template <class Element>
 class Pack {
@@ -68,15 +77,6 @@ class Pack {
     for (int i = 0; i < kPackWidth; ++i)
       values[i] = Numeric<Half>::unpack(chunks_[0].words[i / 2], i % 2);
     return values;
-  }
-
-  template <class Half>
-  static TORCHLASS_DEVICE Chunk rounded(const Floats& values) {
-    Chunk chunk;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kPackWidth; i += 2)
-      chunk.words[i / 2] = Numeric<Half>::pack(values[i], values[i + 1]);
-    return chunk;
   }
 
   Array<Chunk, 1 + kIsAny> chunks_;
