@@ -18,6 +18,7 @@ from ..graph import Block, Effect, Node, Value
 from ..layers import is_layer, sizes_of
 from ..read.reader import Graph, read
 from ..registry import Conventions, ask
+from ..rules.experts import Combine
 from ..rules.layers import Layers
 from ..rules.norm import Normalize
 from ..rules.rope import Rotate
@@ -48,6 +49,8 @@ WEIGHTS = "attention's weights, which are not made"
 
 _STATES, _HEADS = Tokens((BATCH, POSITION, None)), Tokens((BATCH, None, POSITION, None))
 _HEADS_BY_TOKEN, _ROWS = Tokens((BATCH, POSITION, None, None)), Tokens((TOKEN, None))
+# The nodes that these steps replace show that they keep tokens apart.
+_BY_NODES = Scores, Combine
 
 
 def _store(
@@ -115,10 +118,11 @@ class _Proof:
             try:
                 if node.op == "if":
                     require(given[0] in (None, CACHE))
-                is_plain = getattr(node.step, "is_shortcut", isinstance(node.step, Scores))
+                is_plain = getattr(node.step, "is_shortcut", isinstance(node.step, _BY_NODES))
                 if node.op == "if" or is_plain:
                     for inner in node.blocks:
                         self.block(inner)
+                    self.steps += [node] * is_plain
                 elif node.op == "copy":
                     self.join(node, given[0])
                 elif any(given) or node.op in ("return", "step"):
@@ -180,7 +184,7 @@ class _Proof:
         first, op = given[0], node.op
         if op == "tuple":
             return items_of(node, given)
-        if op == "call":
+        if op in ("call", "experts"):
             return self.call(node, given)
         if op == "update" and given[:3] == [CACHE, _HEADS, _HEADS]:
             return self.update(node, given)
