@@ -131,6 +131,10 @@ def _language_model(entry: Entry) -> tuple[nn.Module, dict[str, Any]]:
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=entry.dtype)
     # GPT-2 otherwise logs a warning about its loss.
     model.loss_type = f"For{task}"
+    if entry.architecture == "gemma4_text":
+        # It does not scale its scores. With random weights, 16 bits would then be far from 32.
+        for block in blocks_of(model):
+            nn.init.constant_(block.self_attn.q_norm.weight, 1 / 16)
     if entry.in_nf4:
         _quantize_to_nf4(model)
     if entry.lora:

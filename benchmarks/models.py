@@ -26,6 +26,8 @@ from .options import parse_with_names
 LARGEST_DIFFERENCE = 0.1
 # Rounding to few bits moves a model of random weights much further. Unrelated values give 1.4.
 LARGEST_DIFFERENCES = {"fp8": 0.7, "torchao": 0.7, "int4": 1.0}
+# A random router's choices are near ties, and rounding changes some.
+WITH_ROUTERS, LARGEST_WITH_ROUTERS = ("deepseek_v3", "gpt_oss"), 0.35
 WITH_DROPOUT = "bert", "embedder", "mpnet", "t5", "wav2vec2"
 # Each of these processes holds a one-layer model and its logits.
 WARMING_PROCESSES = 5
@@ -47,6 +49,10 @@ def race(entry: Entry, sides: list[str], rounds: int, steps: int) -> dict[str, d
     del contest, step
     torch.cuda.empty_cache()
     return results
+
+
+def largest_difference(entry: Entry) -> float:
+    return LARGEST_WITH_ROUTERS if entry.architecture in WITH_ROUTERS else LARGEST_DIFFERENCE
 
 
 def difference_of(evidence: np.ndarray, stock: np.ndarray) -> float:
@@ -164,7 +170,7 @@ def main() -> None:
                 f"{name} ({side})"
                 for side in row
                 if not (row[side]["difference"] or 0)
-                <= LARGEST_DIFFERENCES.get(side, LARGEST_DIFFERENCE)
+                <= LARGEST_DIFFERENCES.get(side, largest_difference(entry))
             ]
             write(report, options.json)
     exit_if_any(failed)

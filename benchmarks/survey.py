@@ -12,9 +12,9 @@ from pathlib import Path
 from .model_sides import Contest
 from .model_zoo import POPULAR, Entry
 from .models import (
-    LARGEST_DIFFERENCE,
     difference_of,
     exit_if_any,
+    largest_difference,
     new_report,
     parse_with_models,
     write,
@@ -72,7 +72,7 @@ def main() -> None:
         failed += [
             f"{name} ({case}, by {result['difference']:.2f})"
             for case, result in row.items()
-            if not result["difference"] <= LARGEST_DIFFERENCE
+            if not result["difference"] <= largest_difference(entry)
         ]
         write(report, options.json)
     exit_if_any(failed)

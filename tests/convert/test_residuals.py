@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchlass
-from support.converting import WIDTH, assert_as_accurate, output_and_gradients
+from support.converting import (
+    WIDTH,
+    assert_as_accurate,
+    output_and_gradients,
+    without_cudnn_attention,
+)
 from support.passes import Operators
 
 SAMPLES = 3
@@ -215,6 +220,7 @@ def wan(timesteps=(2,)):
     [(flux, 5, 6), (wan, 2, 2), (lambda: wan((2, 8)), 2, 2)],
     ids=["flux", "wan", "wan with a time for each token"],
 )
+@without_cudnn_attention()
 def test_a_diffusion_transformer_on_two_samples(make, gates, modulations, device):
     stock, shapes = make()
     stock = nn.Module.to(stock, device, torch.bfloat16)

@@ -5,12 +5,18 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torchlass
 from benchmarks.model_builders import build
 from benchmarks.model_zoo import MODELS, shrunk
-from support.converting import WIDTH, Gemms, check_against_stock, on, tokens
+from support.converting import (
+    WIDTH,
+    Gemms,
+    check_against_stock,
+    on,
+    tokens,
+    without_cudnn_attention,
+)
 from support.language_models import language_model, logits_on, mixture_of_experts
 
 
@@ -35,8 +41,7 @@ class Widths(Gemms):
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
-# In torch 2.11, cuDNN's backward gives the stock Flux wrong gradients too.
-@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+@without_cudnn_attention()
 def checked(stock, run):
     with Copies() as ran:
         ours = torchlass.convert(copy.deepcopy(stock))

@@ -252,8 +252,10 @@ def test_weights_of_a_middling_size_get_their_gradients_from_one_launch(obstacle
     with torch.autocast(device, BRAIN):
         outputs = torchlass.linears(x, weights, [None, None, bias])
     grads = [integers(*y.shape, device=device) for y in outputs]
+    assert outputs[1].requires_grad == (obstacle != "frozen")
+    used = [(y, grad) for y, grad in zip(outputs, grads, strict=True) if y.requires_grad]
     with FlopCounterMode(display=False) as counter, Gemms() as gemms:
-        torch.autograd.backward(outputs, grads)
+        torch.autograd.backward(*zip(*used, strict=True))
     assert gemms.counts["weight_gradients"] == (obstacle is None)
     trained = [(w, grad) for w, grad in zip(weights, grads, strict=True) if w.requires_grad]
     assert counter.get_total_flops() == 2 * 6 * sum(w.numel() for w, _ in trained)

@@ -139,14 +139,14 @@ def stored_transposed(leaves):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_gates_pass(hidden, interleaved, dtype, device):
-    """Many values lie beyond the limit, and some on it."""
-    gate = Gate("quick_gelu", 1.5, 1.0, interleaved)
+    """Many values lie beyond the limit. None is on it, where torch's releases disagree."""
+    gate = Gate("quick_gelu", 1.5625, 1.0, interleaved)
     pre = (torch.randn(9, 2 * hidden, device=device) * 16).round().div(8).to(dtype)
     grad, weights = torch.randn(9, hidden, device=device).to(dtype), torch.randn(9, device=device)
     wide, factors = as_float64(pre.clone().requires_grad_(), weights.clone().requires_grad_())
     gates, ups = (wide[:, ::2], wide[:, 1::2]) if interleaved else wide.chunk(2, 1)
-    gates = gates.clamp(max=1.5)
-    exact = gates * (1.702 * gates).sigmoid() * (ups.clamp(-1.5, 1.5) + 1)
+    gates = gates.clamp(max=1.5625)
+    exact = gates * (1.702 * gates).sigmoid() * (ups.clamp(-1.5625, 1.5625) + 1)
     weighted = exact * factors[:, None]
     expected = exact, weighted, *torch.autograd.grad(weighted, (wide, factors), grad.double())
 

@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchlass._runtime import routing
@@ -108,6 +109,13 @@ def small_model(device="cpu", dtype=torch.bfloat16):
 
 def tokens(*shape, device="cpu", dtype=torch.bfloat16):
     return torch.randn(*(shape or (4, 6)), WIDTH, device=device, dtype=dtype)
+
+
+def without_cudnn_attention():
+    """In torch 2.11 its backward keeps the first gradient's strides, and Flux has two kinds."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def output_and_gradients(model, run):

@@ -24,12 +24,6 @@ MAX_WIDTH = 8192
 MAX_FUSED_WIDTH = 4096
 
 
-def has_rows(input: Tensor, most_width: int = MAX_WIDTH) -> bool:
-    """Whether a block of the row kernels can hold each one."""
-    shape = input.shape
-    return len(shape) > 0 and 0 < shape[-1] <= most_width and shape[-1] % 8 == 0
-
-
 def as_vector_for(input: Tensor, tensor: Tensor) -> Tensor | None:
     """A tensor that broadcasts to the input, as the row kernels take it. It is None if they cannot.
 
@@ -60,10 +54,9 @@ class Norm(NamedTuple):
         self, input: Tensor, residual: Tensor | None = None, most_width: int = MAX_WIDTH
     ) -> bool:
         """Whether the kernel takes these tensors, if it takes their device."""
-        if not has_rows(input, most_width):
+        if not (shape := input.shape) or not (0 < shape[-1] <= most_width and shape[-1] % 8 == 0):
             return False
-        shape, device = input.shape, input.device
-        row = shape[-1:]
+        row, device = shape[-1:], input.device
         for tensor, needed in ((self.weight, row), (self.bias, row), (residual, shape)):
             if tensor is not None and (
                 tensor.shape != needed
@@ -103,6 +96,14 @@ class Norm(NamedTuple):
         settings = self.weight_offset, self.centers, *dtypes
         results = binding.normalize_backward(grad, input, statistics, *self[:2], addend, *settings)
         return [result if dtype else None for result, dtype in zip(results, dtypes, strict=True)]
+
+
+_BARE = Norm(None, None, 0.0, 0.0, False, torch.float32)
+
+
+def has_rows(input: Tensor) -> bool:
+    """Whether the row kernels can hold each one."""
+    return _BARE.fits(input)
 
 
 class _NormNode(torch.autograd.Function):
