@@ -24,7 +24,7 @@ def draw_models(report: dict[str, Any], axes: Any) -> None:
     axes.set_yticks(range(len(models)), models)
     axes.invert_yaxis()
     axes.legend()
-    axes.set_xlabel("speed of a training step, over the stock model's")
+    axes.set_xlabel("speed of a training step (for flux, of a forward), over the stock model's")
     axes.set_title(f"{report['device']}, torch {report['torch']}")
 
 
@@ -57,8 +57,9 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
     report = json.loads(options.file.read_bytes())
-    figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
-    (draw_models if "models" in report else draw_suites)(report, axes)
+    draw, height = (draw_models, 8) if "models" in report else (draw_suites, 5)
+    figure, axes = plt.subplots(figsize=(8, height), layout="constrained")
+    draw(report, axes)
     figure.savefig(options.picture, dpi=110)
 
 
