@@ -305,13 +305,19 @@ def by_keyword(module, query, key, value, mask, scaling, **kwargs):
     return ending(scores_of(query, key, scaling) * kwargs.get("sharpness", 1) + mask, value)
 
 
+def windowed(module, query, key, value, mask, scaling, **kwargs):
+    scores = scores_of(query, key, scaling) + mask
+    return ending(scores + torch.full_like(scores, -1e30).tril(-module.window), value)
+
+
 @no_effect
-@pytest.mark.parametrize("function", [formula, causal, unmasked, biased, by_keyword])
+@pytest.mark.parametrize("function", [formula, causal, unmasked, biased, by_keyword, windowed])
 def test_eager_attention_that_does_more_keeps_the_padding(function, reference_kernels, monkeypatch):
     (_, stock), batch = pair(attention="eager", num_key_value_heads=2), padded()
     monkeypatch.setattr(sys.modules[type(stock).__module__], "eager_attention_forward", function)
     for block in stock.model.layers:
         block.self_attn.sharpness, block.self_attn.slope = 1.0, nn.Parameter(torch.zeros(()))
+        block.self_attn.window = LENGTH - 4
     ours = skipping(stock)
     if function is formula:
         assert tokens_in_blocks(ours, batch) == REAL

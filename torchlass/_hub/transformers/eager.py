@@ -19,6 +19,8 @@ CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
 _KEYS = 7
 # The keywords that the formula has.
 _FOLLOWED = frozenset({"scaling", "dropout"})
+# The module's settings that give a trial its shape.
+_SIZES = frozenset({"num_key_value_groups", "head_dim"})
 
 
 def computes_attention(
@@ -51,6 +53,13 @@ def computes_attention(
     return torch.allclose(found, (weights @ values).transpose(1, 2), atol=1e-4)
 
 
+def _outreaches_a_trial(setting: Any) -> bool:
+    """Whether it may be a window or a bound that so few keys never meet."""
+    if isinstance(setting, tuple):
+        return any(map(_outreaches_a_trial, setting))
+    return type(setting) in (int, float) and abs(setting) >= _KEYS - 1
+
+
 class _Settings:
     """Stands in for the attention module, so that all that a trial rests on is assumed."""
 
@@ -64,7 +73,10 @@ class _Settings:
         if not is_literal(seen.peek(code)):
             seen.fix(f"type({code})")
             raise Obstacle(f"its eager attention uses {name}")
-        return seen.fix(code)
+        setting = seen.fix(code)
+        if name not in _SIZES and _outreaches_a_trial(setting):
+            raise Obstacle(f"its eager attention uses {name}")
+        return setting
 
 
 def _keywords_read(function: Any) -> dict[str, Any]:
