@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import copy
+import functools
 import gc
+import sys
 import warnings
 import weakref
 
@@ -342,6 +344,23 @@ def test_sinks_are_not_taken_for_plain_attention(device):
     ours, stock = pair(device, "gpt_oss", mixture_of_experts, attention="eager", **HYBRID)
     with torchlass.flags(strict=False):
         check(ours, stock, prompts(device), expected="its attention is given s_aux")
+
+
+def test_a_patch_of_eager_attention_is_not_left_out(device, monkeypatch):
+    ours, stock = pair(device, attention="eager")
+    source = sys.modules[type(stock).__module__]
+    plain = source.eager_attention_forward
+
+    @functools.wraps(plain)
+    def windowed(module, query, key, value, mask, **keywords):
+        if query.size(2) == 1:
+            key, value = key[:, :, -8:], value[:, :, -8:]
+            mask = None if mask is None else mask[..., -8:]
+        return plain(module, query, key, value, mask, **keywords)
+
+    monkeypatch.setattr(source, "eager_attention_forward", windowed)
+    generate(ours, prompts(device))
+    assert "its eager attention is not transformers' own" in outcome(ours)
 
 
 def test_prefill_leaves_the_choice_of_attention_as_it_was(device):

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 import torch
@@ -314,7 +315,11 @@ def windowed(module, query, key, value, mask, scaling, **kwargs):
 @pytest.mark.parametrize("function", [formula, causal, unmasked, biased, by_keyword, windowed])
 def test_eager_attention_that_does_more_keeps_the_padding(function, reference_kernels, monkeypatch):
     (_, stock), batch = pair(attention="eager", num_key_value_heads=2), padded()
-    monkeypatch.setattr(sys.modules[type(stock).__module__], "eager_attention_forward", function)
+    source = type(stock).__module__
+    # The others are tried as if a later transformers had them. No trial is as long as a window.
+    names = globals() | ({} if function is windowed else {"__name__": source})
+    patch = FunctionType(function.__code__, names)
+    monkeypatch.setattr(sys.modules[source], "eager_attention_forward", patch)
     for block in stock.model.layers:
         block.self_attn.sharpness, block.self_attn.slope = 1.0, nn.Parameter(torch.zeros(()))
         block.self_attn.window = LENGTH - 4

@@ -19,8 +19,6 @@ CHANGING_ATTENTION = {"position_bias", "softcap", "s_aux", "output_attentions"}
 _KEYS = 7
 # The keywords that the formula has.
 _FOLLOWED = frozenset({"scaling", "dropout"})
-# The module's settings that give a trial its shape.
-_SIZES = frozenset({"num_key_value_groups", "head_dim"})
 
 
 def computes_attention(
@@ -34,6 +32,9 @@ def computes_attention(
     mask: Tensor | None = None,
 ) -> bool:
     """Tries it on the host, with small scores that show a sink, and large ones that show a cap."""
+    # Anyone else's may have a window or a bound that so few keys never meet.
+    if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
+        raise Obstacle("its eager attention is not transformers' own")
     (heads, key_heads, width), generator = shape, torch.Generator().manual_seed(0)
     query, key, value = (
         torch.randn(2, count, length, width, dtype=torch.float64, device="cpu", generator=generator)
@@ -53,13 +54,6 @@ def computes_attention(
     return torch.allclose(found, (weights @ values).transpose(1, 2), atol=1e-4)
 
 
-def _outreaches_a_trial(setting: Any) -> bool:
-    """Whether it may be a window or a bound that so few keys never meet."""
-    if isinstance(setting, tuple):
-        return any(map(_outreaches_a_trial, setting))
-    return type(setting) in (int, float) and abs(setting) >= _KEYS - 1
-
-
 class _Settings:
     """Stands in for the attention module, so that all that a trial rests on is assumed."""
 
@@ -73,10 +67,7 @@ class _Settings:
         if not is_literal(seen.peek(code)):
             seen.fix(f"type({code})")
             raise Obstacle(f"its eager attention uses {name}")
-        setting = seen.fix(code)
-        if name not in _SIZES and _outreaches_a_trial(setting):
-            raise Obstacle(f"its eager attention uses {name}")
-        return setting
+        return seen.fix(code)
 
 
 def _keywords_read(function: Any) -> dict[str, Any]:
