@@ -198,10 +198,14 @@ def with_another_offset(self, both):
     return F.silu(both[..., ::2]) * (both[..., 1::2] + 2)
 
 
+def with_one_column_twice(self, both):
+    return F.silu(both[..., ::2]) * both[..., ::2]
+
+
 GATES = {by_halves: True, unclamped: True}
 GATES |= dict.fromkeys([clamped_from_below, with_two_limits, with_one_side_of_up], False)
 GATES |= dict.fromkeys([clamped_afterwards, with_an_unclamped_sigmoid], False)
-GATES |= dict.fromkeys([with_up_first, with_another_offset], False)
+GATES |= dict.fromkeys([with_up_first, with_another_offset, with_one_column_twice], False)
 
 
 def experts_in(model):
@@ -301,6 +305,28 @@ def test_only_a_plain_sum_joins_the_experts(end, shape, is_fused, reference_kern
         found = torchlass.convert(Ending(model, end))(x, other.view(shape), *routing)
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0.04)
     assert [term is not None for term in terms] == [is_fused]
+
+
+def with_two_addends():
+    """The converted module, its tokens, and their routing."""
+    model = mixture_of_experts("mixtral")
+    ours = torchlass.convert(Ending(model, lambda y, others: y + others[0] + others[1]))
+    x = torch.randn(36, model.config.hidden_size).bfloat16()
+    return ours, x, (torch.randint(4, (36, 2)), torch.rand(36, 2).bfloat16())
+
+
+def test_each_addend_accumulates_its_own_gradient(reference_kernels):
+    ours, x, routing = with_two_addends()
+    addends = [torch.randn_like(x).requires_grad_() for _ in range(2)]
+    for _ in range(2):
+        (2 * ours(x, addends, *routing)).sum().backward()
+    assert all((addend.grad == 4).all() for addend in addends)
+
+
+def test_a_sum_of_both_16_bit_dtypes_is_float32(reference_kernels):
+    ours, x, routing = with_two_addends()
+    with torch.autocast("cpu", torch.float16):
+        assert ours(x, [x.half(), x], *routing).dtype is torch.float32
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..._runtime.routing import fallback_reason
 from ..graph import Node, Value, fuse
 from ..read.reader import Graph
@@ -42,10 +44,12 @@ class Combine:
                 return None
             # The experts' output has their input's shape and dtype.
             viewed = input.shape if sizes is None else input.view(sizes).shape
+            # The sum of the two 16-bit dtypes would be float32.
+            narrower = autocast if input.dtype is torch.float32 else None
             for addend, is_viewed in zip(addends, are_viewed, strict=True):
                 if addend is None or addend.shape != (viewed if is_viewed else input.shape):
                     return None
-                if addend.device != input.device or addend.dtype not in (input.dtype, autocast):
+                if addend.device != input.device or addend.dtype not in (input.dtype, narrower):
                     return None
             if addends[-1].dtype is not input.dtype:
                 return None

@@ -22,12 +22,11 @@ _gates: dict[tuple[Any, type], list[tuple[Gate | None, Callable[[Any], bool]]]] 
 
 def _every_other(whole: Value, graph: Graph) -> list[Value]:
     parts = [user.output for user in whole.users if user.op == "getitem"]
-    return [
-        part
+    even, odd = (
+        [part for part in parts if match(patterns, part, graph.seen, X=whole)]
         for patterns in (["X[..., ::2]", "X[..., 0::2]"], "X[..., 1::2]")
-        for part in parts
-        if match(patterns, part, graph.seen, X=whole)
-    ]
+    )
+    return even + odd if len(even) == len(odd) == 1 else []
 
 
 def _bound(value: Value, seen: Assumptions) -> Any:

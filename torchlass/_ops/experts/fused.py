@@ -253,7 +253,11 @@ def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ..
     if grad is None:
         return (None,) * len(wanted)
     terms = zip(ctx.shapes, wanted[-2:], strict=True)
-    of_terms = [grad.reshape(shape) if is_wanted else None for shape, is_wanted in terms]
+    # A leaf would take a new view as its `.grad`, and share that memory with the other term's.
+    of_terms = [
+        (grad if grad.shape == shape else grad.reshape(shape)) if is_wanted else None
+        for shape, is_wanted in terms
+    ]
     return *_own_gradients(ctx, grad), *[None] * (len(wanted) - 8), *of_terms
 
 
