@@ -196,6 +196,20 @@ def test_a_factor_may_change_where_the_stock_model_saves_a_cast(device):
     assert compare(torchlass.convert(copy.deepcopy(stock)), stock, run) == SUM
 
 
+class Decaying(Block):
+    def forward(self, x):
+        y, gate = self.layer(x), self.gate(x.mean(1)).detach()
+        total = y + y.detach().sin() * gate[:, None]
+        total = total * y
+        gate.mul_(0.5)
+        return total
+
+
+def test_a_scale_may_change_if_the_branch_needs_no_gradient(device):
+    stock, run = Decaying(None).to(device, torch.bfloat16), pair("a gate", device)[2]
+    assert compare(torchlass.convert(copy.deepcopy(stock)), stock, run) == SUM
+
+
 def flux():
     import diffusers
 

@@ -436,6 +436,26 @@ def test_a_check_of_the_pairs_shape_still_raises(reference_kernels):
         runner(model, (POSITIONS + 1, HEAD // 2), "cpu")(model)
 
 
+class ChangingOnePick(Heads):
+    def forward(self, x, cos, sin):
+        order = torch.arange(POSITIONS, device=x.device)
+        query = self.heads(self.query, self.query_norm, x)
+        first, second = cos[order], cos[order]
+        rotated = self.rotate(query, first, sin)
+        first.zero_()
+        return rotated * second
+
+
+@torch.no_grad()
+def test_two_picks_of_the_same_angles_stay_apart_if_one_changes(device):
+    stock = ChangingOnePick(by_halves, True).to(device, torch.bfloat16)
+    ours, run = torchlass.convert(copy.deepcopy(stock)), runner(stock, shape_of(HEAD, True), device)
+    with Gemms() as ran:
+        found = run(ours)
+    torch.testing.assert_close(found, run(stock), atol=0.1, rtol=0.05)
+    assert ran.passes == {"rotate": 1}
+
+
 class Sharing(Heads):
     def forward(self, x, cos, sin):
         query, key = self.query(x).unflatten(-1, (-1, HEAD)), self.key(x).unflatten(-1, (-1, HEAD))

@@ -157,7 +157,10 @@ def _pick_once(angles: Value) -> None:
     for twin in node.inputs[0].users:
         is_later = twin.block is node.block and nodes.index(twin) > nodes.index(node)
         is_same_pick = is_later and twin.op == "getitem" and is_same(twin.output, angles)
-        if is_same_pick and all(user.op in ("mul", "neg") for user in twin.output.users):
+        # In a later era, the first pick may have been changed in place.
+        if is_same_pick and all(
+            user.op in ("mul", "neg") and user.era == node.era for user in twin.output.users
+        ):
             for user in twin.output.users:
                 user.replace_input(twin.output, angles)
 

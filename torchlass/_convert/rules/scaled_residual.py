@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._ops.block.nodes import is_recorded
 from ..._ops.block.norm import MAX_FUSED_WIDTH, Norm, as_vector_for, has_rows
 from ..._runtime.native import operators
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
@@ -100,7 +101,7 @@ class _ByVector(_Sum):
 
     def resolve(self, site: Site) -> Launch:
         site.require_kernels(site.autocast or site.usual_dtype)
-        dtypes, copies = self.dtypes("XAR"), self.copies_input and self.has_casts
+        dtypes, may_change, has_casts = self.dtypes("XAR"), self.copies_input, self.has_casts
 
         def run(branch: Any, scale: Any, stream: Any) -> Any:
             if fallback_reason(branch, scale, stream):
@@ -112,8 +113,10 @@ class _ByVector(_Sum):
                 return None
             if (scale := as_vector_for(branch, scale)) is None:
                 return None
-            if copies and torch.is_grad_enabled():
-                branch, scale = branch.clone() if scale.requires_grad else branch, scale.clone()
+            if may_change and is_recorded((branch, scale, stream)):
+                # torch saves a factor only for the other's gradient. The node always saves a scale.
+                scale = scale.clone() if has_casts or not branch.requires_grad else scale
+                branch = branch.clone() if has_casts and scale.requires_grad else branch
             return (operators().residual(branch, stream, scale, 0.0, 1.0, dtype),)
 
         return Launch(run, ["{0}", "{1}", "{2}"], str(self))
