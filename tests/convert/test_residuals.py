@@ -59,6 +59,7 @@ FORMULAS = {
     "dropout and a vector": (lambda m, x, y, gate: x + m.dropout(y) * m.vector, SUM),
     "of a wider stream": (of_a_wider_stream, SUM),
     "into float32": (lambda m, x, y, gate: x.float() + m.dropout(y), SUM),
+    "like a narrow cast": (lambda m, x, y, gate: (x + y * m.vector).type_as(x.half()), SUM),
     "whose sum is used again": (whose_sum_is_used_again, SUM),
     "a draw between": (with_a_draw_between, SUM),
     "a vector and a norm": (lambda m, x, y, gate: m.norm(x + y * m.vector), SUM),

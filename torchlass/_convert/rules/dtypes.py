@@ -61,6 +61,7 @@ class Typing:
                 sources = self.sources_of(cast[1])
                 self.is_understood &= bool(sources)
                 return sources
+            self.is_understood &= cast[1] is torch.float32
             for argument in value.node.inputs[1:] if value.node else ():
                 if argument.known:
                     assume(argument.known, self.seen)

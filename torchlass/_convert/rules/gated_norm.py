@@ -12,7 +12,7 @@ from ..graph import Node, Value, fuse
 from ..patterns import assume, followers, match
 from ..read.reader import Graph
 from ..site import Launch, Site
-from .dtypes import Sources, Typing, widest, without_cast, without_own_cast
+from .dtypes import AUTOCAST, Sources, Typing, widest, without_cast, without_own_cast
 from .mlp import Term, elementwise_terms, gate_in
 from .norm import Normalize, NormForm
 
@@ -85,6 +85,9 @@ def _take(node: Node, norm: Node, graph: Graph) -> bool:
         return False
     typing = Typing({"X": input, "N": norm.output, "G": gate}, graph.seen)
     step = GateNorm(norm.step.form, activation, typing.sources_of(node.output))
+    # Autocast would widen a gate that has a power in it.
+    if AUTOCAST in step.sources:
+        return False
     if not (typing.is_understood and fuse(step, [input, gate], [node.output])):
         return False
     for known in term.settings:
