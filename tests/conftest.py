@@ -74,6 +74,9 @@ def seeded_and_strict(request):
     on_gpu = request.node.get_closest_marker("gpu")
     with torchlass.flags(strict=True) if on_gpu else contextlib.nullcontext():
         yield
+    # Workers share the GPU, and together their caches would fill it.
+    if on_gpu and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

@@ -319,7 +319,7 @@ def codebook_launches():
         )
         outer, table, offset = (torch.rand(n, device="cuda") for n in (len(scales) // 255, 256, 1))
         weight = CodebookWeight(codes, scales, outer, table, offset, 1, 64, depth, 0, rows)
-        ragged = weight._replace(depth=depth - 3, first_row=1, rows=33)
+        ragged = weight._replace(depth=depth - 3, first_row=1, rows=34)
         x = torch.randn(5, depth, device="cuda", dtype=dtype)
         return lambda: [
             weight.decoded(dtype),

@@ -119,7 +119,12 @@ def fallback_reason(input: Tensor, *others: Tensor | None) -> str | None:
 
 def kernel_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """`fallback_reason` for any plain tensors of this kind, as things are now."""
-    if reason := unavailable_reason or _missing_kernel(device, dtype):
+    if unavailable_reason:
+        return unavailable_reason
+    is_usual = device.type == "cuda" and dtype in KERNEL_DTYPES
+    if not (is_usual and _device_is_supported(device.index or 0)) and (
+        reason := _missing_kernel(device, dtype)
+    ):
         return reason
     return _TRANSFORMED if are_transforms_active() or forward_ad._current_level >= 0 else None
 
