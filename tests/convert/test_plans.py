@@ -65,8 +65,7 @@ def test_a_qwen3_layer_makes_few_python_frames(trains, device):
             run()
         frames = frames_of(run)
     assert gemms.counts.total() == 4 and not gemms.counts["torch"]
-    # On a GPU, one more asks whether that has kernels.
-    assert frames.total() + (device == "cpu") <= MOST_FRAMES, frames
+    assert frames.total() <= MOST_FRAMES, frames
 
 
 def test_a_deep_model_is_read_and_planned_as_often_as_a_shallow_one(reference_kernels, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 
 from ..._ops.block.rope import Rotation
 from ..._ops.decoding import Unrotated, this_thread
-from ..._runtime.routing import KERNEL_DTYPES
+from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
 from ..assumptions import Obstacle
 from ..graph import Node, Value, fuse, new_node
 from ..patterns import cast_of, is_same, maker, match
@@ -85,8 +85,9 @@ class Rotate:
         copies, may_wait = self.copies_input, self.may_wait and not self.is_exposed
 
         def run(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
-            if query.dim() != 4 or key.dim() != 4 or cos.dim() != 3 or sin.dim() != 3:
-                return None
+            for tensor, rank in ((query, 4), (key, 4), (cos, 3), (sin, 3)):
+                if type(tensor) not in PLAIN_TYPES or tensor.is_nested or tensor.dim() != rank:
+                    return None
             dtype = dtypes.get((query.dtype, cos.dtype))
             if dtype is None or query.device != device or sin.dtype is not cos.dtype:
                 return None
@@ -110,10 +111,12 @@ class Rotate:
         weights = [*(str(norm.weight) for norm in self.norms), "None", "None"][:2]
         launch: Callable[..., Any] = run
         if not self.is_usual:
-            launch = in_any_layout(launch, form, self.is_transposed, self.results)
+            launch = for_plain_tensors(
+                in_any_layout(launch, form, self.is_transposed, self.results)
+            )
         if self.is_exposed:
             launch = as_torch_would(launch, form, self.is_transposed)
-        return Launch(for_plain_tensors(launch), ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
+        return Launch(launch, ["{0}", "{1}", "{2}", "{3}", *weights], str(self))
 
 
 def _join_norms(node: Node, graph: Graph) -> None:
