@@ -106,7 +106,7 @@ def as_torch_would(
 
 
 def for_plain_tensors(run: Callable[..., Any]) -> Callable[..., Any]:
-    """It goes around `in_any_layout`, which may then ask the heads and the angles for their sizes."""
+    """It goes around `in_any_layout`, which asks the heads and the angles for their sizes."""
 
     def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
         for tensor in (query, key, cos, sin):
