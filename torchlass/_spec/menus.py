@@ -1,0 +1,124 @@
+"""The tilings that the families of 16-bit and float32 kernels choose from."""
+
+from .dtypes import FLOAT32, FLOATS, TFLOAT32
+from .tilings import (
+    ALL_MAJORS,
+    DGRAD,
+    FORWARD,
+    HopperTiling,
+    Majors,
+    PortableTiling,
+    Tiling,
+    in_bfloat16,
+)
+
+
+def hopper(schedule: str, rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
+    return [HopperTiling(schedule, rows, cols, swap) for cols in widths]
+
+
+def prefill(rows: int, *widths: int) -> list[Tiling]:
+    """For some hundreds of tokens. They leave out the loops and sums of a weight's gradient."""
+    return [
+        HopperTiling("cooperative", rows, cols, swap=True, majors=(FORWARD, DGRAD))
+        for cols in widths
+    ]
+
+
+def deep(*widths: int) -> list[Tiling]:
+    """For few rows when K may not be split. A step's barriers then set the pace, not its bytes."""
+    return [HopperTiling("cooperative", 64, cols, swap=True, row_bytes=512) for cols in widths]
+
+
+def floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
+    """Pieces need two sets of accumulators, so only TF32 has the widest tile."""
+    return [
+        HopperTiling("cooperative", rows, cols, swap, FLOATS if cols <= 192 else (TFLOAT32,))
+        for cols in widths
+    ]
+
+
+def _fma(tile: tuple[int, int, int], warps: tuple[int, int, int], stages: int) -> PortableTiling:
+    return PortableTiling("fma", tile, warps, stages, dtypes=FLOATS)
+
+
+def portable_large(*majors: Majors) -> PortableTiling:
+    return PortableTiling("multistage", (128, 128, 32), (2, 2, 1), 4, majors)
+
+
+def portable_small(*majors: Majors) -> PortableTiling:
+    return PortableTiling("multistage", (32, 32, 128), (1, 1, 4), 4, majors)
+
+
+PORTABLE_FLOAT = (
+    PortableTiling("gather", (128, 128, 32), (2, 4, 1), 3, dtypes=FLOATS),
+    _fma((128, 128, 32), (2, 4, 1), 3),
+    _fma((32, 32, 128), (2, 1, 4), 3),
+)
+FUSED_FLOAT = (*floats(128, 128, 256), *floats(128, 16, 128, swap=True), *PORTABLE_FLOAT)
+# Backward seldom has few rows.
+FLOAT_GRADIENT = (
+    HopperTiling("cooperative", 128, 128, dtypes=(FLOAT32,)),
+    *floats(128, 256),
+    *floats(128, 128, swap=True),
+    *PORTABLE_FLOAT,
+)
+# TF32's short tiles need their stores hidden, and this takes only K-major operands to do it.
+TF32_PINGPONG = HopperTiling("pingpong", 128, 192, dtypes=(TFLOAT32,))
+DOT = PortableTiling("dot", (4, 8, 64), (1, 1, 16), 0, dtypes=FLOATS)
+PLAIN = (
+    *hopper("cooperative", 192, 96),
+    *hopper("cooperative", 128, 96, 256),
+    *hopper("cooperative", 64, 64),
+    *hopper("pingpong", 128, 128, 192),
+    *hopper("pingpong", 64, 128),
+    *hopper("streaming", 64, 16, 64),
+    *hopper("streaming", 64, 32, swap=True),
+    *prefill(128, 160),
+    *prefill(64, 96),
+    *deep(16),
+    *in_bfloat16(
+        *hopper("cooperative", 192, 128, 192),
+        *hopper("cooperative", 128, 224),
+        *hopper("cooperative", 64, 128, 192),
+        *hopper("pingpong", 128, 160),
+        *hopper("streaming", 64, 32),
+        *hopper("streaming", 64, 16, 64, swap=True),
+        *prefill(256, 112),
+        *prefill(192, 144),
+        *prefill(128, 96, 112, 208, 224),
+        *prefill(64, 128, 160),
+        *deep(32),
+        # Twice the depth halves the producer's steps, which set the pace of tiles this small.
+        HopperTiling("cooperative", 64, 32, swap=True, row_bytes=256),
+        HopperTiling("cooperative", 64, 64, row_bytes=256),
+    ),
+    portable_large(*ALL_MAJORS),
+    portable_small(FORWARD, DGRAD),
+    PortableTiling("gather", (64, 64, 32), (2, 2, 1), 2),
+    PortableTiling("gather", (64, 64, 64), (4, 2, 1), 2),
+    PortableTiling("thin", (8, 16, 256), (1, 1, 8), 0, (FORWARD,)),
+    *FUSED_FLOAT,
+    *floats(128, 96, 192),
+    *floats(128, 32, 64, 192, swap=True),
+    *floats(64, 64),
+    TF32_PINGPONG,
+    PortableTiling("gather", (64, 32, 32), (4, 1, 1), 3, dtypes=(TFLOAT32,)),
+    PortableTiling("gather", (64, 64, 16), (2, 2, 1), 4, dtypes=(TFLOAT32,)),
+    DOT,
+    _fma((64, 64, 32), (4, 2, 1), 3),
+    _fma((128, 64, 32), (4, 2, 1), 3),
+    _fma((128, 32, 32), (4, 1, 1), 3),
+    _fma((32, 64, 32), (2, 2, 1), 3),
+    _fma((16, 16, 128), (1, 1, 8), 4),
+)
+LARGE, SMALL = hopper("pingpong", 128, 192), hopper("cooperative", 64, 128)
+MEDIUM, WIDE = hopper("pingpong", 128, 128), hopper("cooperative", 128, 256)
+# Only ping-pong can hide an epilogue that waits for its sources.
+GRADIENT = (*LARGE, *MEDIUM, *SMALL)
+FUSED = (*GRADIENT, *in_bfloat16(*WIDE))
+FEW_ROWS = hopper("streaming", 64, 16, swap=True)
+SOME_ROWS = hopper("streaming", 64, 64, swap=True)
+FEW_GATED, SOME_GATED = (hopper("streaming", 128, cols, swap=True) for cols in (16, 64))
+# For an output as wide as the ranks of some adapters.
+NARROW = hopper("streaming", 64, 64)
