@@ -29,14 +29,15 @@ def _in_float32(family: Family, *shapes: tuple[str, int, int]) -> Family:
     )
 
 
-_TALL, _WIDE = ("cooperative", 256, 128), ("cooperative", 128, 192)
-_MEDIUM = "cooperative", 128, 128
+_TALL, _MEDIUM = ("cooperative", 256, 128), ("cooperative", 128, 128)
+# Of its three consumers, two keep the tensor cores busy while the third promotes its sums.
+_TRIPLE = "cooperative", 192, 128
 _FEW_ROWS, _SOME_ROWS = ("streaming", 64, 16), ("streaming", 64, 64)
 
 # Scales by tensor or by row.
 _ROWS = Family(
     "Scaled",
-    _tilings(0, _WIDE, _FEW_ROWS) + in_bfloat16(*_tilings(0, _MEDIUM, _SOME_ROWS)),
+    _tilings(0, _TRIPLE, _FEW_ROWS) + in_bfloat16(*_tilings(0, _MEDIUM, _SOME_ROWS)),
     header="scaled",
     row_vectors=(OUTPUT, FLOAT32),
     column_vectors=(FLOAT32,),

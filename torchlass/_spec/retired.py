@@ -30,6 +30,7 @@ _SUCCESSORS = {
     ((128, 112, 64), "cooperative", False): (128, 96, 64),
     ((128, 128, 64), "cooperative", False): (192, 128, 64),
     ((128, 192, 64), "cooperative", False): (128, 224, 64),
+    ((128, 192, 128), "cooperative", False): (192, 128, 128),
     ((64, 96, 64), "streaming", False): (64, 64, 64),
     ((112, 64, 64), "cooperative", True): (128, 64, 64),
     ((176, 128, 64), "cooperative", True): (160, 128, 64),
