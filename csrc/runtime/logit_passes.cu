@@ -1,7 +1,9 @@
 #include "context.h"
 #include "elements.h"
+#include "passes.h"
 #include "torchlass/pass/logits.h"
 #include "torchlass/pass/target_products.h"
+#include "torchlass/pass/tokens.h"
 
 namespace torchlass::runtime {
 namespace {
@@ -53,6 +55,17 @@ void target_products(DType dtype, const pass::TargetProducts& products,
     for (int row = 0; row < rows; ++row)
       products.result[row] = pass::target_product<Element>(products, row, 0, 1);
   });
+}
+
+void run_tokens(const pass::TokenPass& chosen, int tokens, std::optional<Stream> stream) {
+  const auto run = [&]<class Pass>(const Pass& one) {
+    if (stream) {
+      return launch_pass(pass::run_tokens<Pass>, {one, tokens},
+                         ceil_div(tokens, pass::kTokenThreads), pass::kTokenThreads, *stream);
+    }
+    for (int i = 0; i < tokens; ++i) pass::run_token(one, i, tokens);
+  };
+  std::visit(run, chosen);
 }
 
 }  // namespace torchlass::runtime

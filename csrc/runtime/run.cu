@@ -60,7 +60,8 @@ pass::PartReducerParams reduction_parts(const Launch& launch, int index) {
   const bool of_columns = !launch.reductions[index].of_rows;
   const Coord extent = io.extent.transposed_if(of_columns);
   const int span = launch.plan.kernel->reduction_span.transposed_if(of_columns).col;
-  return {nullptr, io.reductions[index], ceil_div(extent.col, span), extent.row};
+  return {nullptr, io.reductions[index], ceil_div(extent.col, span), extent.row,
+          of_columns ? nullptr : launch.args.leading_rows};
 }
 
 template <class In, class Out>

@@ -18,6 +18,7 @@
 #include "torchlass/launch/quantization.h"
 #include "torchlass/launch/routing.h"
 #include "torchlass/launch/rows.h"
+#include "torchlass/launch/tokens.h"
 #include "torchlass/launch/unpacked.h"
 
 #pragma GCC visibility push(default)
@@ -88,6 +89,7 @@ void logit_gradient(DType dtype, const pass::Logits& logits, const pass::LogitGr
 // Each token's input times its target's row of the weight.
 void target_products(DType dtype, const pass::TargetProducts& products,
                      std::optional<Stream> stream);
+void run_tokens(const pass::TokenPass& pass, int tokens, std::optional<Stream> stream);
 
 // Gives device memory that lasts for the launches of one call.
 using Scratch = std::function<void*(size_t bytes)>;

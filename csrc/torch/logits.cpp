@@ -8,15 +8,6 @@
 namespace torchlass::binding {
 namespace {
 
-template <class Element>
-const Element* dense_data(const char* name, const at::Tensor& tensor, const at::Tensor& logits,
-                          at::IntArrayRef sizes) {
-  check_same_device(name, tensor, logits);
-  TORCH_CHECK(tensor.is_contiguous() && tensor.sizes() == sizes, "torchlass: ", name,
-              " must be contiguous with shape ", sizes, ", but has ", tensor.sizes());
-  return tensor.const_data_ptr<Element>();
-}
-
 pass::Logits describe_logits(const at::Tensor& logits, const at::Tensor& targets,
                              const OptionalTensor& class_weights, float scale, float cap) {
   check_matrix("the logits", logits);
@@ -30,12 +21,11 @@ pass::Logits describe_logits(const at::Tensor& logits, const at::Tensor& targets
 
 }  // namespace
 
-std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& input,
-                                  const at::Tensor& weight,
-                                  const std::vector<OptionalTensor>& row_vectors,
-                                  const std::vector<at::Tensor>& column_vectors,
-                                  const std::vector<double>& scalars,
-                                  const OptionalTensor& padded_out, const OptionalTensor& count) {
+void head_gemm(std::string_view family, const at::Tensor& input, const at::Tensor& weight,
+               const std::vector<OptionalTensor>& row_vectors,
+               const std::vector<at::Tensor>& column_vectors, const std::vector<double>& scalars,
+               const OptionalTensor& padded_out, const std::vector<at::Tensor>& reductions,
+               const OptionalTensor& count) {
   GemmCalls calls{plain_call(input, weight, false)};
   GemmCall& call = calls[0];
   call.family = &find_family(family);
@@ -44,14 +34,8 @@ std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& inp
   std::ranges::transform(row_vectors, call.row_vectors.items, or_undefined);
   std::ranges::copy(column_vectors, call.column_vectors.items);
   std::ranges::copy(scalars, call.scalars.user.items);
-
-  std::vector<at::Tensor> reductions;
-  for (size_t i = 0; i < call.family->reductions.size(); ++i) {
-    call.reductions[i] = allocate(input, {input.size(0)}, at::kFloat);
-    reductions.push_back(call.reductions[i]);
-  }
+  std::ranges::copy(reductions, call.reductions.items);
   execute(calls);
-  return reductions;
 }
 
 void leading_gemm(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,

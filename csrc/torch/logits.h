@@ -3,18 +3,27 @@
 // for a multiple of eight columns.
 #pragma once
 
+#include "checks.h"
 #include "primitives.h"
 
 namespace torchlass::binding {
 
-// Runs a family on `input @ weight.T`, and returns its reductions. Past the first `count`
-// rows, which is an int32 on the device, those and `padded_out` hold anything.
-std::vector<at::Tensor> head_gemm(std::string_view family, const at::Tensor& input,
-                                  const at::Tensor& weight,
-                                  const std::vector<OptionalTensor>& row_vectors,
-                                  const std::vector<at::Tensor>& column_vectors,
-                                  const std::vector<double>& scalars,
-                                  const OptionalTensor& padded_out, const OptionalTensor& count);
+template <class Element>
+const Element* dense_data(const char* name, const at::Tensor& tensor, const at::Tensor& logits,
+                          at::IntArrayRef sizes) {
+  check_same_device(name, tensor, logits);
+  TORCH_CHECK(tensor.is_contiguous() && tensor.sizes() == sizes, "torchlass: ", name,
+              " must be contiguous with shape ", sizes, ", but has ", tensor.sizes());
+  return tensor.const_data_ptr<Element>();
+}
+
+// Runs a family on `input @ weight.T`, and writes the first of its reductions. Past the first
+// `count` rows, which is an int32 on the device, those and `padded_out` hold anything.
+void head_gemm(std::string_view family, const at::Tensor& input, const at::Tensor& weight,
+               const std::vector<OptionalTensor>& row_vectors,
+               const std::vector<at::Tensor>& column_vectors, const std::vector<double>& scalars,
+               const OptionalTensor& padded_out, const std::vector<at::Tensor>& reductions,
+               const OptionalTensor& count);
 
 // `out = a @ b.T`, or `out +=` that, for the first `count` tokens. Those are a's rows, or lie along
 // K.

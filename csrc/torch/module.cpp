@@ -17,6 +17,7 @@
 #include "residual.h"
 #include "rows.h"
 #include "tape.h"
+#include "tokens.h"
 
 namespace torchlass::binding {
 namespace {
@@ -256,6 +257,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("leading_gemm", torch::wrap_pybind_function_no_gil(leading_gemm));
   module.def("target_products", torch::wrap_pybind_function_no_gil(target_products));
   module.def("add_rows_into", torch::wrap_pybind_function_no_gil(add_rows_into));
+  module.def("token_losses", torch::wrap_pybind_function_no_gil(token_losses));
+  module.def("token_gradients", torch::wrap_pybind_function_no_gil(token_gradients));
+  module.def("token_factors", torch::wrap_pybind_function_no_gil(token_factors));
+  module.def("raise_shifts", torch::wrap_pybind_function_no_gil(raise_shifts));
   module.def("logit_statistics", torch::wrap_pybind_function_no_gil(logit_statistics));
   module.def("logit_gradient_into", torch::wrap_pybind_function_no_gil(logit_gradient_into));
 

@@ -280,6 +280,18 @@ def test_a_frozen_tensor_costs_no_gemm(device, frozen, scratch):
     assert round(counter.get_total_flops() / (2 * 129 * 203 * 40)) == gemms
 
 
+@pytest.mark.parametrize(("trains_weight", "is_whole"), [(True, True), (False, False)])
+def test_one_chunk_takes_the_room_of_the_weights_sum(device, monkeypatch, trains_weight, is_whole):
+    x, w, bias, target = layer(device)
+    w = w if trains_weight else w.detach()
+    monkeypatch.setattr(head, "SCRATCH_BYTES", 120_000)
+    assert head.Head(x.flatten(0, 1), w, bias).tokens_that_fit() < target.numel()
+    check(x, w, bias, target)
+    loss = linear_cross_entropy(x, w, target, reduction="sum")
+    node = loss.grad_fn.next_functions[0][0]
+    assert ("exponentials" in node.name()) == is_whole
+
+
 @pytest.fixture
 def skipping(monkeypatch):
     """Any size skips its ignored tokens, and what no kernel has written is NaN."""
@@ -509,6 +521,7 @@ def test_a_graph_repeats_its_bits_and_follows_its_inputs(dtype):
     ("tokens", "reduction", "trains", "limit"),
     [
         (9000, "mean", True, 2.5e9),
+        (9900, "mean", True, 2.5e9),
         (30000, "mean", True, 2.5e9),
         (30000, "none", True, 2.5e9),
         (9000, "mean", False, 0.1e9),

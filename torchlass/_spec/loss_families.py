@@ -41,7 +41,11 @@ LOSS_FAMILIES = {
 _LEADING = replace(DENSE_FAMILIES["linear"], sums_operand=False, paths=Paths.BARE | Paths.SOURCES)
 LOSS_FAMILIES |= {
     "leading_rows": replace(
-        _LEADING, tilings=in_bfloat16(*WIDE), majors=(DGRAD,), leading="rows", paths=Paths(0)
+        _LEADING,
+        tilings=in_bfloat16(*WIDE, *LARGE),
+        majors=(DGRAD,),
+        leading="rows",
+        paths=Paths(0),
     ),
     "leading_depth": replace(
         _LEADING,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._plan.planner import has_every_family
 from ..._runtime.native import binding
+from ..._spec.families import FAMILIES
 from .gradients import Factored, Plain
 from .objective import Objective, Statistics, centre_of
 from .stored import padded_matrix, statistics_of
@@ -68,6 +69,11 @@ class Head(NamedTuple):
             1, (SCRATCH_BYTES - held_bytes) // (logits + max(classes // 10, 8 * features) + 256)
         )
 
+    def fits_whole(self, trains_weight: bool) -> bool:
+        """One chunk needs no fp32 sum of the weight's gradient, so it may take that room too."""
+        spare_bytes = 4 * self.weight.numel() if trains_weight else 0
+        return self.input.size(0) <= self.tokens_that_fit(held_bytes=-spare_bytes)
+
     def can_hold_float_gradient(self) -> bool:
         """Whether the input's may wait for backward in float32, as part of the scratch."""
         return 4 * self.input.numel() <= SCRATCH_BYTES // 2
@@ -89,7 +95,9 @@ class Head(NamedTuple):
 
     def _products(self) -> Tensor:
         products = self.empty_logits()
-        binding.head_gemm("linear", self.input, self.weight, [self.bias], [], [], products, None)
+        binding.head_gemm(
+            "linear", self.input, self.weight, [self.bias], [], [], products, [], None
+        )
         return products
 
     def _exponentiate(
@@ -105,23 +113,19 @@ class Head(NamedTuple):
             family, vectors = "smoothed_exponentials", [self.bias, objective.smoothing_weights]
             shifts = centre_of(at_target)
 
-        def launch(shifts: Tensor, count: Tensor | None) -> list[Tensor]:
+        def launch(shifts: Tensor, reductions: list[Tensor], count: Tensor | None) -> None:
             columns, scalars = [shifts, objective.target], [objective.scale, objective.cap]
-            reductions: list[Tensor] = binding.head_gemm(
-                family, self.input, self.weight, vectors, columns, scalars, out, count
+            binding.head_gemm(
+                family, self.input, self.weight, vectors, columns, scalars, out, reductions, count
             )
-            return reductions
 
         # The target's logit is nearly always a good enough shift. Where it is not, the first launch
         # finds the largest of the others, and only then does the second one run.
         shifts = torch.where(objective.is_counted, shifts, torch.inf)
-        sums, largest, *weighted = launch(shifts, count)
-        if count is not None:
-            sums = torch.where(objective.is_counted, sums, 0)
-        overflows = largest - shifts > _LARGEST_EXPONENT
-        shifts = torch.where(overflows, largest, shifts)
-        again = overflows.any().int() * (len(sums) if count is None else count)
-        sums = torch.where(overflows, launch(shifts, again)[0], sums)
+        reductions = [torch.empty_like(shifts) for _ in FAMILIES[family].reductions]
+        sums, largest, *weighted = reductions
+        launch(shifts, reductions, count)
+        launch(shifts, [sums], binding.raise_shifts(shifts, largest, _LARGEST_EXPONENT, count))
         return Statistics(at_target, shifts, sums, *weighted)
 
     def losses(self, objective: Objective) -> Tensor:
@@ -132,24 +136,11 @@ class Head(NamedTuple):
 
     def losses_and_exponentials(self, objective: Objective) -> tuple[Tensor, Factored]:
         """The gradient is that of the losses' sum."""
-        stored, target = self.empty_logits(), objective.target
-        count = self.leading_tokens(objective.is_counted)
+        stored, count = self.empty_logits(), self.leading_tokens(objective.is_counted)
         statistics = self._exponentiate(objective, stored, count)
-        exact = -statistics.others
-        if objective.cap:
-            exact *= 1 - (statistics.at_target / objective.cap).square()
-        counts = target.new_zeros(stored.size(1)).index_add_(0, target, objective.is_counted.long())
-        is_lone = counts[target] == 1
-        rounded = exact.masked_fill(is_lone, 0).to(stored.dtype)
-        stored.scatter_(1, target[:, None], rounded[:, None])
-
-        factors = objective.target_weights * objective.scale / statistics.softmax_terms()[1]
-        # The target has the row's largest entry, so the factor makes up for that one's rounding.
-        factors *= torch.where(rounded < -1e-30, exact / rounded, 1)
-        factors = torch.where(objective.is_counted, factors, 0)
-        return objective.losses(statistics), Factored(
-            stored, exact * is_lone, factors, target, count
-        )
+        lone, factors = objective.factor(statistics, stored)
+        gradient = Factored(stored, lone, factors, objective.target, count)
+        return objective.losses(statistics), gradient
 
     def _losses_and_gradient(
         self, objective: Objective, grad: Tensor, unit: Tensor | None

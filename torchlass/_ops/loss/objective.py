@@ -1,12 +1,13 @@
-"""Cross-entropy's arithmetic on one value per token. Kernels do all that has one per logit."""
+"""Cross-entropy's settings, and what follows from them for each token."""
 
-import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ..._runtime.native import binding
 
 SETTINGS_SCHEMA = (
     "Tensor target, Tensor? class_weights, int ignore_index, float smoothing, float scale, "
@@ -47,7 +48,7 @@ class Settings(NamedTuple):
         count = weights.sum()
         # As in torch, the mean of no tokens is NaN, and yet its gradients are zero.
         is_empty = count == 0
-        return total / (count + is_empty) + total.new_zeros(()).masked_fill(is_empty, torch.nan)
+        return torch.where(is_empty, torch.nan, total / (count + is_empty))
 
     def reduce(self, losses: Tensor, reduction: str) -> Tensor:
         if reduction == "none":
@@ -71,17 +72,28 @@ class Settings(NamedTuple):
         )
 
 
+class _Permuted(torch.autograd.Function):
+    """`rows[order]`, which `places` undoes. A gather each way is quicker than a scatter."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
+
+
 def counted_first(input: Tensor, settings: Settings) -> tuple[Tensor, Settings, Tensor]:
     """With the tokens that count at the front, and then where each token has gone."""
     is_counted = settings.target != settings.ignore_index
     counted = is_counted.cumsum(0)
-    ignored_before = torch.arange(len(counted), device=counted.device) - counted
-    places = torch.where(is_counted, counted - 1, counted[-1] + ignored_before)
-    # A scatter, so that backward is a gather and needs no atomic sums.
-    input, target = (
-        rows.new_empty(rows.shape).index_copy_(0, places, rows) for rows in (input, settings.target)
-    )
-    return input, settings._replace(target=target), places
+    tokens = torch.arange(len(counted), device=counted.device)
+    places = torch.where(is_counted, counted - 1, counted[-1] + tokens - counted)
+    order = torch.empty_like(tokens).index_copy_(0, places, tokens)
+    settings = settings._replace(target=settings.target.index_select(0, order))
+    return _Permuted.apply(input, order, places), settings, places
 
 
 def counted_rows(input: Tensor, settings: Settings, most: int) -> tuple[Tensor, Settings]:
@@ -97,8 +109,7 @@ def centre_of(at_target: Tensor) -> Tensor:
     return at_target.clamp(min=torch.finfo(torch.float32).min)
 
 
-@dataclass(frozen=True)
-class Statistics:
+class Statistics(NamedTuple):
     """Of each token's logits."""
 
     at_target: Tensor
@@ -106,17 +117,7 @@ class Statistics:
     shift: Tensor
     others: Tensor
     # The sum of all, less `centre_of` the target's, each times its class's smoothing weight.
-    weighted: Tensor | float = 0.0
-
-    @functools.cached_property
-    def odds_against(self) -> Tensor:
-        """The log of the other classes' probability over the target's."""
-        return self.shift - self.at_target + self.others.log()
-
-    def softmax_terms(self) -> tuple[Tensor, Tensor]:
-        """A probability is exp(logit - first) / second."""
-        top = torch.maximum(self.shift, self.at_target)
-        return top, self.others * (self.shift - top).exp() + (self.at_target - top).exp()
+    weighted: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -160,28 +161,36 @@ class Objective:
             return self.cap * torch.tanh(products * (self.scale / self.cap))
         return products if self.scale == 1 else products * self.scale
 
-    def losses(self, statistics: Statistics) -> Tensor:
-        losses = self.target_weights * F.softplus(statistics.odds_against)
-        if self.smoothing_weights is not None:
-            top, divisor = statistics.softmax_terms()
-            log_sum = top - centre_of(statistics.at_target) + divisor.log()
-            losses += self.smoothing_weights.sum() * log_sum - statistics.weighted
-        return torch.where(self.is_counted, losses, 0)
+    def _smoothing_total(self) -> Tensor | None:
+        return None if self.smoothing_weights is None else self.smoothing_weights.sum()
 
-    def _smoothing_total(self) -> Tensor | float:
-        return 0.0 if self.smoothing_weights is None else self.smoothing_weights.sum()
+    def _tokens(self, statistics: Statistics) -> tuple[Any, ...]:
+        """The fields of pass::Tokens."""
+        own = self.target_weights, self.is_counted, self._smoothing_total(), self.scale, self.cap
+        return *statistics, *own
+
+    def losses(self, statistics: Statistics) -> Tensor:
+        losses: Tensor = binding.token_losses(self._tokens(statistics))
+        return losses
 
     def token_gradients(self, statistics: Statistics, grad: Tensor) -> Tensor:
         """The fields of pass::TokenGradient, given the gradient of each token's loss."""
-        grad = torch.where(self.is_counted, grad * self.scale, 0)
-        total = self._smoothing_total()
-        spread = self.target_weights + total
-        at_target = total - spread * torch.sigmoid(statistics.odds_against)
-        top, divisor = statistics.softmax_terms()
-        return torch.stack((top, grad * spread / divisor, grad * at_target, grad), 1)
+        fields: Tensor = binding.token_gradients(self._tokens(statistics), grad)
+        return fields
+
+    def factor(self, statistics: Statistics, exponentials: Tensor) -> tuple[Tensor, Tensor]:
+        """Makes those a `Factored` gradient's `stored`, and returns its `lone` and its factors."""
+        counts = exponentials.new_zeros(exponentials.size(1), dtype=torch.int32)
+        counts.index_add_(0, self.target, self.is_counted.int())
+        lone, factors = binding.token_factors(
+            self._tokens(statistics), self.target, counts, exponentials
+        )
+        return lone, factors
 
     def float16_unit(self, grad: Tensor) -> Tensor:
         """Measured in this, the gradients of logits use all of float16's narrow range."""
-        bounds = grad * self.scale * (self.target_weights + self._smoothing_total())
+        total = self._smoothing_total()
+        spread = self.target_weights if total is None else self.target_weights + total
+        bounds = grad * self.scale * spread
         largest = torch.where(self.is_counted, bounds, 0).abs().amax()
         return (largest / _FLOAT16_TOP).clamp(min=2.0**-100)

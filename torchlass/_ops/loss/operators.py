@@ -183,7 +183,7 @@ def _loss(head: Head, settings: Settings, reduction: str) -> Tensor:
     is_recording = torch.is_grad_enabled()
     wanted = [is_recording and tensor is not None and tensor.requires_grad for tensor in head]
     if any(wanted):
-        fits = head.input.size(0) <= head.tokens_that_fit()
+        fits = head.fits_whole(trains_weight=wanted[1])
         if head.stores_exponentials(settings.smoothing > 0, settings.cap) and fits:
             return settings.reduce(_with_exponentials(*head, *settings)[0], reduction)
         if reduction != "none" and head.can_hold_float_gradient():

@@ -13,6 +13,8 @@ struct PartReducerParams {
   const float* partials;
   float* result;
   int parts, length;
+  // If given, only this many results are wanted.
+  const int* count;
 };
 
 // A block has 32 results, and its warps take the parts in turn.
@@ -24,13 +26,14 @@ __global__ void reduce_parts(const __grid_constant__ PartReducerParams params) {
   arch::wait_for_previous_kernel();
   arch::admit_next_kernel();
 
+  const bool is_wanted = index < params.length && (!params.count || index < __ldcg(params.count));
   float value = Combine::kIdentity;
 #pragma unroll 8
-  for (int64_t part = warp; index < params.length && part < params.parts; part += params.kWarps)
+  for (int64_t part = warp; is_wanted && part < params.parts; part += params.kWarps)
     value = Combine::combine(value, __ldcg(params.partials + part * params.length + index));
   of_warps[warp][lane] = value;
   __syncthreads();
-  if (warp > 0 || index >= params.length) return;
+  if (warp > 0 || !is_wanted) return;
   for (int i = 1; i < params.kWarps; ++i) value = Combine::combine(value, of_warps[i][lane]);
   params.result[index] = value;
 }
