@@ -22,7 +22,8 @@ from .drawn import drawn_workloads
 from .fit import open_sweep
 from .workloads import DTYPES, RANDOM_SUITES, Workload, random_workloads
 
-# The families that a layer's GEMM may have in a block, with their sources and outputs.
+# The families that each of a layer's GEMMs may have, with their sources and outputs.
+Families = dict[str, list[tuple[str, int, int]]]
 FUSED = {
     "linear": [
         ("linears", 0, 1),
@@ -36,18 +37,19 @@ FUSED = {
         ("gated_gradient", 2, 3),
     ],
 }
+FP8 = {"linear": [(name, 0, 1) for name in ("fp8_rows", "fp8_fast", "fp8_squares", "fp8_squares")]}
 # The model's favourites alone would never show it what it underrates.
 OUTSIDERS = 0.25
 
 
-def problem_of(workload: Workload, rng: random.Random, is_fused: bool) -> Problem | None:
+def problem_of(workload: Workload, rng: random.Random, families: Families | None) -> Problem | None:
     workload.set_precision()
     problem = Problem(*binding.matmul_problem(*workload.operand_sets(limit=1)[0]))
-    if not is_fused:
+    if families is None:
         return problem
-    if workload.op not in FUSED or workload.suite in ("lora", "narrow") or problem.n % 8:
+    if workload.op not in families or workload.suite in ("lora", "narrow") or problem.n % 8:
         return None
-    name, sources, outputs = rng.choice(FUSED[workload.op])
+    name, sources, outputs = rng.choice(families[workload.op])
     family, segments = FAMILIES[name], rng.randint(2, 4) if name == "products" else 1
     return problem._replace(
         family=name,
@@ -92,11 +94,14 @@ def main() -> None:
         "--rounds", type=int, default=30, help="of the final race; enough to reach the power limit"
     )
     parser.add_argument("--batch-invariant", action="store_true", help="only configs that are")
-    parser.add_argument("--fused", action="store_true", help="with a block's epilogues; 16 bits")
+    for flag, families, text in ("--fused", FUSED, "a block's epilogues"), ("--fp8", FP8, "FP8"):
+        parser.add_argument(
+            flag, dest="families", action="store_const", const=families, help=f"with {text}"
+        )
     parser.add_argument("--suites", nargs="+", choices=RANDOM_SUITES, help="random layers instead")
     options = parser.parse_args()
-    if options.fused and DTYPES[options.dtype].itemsize != 2:
-        parser.error("--fused needs a dtype of 16 bits")
+    if options.families and DTYPES[options.dtype].itemsize != 2:
+        parser.error("--fused and --fp8 need a dtype of 16 bits")
 
     device, rng = describe_device(torch.cuda.current_device()), random.Random(options.seed)
     # The benchmark's seeds are numbers, so its shapes stay a test of the model.
@@ -104,7 +109,7 @@ def main() -> None:
     workloads = drawn_workloads(seed, options.dtype)
     if options.suites:
         workloads = (w for w in random_workloads(seed, options.dtype) if w.suite in options.suites)
-    problems = filter(None, (problem_of(w, rng, options.fused) for w in workloads))
+    problems = filter(None, (problem_of(w, rng, options.families) for w in workloads))
     with open_sweep(options.file, "at") as file:
         for problem in tqdm(itertools.islice(problems, options.shapes), total=options.shapes):
             print(json.dumps(time_configs(problem, device, rng, options)), file=file, flush=True)
