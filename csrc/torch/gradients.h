@@ -6,7 +6,7 @@
 
 #include <bit>
 
-#include "primitives.h"
+#include "operators.h"
 
 namespace torchlass::binding {
 
@@ -24,6 +24,10 @@ bool any_requires_grad(const Tensors&... tensors) {
 
 inline at::Tensor kept_if(bool needed, const OptionalTensor& tensor) {
   return needed && tensor ? *tensor : at::Tensor();
+}
+
+inline OptionalTensor if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
 // Applies a Function that saves its own outputs, and lists them in its last argument. Until saving
@@ -47,10 +51,10 @@ class InputTraits {
   explicit InputTraits(const c10::IValue& stored) : bits_(stored.toInt()) {}
   c10::IValue stored() const { return bits_; }
 
+  // Autograd numbers only the tensors that were given.
+  int edge(int input) const { return std::popcount(uint64_t(bits_) & ((1u << input) - 1)); }
   bool needs_grad(AutogradContext* ctx, int input) const {
-    // Autograd numbers only the tensors that were given.
-    return (bits_ >> input & 1) &&
-           ctx->needs_input_grad(std::popcount(uint64_t(bits_) & ((1u << input) - 1)));
+    return (bits_ >> input & 1) && ctx->needs_input_grad(edge(input));
   }
   // Whether it is a leaf whose grad_dtype is float32.
   bool wants_float(int input) const { return bits_ >> (kFloatShift + input) & 1; }
@@ -59,6 +63,50 @@ class InputTraits {
   static constexpr int kFloatShift = 16;
   int64_t bits_ = 0;
 };
+
+// The dtypes of a node's tensor arguments, for their gradients.
+class GradientTypes {
+ public:
+  static c10::IValue stored(std::initializer_list<OptionalTensor> inputs) {
+    std::vector<int64_t> items{InputTraits(inputs).stored().toInt()};
+    for (const OptionalTensor& input : inputs)
+      items.push_back(int64_t(is_given(input) ? input->scalar_type() : at::kFloat));
+    return items;
+  }
+
+  explicit GradientTypes(AutogradContext* ctx)
+      : ctx_(ctx),
+        items_(ctx->saved_data["types"].toIntVector()),
+        traits_(c10::IValue(items_[0])) {}
+
+  at::ScalarType of(int input) const {
+    return traits_.wants_float(input) ? at::kFloat : at::ScalarType(items_[1 + input]);
+  }
+  OptionalDType if_needed(int input) const {
+    return traits_.needs_grad(ctx_, input) ? OptionalDType(of(input)) : std::nullopt;
+  }
+  int edge(int input) const { return traits_.edge(input); }
+
+  // Those that are needed, and none for the node's other arguments.
+  variable_list only_needed(variable_list gradients, int arguments) const {
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!if_needed(i)) gradients[i].reset();
+    }
+    gradients.resize(arguments);
+    return gradients;
+  }
+
+ private:
+  AutogradContext* ctx_;
+  std::vector<int64_t> items_;
+  InputTraits traits_;
+};
+
+// Whether this backward is differentiated again, or runs under a vmap.
+inline bool needs_composition(const at::Tensor& grad) {
+  const c10::DispatchKeySet batched{c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched};
+  return at::GradMode::is_enabled() || grad.key_set().has_any(batched);
+}
 
 // With gradients off, skips autograd's keys. Tracking a backward's views takes host time, and so
 // does the stand-in for a primitive's derivative, which boxes every argument.

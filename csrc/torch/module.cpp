@@ -6,6 +6,7 @@
 #include "accumulation.h"
 #include "activations.h"
 #include "adapters.h"
+#include "branch.h"
 #include "few_rows.h"
 #include "gated_norm.h"
 #include "gradients.h"
@@ -15,7 +16,7 @@
 #include "operators.h"
 #include "plan_cache.h"
 #include "residual.h"
-#include "rows.h"
+#include "row_nodes.h"
 #include "tape.h"
 
 namespace torchlass::binding {
@@ -157,35 +158,21 @@ std::vector<at::Tensor> packed_few_rows(
                               head_width);
 }
 
-// The gradients of a layer's weight and bias. Each is wanted if it has a dtype.
-std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const at::Tensor& input,
-                                                  OptionalDType of_weight, OptionalDType of_bias,
-                                                  bool weight_is_transposed,
-                                                  const OptionalTensor& total) {
-  const auto found = LinearBackward{.grad = grad,
-                                    .x = input,
-                                    .dtype = input.scalar_type(),
-                                    .for_weight = {of_weight.has_value(), of_weight == at::kFloat},
-                                    .for_bias = {of_bias.has_value(), of_bias == at::kFloat},
-                                    .weight_is_transposed = weight_is_transposed,
-                                    .total = or_undefined(total)}
-                         .run();
-  return {found.weight, found.bias};
+// Each layer has the fields of dense::LayerBackward.
+auto gradients_of_layers(const std::vector<std::tuple<OptionalTensor, OptionalTensor, OptionalDType,
+                                                      OptionalDType, bool, OptionalTensor>>& given,
+                         const OptionalTensor& input, bool may_join) {
+  std::vector<dense::LayerBackward> layers;
+  for (const auto& [grad, unrounded, of_weight, of_bias, is_transposed, total] : given)
+    layers.push_back({grad, unrounded, of_weight, of_bias, is_transposed, total});
+  return dense::layer_gradients(layers, input, may_join);
 }
 
-// Those of the weights of layers that share an input, in one launch.
-std::vector<at::Tensor> weight_gradients(const std::vector<at::Tensor>& grads,
-                                         const at::Tensor& input, bool as_float) {
-  if (grads.size() == 1) {
-    const at::ScalarType dtype = as_float ? at::kFloat : input.scalar_type();
-    return {layer_gradients(grads[0], input, dtype, {}, false, {}).first};
-  }
-  FusedGemm gemm{.family = "weight_gradients", .float_output = as_float};
-  for (const at::Tensor& grad : grads) {
-    gemm.operands.push_back(as_matrix(grad).t());
-    if (gemm.operands.size() == 1) gemm.operands.push_back(as_matrix(input).t());
-  }
-  return gemm.run();
+void set_composed_gradients_in_python(py::object function) {
+  set_composed_gradients([kept = function.release()](const auto&... arguments) {
+    const py::gil_scoped_acquire gil;
+    return kept(arguments...).template cast<std::vector<OptionalTensor>>();
+  });
 }
 
 std::vector<at::Tensor> join_vectors_of_adapters(const std::vector<at::Tensor>& downs,
@@ -247,6 +234,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("matmul", Released<ops::matmul>::function());
   module.def("addmm", Released<ops::addmm>::function());
   module.def("activated_linear", torch::wrap_pybind_function_no_gil(activated_linear_of_vectors));
+  module.def("branch", torch::wrap_pybind_function_no_gil(branch));
+  module.def("set_composed_gradients", set_composed_gradients_in_python);
+  module.def("norm", torch::wrap_pybind_function_no_gil(recorded_norm));
+  module.def("rope", torch::wrap_pybind_function_no_gil(recorded_rotation));
   module.def("residual", Released<ops::residual>::function());
   module.def("normed_residual", Released<ops::normed_residual>::function());
   module.def("matmul_into", torch::wrap_pybind_function_no_gil(matmul_into));
@@ -263,8 +254,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("weight_copies", torch::wrap_pybind_function_no_gil(weight_copies));
   module.def("gemm", Released<ops::gemm>::function());
   module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
-  module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
-  module.def("weight_gradients", torch::wrap_pybind_function_no_gil(weight_gradients), primitive);
+  const auto define_primitive = [&](const char* name, auto* function) {
+    module.def(name, torch::wrap_pybind_function_no_gil(*function), primitive);
+  };
+  define_primitive("sum_of_products", dense::sum_of_products);
+  define_primitive("project", dense::project);
+  define_primitive("activate", dense::activate);
+  define_primitive("through_activation", dense::through_activation);
+  define_primitive("input_gradient", dense::input_gradient);
+  define_primitive("layer_gradients", gradients_of_layers);
+  define_primitive("weight_gradients", dense::weight_gradients);
   module.def("join_adapters", torch::wrap_pybind_function_no_gil(join_vectors_of_adapters),
              primitive);
   module.def("adapter_gradients", torch::wrap_pybind_function_no_gil(adapter_gradients), primitive);
@@ -278,8 +277,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("normalize_gated", Released<ops::normalize_gated>::function(), primitive);
   module.def("normalize_gated_backward", Released<ops::normalize_gated_backward>::function(),
              primitive);
-  module.def("rotate", Released<ops::rotate>::function(), primitive);
-  module.def("rotate_backward", Released<ops::rotate_backward>::function(), primitive);
 
   module.def("window_rows", window_rows);
   module.def("grouped_gemm", torch::wrap_pybind_function_no_gil(grouped_gemm));

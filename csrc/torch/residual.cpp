@@ -4,6 +4,7 @@
 #include <ATen/ops/native_dropout.h>
 
 #include "gradients.h"
+#include "row_nodes.h"
 
 namespace torchlass::binding {
 namespace {
@@ -23,53 +24,6 @@ struct Dropped {
     std::tie(branch, mask) = at::native_dropout(given, dropout, true);
   }
 };
-
-// The dtypes of a node's tensor arguments, for their gradients.
-class GradientTypes {
- public:
-  static c10::IValue stored(std::initializer_list<OptionalTensor> inputs) {
-    std::vector<int64_t> items{InputTraits(inputs).stored().toInt()};
-    for (const OptionalTensor& input : inputs)
-      items.push_back(int64_t(is_given(input) ? input->scalar_type() : at::kFloat));
-    return items;
-  }
-
-  explicit GradientTypes(AutogradContext* ctx)
-      : ctx_(ctx),
-        items_(ctx->saved_data["types"].toIntVector()),
-        traits_(c10::IValue(items_[0])) {}
-
-  at::ScalarType of(int input) const {
-    return traits_.wants_float(input) ? at::kFloat : at::ScalarType(items_[1 + input]);
-  }
-  OptionalDType if_needed(int input) const {
-    return traits_.needs_grad(ctx_, input) ? OptionalDType(of(input)) : std::nullopt;
-  }
-
-  // Those that are needed, and none for the node's other arguments.
-  variable_list only_needed(variable_list gradients, int arguments) const {
-    for (size_t i = 0; i < gradients.size(); ++i) {
-      if (!if_needed(i)) gradients[i].reset();
-    }
-    gradients.resize(arguments);
-    return gradients;
-  }
-
- private:
-  AutogradContext* ctx_;
-  std::vector<int64_t> items_;
-  InputTraits traits_;
-};
-
-// Whether this backward is differentiated again, or runs under a vmap.
-bool needs_composition(const at::Tensor& grad) {
-  const c10::DispatchKeySet batched{c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched};
-  return at::GradMode::is_enabled() || grad.key_set().has_any(batched);
-}
-
-OptionalTensor if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
 
 at::Tensor through_dropout(const at::Tensor& grad, const at::Tensor& mask, double factor) {
   return (mask.defined() ? grad.mul(mask) : grad).mul(factor);
@@ -130,21 +84,6 @@ struct NormOptions {
                               for_backward ? OptionalDType(sum_dtype) : std::nullopt);
   }
 };
-
-// The gradients of a norm's input and weight, in differentiable steps. Autograd sums the second.
-TwoTensors composed_norm_gradients(const at::Tensor& dy, const at::Tensor& input,
-                                   const at::Tensor& weight, double epsilon, double weight_offset,
-                                   bool centers) {
-  const auto mean = [](const at::Tensor& rows) { return rows.mean(-1, true); };
-  const auto centred = [&](const at::Tensor& rows) {
-    return centers ? rows.sub(mean(rows)) : rows;
-  };
-  const at::Tensor x = centred(input.to(at::kFloat)), scale = mean(x.square()).add(epsilon).rsqrt();
-  const at::Tensor normal = x.mul(scale);
-  const at::Tensor weighted =
-      weight.defined() ? dy.mul(weight.to(at::kFloat).add(weight_offset)) : dy;
-  return {centred(weighted).sub(normal.mul(mean(weighted.mul(normal)))).mul(scale), dy.mul(normal)};
-}
 
 struct NormedResidual : torch::autograd::Function<NormedResidual> {
   static constexpr bool is_traceable = true;

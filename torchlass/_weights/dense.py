@@ -23,10 +23,20 @@ from .format import (
     as_layer,
     registered,
 )
-from .products import sum_of_products
 
 # Decoding's kernel keeps its input in shared memory, in whole steps.
 _STEP, _MOST_INPUTS = 512, 64 * 1024
+
+
+def _operands(
+    input: Tensor, layers: Sequence[Layer], settings: Settings
+) -> tuple[list[Tensor], Sequence[Tensor | None], Tensor | None]:
+    """Those of the layers' launch, their biases, and the output of their adapters' down."""
+    weights, biases, downs, _, _, _ = zip(*layers, strict=True)
+    if set(map(type, downs)) == ABSENT:
+        return [input, *weights], biases, None
+    adapters = adapter_operands(input, layers, settings)
+    return [input, *weights, *adapters], biases, adapters[-1]
 
 
 class Dense:
@@ -85,15 +95,8 @@ class Dense:
     def project(
         self, operand: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> tuple[Sequence[Tensor], Saved]:
-        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
-        operands, config, low = [operand, *weights], settings.config, None
-        if set(map(type, downs)) != ABSENT:
-            operands += adapter_operands(operand, layers, settings)
-            low = operands[-1]
-        if len(layers) == 1:
-            return [sum_of_products(operands, biases[0], residual, config)], (low,)
-        outputs = binding.gemm_fused("linears", operands, biases, [], [], "", [], 1, False, config)
-        return outputs, (low,)
+        operands, biases, low = _operands(operand, layers, settings)
+        return binding.project(operands, biases, residual, settings.config), (low,)
 
     def saved_by_project(self, operand: Any, layers: Sequence[Layer], settings: Settings) -> Saved:
         is_adapted = any(layer.down is not None for layer in layers)
@@ -102,15 +105,9 @@ class Dense:
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
     ) -> tuple[Any, Saved]:
-        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
-        operands, config, low = [operand, *weights], settings.config, None
-        family = "gated" if len(layers) > 1 else "activation"
-        if set(map(type, downs)) != ABSENT:
-            operands += adapter_operands(operand, layers, settings)
-            low = operands[-1]
-        count = 1 + len(layers) * (keep is Keep.PRE_ACTIVATIONS)
-        hidden, *pre = binding.gemm_fused(
-            family, operands, biases, [], [], settings.activation, [], count, True, config
+        operands, biases, low = _operands(operand, layers, settings)
+        hidden, *pre = binding.activate(
+            operands, biases, settings.activation, keep is Keep.PRE_ACTIVATIONS, settings.config
         )
         return hidden, (low, hidden if keep is Keep.HIDDEN else None, *pre)
 

@@ -9,17 +9,22 @@ from torch import Tensor
 from .._runtime.native import binding
 from .adapters import AdapterBackward
 from .format import Backward, Layer, Saved, Settings, as_layer
-from .products import sum_of_products
 
 # A weight's gradient of no more elements has too few tiles for the chip, so it shares a launch.
 MOST_OF_SMALLEST = 2**21
 # That launch cannot split K finely enough for fewer in all, nor even out the waves of more.
 FEWEST_TOGETHER, MOST_TOGETHER = 2**19, 2**23
-_NOTHING, _NO_ADAPTER = Layer(None, scale=None), (None, None, None)
+_NO_ADAPTER = None, None, None
 
 
 def _is_transposed(weight: Tensor) -> bool:
     return weight.stride(1) != 1 and weight.stride(0) == 1
+
+
+def may_join(weights: Sequence[Tensor]) -> bool:
+    """Whether it pays to compute all their gradients in one launch."""
+    sizes = [weight.numel() for weight in weights]
+    return bool(min(sizes) <= MOST_OF_SMALLEST and FEWEST_TOGETHER <= sum(sizes) <= MOST_TOGETHER)
 
 
 class DenseBackward:
@@ -52,66 +57,34 @@ class DenseBackward:
         return [operands[1], operands[0], *operands[2:], *self.to_input]
 
     def grad_input(self, dtype: torch.dtype, addend: Tensor | None) -> Tensor:
-        operands, config = self._input_operands(), self.settings.config
-        is_float = dtype is torch.float32 or (addend is not None and addend.dtype is torch.float32)
-        if len(operands) == 2:
-            if addend is not None and is_float:
-                addend = addend.float()
-            options = 1.0, 1.0, is_float, config, False, False
-            total: Tensor = binding.gemm(*operands, None, addend, *options)
-            return total
-        if self.settings.has_every_family and not is_float:
-            return sum_of_products(operands, None, addend, config)
-        if len(self.grads) == 2 and not self.to_input:
-            # Two segments run on every GPU.
-            total = torch.ops.torchlass.gemm_fused.default(
-                "products", operands, [], [], [], "", [], 1, is_float, False, config
-            )[0]
-        else:
-            total = sum_of_products(operands, None, None, config)
-        return total if addend is None else addend + total
+        options = self.settings.has_every_family, self.settings.config
+        total: Tensor = binding.input_gradient(
+            self._input_operands(), bool(self.to_input), dtype, addend, *options
+        )
+        return total
 
-    def _weights_together(self, input: Tensor) -> list[Tensor] | None:
-        """All their gradients from one launch, if that pays. It sums no bias's on its way."""
-        is_whole = 1 < len(self.layers) == len(self.grads) and self.wanted[0].weight
-        if not (is_whole and self.settings.has_every_family):
-            return None
-        weights, dtypes = [x.weight for x in self.layers], {x.weight for x in self.wanted}
-        if len(dtypes) > 1 or any(wanted.bias for wanted in self.wanted):
-            return None
-        sizes = [weight.numel() for weight in weights]
-        if (
-            min(sizes) > MOST_OF_SMALLEST
-            or not FEWEST_TOGETHER <= sum(sizes) <= MOST_TOGETHER
-            or any(map(_is_transposed, weights))
-        ):
-            return None
-        grads, as_float = [*self.grads.values()], torch.float32 in dtypes
-        found: list[Tensor] = binding.weight_gradients(grads, input, as_float)
+    def _own_gradients(self, input: Any, totals: Sequence[Layer]) -> list[tuple[Any, Any]]:
+        """Those of each layer's weight and bias."""
+        if not any([wanted.weight or wanted.bias for wanted in self.wanted]):
+            return [(None, None)] * len(self.layers)
+        weights, layers = [layer.weight for layer in self.layers], []
+        for i, (of_weight, of_bias, *_) in enumerate(self.wanted):
+            grads = self.grads.get(i), self.unrounded[i]
+            is_transposed = bool(of_weight) and _is_transposed(weights[i])
+            layers.append((*grads, of_weight, of_bias, is_transposed, totals[i].weight))
+        is_several = len(layers) > 1 and self.wanted[0].weight is not None
+        joins = is_several and self.settings.has_every_family and may_join(weights)
+        found: list[tuple[Any, Any]] = binding.layer_gradients(layers, input, joins)
         return found
 
     def grad_layers(self, input: Saved, saved: Saved, totals: Sequence[Layer]) -> list[Layer]:
         rows: Any = input[0]
         low: Any = saved[0]
-        together = self._weights_together(rows)
         adapters = self.adapters.gradients(rows, low, self.wanted, totals) if self.adapters else {}
-        found = [_NOTHING] * len(self.layers)
-        for i, grad in self.grads.items():
-            wanted, weight, bias = self.wanted[i], None, None
-            if together:
-                weight = together[i]
-            elif wanted.weight or wanted.bias:
-                # A float32 gradient is given unrounded, so that the bias's sum can use all of it.
-                weight, bias = binding.layer_gradients(
-                    self.unrounded[i] if wanted.bias else grad,
-                    grad if rows is None else rows,
-                    wanted.weight,
-                    wanted.bias,
-                    bool(wanted.weight) and _is_transposed(self.layers[i].weight),
-                    totals[i].weight,
-                )
-            found[i] = as_layer((weight, bias, *adapters.get(i, _NO_ADAPTER), None))
-        return found
+        return [
+            as_layer((*own, *adapters.get(i, _NO_ADAPTER), None))
+            for i, own in enumerate(self._own_gradients(rows, totals))
+        ]
 
     def through_activation(
         self, first: Sequence[Layer], wanted: Sequence[Layer], wants_input: bool, saved: Saved
@@ -120,21 +93,9 @@ class DenseBackward:
         if not pre:
             return None, (hidden,)
         settings, (last,) = self.settings, self.wanted
-        family = "gated" if len(pre) > 1 else "activation"
-        # The hidden layer was not kept. This GEMM writes it again, if a gradient reads it.
-        count = len(pre) + bool(last.weight or last.down)
-        operands = self._input_operands()
-        outputs = binding.gemm_fused(
-            f"{family}_gradient",
-            operands,
-            [],
-            [],
-            pre,
-            settings.activation,
-            [],
-            count,
-            True,
-            settings.config,
+        wants_hidden = bool(last.weight or last.down)
+        outputs = binding.through_activation(
+            self._input_operands(), pre, settings.activation, wants_hidden, settings.config
         )
-        hidden = outputs.pop() if count > len(pre) else None
+        hidden = outputs.pop() if wants_hidden else None
         return DenseBackward(first, outputs, wanted, settings), (hidden,)

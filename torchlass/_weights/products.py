@@ -17,16 +17,8 @@ def sum_of_products(
     operands: list[Tensor], bias: Tensor | None, addend: Tensor | None, config: str
 ) -> Tensor:
     """The operands are a and b, and then each further b and a. A float32 addend is not rounded."""
-    is_float = addend is not None and addend.dtype is torch.float32
-    if len(operands) == 2:
-        options = 1.0, 1.0, is_float, config, False, False
-        total: Tensor = binding.gemm(*operands, bias, addend, *options)
-        return total
-    family = "float_linear" if is_float else "products"
-    totals: list[Tensor] = binding.gemm_fused(
-        family, operands, [bias], [], [addend], "", [], 1, False, config
-    )
-    return totals[0]
+    total: Tensor = binding.sum_of_products(operands, bias, addend, config)
+    return total
 
 
 def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:

@@ -17,13 +17,16 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.internals import any_requires_grad
+from ..._runtime.native import binding
 from ..._weights import codebook, fp8, packed_format, scaled  # noqa: F401
 from ..._weights.dense import DENSE
-from ..._weights.format import FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
+from ..._weights.dense_backward import may_join
+from ..._weights.format import ABSENT, FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
 from .branch_node import Parts, apply_node
-from .nodes import define_operator
+from .nodes import define_operator, outside_transforms
 
 _NO_ROTATION = Rotating()
+_plain_branch = outside_transforms(binding and binding.branch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,13 +47,19 @@ class Branch(Parts):
         is_traced = is_dynamo_compiling() or (type(input) is not Tensor and is_compiling())
         if is_traced and not in_operator:
             return _call_operator(self, input, residual, weight, bias, rows)
-        layers = list(map(as_layer, rows))
-        if torch.is_grad_enabled():
-            tensors = sum(rows, (input, residual, weight, bias))
-            if any_requires_grad(*tensors):
-                outputs: Sequence[Tensor] = apply_node(self, layers, *tensors)
-                return (*outputs, input) if self.forks and not input.requires_grad else outputs
+        tensors = sum(rows, (input, residual, weight, bias)) if torch.is_grad_enabled() else ()
+        if tensors and any_requires_grad(*tensors):
+            outputs: Sequence[Tensor] = self._run_plain(
+                input, residual, weight, bias, rows, True
+            ) or apply_node(self, list(map(as_layer, rows)), *tensors)
+            return (*outputs, input) if self.forks and not input.requires_grad else outputs
+        # An RMSNorm may suit decoding's launch.
+        if not self.norm or self.norm[2]:
+            outputs = self._run_plain(input, residual, weight, bias, rows, False)
+            if outputs:
+                return (*outputs, input) if self.forks else outputs
 
+        layers = list(map(as_layer, rows))
         format, is_mlp = self.format, bool(self.activation)
         layers, _ = format.load(layers, self)  # type: ignore[assignment]
         first, norm = layers[:-1] if is_mlp else layers, self.norm and (weight, bias, *self.norm)
@@ -66,6 +75,31 @@ class Branch(Parts):
         if is_mlp:
             found, _ = format.project(found[0], layers[-1:], residual, self)
         return (*found, input) if self.forks else found
+
+    def _run_plain(
+        self, input: Tensor, residual: Any, weight: Any, bias: Any, rows: Any, is_recorded: bool
+    ) -> Sequence[Tensor]:
+        """In C++, which takes the host less time. It returns nothing if that cannot take these."""
+        if self.format is not DENSE or self.recomputes or self.is_output_unread:
+            return ()
+        weights, biases, downs, _, _, _ = zip(*rows, strict=True)
+        if set(map(type, downs)) != ABSENT:
+            return ()
+        first, has_all = weights[:-1] if self.activation else weights, self.has_every_family
+        joins = is_recorded and len(first) > 1 and has_all and may_join(first)
+        settings = self.norm, self.activation, self.dtype, self.config, has_all
+        outputs: Sequence[Tensor] = _plain_branch(
+            input,
+            residual,
+            weight,
+            bias,
+            weights,
+            biases,
+            *settings,
+            is_recorded and self.forks,
+            joins,
+        )
+        return outputs
 
     def run_as_operator(self, input: Tensor, *arguments: Any) -> list[Tensor]:
         """An operator may not return its own argument."""

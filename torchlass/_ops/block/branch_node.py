@@ -1,4 +1,7 @@
-"""The autograd node of a `Branch`. It decides what to save, and leaves the GEMMs to the format."""
+"""The autograd node of a `Branch`. It decides what to save, and leaves the GEMMs to the format.
+
+Most branches of plain weights have a quicker one, in `csrc/torch/branch.h`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +10,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from ..._runtime.native import binding
+from ..._weights.dense import DENSE
 from ..._weights.format import (
     MAX_LAYERS,
     Gradients,
@@ -212,6 +217,27 @@ def _backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend: Any) -> 
     return found
 
 
+def _composed(
+    parts: Parts, arguments: Sequence[Any], layers: Sequence[Layer], kept: Saved | None = None
+) -> list[Tensor]:
+    """Forward with no residual, in steps that can be differentiated again.
+
+    If the input is a stand-in, that gives the derivatives, and what an MLP `kept` gives the values.
+    """
+    (x, _, weight, bias), dtype = arguments[:_OWN], parts.dtype
+    x = Norm(weight, bias, *parts.norm, dtype).in_torch(x) if parts.norm else x.to(dtype)
+    layers = [Layer(parts.format.decoded(w, dtype), *rest) for w, *rest in layers]
+    if not parts.activation:
+        return [composed_layer(x, layer) for layer in layers]
+    pre, hidden = [composed_layer(x, layer) for layer in layers[:-1]], None
+    if kept:
+        hidden, values = kept[1], cast(Sequence[Tensor], kept[2:])
+        pre = [value + (y - y.detach()) for value, y in zip(values, pre, strict=False)]
+    if hidden is None:
+        hidden = composed_hidden(parts.activation, pre)
+    return [composed_layer(hidden, layers[-1])]
+
+
 def _composed_backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend: Any) -> Gradients:
     """The same, for a backward that is differentiated again or runs under a vmap."""
     parts: Parts = ctx.parts
@@ -229,21 +255,9 @@ def _composed_backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend:
         arguments[0].data.zero_()
 
     def composition(*arguments: Any) -> list[Tensor]:
-        x, _, weight, bias = arguments[:_OWN]
-        x = Norm(weight, bias, *parts.norm, dtype).in_torch(x) if parts.norm else x.to(dtype)
-        layers = [
-            Layer(parts.format.decoded(w, dtype), *rest) for w, *rest in _layers_in(arguments)
-        ]
-        if not parts.activation:
-            return [composed_layer(x, layer) for layer in layers]
-        pre, hidden = [composed_layer(x, layer) for layer in layers[:-1]], None
-        if not ctx.has_input and ctx.keep is not Keep.NOTHING:
-            # The stand-in gives the derivatives, and forward's results give the values.
-            hidden, values = saved.of_first[1], cast(Sequence[Tensor], saved.of_first[2:])
-            pre = [value + (y - y.detach()) for value, y in zip(values, pre, strict=False)]
-        if hidden is None:
-            hidden = composed_hidden(parts.activation, pre)
-        return [composed_layer(hidden, layers[-1])]
+        is_stand_in = parts.activation and not ctx.has_input and ctx.keep is not Keep.NOTHING
+        kept = saved.of_first if is_stand_in else None
+        return _composed(parts, arguments, _layers_in(arguments), kept)
 
     wanted = [each is not None and index != 1 for index, each in enumerate(ctx.dtypes)]
     grad_input, _, *others = differentiate(composition, arguments, wanted, grads)
@@ -252,4 +266,19 @@ def _composed_backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend:
     return [grad_input, *others]
 
 
+def _composed_gradients(
+    tensors: list[Any], wanted: list[bool], grads: Any, norm: Any, activation: str, dtype: Any
+) -> Gradients:
+    """For the node in C++."""
+    parts = Parts(dtype=dtype, activation=activation, format=DENSE, norm=norm)
+
+    def composition(*tensors: Any) -> list[Tensor]:
+        layers = [Layer(*tensors[i : i + 2]) for i in range(_OWN, len(tensors), 2)]
+        return _composed(parts, tensors, layers)
+
+    return differentiate(composition, tensors, wanted, grads)
+
+
+if binding:
+    binding.set_composed_gradients(_composed_gradients)
 apply_node, _stand_in = applier(_BranchNode), applier(_StandIn)

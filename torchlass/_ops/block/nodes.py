@@ -28,18 +28,22 @@ def define_operator(schema: str, function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.torchlass, name).default
 
 
-def applier(node: Any) -> Callable[..., Any]:
-    """`node.apply`, without its slow preparations for torch.func."""
-    bare = super(torch.autograd.Function, node).apply
+def outside_transforms(record: Any) -> Callable[..., Any]:
+    """For a function that records a node, which torch.func would refuse."""
 
     def apply(*arguments: Any) -> Any:
         if not are_transforms_active():
-            return bare(*arguments)
+            return record(*arguments)
         # Only a checkpoint's recomputation gets here, and its tensors are outside the transforms.
         with without_transforms():
-            return bare(*arguments)
+            return record(*arguments)
 
     return apply
+
+
+def applier(node: Any) -> Callable[..., Any]:
+    """`node.apply`, without its slow preparations for torch.func."""
+    return outside_transforms(super(torch.autograd.Function, node).apply)
 
 
 @contextlib.contextmanager

@@ -10,14 +10,7 @@ from torch.compiler import is_compiling
 from ..._runtime.native import binding
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..._weights.format import Gradients
-from .nodes import (
-    applier,
-    define_operator,
-    differentiate,
-    gradient_dtypes,
-    is_recorded,
-    needs_composition,
-)
+from .nodes import define_operator, outside_transforms
 
 MAX_WIDTH = 8192
 # For a norm whose pass also adds a branch, or applies a gate.
@@ -106,51 +99,13 @@ def has_rows(input: Tensor) -> bool:
     return _BARE.fits(input)
 
 
-class _NormNode(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, input: Tensor, residual: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *fields, forks = arguments
-        norm = Norm(*fields)
-        result, statistics = binding.normalize(input, *norm[:2], residual, *norm[2:], True)
-        tensors, wanted = (input, norm.weight, norm.bias), ctx.needs_input_grad
-        ctx.save_for_backward(*tensors, statistics)
-        ctx.set_materialize_grads(False)
-        ctx.settings, ctx.dtypes = norm[2:], gradient_dtypes(tensors, (wanted[0], *wanted[2:4]))
-        return (result, input) if forks else (result,)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        grad, addend = (*grads, None)[:2]
-        input, weight, bias, statistics = ctx.saved_tensors
-        wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3)]
-        if grad is None:
-            found = [addend, None, None]
-        elif needs_composition(grads):
-
-            def composition(input: Tensor, *vectors: Any) -> tuple[Tensor, Tensor]:
-                return Norm(*vectors, *ctx.settings).in_torch(input), input
-
-            found = differentiate(composition, (input, weight, bias), wanted, (grad, addend))
-        else:
-            norm = Norm(weight, bias, *ctx.settings)
-            found = norm.gradients(grad, input, statistics, addend, [*ctx.dtypes, None])[:3]
-        return found[0], grad if ctx.needs_input_grad[1] else None, *found[1:], *[None] * 5
-
-
 def _from_operator(input: Tensor, *arguments: Any) -> list[Tensor]:
     """Its outputs are the same in every grad mode, since a program may run in any of them."""
     result, *alias = _norm(input, *arguments)
     return [result, *(alias or [input.view_as(input)] * arguments[-1])]
 
 
-def _norm(input: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
-    weight, bias, *settings, forks = arguments
-    if is_recorded((input, weight, bias, residual)):
-        return _apply(input, residual, *arguments[:-1], forks and input.requires_grad)
-    return binding.normalize(input, weight, bias, residual, *settings, False)[:1]
-
-
-_apply = applier(_NormNode)
+_norm = outside_transforms(binding and binding.norm)
 _OPERATOR = define_operator(
     "norm(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, float eps, "
     "float weight_offset, bool centers, ScalarType dtype, bool forks) -> Tensor[]",

@@ -1,21 +1,14 @@
 """Rotary embeddings of queries and keys, with their heads' RMSNorm, in one pass."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..._runtime.internals import any_requires_grad
 from ..._runtime.native import binding
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
-from .nodes import (
-    applier,
-    define_operator,
-    differentiate,
-    gradient_dtypes,
-    needs_composition,
-)
+from .nodes import define_operator, outside_transforms
 from .norm import Norm
 
 MAX_HEAD_WIDTH = 256
@@ -91,60 +84,11 @@ class Rotation(NamedTuple):
 
     def run(self, query: Tensor, key: Tensor, in_operator: bool = False) -> tuple[Tensor, Tensor]:
         is_traced = is_dynamo_compiling() or (type(query) is not Tensor and is_compiling())
-        if is_traced and not in_operator:
-            query, key = _OPERATOR(query, key, *self)
-        elif torch.is_grad_enabled() and any_requires_grad(query, key, *self[:4]):
-            query, key = _apply(query, key, *self)
-        else:
-            query, key = binding.rotate(query, key, *self)
+        query, key = (_OPERATOR if is_traced and not in_operator else _rotate)(query, key, *self)
         return query, key
 
 
-class _RopeNode(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-        weights = query_weight, key_weight = arguments[2:4]
-        # A rotation alone is linear, so its backward needs no input.
-        kept = None if query_weight is None else query, None if key_weight is None else key
-        ctx.save_for_backward(*kept, *arguments[:4])
-        # Backward gives both weights' gradients one dtype.
-        dtypes = set(gradient_dtypes(weights, ctx.needs_input_grad[4:6])) - {None}
-        ctx.of_weights = torch.float32 if len(dtypes) > 1 else next(iter(dtypes), None)
-        ctx.settings, ctx.dtype = arguments[4:], query.dtype
-        # Heads that the loss does not depend on get no gradient, as in torch.
-        ctx.materialize_grads = False
-        ctx.shapes = query.shape, key.shape
-        query, key = binding.rotate(query, key, *arguments)
-        return query, key
-
-    @staticmethod
-    def backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
-        saved, wanted, grads = ctx.saved_tensors, [*ctx.needs_input_grad], [*given]
-        for index in (0, 1):
-            if grads[index] is None:
-                grads[index] = saved[2].new_zeros(ctx.shapes[index], dtype=ctx.settings[-1])
-                wanted[index] = wanted[4 + index] = False
-        if needs_composition(grads):
-            heads = [
-                torch.zeros(grad.shape, dtype=ctx.dtype, device=grad.device, requires_grad=True)
-                if x is None
-                else x
-                for x, grad in zip(saved, grads, strict=False)
-            ]
-
-            def composition(query: Tensor, key: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-                return Rotation(*others, *ctx.settings).in_torch(query, key)
-
-            found = differentiate(composition, (*heads, *saved[2:]), wanted, grads)
-        else:
-            results = binding.rotate_backward(
-                *grads, *saved, *ctx.settings[:-1], ctx.dtype, ctx.of_weights
-            )
-            found = [*results[:2], None, None, *results[2:]]
-        return *(g if w else None for g, w in zip(found, wanted, strict=False)), *[None] * 4
-
-
-_apply = applier(_RopeNode)
+_rotate = outside_transforms(binding and binding.rope)
 _OPERATOR = define_operator(
     "rope(Tensor query, Tensor key, Tensor cos, Tensor sin, Tensor? query_weight, "
     "Tensor? key_weight, float eps, float weight_offset, bool interleaved, ScalarType dtype) "

@@ -1,0 +1,33 @@
+// Python's `Branch`, for plain weights with no adapter. The node that Python has for all the others
+// takes the host longer than the launches do.
+//
+//     residual + last(activation(first(norm(input))))
+#pragma once
+
+#include <functional>
+
+#include "dense.h"
+
+namespace torchlass::binding {
+
+// Epsilon, the offset of the weight, and whether it takes the mean away.
+using NormSettings = std::tuple<double, double, bool>;
+
+// The outputs, and then an alias of the input if it `forks` and the input takes a gradient. It
+// returns nothing, with nothing done, for a mix of frozen tensors of which less could be saved.
+std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& residual,
+                               const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
+                               const dense::Tensors& weights, const dense::Biases& biases,
+                               std::optional<NormSettings> norm, std::string_view activation,
+                               at::ScalarType dtype, std::string_view config, bool has_every_family,
+                               bool forks, bool may_join);
+
+// For a backward that is differentiated again, or runs under a vmap. The tensors are the first four
+// of `branch`, and then each weight and its bias.
+using ComposedGradients = std::function<std::vector<OptionalTensor>(
+    const std::vector<at::Tensor>& tensors, const std::vector<bool>& wanted,
+    const std::vector<at::Tensor>& grads, std::optional<NormSettings> norm,
+    std::string_view activation, at::ScalarType dtype)>;
+void set_composed_gradients(ComposedGradients function);
+
+}  // namespace torchlass::binding
