@@ -7,6 +7,7 @@
 #include "torchlass/pass/placer.h"
 #include "torchlass/pass/rope.h"
 #include "torchlass/pass/row_sum.h"
+#include "torchlass/pass/wide_rope.h"
 #include "torchlass/reference/rows.h"
 
 namespace torchlass::runtime {
@@ -61,6 +62,15 @@ int resident_teams(auto kernel, const pass::Teams& teams, Stream stream) {
 void with_type_of_heads(const pass::Rotation& rotation, auto body) {
   const auto& [q, k] = rotation.heads.items;
   with_common_type({q.input, q.gradient, q.output, k.input, k.gradient, k.output}, body);
+}
+
+void rotate_wide(const pass::Rotation& rotation, bool is_backward, Stream stream) {
+  const int64_t tokens = int64_t{rotation.batches} * rotation.positions;
+  const int64_t heads = std::max(rotation.heads[0].count, rotation.heads[1].count);
+  require(tokens < 1 << 30 && heads * rotation.width < 1 << 30,
+          "a rotation may have fewer than 2**30 tokens, and as many values in each");
+  launch_pass(pass::rotate_wide, pass::WideRopeParams{rotation, is_backward}, tokens,
+              pass::WideRopeParams::kThreads, stream);
 }
 
 void with_type_of_residual(const pass::Residual& residual, auto body) {
@@ -153,6 +163,7 @@ void add_residual_backward(const pass::Residual& residual, const Scratch& scratc
 
 void rotate(const pass::Rotation& rotation, std::optional<Stream> stream) {
   if (!stream) return reference::rotate(rotation, false);
+  if (rotation.width > pass::kMaxHeadWidth) return rotate_wide(rotation, false, *stream);
   with_type_of_heads(rotation, [&]<class Element>(Element) {
     const pass::RopeParams params =
         pass::RopeParams::lower(rotation, pass::RopeLane<Element>::kHeads);
@@ -164,6 +175,7 @@ void rotate(const pass::Rotation& rotation, std::optional<Stream> stream) {
 void rotate_backward(const pass::Rotation& rotation, const Scratch& scratch,
                      std::optional<Stream> stream) {
   if (!stream) return reference::rotate(rotation, true);
+  if (rotation.width > pass::kMaxHeadWidth) return rotate_wide(rotation, true, *stream);
   with_type_of_heads(rotation, [&]<class Element>(Element) {
     const auto kernel = pass::rotate<Element, true>;
     pass::RopeParams params = pass::RopeParams::lower(rotation, pass::RopeLane<Element>::kHeads);

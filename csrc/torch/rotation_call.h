@@ -12,14 +12,20 @@ struct RotationCall {
   double epsilon, weight_offset;
   bool interleaved;
 
-  void check() const {
+  // Only a rotation by itself takes wider heads than a warp holds.
+  void check_alone() const {
+    const bool has_norm = is_given(query_weight) || is_given(key_weight);
+    check(has_norm ? pass::kMaxHeadWidth : pass::kMaxRowWidth);
+  }
+
+  void check(int most_width = pass::kMaxHeadWidth) const {
     TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && (!cos.defined() || cos.dim() == 3),
                 "torchlass: queries and keys need 4 dimensions and angles 3, but the shapes are ",
                 query.sym_sizes(), ", ", key.sym_sizes(), " and ", cos.sym_sizes());
     const c10::SymInt batches = query.sym_size(0), positions = query.sym_size(2),
                       width = query.sym_size(3);
     check_kernel_dtype(query);
-    check_width("a head's width", width, 8, pass::kMaxHeadWidth);
+    check_width("a head's width", width, 8, most_width);
     check_beside(query, "the keys", key, {batches, key.sym_size(1), positions, width});
     if (cos.defined()) {
       check_width("the number of angles", cos.sym_size(2), interleaved ? 8 : 16, width);

@@ -38,7 +38,7 @@ TwoTensors rotate_kernel(const at::Tensor& query, const at::Tensor& key, const a
                          bool interleaved, at::ScalarType dtype) {
   const RotationCall call{query,      key,     cos,           sin,        query_weight,
                           key_weight, epsilon, weight_offset, interleaved};
-  call.check();
+  call.check_alone();
   const at::Tensor new_query = call.empty_heads(query, dtype),
                    new_key = call.empty_heads(key, dtype);
   if (!query.is_meta() && query.numel() > 0) {
@@ -60,7 +60,7 @@ FourTensors rotate_backward_kernel(const at::Tensor& query_grad, const at::Tenso
                                    OptionalDType of_weights) {
   const RotationCall call{query_grad, key_grad, cos,           sin,        query_weight,
                           key_weight, epsilon,  weight_offset, interleaved};
-  call.check();
+  call.check_alone();
   check_beside(query_grad, "the queries", query, query_grad.sym_sizes());
   check_beside(query_grad, "the keys", key, key_grad.sym_sizes());
   TORCH_CHECK(is_given(query) == is_given(query_weight) && is_given(key) == is_given(key_weight),

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._ops.block.rope import Rotation
+from ..._ops.block.rope import MAX_HEAD_WIDTH, Rotation
 from ..._ops.decoding import Unrotated, this_thread
 from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
 from ..assumptions import Obstacle
@@ -102,7 +102,7 @@ class Rotate:
             rotation = tuple.__new__(Rotation, (cos, sin, *weights, *settings, dtype))
             if not rotation.fits(query, key):
                 return None
-            if may_wait and this_thread.is_decoding:
+            if may_wait and this_thread.is_decoding and query.shape[3] <= MAX_HEAD_WIDTH:
                 return Unrotated(query, rotation), Unrotated(key, rotation)
             if copies and torch.is_grad_enabled():
                 query, key = query.clone(), key.clone()

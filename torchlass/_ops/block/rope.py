@@ -9,8 +9,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..._runtime.native import binding
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from .nodes import define_operator, outside_transforms
-from .norm import Norm
+from .norm import MAX_WIDTH, Norm
 
+# With a norm, or in decoding's attention, a part of a warp holds a head.
 MAX_HEAD_WIDTH = 256
 
 
@@ -55,9 +56,9 @@ class Rotation(NamedTuple):
                 or tensor.device != device
             ):
                 return False
-        # A part of a warp holds a head, and pairs its columns.
+        most_width = MAX_WIDTH if query_weight is None and key_weight is None else MAX_HEAD_WIDTH
         return (
-            0 < rotated <= width <= MAX_HEAD_WIDTH
+            0 < rotated <= width <= most_width
             and width % 8 == 0
             and rotated % (8 if interleaved else 16) == 0
             and heads * key_heads > 0
