@@ -22,9 +22,10 @@ def hides_strides(heads: Value) -> bool:
     """Whether no code that gets these could fail, or write elsewhere, for other strides."""
     pending, seen = [heads], {heads}
     while pending:
-        for user in pending.pop()._users:
+        for user in (value := pending.pop())._users:
             is_attention = user.op == "call" and ask(methodcaller("cached_attention", user))
-            if is_attention or user.op.lstrip(".") in _HIDING_STRIDES:
+            is_source = user.op == "copy_" and user.inputs[0] is not value
+            if is_attention or is_source or user.op.lstrip(".") in _HIDING_STRIDES:
                 continue
             if user.op not in _PASSING_STRIDES:
                 return False
@@ -58,12 +59,12 @@ def _is_private(value: Value) -> bool:
     return node.op in ("step", "mul")
 
 
-def _goes_to_attention(heads: Value, graph: Graph) -> bool:
+def goes_to_attention(heads: Value, graph: Graph) -> bool:
     """And nowhere else, but for a cache on the way."""
 
     def takes(user: Node) -> bool:
         if user.op in ("copy", "unpack") or (user.op == "update" and heads in user.inputs[1:3]):
-            return all(_goes_to_attention(output, graph) for output in user.outputs)
+            return all(goes_to_attention(output, graph) for output in user.outputs)
         is_call = user.op == "call" and heads in user.inputs[2:5] and not any(user.keywords[:5])
         return is_call and bool(ask(lambda library: library.takes_any_strides(user, graph.seen)))
 
@@ -75,5 +76,5 @@ def drop_copies(graph: Graph) -> None:
         heads = node.inputs[0]
         if not (maker(heads, "transpose") and match("contiguous(X)", node.output, graph.seen)):
             continue
-        if _is_private(heads) and _goes_to_attention(node.output, graph):
+        if _is_private(heads) and goes_to_attention(node.output, graph):
             wrap(node, NoCopy(), [heads])
