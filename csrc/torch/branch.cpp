@@ -265,9 +265,8 @@ dense::LayerBackward BranchBackward::layer(int index, const at::Tensor& grad) co
 std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& residual,
                                const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
                                const dense::Tensors& weights, const dense::Biases& biases,
-                               std::optional<NormSettings> norm, std::string_view activation,
-                               at::ScalarType dtype, std::string_view config, bool has_every_family,
-                               bool forks, bool may_join) {
+                               const BranchParts& parts, bool may_join) {
+  const auto& [norm, activation, dtype, config, has_every_family, forks] = parts;
   const int layers = weights.size();
   TORCH_CHECK(layers > int(!activation.empty()) && layers <= slot::kLayers &&
                   biases.size() == weights.size(),
@@ -290,12 +289,15 @@ std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& re
   }
   // A second derivative reaches the graph through the cast that is saved.
   if (!norm && input.scalar_type() != dtype) tensors[slot::kInput] = input.to(dtype);
-  if (!is_recorded) return call.run(false);
   const auto given = [&](int position) { return if_defined(tensors[position]); };
-  return BranchNode::apply(OptionalTensor(input), residual, norm_weight, norm_bias,
-                           given(slot::weight(0)), given(slot::bias(0)), given(slot::weight(1)),
-                           given(slot::bias(1)), given(slot::weight(2)), given(slot::bias(2)),
-                           &call);
+  variable_list outputs =
+      is_recorded ? BranchNode::apply(OptionalTensor(input), residual, norm_weight, norm_bias,
+                                      given(slot::weight(0)), given(slot::bias(0)),
+                                      given(slot::weight(1)), given(slot::bias(1)),
+                                      given(slot::weight(2)), given(slot::bias(2)), &call)
+                  : call.run(false);
+  if (forks && !(is_recorded && call.settings.forks)) outputs.push_back(input);
+  return outputs;
 }
 
 void set_composed_gradients(ComposedGradients function) {

@@ -13,14 +13,17 @@ namespace torchlass::binding {
 // Epsilon, the offset of the weight, and whether it takes the mean away.
 using NormSettings = std::tuple<double, double, bool>;
 
-// The outputs, and then an alias of the input if it `forks` and the input takes a gradient. It
-// returns nothing, with nothing done, for a mix of frozen tensors of which less could be saved.
+// The norm, the activation, the dtype, the config, whether the GPU has every family of kernels, and
+// whether it forks. See Python's `Parts`.
+using BranchParts =
+    std::tuple<std::optional<NormSettings>, std::string, at::ScalarType, std::string, bool, bool>;
+
+// The outputs, and then an alias of the input if it forks. It returns nothing, with nothing done,
+// for a mix of frozen tensors of which less could be saved. See dense.h for `may_join`.
 std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& residual,
                                const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
                                const dense::Tensors& weights, const dense::Biases& biases,
-                               std::optional<NormSettings> norm, std::string_view activation,
-                               at::ScalarType dtype, std::string_view config, bool has_every_family,
-                               bool forks, bool may_join);
+                               const BranchParts& parts, bool may_join);
 
 // For a backward that is differentiated again, or runs under a vmap. The tensors are the first four
 // of `branch`, and then each weight and its bias.

@@ -1,5 +1,7 @@
 #include "dense.h"
 
+#include <ATen/ops/cat.h>
+
 #include "gradients.h"
 
 namespace torchlass::binding::dense {
@@ -19,11 +21,10 @@ at::Tensor one_product(const Tensors& operands, const OptionalTensor& bias,
 
 // That launch sums no bias's gradient on its way, and writes one dtype and one layout.
 bool can_join(const std::vector<LayerBackward>& layers) {
-  return layers.size() > 1 && std::ranges::all_of(layers, [&](const LayerBackward& layer) {
-           return is_given(layer.grad) && layer.of_weight &&
-                  layer.of_weight == layers[0].of_weight && !layer.of_bias &&
-                  !layer.weight_is_transposed;
-         });
+  return std::ranges::all_of(layers, [&](const LayerBackward& layer) {
+    return layer.of_weight && layer.of_weight == layers[0].of_weight && !layer.of_bias &&
+           !layer.weight_is_transposed;
+  });
 }
 
 std::pair<at::Tensor, at::Tensor> gradients_of(const LayerBackward& layer,
@@ -46,6 +47,39 @@ std::pair<at::Tensor, at::Tensor> gradients_of(const LayerBackward& layer,
     found.bias =
         LinearBackward{.grad = *layer.unrounded, .dtype = dtype, .for_bias = for_bias}.run().bias;
   return {found.weight, found.bias};
+}
+
+// A GEMM that sums a bias's gradient is up to three launches. With few rows it is quicker to copy
+// the layers' gradients side by side, and take them as one layer's.
+bool can_merge(const std::vector<LayerBackward>& layers) {
+  constexpr int64_t kMostCopied = 1 << 23;
+  int64_t elements = 0;
+  for (const LayerBackward& layer : layers) {
+    const bool is_alike = layer.of_weight && layer.of_weight == layers[0].of_weight &&
+                          layer.of_bias && layer.of_bias == layers[0].of_bias;
+    if (!is_alike || layer.weight_is_transposed || is_given(layer.total) ||
+        layer.unrounded->scalar_type() != layer.grad->scalar_type()) {
+      return false;
+    }
+    elements += layer.grad->sym_numel().maybe_as_int().value_or(kMostCopied + 1);
+  }
+  return elements <= kMostCopied;
+}
+
+Gradients merged_gradients(const std::vector<LayerBackward>& layers, const at::Tensor& input) {
+  Tensors grads;
+  for (const LayerBackward& layer : layers) grads.push_back(*layer.grad);
+  LayerBackward whole = layers[0];
+  whole.grad = whole.unrounded = at::cat(grads, -1);
+  const auto [weight, bias] = gradients_of(whole, input);
+  Gradients found;
+  int64_t start = 0;
+  for (const at::Tensor& grad : grads) {
+    const int64_t end = start + grad.size(-1);
+    found.emplace_back(weight.slice(0, start, end), bias.slice(0, start, end));
+    start = end;
+  }
+  return found;
 }
 
 }  // namespace
@@ -125,11 +159,14 @@ Tensors weight_gradients(const Tensors& grads, const at::Tensor& input, bool as_
   return gemm.run();
 }
 
-std::vector<std::pair<at::Tensor, at::Tensor>> layer_gradients(
-    const std::vector<LayerBackward>& layers, const OptionalTensor& input, bool may_join) {
-  std::vector<std::pair<at::Tensor, at::Tensor>> found;
+Gradients layer_gradients(const std::vector<LayerBackward>& layers, const OptionalTensor& input,
+                          bool may_join) {
   const at::Tensor rows = is_given(input) ? as_matrix(*input) : at::Tensor();
-  if (may_join && can_join(layers)) {
+  const bool are_several =
+      layers.size() > 1 && std::ranges::all_of(layers, is_given, &LayerBackward::grad);
+  if (are_several && can_merge(layers)) return merged_gradients(layers, rows);
+  Gradients found;
+  if (are_several && may_join && can_join(layers)) {
     Tensors grads;
     for (const LayerBackward& layer : layers) grads.push_back(*layer.grad);
     for (at::Tensor& weight : weight_gradients(grads, rows, layers[0].of_weight == at::kFloat))

@@ -44,8 +44,11 @@ struct LayerBackward {
   OptionalTensor total;
 };
 
-// The gradients of each layer's weight and bias. `may_join` says that their sizes suit one launch.
-std::vector<std::pair<at::Tensor, at::Tensor>> layer_gradients(
-    const std::vector<LayerBackward>& layers, const OptionalTensor& input, bool may_join);
+// Of each layer's weight and bias.
+using Gradients = std::vector<std::pair<at::Tensor, at::Tensor>>;
+
+// `may_join` says that the weights' sizes suit `weight_gradients`.
+Gradients layer_gradients(const std::vector<LayerBackward>& layers, const OptionalTensor& input,
+                          bool may_join);
 
 }  // namespace torchlass::binding::dense

@@ -15,6 +15,7 @@
 #include "logits.h"
 #include "operators.h"
 #include "plan_cache.h"
+#include "quick_guard.h"
 #include "residual.h"
 #include "row_nodes.h"
 #include "tape.h"
@@ -168,6 +169,21 @@ auto gradients_of_layers(const std::vector<std::tuple<OptionalTensor, OptionalTe
   return dense::layer_gradients(layers, input, may_join);
 }
 
+// Each row has the fields of Python's `Layer`. It returns nothing if one has an adapter.
+Tensors branch_of_rows(const at::Tensor& input, const OptionalTensor& residual,
+                       const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
+                       const std::vector<py::tuple>& rows, const BranchParts& parts,
+                       bool may_join) {
+  Tensors weights;
+  dense::Biases biases;
+  for (const py::tuple& row : rows) {
+    if (!row[2].is_none()) return {};
+    weights.push_back(row[0].cast<at::Tensor>()), biases.push_back(row[1].cast<OptionalTensor>());
+  }
+  const py::gil_scoped_release no_gil;
+  return branch(input, residual, norm_weight, norm_bias, weights, biases, parts, may_join);
+}
+
 void set_composed_gradients_in_python(py::object function) {
   set_composed_gradients([kept = function.release()](const auto&... arguments) {
     const py::gil_scoped_acquire gil;
@@ -234,7 +250,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("matmul", Released<ops::matmul>::function());
   module.def("addmm", Released<ops::addmm>::function());
   module.def("activated_linear", torch::wrap_pybind_function_no_gil(activated_linear_of_vectors));
-  module.def("branch", torch::wrap_pybind_function_no_gil(branch));
+  module.def("branch", torch::wrap_pybind_function(branch_of_rows));
   module.def("set_composed_gradients", set_composed_gradients_in_python);
   module.def("norm", torch::wrap_pybind_function_no_gil(recorded_norm));
   module.def("rope", torch::wrap_pybind_function_no_gil(recorded_rotation));
@@ -287,6 +303,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("spread_tokens", torch::wrap_pybind_function_no_gil(spread_tokens));
   module.def("chosen_experts", torch::wrap_pybind_function_no_gil(chosen_experts));
 
+  py::class_<QuickGuard>(module, "QuickGuard", py::module_local())
+      .def(py::init<std::vector<at::Tensor>>())
+      .def("holds", &QuickGuard::holds);
   define_tapes(module);
   define_graphs(module);
 

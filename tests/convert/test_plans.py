@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchlass
-from support.converting import Gemms, check_against_stock, output_and_gradients
+from support.converting import Gemms, Mlp, check_against_stock, output_and_gradients, tokens
 from support.language_models import (
     converted_and_stock,
     labelled,
@@ -147,3 +147,28 @@ def test_a_replica_runs_its_own_weights(reference_kernels):
 
     gemms = check_against_stock(ours, stock, lambda model: run(replica(model)))
     assert not gemms["torch"]
+
+
+CHANGES = {
+    "a hook": lambda mlp: mlp.fc2.register_forward_hook(lambda *_: None),
+    "a hook before": lambda mlp: mlp.act.register_forward_pre_hook(lambda *_: None),
+    "a hook in backward": lambda mlp: mlp.fc1.register_full_backward_hook(lambda *_: None),
+    "a hook before backward": lambda mlp: mlp.fc1.register_full_backward_pre_hook(lambda *_: None),
+    "another forward": lambda mlp: setattr(mlp.fc2, "forward", torch.neg),
+    "compiled": lambda mlp: setattr(mlp.fc2, "_compiled_call_impl", torch.neg),
+    "a dtype": lambda mlp: setattr(mlp.fc2.bias, "data", mlp.fc2.bias.half()),
+    "a shape": lambda mlp: setattr(mlp.fc2.weight, "data", mlp.fc2.weight[:8]),
+    "a device": lambda mlp: mlp.fc2.to("meta"),
+    "a layout": lambda mlp: mlp.fc2._parameters.update(weight=mlp.fc2.weight.to_sparse()),
+    "no bias": lambda mlp: setattr(mlp.fc2, "bias", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_quick_part_of_a_guard_notices_each_change(change, reference_kernels):
+    mlp = torchlass.convert(Mlp().bfloat16())
+    mlp(tokens())
+    (plan,) = mlp._torchlass_plans
+    assert plan.launches and plan.holds(mlp)
+    CHANGES[change](mlp)
+    assert not plan.holds(mlp)

@@ -17,6 +17,7 @@ from support.converting import (
     assert_as_accurate,
     check_against_stock,
     output_and_gradients,
+    packed_layers_in_parts,
     slope_at,
 )
 from support.language_models import converted_and_stock, labelled, language_model
@@ -74,6 +75,7 @@ def problems_of(model):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("name", DECODERS)
+@packed_layers_in_parts()
 def test_a_decoder_is_fused_whole(name, attention, device):
     # sdpa has no soft cap.
     attention = "eager" if name == "gemma2" else attention
@@ -88,8 +90,9 @@ def test_a_decoder_is_fused_whole(name, attention, device):
         LAYERS * norms + 1,
         LAYERS * rotations,
     )
-    # GPT-2 adds its position embeddings.
-    assert ran.passes["torch"] == (name == "gpt2")
+    # GPT-2 adds its position embeddings. With so few rows, biased layers join their gradients.
+    joins = {"llama": 2, "qwen2": 1, "glm": 1}.get(name, 0)
+    assert ran.passes["torch"] == (name == "gpt2") + LAYERS * joins
 
     with torch.no_grad(), Gemms() as inference:
         run(ours)
@@ -149,8 +152,9 @@ def test_bert_sums_its_gradients_in_its_gemms(dropout, device):
         with Operators() as ran:
             found.append(output_and_gradients(model, run)["bert.embeddings.word_embeddings.weight"])
     assert (found[1] - found[0]).norm() <= 0.05 * found[0].norm()
-    # Those are the embeddings'. After dropout, a residual is added in its norm.
-    assert ran.passes["torch"] == 2
+    # Two are the embeddings', and the others join the gradients of Q, K and V. After dropout, a
+    # residual is added in its norm.
+    assert ran.passes["torch"] == 2 + LAYERS
     assert ran.counts["activation_gradient"] == LAYERS
 
 
@@ -172,6 +176,7 @@ def test_timms_vit(device):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3_text", "olmo2", "gpt2", "bert"])
+@packed_layers_in_parts()
 def test_float32_weights_under_autocast(name, device):
     (ours, stock), plain = pair(name, device, torch.float32, attention="sdpa"), logits_on(device)
     run = torch.autocast(device, torch.bfloat16)(plain)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import torchlass
-from support.converting import Gemms, assert_as_accurate
+from support.converting import Gemms, assert_as_accurate, packed_layers_in_parts
 from support.families import WHOLE, tiny
 from support.language_models import labelled
 
@@ -37,6 +37,7 @@ def decoded(model):
     }
 
 
+@packed_layers_in_parts()
 def test_every_family(reference_kernels, capsys):
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as NAMES
 

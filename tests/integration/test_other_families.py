@@ -14,6 +14,7 @@ from support.converting import (
     Gemms,
     check_against_stock,
     on,
+    packed_layers_in_parts,
     tokens,
     without_cudnn_attention,
 )
@@ -42,6 +43,7 @@ class Widths(Gemms):
 
 
 @without_cudnn_attention()
+@packed_layers_in_parts()
 def checked(stock, run):
     with Copies() as ran:
         ours = torchlass.convert(copy.deepcopy(stock))
@@ -211,3 +213,11 @@ def test_ways_to_take_a_packed_layer_apart(name, device):
     with torch.no_grad():
         expected = run(stock)
         torch.testing.assert_close(run(torchlass.convert(stock)), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["timm's", "by token", "by index"])
+def test_with_a_few_rows_a_packed_layer_stays_whole_unless_its_parts_may_be_written(name, device):
+    stock = Packed(UNBINDINGS[name][1]).to(device, torch.bfloat16)
+    ours = torchlass.convert(copy.deepcopy(stock))
+    gemms = check_against_stock(ours, stock, on(tokens(device=device)))
+    assert gemms["linears"] == (name == "by index") and not gemms["torch"]

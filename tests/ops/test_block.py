@@ -20,6 +20,7 @@ from support.checking import (
     integers,
 )
 from support.converting import Gemms, kernels_on
+from support.passes import Operators
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
 from torchlass._runtime.native import binding
@@ -206,6 +207,23 @@ def test_rope(width, angles, interleaved, dtype, new, device):
         )
 
 
+@pytest.mark.parametrize("dtype", [BRAIN, FLOAT])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("width", "angles"), [(512, 512), (264, 48)])
+def test_rope_of_heads_that_are_wider_than_a_warp(width, angles, interleaved, dtype, new):
+    q = new(2, 3, 9, width, dtype=dtype).detach().transpose(1, 2).requires_grad_()
+    k, angles = new(2, 1, 3, width, dtype=dtype), [new(2, 3, angles, grad=False) for _ in "cs"]
+    rope = partial(torchlass.rope, interleaved=interleaved)
+    turn = partial(rotated, interleaved=interleaved)
+    check(rope, lambda q, k, *a: [turn(q, *a), turn(k, *a)], [q, k, *angles], {"rotate": 1})
+    check(
+        lambda q, k, weight, *a: rope(q, k, *a, query_weight=weight),
+        lambda q, k, weight, *a: [turn(rms(q, weight), *a), turn(k, *a)],
+        [q, k, new(width), *angles],
+        {},
+    )
+
+
 def test_rope_with_learned_angles_or_odd_sizes_runs_in_torch(new):
     for width, learned in [(32, True), (12, False)]:
         q, k, cos, sin = (
@@ -261,6 +279,28 @@ def test_weights_of_a_middling_size_get_their_gradients_from_one_launch(obstacle
     assert counter.get_total_flops() == 2 * 6 * sum(w.numel() for w, _ in trained)
     for weight, grad in trained:
         assert_exact(weight.grad, grad.flatten(0, 1).double().T @ x.flatten(0, 1).double())
+
+
+@pytest.mark.parametrize("obstacle", [None, "no bias", "frozen", "transposed", "unused"])
+def test_biased_layers_on_a_few_rows_get_their_gradients_from_one_gemm(obstacle, device):
+    x, widths = integers(2, 3, 16, device=device), (24, 5, 8)
+    weights = [integers(n, 16, device=device, grad=True) for n in widths]
+    biases = [integers(n, device=device, grad=True) for n in widths]
+    if obstacle == "transposed":
+        weights[1] = integers(16, 5, device=device).T.requires_grad_()
+    weights[1].requires_grad_(obstacle != "frozen")
+    biases[1] = None if obstacle == "no bias" else biases[1]
+    outputs = torchlass.linears(x, weights, biases)[: 2 if obstacle == "unused" else 3]
+    grads = [integers(*y.shape, device=device) for y in outputs]
+    with Operators() as ran:
+        torch.autograd.backward(outputs, grads)
+    assert ran.counts["cat"] == (obstacle is None) == (ran.counts["gemm_with_sums"] == 1)
+    for weight, bias, grad in zip(weights, biases, grads, strict=False):
+        rows = grad.flatten(0, 1).double()
+        if weight.requires_grad:
+            assert_exact(weight.grad, rows.T @ x.flatten(0, 1).double())
+        if bias is not None:
+            assert_exact(bias.grad, rows.sum(0))
 
 
 def test_an_unused_output_gives_its_weight_no_gradient(device):

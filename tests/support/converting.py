@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchlass._convert.rules import launches
 from torchlass._runtime import routing
 from torchlass._spec.families import FAMILIES
 
@@ -30,6 +31,11 @@ def kernels_on(device):
     seam = _missing_kernel_but_for_the_device if device == "cpu" else routing._missing_kernel
     with unittest.mock.patch.object(routing, "_missing_kernel", seam):
         yield device
+
+
+def packed_layers_in_parts():
+    """As they are trained with many rows."""
+    return unittest.mock.patch.object(launches, "MOST_OF_WHOLE", 0)
 
 
 class Gemms(TorchDispatchMode):

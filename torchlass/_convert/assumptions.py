@@ -8,18 +8,23 @@ import itertools
 import linecache
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from .._runtime.native import binding
 
 _MODULE = re.compile(r"\b_m\d+\b")
 # The names that generated code gives to constants, submodules, values and a temporary.
 RESERVED = re.compile(r"_c\d+_\w*|_[mv]\d+|_t")
 _file_numbers = itertools.count()
+# Each with code for its module or tensor, if it asks only what `csrc/torch/quick_guard.h` can tell.
+Conditions = Mapping[str, str | None]
 
 
 class Obstacle(Exception):
@@ -94,10 +99,10 @@ class Assumptions:
     """Those made so far about one module. Only `scope` and `conditions` outlive the planning."""
 
     def __init__(
-        self, module: nn.Module, scope: Scope | None = None, conditions: Iterable[str] = ()
+        self, module: nn.Module, scope: Scope | None = None, conditions: Conditions | None = None
     ) -> None:
         self.scope = scope.copy() if scope else Scope()
-        self.conditions = dict.fromkeys(conditions)
+        self.conditions = dict(conditions or {})
         self.modules: dict[str, Any] = {"self": module}
         self._variables = {place: variable for variable, place in self.scope.children.items()}
         for variable, (parent, name) in self.scope.children.items():
@@ -118,9 +123,9 @@ class Assumptions:
         """Its value now, of which nothing is assumed."""
         return eval(code, dict(self.scope.constants), self.modules)
 
-    def require(self, condition: str) -> None:
-        """For one that holds now."""
-        self.conditions[condition] = None
+    def require(self, condition: str, subject: str | None = None) -> None:
+        """For one that holds now. See `Conditions` for its subject."""
+        self.conditions[condition] = subject
 
     def decide(self, code: str) -> bool:
         """Its truth, which is assumed from here on."""
@@ -144,9 +149,24 @@ class Assumptions:
         else:
             self.require(f"{code} is {name}")
 
+    def _quickly(self, subjects: list[str]) -> str:
+        """Code that is true only if the conditions on these modules and tensors hold."""
+        modules = [code for code in subjects if code in self.modules]
+        tensors = [code for code in subjects if code not in self.modules]
+        holds = self.scope.variable_of(binding.QuickGuard([*map(self.peek, tensors)]).holds)
+        lists = ("".join(f"{code}, " for code in codes) for codes in (modules, tensors))
+        return "{}(({}), ({}))".format(holds, *lists)
+
     def guard(self) -> Callable[[nn.Module], bool]:
         """Whether all the conditions hold for a module."""
-        checks = [f"if not ({condition}): return False" for condition in self.conditions]
+        checks, usual, subjects = [], [], []
+        for condition, subject in self.conditions.items():
+            (usual if subject and binding else checks).append(f"if not ({condition}): return False")
+            subjects += [subject] if subject else []
+        if usual:
+            # The compiler has to trace the conditions themselves.
+            compiles = self.scope.name_of(is_dynamo_compiling)
+            checks += [f"if not {compiles}() and {self._quickly(subjects)}: return True", *usual]
         body = [f"    {line}" for line in (*self.scope.lookups(checks), *checks, "return True")]
         # A child or an attribute may be gone, or a setting may now be a zero to divide by.
         ending = ["except Exception:", "    return False"]

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from . import patches, rules
-from .assumptions import Assumptions, Obstacle, Scope
+from .assumptions import Assumptions, Conditions, Obstacle, Scope
 from .classes import PLANS, Converted, stock_class
 from .emit import emit
 from .graph import Block, Node
@@ -40,7 +40,7 @@ _RECENT = 6
 class Reading:
     holds: Callable[[nn.Module], bool]
     scope: Scope
-    conditions: tuple[str, ...]
+    conditions: Conditions
     forward: Any
     # None if the source cannot be followed, and then why.
     body: Block | None
@@ -138,13 +138,15 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
         if options.packed:
             pack_attention(graph, options.packed)
     except Obstacle as obstacle:
-        return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, None, str(obstacle))
+        return Reading(
+            seen.guard(), seen.scope, dict(seen.conditions), forward, None, str(obstacle)
+        )
     # A known value is this one module's, which the reading must not keep alive.
     for node in graph.body.walk():
         for value in (*node.inputs, *node.outputs):
             value.known = None
     found = graph.body, None, tuple(dict.fromkeys(graph.inlined)), graph.refusals, loss_obstacle
-    return Reading(seen.guard(), seen.scope, (*seen.conditions,), forward, *found, old)
+    return Reading(seen.guard(), seen.scope, dict(seen.conditions), forward, *found, old)
 
 
 def reading_of(module: nn.Module, options: rules.Options) -> Reading:

@@ -62,19 +62,26 @@ class LayerFacts:
     casts_back: bool = False
 
     @property
+    def is_plain(self) -> bool:
+        return self.format is DENSE and self.adapter is None and not self.is_marked_fp8
+
+    @property
     def row(self) -> str:
         return f"({', '.join(self.fields)})"
 
 
 def require_unhooked(module: str, seen: Assumptions) -> None:
     """That nothing but its class's forward would run if it were called."""
-    label = seen.label(module)
-    if seen.decide(" or ".join(f"{module}._{name}" for name in HOOKS)):
+    label, is_hooked = seen.label(module), " or ".join(f"{module}._{name}" for name in HOOKS)
+    is_compiled = f"{module}._compiled_call_impl is not None"
+    is_replaced = f"'forward' in {module}.__dict__"
+    if seen.peek(is_bare := f"not ({is_hooked} or {is_compiled} or {is_replaced})"):
+        return seen.require(is_bare, module)
+    if seen.decide(is_hooked):
         raise Obstacle(f"{label} is hooked")
-    if not seen.decide(f"{module}._compiled_call_impl is None"):
+    if seen.decide(is_compiled):
         raise Obstacle(f"{label} is compiled by itself")
-    if not seen.decide(f"'forward' in {module}.__dict__"):
-        return
+    seen.require(is_replaced)
     if seen.decide(f"{seen.scope.name_of(is_own_forward)}({module}.forward, {module})"):
         return
     if not ask(lambda library: library.leaves_forward_alone(module, seen)):
@@ -150,7 +157,9 @@ class Site:
             raise Obstacle(f"{label} is a {seen.fix(f'type({code})').__name__}")
         # One line, since it is checked for every tensor on every call.
         facts = f"({is_plain}, _t.dtype, _t.device, _t.shape, _t.layout)"
-        _, dtype, device, _, layout = seen.fix(facts)
+        _, dtype, device, _, layout = found = seen.peek(facts)
+        is_usual = type(tensor) in (Tensor, nn.Parameter) and layout is torch.strided
+        seen.require(f"{facts} == {seen.scope.name_of(found)}", code if is_usual else None)
         if dtype not in KERNEL_DTYPES or layout is not torch.strided:
             raise Obstacle(f"{label} is {dtype if layout is torch.strided else 'sparse'}")
         if device != self.device:

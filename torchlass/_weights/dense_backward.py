@@ -21,9 +21,9 @@ def _is_transposed(weight: Tensor) -> bool:
     return weight.stride(1) != 1 and weight.stride(0) == 1
 
 
-def may_join(weights: Sequence[Tensor]) -> bool:
-    """Whether it pays to compute all their gradients in one launch."""
-    sizes = [weight.numel() for weight in weights]
+def may_join(layers: Sequence[Sequence[Any]]) -> bool:
+    """Whether it pays to compute all their weights' gradients in one launch."""
+    sizes = [layer[0].numel() for layer in layers]
     return bool(min(sizes) <= MOST_OF_SMALLEST and FEWEST_TOGETHER <= sum(sizes) <= MOST_TOGETHER)
 
 
@@ -67,13 +67,13 @@ class DenseBackward:
         """Those of each layer's weight and bias."""
         if not any([wanted.weight or wanted.bias for wanted in self.wanted]):
             return [(None, None)] * len(self.layers)
-        weights, layers = [layer.weight for layer in self.layers], []
+        layers = []
         for i, (of_weight, of_bias, *_) in enumerate(self.wanted):
             grads = self.grads.get(i), self.unrounded[i]
-            is_transposed = bool(of_weight) and _is_transposed(weights[i])
+            is_transposed = bool(of_weight) and _is_transposed(self.layers[i].weight)
             layers.append((*grads, of_weight, of_bias, is_transposed, totals[i].weight))
         is_several = len(layers) > 1 and self.wanted[0].weight is not None
-        joins = is_several and self.settings.has_every_family and may_join(weights)
+        joins = is_several and self.settings.has_every_family and may_join(self.layers)
         found: list[tuple[Any, Any]] = binding.layer_gradients(layers, input, joins)
         return found
 

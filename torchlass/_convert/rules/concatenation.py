@@ -8,7 +8,6 @@ from torch.compiler import is_compiling
 
 from ..._ops.block.nodes import is_recorded
 from ..._runtime.routing import fallback_reason
-from ..._weights.dense import DENSE
 from ..._weights.products import sum_of_products
 from ..assumptions import Obstacle
 from ..graph import fuse
@@ -34,9 +33,8 @@ class OfParts:
     def resolve(self, site: Site) -> Launch:
         (layer,), dim = self.layers.facts(site), self.dim
         dtype, device, depth = layer.dtype, site.device, layer.inputs
-        is_plain = layer.format is DENSE and layer.adapter is None and not layer.is_marked_fp8
         if (
-            not (is_plain and dtype and site.has_every_family(dtype))
+            not (layer.is_plain and dtype and site.has_every_family(dtype))
             or site.autocast
             or site.config
         ):

@@ -5,7 +5,7 @@ if it cannot take these tensors.
 """
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,11 +20,14 @@ from ..._ops.block.composed import adapter_dtype, with_adapter
 from ..._runtime.activations import activated
 from ..._runtime.native import binding
 from ..._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES
+from ..._weights.few_rows import may_choose
 from ..._weights.format import Layer
 from ..._weights.fp8 import FP8
 from ..assumptions import Obstacle
 from ..site import LayerFacts
 
+# Up to this many outputs, a `cat` of a packed layer's gradients is quicker than its parts' GEMMs.
+MOST_OF_WHOLE = 2**22
 Run = Callable[..., Any]
 # One for each dtype that the input may have.
 Branches = dict[torch.dtype, Branch]
@@ -49,6 +52,10 @@ class Unbinding:
             and tuple(sizes[: axis + 1]) == (*input.shape[:-1], 3)
         )
 
+    def parts(self, whole: Tensor, sizes: Any) -> Sequence[Tensor]:
+        stacked = whole.reshape(sizes)
+        return (stacked if self.order is None else stacked.permute(self.order)).unbind(self.dim)
+
     def shaped(self, part: Tensor, sizes: Any) -> Tensor:
         axis = part.dim() - 1
         part = part.reshape(*sizes[:axis], *sizes[axis + 1 :])
@@ -68,6 +75,8 @@ class Cut:
     rank: int | None = None
     # If the parts are returned as heads.
     heads: Unbinding | None = None
+    # Whether the model may write to the parts, which autograd forbids after `split` or `unbind`.
+    is_sliced: bool = False
 
     def widths_of(self, layer: LayerFacts) -> list[int]:
         rest, shares = layer.outputs - sum(filter(None, self.widths)), self.widths.count(None)
@@ -201,8 +210,10 @@ def checking_cut(layers: Run, cut: Cut) -> Run:
     return launch
 
 
-def cutting(layers: Run, cut: Cut, widths: list[int], activation: str) -> Run:
+def cutting(layers: Run, cut: Cut, layer: LayerFacts, activation: str) -> Run:
     """The parts of the weight get their gradients from the GEMMs, with no `cat` of the outputs'."""
+    widths, width, depth = cut.widths_of(layer), layer.outputs, layer.inputs
+    may_stay_whole = layer.is_plain and not cut.is_sliced
 
     def launch(
         branch: Branch,
@@ -213,21 +224,29 @@ def cutting(layers: Run, cut: Cut, widths: list[int], activation: str) -> Run:
         rows: Any,
         sizes: Any = None,
     ) -> Any:
-        packed = Layer(*rows[0])
-        # An adapter's dropout would be drawn once, but its gradient taken for each part.
-        if activation or (torch.is_grad_enabled() and packed.dropped is None):
-            split = packed.split(widths)
+        is_whole = not activation and (
+            not torch.is_grad_enabled()
+            # An adapter's dropout would be drawn once, but its gradient taken for each part.
+            or rows[0][4] is not None
+            or (may_stay_whole and may_choose(input.numel() * width <= MOST_OF_WHOLE * depth))
+        )
+        if not is_whole:
+            split = Layer(*rows[0]).split(widths)
             rows = [*(split[::-1] if cut.is_reversed else split), *rows[1:]]
         outputs = layers(branch, input, residual, weight, bias, rows)
         if outputs is None or activation:
             return outputs
-        parts = outputs[:3]
-        if len(rows) == 1:
-            # Autograd forbids writing to the results of `split`, which the model may do to slices.
+        parts, others = outputs[: len(rows)], outputs[len(rows) :]
+        if is_whole and not cut.is_sliced:
+            whole = parts[0]
+            return *(
+                cut.heads.parts(whole, sizes) if cut.heads else whole.split(widths, -1)
+            ), *others
+        if is_whole:
             ends = zip(itertools.accumulate(widths), widths, strict=True)
-            parts = [outputs[0].narrow(-1, end - width, width) for end, width in ends]
+            parts = [parts[0].narrow(-1, end - size, size) for end, size in ends]
         if cut.heads:
             parts = [cut.heads.shaped(part, sizes) for part in parts]
-        return (*parts, *outputs[len(rows) :])
+        return *parts, *others
 
     return launch

@@ -128,8 +128,7 @@ class Layers:
     def _around(self, launch: Run, layers: list[LayerFacts]) -> Run:
         """What comes before and after the GEMMs: the adapters' dropout, and the cut."""
         if self.cut:
-            widths = self.cut.widths_of(layers[0])
-            launch = launches.cutting(launch, self.cut, widths, self.activation)
+            launch = launches.cutting(launch, self.cut, layers[0], self.activation)
         if any(layer.drops_input for layer in layers):
             launch = launches.dropping(launch)
         if self.cut and (self.cut.rank or self.cut.heads):

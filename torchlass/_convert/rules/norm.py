@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._ops.block.norm import MAX_WIDTH, Norm
+from ..._ops.block.norm import MAX_WIDTH, Norm, has_rows
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..assumptions import Assumptions, Obstacle
 from ..graph import Node, Value, fuse
@@ -63,6 +63,13 @@ class NormFacts:
     dtypes: dict[torch.dtype, torch.dtype]
     # The input's dtypes with which the model's own code would save the input too.
     saved_dtypes: tuple[torch.dtype, ...]
+    # The weights', if it has any.
+    device: torch.device | None
+
+    def takes(self, input: Tensor, most_width: int = MAX_WIDTH) -> bool:
+        """`Norm.fits` with no residual, less what the plan has assumed of the weights."""
+        is_beside = self.device is None or input.device == self.device
+        return is_beside and has_rows(input, most_width) and self.has_width_of(input)
 
     def has_width_of(self, input: Tensor) -> bool:
         # The compiler would not find a number `in` a tuple that holds a symbolic size.
@@ -116,7 +123,8 @@ class NormForm:
         else:
             saved = () if self.centers else (torch.float32,)
         arguments = [str(code) for code in codes.values()]
-        return NormFacts(arguments, widths.pop() if widths else None, dtypes, saved)
+        device = None if weight is None and bias is None else site.device
+        return NormFacts(arguments, widths.pop() if widths else None, dtypes, saved, device)
 
 
 @dataclass(frozen=True)
@@ -143,7 +151,7 @@ class Normalize:
             if residual is not None:
                 dtype = torch.promote_types(dtype, residual.dtype)
             norm = Norm(weight, bias, *settings, dtype)
-            if not norm.fits(input, residual) or not facts.has_width_of(input):
+            if not facts.takes(input) or (residual is not None and not norm.fits(input, residual)):
                 return None
             if input.dtype in copied and torch.is_grad_enabled():
                 input = input.clone()

@@ -74,7 +74,9 @@ def _unbound(whole: Value, graph: Graph) -> _Parts | None:
     parts = {item[1]: part for item, part in items if item and item[0] is stacked}
     if not (sizes := sizes_of(view, 1)) or dim is None or not len(items) == len(parts) == 3:
         return None
-    cut = Cut((None,) * 3, heads=Unbinding(sizes, order, dim))
+    cut = Cut(
+        (None,) * 3, heads=Unbinding(sizes, order, dim), is_sliced=not maker(stacked, "unbind")
+    )
     return cut, view.inputs[1:], [parts[index] for index in range(3)]
 
 
@@ -116,7 +118,9 @@ def _sliced(whole: Value, graph: Graph) -> _Parts | None:
         for name, value in (match(cut, part, seen, X=whole) or {}).items()
     }
     a, b, c, d = (name in found and number(found[name], seen) for name in "ABCD")
-    return (Cut((a, c - a, None)), [], parts) if a and c and (a, c) == (b, d) else None
+    return (
+        (Cut((a, c - a, None), is_sliced=True), [], parts) if a and c and (a, c) == (b, d) else None
+    )
 
 
 def cut_packed_layers(graph: Graph) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._ops.block.nodes import is_recorded
-from ..._ops.block.norm import MAX_FUSED_WIDTH, Norm, as_vector_for, has_rows
+from ..._ops.block.norm import MAX_FUSED_WIDTH, as_vector_for, has_rows
 from ..._runtime.native import operators
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..graph import Node, Value, fuse
@@ -29,8 +29,7 @@ _DROPOUTS = [
 def _can_add(branch: Any, stream: Any) -> bool:
     """With other strides, torch's sum would keep those and the kernel would need copies."""
     return (
-        not fallback_reason(branch, stream)
-        and has_rows(branch)
+        has_rows(branch)
         and (stream.shape, stream.device) == (branch.shape, branch.device)
         and branch.is_contiguous()
         and stream.is_contiguous()
@@ -68,7 +67,7 @@ class _ByNumber(_Sum):
         dtypes, numbers_of = self.dtypes("XR"), self.numbers
 
         def run(branch: Any, amount: Any, stream: Any) -> Any:
-            if not _can_add(branch, stream):
+            if fallback_reason(branch, stream) or not _can_add(branch, stream):
                 return None
             dtype, numbers = dtypes.get((branch.dtype, stream.dtype)), numbers_of(amount)
             return (
@@ -138,14 +137,12 @@ class _NormedSum:
         dtypes = {x: (sum, facts.dtypes[sum]) for x, sum in sums.items() if sum in facts.dtypes}
 
         def run(branch: Any, amount: Any, stream: Any, weight: Any, bias: Any) -> Any:
-            if not _can_add(branch, stream):
+            if fallback_reason(branch, stream) or not _can_add(branch, stream):
                 return None
             found, numbers = dtypes.get((branch.dtype, stream.dtype)), numbers_of(amount)
-            if not (found and numbers and facts.has_width_of(stream)):
+            if not (found and numbers and facts.takes(stream, MAX_FUSED_WIDTH)):
                 return None
-            norm = Norm(weight, bias, *settings, found[1])
-            if not norm.fits(stream, most_width=MAX_FUSED_WIDTH):
-                return None
+            norm = weight, bias, *settings, found[1]
             return (operators().normed_residual(branch, stream, *numbers, found[0], *norm),)
 
         return Launch(run, ["{0}", "{1}", "{2}", *facts.arguments], str(self))

@@ -21,7 +21,8 @@ from ..._runtime.native import binding
 from ..._weights import codebook, fp8, packed_format, scaled  # noqa: F401
 from ..._weights.dense import DENSE
 from ..._weights.dense_backward import may_join
-from ..._weights.format import ABSENT, FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
+from ..._weights.few_rows import MAX_ROWS
+from ..._weights.format import FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
 from .branch_node import Parts, apply_node
 from .nodes import define_operator, outside_transforms
 
@@ -47,19 +48,27 @@ class Branch(Parts):
         is_traced = is_dynamo_compiling() or (type(input) is not Tensor and is_compiling())
         if is_traced and not in_operator:
             return _call_operator(self, input, residual, weight, bias, rows)
-        tensors = sum(rows, (input, residual, weight, bias)) if torch.is_grad_enabled() else ()
-        if tensors and any_requires_grad(*tensors):
-            outputs: Sequence[Tensor] = self._run_plain(
-                input, residual, weight, bias, rows, True
-            ) or apply_node(self, list(map(as_layer, rows)), *tensors)
-            return (*outputs, input) if self.forks and not input.requires_grad else outputs
-        # An RMSNorm may suit decoding's launch.
-        if not self.norm or self.norm[2]:
-            outputs = self._run_plain(input, residual, weight, bias, rows, False)
-            if outputs:
-                return (*outputs, input) if self.forks else outputs
+        has_gradients, own = torch.is_grad_enabled(), self.norm
+        is_plain = self.format is DENSE and not (self.recomputes or self.is_output_unread)
+        if is_plain and own and not (own[2] or (has_gradients and input.requires_grad)):
+            # Decoding's launch may take an RMSNorm of a few rows. A symbolic size stays so.
+            is_plain = (input.numel() > MAX_ROWS * input.shape[-1]) is True
+        if is_plain:
+            # In C++, which takes the host less time.
+            has_all, first = self.has_every_family, rows[:-1] if self.activation else rows
+            joins = has_gradients and has_all and len(first) > 1 and may_join(first)
+            parts = own, self.activation, self.dtype, self.config, has_all, self.forks
+            outputs: Sequence[Tensor]
+            if outputs := _plain_branch(input, residual, weight, bias, rows, parts, joins):
+                return outputs
 
         layers = list(map(as_layer, rows))
+        if has_gradients:
+            tensors = sum(rows, (input, residual, weight, bias))
+            if any_requires_grad(*tensors):
+                outputs = apply_node(self, layers, *tensors)
+                return (*outputs, input) if self.forks and not input.requires_grad else outputs
+
         format, is_mlp = self.format, bool(self.activation)
         layers, _ = format.load(layers, self)  # type: ignore[assignment]
         first, norm = layers[:-1] if is_mlp else layers, self.norm and (weight, bias, *self.norm)
@@ -75,31 +84,6 @@ class Branch(Parts):
         if is_mlp:
             found, _ = format.project(found[0], layers[-1:], residual, self)
         return (*found, input) if self.forks else found
-
-    def _run_plain(
-        self, input: Tensor, residual: Any, weight: Any, bias: Any, rows: Any, is_recorded: bool
-    ) -> Sequence[Tensor]:
-        """In C++, which takes the host less time. It returns nothing if that cannot take these."""
-        if self.format is not DENSE or self.recomputes or self.is_output_unread:
-            return ()
-        weights, biases, downs, _, _, _ = zip(*rows, strict=True)
-        if set(map(type, downs)) != ABSENT:
-            return ()
-        first, has_all = weights[:-1] if self.activation else weights, self.has_every_family
-        joins = is_recorded and len(first) > 1 and has_all and may_join(first)
-        settings = self.norm, self.activation, self.dtype, self.config, has_all
-        outputs: Sequence[Tensor] = _plain_branch(
-            input,
-            residual,
-            weight,
-            bias,
-            weights,
-            biases,
-            *settings,
-            is_recorded and self.forks,
-            joins,
-        )
-        return outputs
 
     def run_as_operator(self, input: Tensor, *arguments: Any) -> list[Tensor]:
         """An operator may not return its own argument."""

@@ -35,6 +35,12 @@ def as_vector_for(input: Tensor, tensor: Tensor) -> Tensor | None:
     return tensor[(None,) * missing] if missing else tensor
 
 
+def has_rows(input: Tensor, most_width: int = MAX_WIDTH) -> bool:
+    """Whether the row kernels can hold each one."""
+    shape = input.shape
+    return len(shape) > 0 and 0 < shape[-1] <= most_width and shape[-1] % 8 == 0
+
+
 class Norm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
@@ -47,9 +53,10 @@ class Norm(NamedTuple):
         self, input: Tensor, residual: Tensor | None = None, most_width: int = MAX_WIDTH
     ) -> bool:
         """Whether the kernel takes these tensors, if it takes their device."""
-        if not (shape := input.shape) or not (0 < shape[-1] <= most_width and shape[-1] % 8 == 0):
+        if not has_rows(input, most_width):
             return False
-        row, device = shape[-1:], input.device
+        shape, device = input.shape, input.device
+        row = shape[-1:]
         for tensor, needed in ((self.weight, row), (self.bias, row), (residual, shape)):
             if tensor is not None and (
                 tensor.shape != needed
@@ -89,14 +96,6 @@ class Norm(NamedTuple):
         settings = self.weight_offset, self.centers, *dtypes
         results = binding.normalize_backward(grad, input, statistics, *self[:2], addend, *settings)
         return [result if dtype else None for result, dtype in zip(results, dtypes, strict=True)]
-
-
-_BARE = Norm(None, None, 0.0, 0.0, False, torch.float32)
-
-
-def has_rows(input: Tensor) -> bool:
-    """Whether the row kernels can hold each one."""
-    return _BARE.fits(input)
 
 
 def _from_operator(input: Tensor, *arguments: Any) -> list[Tensor]:
