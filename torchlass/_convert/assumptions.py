@@ -159,7 +159,7 @@ class Assumptions:
 
     def guard(self) -> Callable[[nn.Module], bool]:
         """Whether all the conditions hold for a module."""
-        checks, usual, subjects = [], [], []
+        checks, usual, subjects = list[str](), list[str](), list[str]()
         for condition, subject in self.conditions.items():
             (usual if subject and binding else checks).append(f"if not ({condition}): return False")
             subjects += [subject] if subject else []

@@ -27,7 +27,7 @@ from .branch_node import Parts, apply_node
 from .nodes import define_operator, outside_transforms
 
 _NO_ROTATION = Rotating()
-_plain_branch = outside_transforms(binding and binding.branch)
+_plain = outside_transforms(binding and binding.branch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +58,8 @@ class Branch(Parts):
             has_all, first = self.has_every_family, rows[:-1] if self.activation else rows
             joins = has_gradients and has_all and len(first) > 1 and may_join(first)
             parts = own, self.activation, self.dtype, self.config, has_all, self.forks
-            outputs: Sequence[Tensor]
-            if outputs := _plain_branch(input, residual, weight, bias, rows, parts, joins):
+            outputs: Sequence[Tensor] = _plain(input, residual, weight, bias, rows, parts, joins)
+            if outputs:
                 return outputs
 
         layers = list(map(as_layer, rows))
