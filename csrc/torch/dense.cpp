@@ -50,7 +50,7 @@ std::pair<at::Tensor, at::Tensor> gradients_of(const LayerBackward& layer,
 }
 
 // A GEMM that sums a bias's gradient is up to three launches. With few rows it is quicker to copy
-// the layers' gradients side by side, and take them as one layer's.
+// the gradients of Q, K and V side by side, and take them as one layer's.
 bool can_merge(const std::vector<LayerBackward>& layers) {
   constexpr int64_t kMostCopied = 1 << 23;
   int64_t elements = 0;
@@ -164,7 +164,7 @@ Gradients layer_gradients(const std::vector<LayerBackward>& layers, const Option
   const at::Tensor rows = is_given(input) ? as_matrix(*input) : at::Tensor();
   const bool are_several =
       layers.size() > 1 && std::ranges::all_of(layers, is_given, &LayerBackward::grad);
-  if (are_several && can_merge(layers)) return merged_gradients(layers, rows);
+  if (are_several && layers.size() == 3 && can_merge(layers)) return merged_gradients(layers, rows);
   Gradients found;
   if (are_several && may_join && can_join(layers)) {
     Tensors grads;

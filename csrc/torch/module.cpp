@@ -117,25 +117,6 @@ at::Tensor activated_linear_of_vectors(const at::Tensor& input, const at::Tensor
                                scalars, row_vectors, column_vectors, tensors);
 }
 
-std::vector<at::Tensor> gemm_fused(std::string_view family, const std::vector<at::Tensor>& operands,
-                                   const std::vector<OptionalTensor>& row_vectors,
-                                   const std::vector<OptionalTensor>& column_vectors,
-                                   const std::vector<OptionalTensor>& sources,
-                                   std::string_view activation, const std::vector<double>& scalars,
-                                   int64_t outputs, bool pad_rows, std::string_view config) {
-  return FusedGemm{.family = family,
-                   .operands = operands,
-                   .row_vectors = row_vectors,
-                   .column_vectors = column_vectors,
-                   .sources = sources,
-                   .activation = activation,
-                   .scalars = scalars,
-                   .outputs = outputs,
-                   .pad_rows = pad_rows,
-                   .config = config}
-      .run();
-}
-
 std::vector<at::Tensor> few_rows(const at::Tensor& input, const std::vector<at::Tensor>& weights,
                                  const std::vector<OptionalTensor>& biases,
                                  const OptionalTensor& norm_weight, std::optional<double> epsilon,
@@ -269,7 +250,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   const py::call_guard<BelowAutogradIfOff> primitive;
   module.def("weight_copies", torch::wrap_pybind_function_no_gil(weight_copies));
   module.def("gemm", Released<ops::gemm>::function());
-  module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
   const auto define_primitive = [&](const char* name, auto* function) {
     module.def(name, torch::wrap_pybind_function_no_gil(*function), primitive);
   };

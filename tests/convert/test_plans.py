@@ -68,6 +68,14 @@ def test_a_qwen3_layer_makes_few_python_frames(trains, device):
     assert frames.total() <= MOST_FRAMES, frames
 
 
+@pytest.mark.parametrize("name", ["qwen3", "bert", "gpt2"])
+def test_plain_blocks_have_no_node_in_python(name, reference_kernels):
+    model = torchlass.convert(language_model(name, "cpu", attention="sdpa")).train()
+    total = model.base_model(labelled("cpu")["input_ids"])[0].sum()
+    assert not frames_of(total.backward)["function.py", "apply"]
+    assert all(parameter.grad is not None for parameter in model.base_model.parameters())
+
+
 def test_a_deep_model_is_read_and_planned_as_often_as_a_shallow_one(reference_kernels, monkeypatch):
     counts = []
     for depth in (2, 100):

@@ -90,8 +90,8 @@ def test_a_decoder_is_fused_whole(name, attention, device):
         LAYERS * norms + 1,
         LAYERS * rotations,
     )
-    # GPT-2 adds its position embeddings. With so few rows, biased layers join their gradients.
-    joins = {"llama": 2, "qwen2": 1, "glm": 1}.get(name, 0)
+    # GPT-2 adds its position embeddings. A biased Q, K and V join their few gradients.
+    joins = name in ("llama", "qwen2", "glm")
     assert ran.passes["torch"] == (name == "gpt2") + LAYERS * joins
 
     with torch.no_grad(), Gemms() as inference:

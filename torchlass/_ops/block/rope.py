@@ -85,7 +85,10 @@ class Rotation(NamedTuple):
 
     def run(self, query: Tensor, key: Tensor, in_operator: bool = False) -> tuple[Tensor, Tensor]:
         is_traced = is_dynamo_compiling() or (type(query) is not Tensor and is_compiling())
-        query, key = (_OPERATOR if is_traced and not in_operator else _rotate)(query, key, *self)
+        if is_traced and not in_operator:
+            query, key = _OPERATOR(query, key, *self)
+        else:
+            query, key = (_rotate if torch.is_grad_enabled() else binding.rope)(query, key, *self)
         return query, key
 
 
