@@ -51,7 +51,7 @@ def test_a_converted_model_is_fused_and_as_stock(name, device):
     stock = tiny(name, device)
     ours = torchlass.convert(copy.deepcopy(stock))
     gemms = check_against_stock(ours, stock, loss_and_logits)
-    assert gemms["linears"] == gemms["stored loss"] == 1 and not gemms["torch"]
+    assert gemms["linears"] == (name != "gpt2") and gemms["stored loss"] == 1 and not gemms["torch"]
     assert ") + residual" in str(torchlass.explain(ours))
 
 

@@ -370,10 +370,11 @@ def row_launches():
         def run():
             y = torchlass.norm(x, weight, bias, kind="layer", residual=x)
             heads = y.view(3, 700, 5, width).transpose(1, 2)
-            q, k = torchlass.rope(
-                heads, heads[:, :2], angles.cos(), angles.sin(), query_weight=head_weight
+            normed = {"query_weight": head_weight} if width <= 256 else {}
+            q, k = torchlass.rope(heads, heads[:, :2], angles.cos(), angles.sin(), **normed)
+            gradients = torch.autograd.grad(
+                (q, k), leaves[: 3 + len(normed)], (q.detach(), k.detach())
             )
-            gradients = torch.autograd.grad((q, k), leaves, (q.detach(), k.detach()))
             return [q.detach().contiguous(), k.detach().contiguous(), *gradients]
 
         return run
@@ -381,5 +382,5 @@ def row_launches():
     return {
         f"a norm and RoPE in {dtype}, with heads of {width}": launch(dtype, width)
         for dtype in (torch.bfloat16, torch.float32)
-        for width in (48, 256)
+        for width in (48, 256, 512)
     }
