@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchlass
 
+from .converting import packed_layers_in_parts
 from .language_models import VOCABULARY, language_model
 
 LENGTH = 12
@@ -82,7 +83,7 @@ def real_results(batch):
 
 
 def tokens_in_blocks(model, batch, **more):
-    with BlockTokens() as seen:
+    with packed_layers_in_parts(), BlockTokens() as seen:
         model(**batch, **more)
     return seen.counts
 

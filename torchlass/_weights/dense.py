@@ -28,17 +28,6 @@ from .format import (
 _STEP, _MOST_INPUTS = 512, 64 * 1024
 
 
-def _operands(
-    input: Tensor, layers: Sequence[Layer], settings: Settings
-) -> tuple[list[Tensor], Sequence[Tensor | None], Tensor | None]:
-    """Those of the layers' launch, their biases, and the output of their adapters' down."""
-    weights, biases, downs, _, _, _ = zip(*layers, strict=True)
-    if set(map(type, downs)) == ABSENT:
-        return [input, *weights], biases, None
-    adapters = adapter_operands(input, layers, settings)
-    return [input, *weights, *adapters], biases, adapters[-1]
-
-
 class Dense:
     name = "dense"
     has_second_derivative = saves_plain_input = takes_adapters = has_few_rows = True
@@ -95,7 +84,11 @@ class Dense:
     def project(
         self, operand: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> tuple[Sequence[Tensor], Saved]:
-        operands, biases, low = _operands(operand, layers, settings)
+        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
+        operands, low = [operand, *weights], None
+        if set(map(type, downs)) != ABSENT:
+            operands += adapter_operands(operand, layers, settings)
+            low = operands[-1]
         return binding.project(operands, biases, residual, settings.config), (low,)
 
     def saved_by_project(self, operand: Any, layers: Sequence[Layer], settings: Settings) -> Saved:
@@ -105,7 +98,11 @@ class Dense:
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
     ) -> tuple[Any, Saved]:
-        operands, biases, low = _operands(operand, layers, settings)
+        weights, biases, downs, _, _, _ = zip(*layers, strict=True)
+        operands, low = [operand, *weights], None
+        if set(map(type, downs)) != ABSENT:
+            operands += adapter_operands(operand, layers, settings)
+            low = operands[-1]
         hidden, *pre = binding.activate(
             operands, biases, settings.activation, keep is Keep.PRE_ACTIVATIONS, settings.config
         )
