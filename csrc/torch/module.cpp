@@ -6,6 +6,7 @@
 #include "accumulation.h"
 #include "activations.h"
 #include "adapters.h"
+#include "branch.h"
 #include "few_rows.h"
 #include "gated_norm.h"
 #include "gradients.h"
@@ -14,8 +15,9 @@
 #include "logits.h"
 #include "operators.h"
 #include "plan_cache.h"
+#include "quick_guard.h"
 #include "residual.h"
-#include "rows.h"
+#include "row_nodes.h"
 #include "tape.h"
 #include "tokens.h"
 
@@ -116,25 +118,6 @@ at::Tensor activated_linear_of_vectors(const at::Tensor& input, const at::Tensor
                                scalars, row_vectors, column_vectors, tensors);
 }
 
-std::vector<at::Tensor> gemm_fused(std::string_view family, const std::vector<at::Tensor>& operands,
-                                   const std::vector<OptionalTensor>& row_vectors,
-                                   const std::vector<OptionalTensor>& column_vectors,
-                                   const std::vector<OptionalTensor>& sources,
-                                   std::string_view activation, const std::vector<double>& scalars,
-                                   int64_t outputs, bool pad_rows, std::string_view config) {
-  return FusedGemm{.family = family,
-                   .operands = operands,
-                   .row_vectors = row_vectors,
-                   .column_vectors = column_vectors,
-                   .sources = sources,
-                   .activation = activation,
-                   .scalars = scalars,
-                   .outputs = outputs,
-                   .pad_rows = pad_rows,
-                   .config = config}
-      .run();
-}
-
 std::vector<at::Tensor> few_rows(const at::Tensor& input, const std::vector<at::Tensor>& weights,
                                  const std::vector<OptionalTensor>& biases,
                                  const OptionalTensor& norm_weight, std::optional<double> epsilon,
@@ -158,35 +141,36 @@ std::vector<at::Tensor> packed_few_rows(
                               head_width);
 }
 
-// The gradients of a layer's weight and bias. Each is wanted if it has a dtype.
-std::pair<at::Tensor, at::Tensor> layer_gradients(const at::Tensor& grad, const at::Tensor& input,
-                                                  OptionalDType of_weight, OptionalDType of_bias,
-                                                  bool weight_is_transposed,
-                                                  const OptionalTensor& total) {
-  const auto found = LinearBackward{.grad = grad,
-                                    .x = input,
-                                    .dtype = input.scalar_type(),
-                                    .for_weight = {of_weight.has_value(), of_weight == at::kFloat},
-                                    .for_bias = {of_bias.has_value(), of_bias == at::kFloat},
-                                    .weight_is_transposed = weight_is_transposed,
-                                    .total = or_undefined(total)}
-                         .run();
-  return {found.weight, found.bias};
+// Each layer has the fields of dense::LayerBackward.
+auto gradients_of_layers(const std::vector<std::tuple<OptionalTensor, OptionalTensor, OptionalDType,
+                                                      OptionalDType, bool, OptionalTensor>>& given,
+                         const OptionalTensor& input, bool may_join) {
+  std::vector<dense::LayerBackward> layers;
+  for (const auto& [grad, unrounded, of_weight, of_bias, is_transposed, total] : given)
+    layers.push_back({grad, unrounded, of_weight, of_bias, is_transposed, total});
+  return dense::layer_gradients(layers, input, may_join);
 }
 
-// Those of the weights of layers that share an input, in one launch.
-std::vector<at::Tensor> weight_gradients(const std::vector<at::Tensor>& grads,
-                                         const at::Tensor& input, bool as_float) {
-  if (grads.size() == 1) {
-    const at::ScalarType dtype = as_float ? at::kFloat : input.scalar_type();
-    return {layer_gradients(grads[0], input, dtype, {}, false, {}).first};
+// Each row has the fields of Python's `Layer`. It returns nothing if one has an adapter.
+Tensors branch_of_rows(const at::Tensor& input, const OptionalTensor& residual,
+                       const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
+                       const std::vector<py::tuple>& rows, const BranchParts& parts,
+                       bool may_join) {
+  Tensors weights;
+  dense::Biases biases;
+  for (const py::tuple& row : rows) {
+    if (!row[2].is_none()) return {};
+    weights.push_back(row[0].cast<at::Tensor>()), biases.push_back(row[1].cast<OptionalTensor>());
   }
-  FusedGemm gemm{.family = "weight_gradients", .float_output = as_float};
-  for (const at::Tensor& grad : grads) {
-    gemm.operands.push_back(as_matrix(grad).t());
-    if (gemm.operands.size() == 1) gemm.operands.push_back(as_matrix(input).t());
-  }
-  return gemm.run();
+  const py::gil_scoped_release no_gil;
+  return branch(input, residual, norm_weight, norm_bias, weights, biases, parts, may_join);
+}
+
+void set_composed_gradients_in_python(py::object function) {
+  set_composed_gradients([kept = function.release()](const auto&... arguments) {
+    const py::gil_scoped_acquire gil;
+    return kept(arguments...).template cast<std::vector<OptionalTensor>>();
+  });
 }
 
 std::vector<at::Tensor> join_vectors_of_adapters(const std::vector<at::Tensor>& downs,
@@ -248,6 +232,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("matmul", Released<ops::matmul>::function());
   module.def("addmm", Released<ops::addmm>::function());
   module.def("activated_linear", torch::wrap_pybind_function_no_gil(activated_linear_of_vectors));
+  module.def("branch", torch::wrap_pybind_function(branch_of_rows));
+  module.def("set_composed_gradients", set_composed_gradients_in_python);
+  module.def("norm", torch::wrap_pybind_function_no_gil(recorded_norm));
+  module.def("rope", torch::wrap_pybind_function_no_gil(recorded_rotation));
   module.def("residual", Released<ops::residual>::function());
   module.def("normed_residual", Released<ops::normed_residual>::function());
   module.def("matmul_into", torch::wrap_pybind_function_no_gil(matmul_into));
@@ -267,9 +255,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   const py::call_guard<BelowAutogradIfOff> primitive;
   module.def("weight_copies", torch::wrap_pybind_function_no_gil(weight_copies));
   module.def("gemm", Released<ops::gemm>::function());
-  module.def("gemm_fused", torch::wrap_pybind_function_no_gil(gemm_fused), primitive);
-  module.def("layer_gradients", torch::wrap_pybind_function_no_gil(layer_gradients));
-  module.def("weight_gradients", torch::wrap_pybind_function_no_gil(weight_gradients), primitive);
+  const auto define_primitive = [&](const char* name, auto* function) {
+    module.def(name, torch::wrap_pybind_function_no_gil(*function), primitive);
+  };
+  define_primitive("sum_of_products", dense::sum_of_products);
+  define_primitive("project", dense::project);
+  define_primitive("activate", dense::activate);
+  define_primitive("through_activation", dense::through_activation);
+  define_primitive("input_gradient", dense::input_gradient);
+  define_primitive("layer_gradients", gradients_of_layers);
+  define_primitive("weight_gradients", dense::weight_gradients);
   module.def("join_adapters", torch::wrap_pybind_function_no_gil(join_vectors_of_adapters),
              primitive);
   module.def("adapter_gradients", torch::wrap_pybind_function_no_gil(adapter_gradients), primitive);
@@ -283,8 +278,6 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("normalize_gated", Released<ops::normalize_gated>::function(), primitive);
   module.def("normalize_gated_backward", Released<ops::normalize_gated_backward>::function(),
              primitive);
-  module.def("rotate", Released<ops::rotate>::function(), primitive);
-  module.def("rotate_backward", Released<ops::rotate_backward>::function(), primitive);
 
   module.def("window_rows", window_rows);
   module.def("grouped_gemm", torch::wrap_pybind_function_no_gil(grouped_gemm));
@@ -295,6 +288,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("spread_tokens", torch::wrap_pybind_function_no_gil(spread_tokens));
   module.def("chosen_experts", torch::wrap_pybind_function_no_gil(chosen_experts));
 
+  py::class_<QuickGuard>(module, "QuickGuard", py::module_local())
+      .def(py::init<std::vector<at::Tensor>>())
+      .def("holds", &QuickGuard::holds);
   define_tapes(module);
   define_graphs(module);
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchlass
-from support.converting import Gemms, check_against_stock, output_and_gradients
+from support.converting import Gemms, Mlp, check_against_stock, output_and_gradients, tokens
 from support.language_models import (
     converted_and_stock,
     labelled,
@@ -66,6 +66,14 @@ def test_a_qwen3_layer_makes_few_python_frames(trains, device):
         frames = frames_of(run)
     assert gemms.counts.total() == 4 and not gemms.counts["torch"]
     assert frames.total() <= MOST_FRAMES, frames
+
+
+@pytest.mark.parametrize("name", ["qwen3", "bert", "gpt2"])
+def test_plain_blocks_have_no_node_in_python(name, reference_kernels):
+    model = torchlass.convert(language_model(name, "cpu", attention="sdpa")).train()
+    total = model.base_model(labelled("cpu")["input_ids"])[0].sum()
+    assert not frames_of(total.backward)["function.py", "apply"]
+    assert all(parameter.grad is not None for parameter in model.base_model.parameters())
 
 
 def test_a_deep_model_is_read_and_planned_as_often_as_a_shallow_one(reference_kernels, monkeypatch):
@@ -147,3 +155,28 @@ def test_a_replica_runs_its_own_weights(reference_kernels):
 
     gemms = check_against_stock(ours, stock, lambda model: run(replica(model)))
     assert not gemms["torch"]
+
+
+CHANGES = {
+    "a hook": lambda mlp: mlp.fc2.register_forward_hook(lambda *_: None),
+    "a hook before": lambda mlp: mlp.act.register_forward_pre_hook(lambda *_: None),
+    "a hook in backward": lambda mlp: mlp.fc1.register_full_backward_hook(lambda *_: None),
+    "a hook before backward": lambda mlp: mlp.fc1.register_full_backward_pre_hook(lambda *_: None),
+    "another forward": lambda mlp: setattr(mlp.fc2, "forward", torch.neg),
+    "compiled": lambda mlp: setattr(mlp.fc2, "_compiled_call_impl", torch.neg),
+    "a dtype": lambda mlp: setattr(mlp.fc2.bias, "data", mlp.fc2.bias.half()),
+    "a shape": lambda mlp: setattr(mlp.fc2.weight, "data", mlp.fc2.weight[:8]),
+    "a device": lambda mlp: mlp.fc2.to("meta"),
+    "a layout": lambda mlp: mlp.fc2._parameters.update(weight=mlp.fc2.weight.to_sparse()),
+    "no bias": lambda mlp: setattr(mlp.fc2, "bias", None),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_quick_part_of_a_guard_notices_each_change(change, reference_kernels):
+    mlp = torchlass.convert(Mlp().bfloat16())
+    mlp(tokens())
+    (plan,) = mlp._torchlass_plans
+    assert plan.launches and plan.holds(mlp)
+    CHANGES[change](mlp)
+    assert not plan.holds(mlp)

@@ -17,13 +17,17 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from ..._plan.planner import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.internals import any_requires_grad
+from ..._runtime.native import binding
 from ..._weights import codebook, fp8, packed_format, scaled  # noqa: F401
 from ..._weights.dense import DENSE
+from ..._weights.dense_backward import may_join
+from ..._weights.few_rows import MAX_ROWS
 from ..._weights.format import FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
 from .branch_node import Parts, apply_node
-from .nodes import define_operator
+from .nodes import define_operator, outside_transforms
 
 _NO_ROTATION = Rotating()
+_plain = outside_transforms(binding and binding.branch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +48,25 @@ class Branch(Parts):
         is_traced = is_dynamo_compiling() or (type(input) is not Tensor and is_compiling())
         if is_traced and not in_operator:
             return _call_operator(self, input, residual, weight, bias, rows)
+        has_gradients, own = torch.is_grad_enabled(), self.norm
+        is_plain = self.format is DENSE and not (self.recomputes or self.is_output_unread)
+        if is_plain and own and not (own[2] or (has_gradients and input.requires_grad)):
+            # Decoding's launch may take an RMSNorm of a few rows. A symbolic size stays so.
+            is_plain = (input.numel() > MAX_ROWS * input.shape[-1]) is True
+        if is_plain:
+            # In C++, which takes the host less time.
+            has_all, first = self.has_every_family, rows[:-1] if self.activation else rows
+            joins = has_gradients and has_all and len(first) > 1 and may_join(first)
+            parts = own, self.activation, self.dtype, self.config, has_all, self.forks
+            outputs: Sequence[Tensor] = _plain(input, residual, weight, bias, rows, parts, joins)
+            if outputs:
+                return outputs
+
         layers = list(map(as_layer, rows))
-        if torch.is_grad_enabled():
+        if has_gradients:
             tensors = sum(rows, (input, residual, weight, bias))
             if any_requires_grad(*tensors):
-                outputs: Sequence[Tensor] = apply_node(self, layers, *tensors)
+                outputs = apply_node(self, layers, *tensors)
                 return (*outputs, input) if self.forks and not input.requires_grad else outputs
 
         format, is_mlp = self.format, bool(self.activation)
