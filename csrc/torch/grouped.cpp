@@ -29,6 +29,8 @@ void run_groups_on_cpu(GemmCall whole) {
     for (at::Tensor& vector : call.row_vectors.items) select(vector);
     if (of_rows) {
       narrow(call.a), select(call.b), select(call.stacked_b);
+      for (int i = 0; i < call.segments - 1; ++i)
+        narrow(call.more_a[i]), select(call.more_b[i]), select(call.more_stacked_b[i]);
       narrow(call.a_scales), select(call.b_scales);
       call.packings[0] = call.packings[0].of_batch(group);
       for (auto* tensors : {&call.outputs, &call.sources})
@@ -71,16 +73,27 @@ void execute_with_groups(GemmCalls& calls, const OptionalTensor& ends) {
 int64_t window_rows() { return epilogue::GroupWindow<false>::kRows; }
 
 std::vector<at::Tensor> grouped_gemm(
-    std::string_view family, const at::Tensor& a, const std::vector<at::Tensor>& bs,
-    const at::Tensor& ends, const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,
+    std::string_view family, const std::vector<at::Tensor>& operands, const at::Tensor& ends,
+    const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,
     const std::vector<OptionalTensor>& row_vectors, const std::vector<at::Tensor>& column_vectors,
     const std::vector<at::Tensor>& sources, std::string_view activation, std::string_view config) {
   GemmCalls calls(1);
   GemmCall& call = calls[0];
   call.family = &find_family(family);
-  call.a = a, call.b = bs[0], call.group_ends = ends.contiguous();
-  if (bs.size() > 1) call.stacked_b = bs[1];
-  call.sizes = {a.size(0), bs[0].size(-2)};
+  const int each = 1 + call.family->stacked;
+  call.segments = operands.size() / each;
+  TORCH_CHECK(
+      call.segments > 0 && call.segments <= gemm::kMaxSegments && operands.size() % each == 0,
+      "torchlass: ", family, " cannot take ", operands.size(), " operands");
+  const at::Tensor& a = operands[0];
+  call.a = a, call.b = operands[1], call.group_ends = ends.contiguous();
+  if (each > 2) call.stacked_b = operands[2];
+  for (int i = 0; i < call.segments - 1; ++i) {
+    const at::Tensor* const segment = &operands[(i + 1) * each];
+    call.more_a[i] = segment[0], call.more_b[i] = segment[1];
+    if (each > 2) call.more_stacked_b[i] = segment[2];
+  }
+  call.sizes = {a.size(0), call.b.size(-2)};
   if (picks) {
     call.a = with_aligned_rows(a), call.picks = *picks, call.sizes[0] = picks->size(0);
   } else if (call.b.dim() == 3) {

@@ -13,18 +13,20 @@ void execute_with_groups(GemmCalls& calls, const OptionalTensor& ends);
 // The rows of memory that a source must have before its first.
 int64_t window_rows();
 
+// `operands` are an `a` and its `bs`, for each segment along K. Only groups of rows have several.
+//
 // With `bs` of [groups, n, k], `ends` divides the rows of `a`, and the outputs are [m, n]. Rows
 // past the last group stay as they are. With one of [n, k] it divides K, and they are [groups, m,
 // n]. It returns the reductions.
 //
 // A source of the second kind is added to its output, and may be that same tensor.
 //
-// `a` may have more rows than the outputs, for the last tiles' loads to run on into.
+// The first `a` may have more rows than the outputs, for the last tiles' loads to run on into.
 //
 // A family that gathers takes `picks`, which index the rows of `a`.
 std::vector<at::Tensor> grouped_gemm(
-    std::string_view family, const at::Tensor& a, const std::vector<at::Tensor>& bs,
-    const at::Tensor& ends, const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,
+    std::string_view family, const std::vector<at::Tensor>& operands, const at::Tensor& ends,
+    const OptionalTensor& picks, const std::vector<OptionalTensor>& outputs,
     const std::vector<OptionalTensor>& row_vectors, const std::vector<at::Tensor>& column_vectors,
     const std::vector<at::Tensor>& sources, std::string_view activation, std::string_view config);
 

@@ -78,13 +78,17 @@ def assert_near(model, truth, run, tolerance=0.04):
 @pytest.mark.parametrize(
     ("name", "targets", "operators"),
     [
-        ("qwen3_moe", {}, {"adapted_experts": 2}),
-        ("qwen3_moe", dict(target_parameters=BOTH[:1], r=3), {"adapted_experts": 2}),
-        ("mixtral", dict(target_parameters=BOTH[1:], use_rslora=True), {"adapted_experts": 2}),
-        ("mixtral", dict(target_modules="all-linear"), {"adapted_experts": 2}),
-        ("nemotron_h", dict(target_modules=[], target_parameters=["experts.up_proj"]), None),
-        ("gpt_oss", {}, {"grouped_mm": 6}),
-        ("gpt_oss", dict(target_parameters=[*BOTH, "experts.down_proj_bias"]), {"grouped_mm": 6}),
+        ("qwen3_moe", {}, {"experts": 1}),
+        ("qwen3_moe", dict(target_parameters=BOTH[:1], r=3), {"experts": 1}),
+        ("mixtral", dict(target_parameters=BOTH[1:], use_rslora=True), {"experts": 1}),
+        ("mixtral", dict(target_modules="all-linear"), {"experts": 1}),
+        (
+            "nemotron_h",
+            dict(target_modules=[], target_parameters=["experts.up_proj"]),
+            {"grouped_mm": 4},
+        ),
+        ("gpt_oss", {}, {"experts": 1}),
+        ("gpt_oss", dict(target_parameters=[*BOTH, "experts.down_proj_bias"]), {"experts": 1}),
     ],
 )
 def test_logits_and_gradients(name, targets, operators, device):
@@ -93,7 +97,7 @@ def test_logits_and_gradients(name, targets, operators, device):
     check_against_stock(ours, stock, run)
     with Gemms() as gemms:
         run(ours)
-    assert gemms.grouped == (operators or {"adapted_experts": 2})
+    assert gemms.grouped == operators
     if len(targets.get("target_parameters", ())) < 3:
         assert not adds_to_weights(run, ours)
 

@@ -1,27 +1,30 @@
 """Experts with low-rank adapters, against a loop over the weights that have them added."""
 
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
-from ops.test_moe import formula, problem, results
+from ops.test_moe import MENU, formula, problem, results
 from torch.utils.flop_counter import FlopCounterMode
 
-from support.checking import as_float64
+from support.checking import as_float64, preferring
 from support.converting import Gemms
-from torchlass._ops.experts.adapted import adapted_layer
 from torchlass._ops.experts.composed import Adapters, Experts, LowRank
 from torchlass._ops.experts.gate import Gate
+from torchlass._ops.experts.layer import gated_layer
 from torchlass._runtime.native import binding
 
+SILU = Gate("silu")
 
-def adapted_problem(device, adapted=(True, True), trains_weights=False, **sizes):
+
+def adapted_problem(device, adapted=(True, True), trains_weights=False, ranks=(16, 8), **sizes):
     """The leaves are moe's, and then each adapter's up and down."""
     indices, leaves = problem(device, **sizes)
     for leaf in leaves[2:]:
         leaf.requires_grad_(trains_weights)
-    for weight, rank, is_adapted in zip(leaves[2:4], (16, 8), adapted, strict=True):
+    for weight, rank, is_adapted in zip(leaves[2:4], ranks, adapted, strict=True):
         count, outputs, inputs = weight.shape
         for shape in [(count, outputs, rank), (count, rank, inputs)] * is_adapted:
             factor = torch.randn(shape, device=device) * shape[2] ** -0.5
@@ -36,15 +39,17 @@ def parts(tensors, adapted):
     return Experts(*[*tensors[:count], None, None][:4]), Adapters(*adapters)
 
 
-def ours(x, indices, weights, *tensors, adapted=(True, True)):
+def ours(x, indices, weights, *tensors, adapted=(True, True), gate=SILU, is_transposed=False):
     experts, adapters = parts(tensors, adapted)
-    return adapted_layer(x, indices, weights, experts, Gate("silu").in_torch, adapters)
+    if is_transposed:
+        experts = Experts(*(weight.mT.contiguous() for weight in experts[:2]), *experts[2:])
+    return gated_layer(x, indices, weights, experts, gate, is_transposed, adapters=adapters)
 
 
-def on_sums(x, indices, weights, *tensors, adapted=(True, True)):
+def on_sums(x, indices, weights, *tensors, adapted=(True, True), gate=SILU, **_):
     experts, adapters = parts(tensors, adapted)
     sums = [w + a.up @ a.down if a else w for w, a in zip(experts, adapters, strict=False)]
-    return formula(x, indices, weights, *sums, *experts[2:])
+    return formula(x, indices, weights, *sums, *experts[2:], between=gate.in_torch)
 
 
 def check(indices, leaves, **options):
@@ -68,14 +73,42 @@ def test_the_output_and_every_gradient(width, hidden, biased, adapted, dtype, de
     indices, leaves = adapted_problem(device, adapted, True, biased=biased, dtype=dtype, **sizes)
     with Gemms() as gemms:
         found = check(indices, leaves, adapted=adapted)
-    assert set(gemms.grouped) == {"grouped_mm" if biased or width % 8 else "adapted_experts"}
+    assert set(gemms.grouped) == {"grouped_mm" if width % 8 else "experts"}
     assert all(not gradient[1].any() for gradient in found[3:])
     assert not found[2][(indices < 0) | (indices >= 6)].any()
 
 
-# The last half's backward makes the gradients of its rows with three GEMMs.
+@pytest.mark.parametrize("ranks", [(3, 5), (72, 136)], ids=str)
+def test_ranks_that_are_unaligned_or_take_several_steps(ranks, device):
+    check(*adapted_problem(device, ranks=ranks, tokens=300))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("gate", [Gate("gelu"), Gate("quick_gelu", None, 1.0, True)], ids=str)
+def test_other_gates_and_layouts(gate, is_transposed, device):
+    indices, leaves = adapted_problem(device, trains_weights=True, tokens=300, biased=True)
+    check(indices, leaves, gate=gate, is_transposed=is_transposed)
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_inference_keeps_the_adapters(tokens, device):
+    indices, leaves = adapted_problem(device, tokens=tokens)
+    trained = ours(leaves[0], indices.clamp_(0, 5), *leaves[1:])
+    with torch.no_grad():
+        assert torch.equal(ours(leaves[0], indices, *leaves[1:]), trained)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", MENU, ids=str)
+def test_every_kernel_takes_the_second_segment(config, hopper):
+    for cluster in [(1, 1), (2, 1), (1, 2)]:
+        with preferring(replace(config, cluster=cluster).__eq__):
+            check(*adapted_problem("cuda", tokens=3000, width=264, hidden=200))
+
+
+# Forward has four GEMMs, and backward reaches the gate with two.
 @pytest.mark.parametrize(
-    ("trained", "backward"), [(0, 6), (1, 3), (2, 4), (3, 1), (4, 4), (5, 5), (6, 1), (7, 2)]
+    ("trained", "backward"), [(0, 2), (1, 0), (2, 1), (3, 1), (4, 1), (5, 2), (6, 1), (7, 1)]
 )
 def test_a_frozen_tensor_costs_no_gemm(trained, backward, device):
     indices, leaves = adapted_problem(device, tokens=700)

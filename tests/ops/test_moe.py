@@ -259,7 +259,9 @@ def test_backward_keeps_no_gathered_rows_and_no_outputs(device):
     (indices, leaves), kept = problem(device, 200), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         torchlass.moe(leaves[0], indices, *leaves[1:])
-    others = [t.shape for t in kept if not any(t is given for given in (indices, *leaves))]
+    others = [
+        t.shape for t in kept if t.numel() and not any(t is given for given in (indices, *leaves))
+    ]
     assert others == [(binding.window_rows() + 600, 48)]
 
 

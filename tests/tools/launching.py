@@ -163,6 +163,9 @@ def _grouped_launch(problem, config, with_inputs, new):
     b = new(n * (5 if of_rows else 1), k, transposed=not problem.b_k_major)
     picks = torch.randint(m, (m,), device="cuda")
     weights = [b.unflatten(0, (5, n)) if of_rows else b] * family.stacked
+    operands = [a, *weights]
+    if with_inputs and family.segments_k > 1:
+        operands += [a[:, :24], *(weight[..., :24] for weight in weights)]
     biases = [new(5, n) for _ in family.row_vectors if with_inputs and of_rows]
     columns = [new(m).float() for _ in family.column_vectors]
     sources = [
@@ -176,7 +179,7 @@ def _grouped_launch(problem, config, with_inputs, new):
         outputs = [a.new_empty((m, n) if of_rows else (5, m, n), dtype=dtype) for dtype in dtypes]
         given = picks if family.gathers else None
         arguments = given, outputs, biases, columns, sources, "gelu", config
-        return outputs + binding.grouped_gemm(problem.family, a, weights, ends, *arguments)
+        return outputs + binding.grouped_gemm(problem.family, operands, ends, *arguments)
 
     return launch
 

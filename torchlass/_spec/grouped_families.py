@@ -30,8 +30,9 @@ _GROUPED_DEPTH = replace(
     paths=Paths.BARE,
 )
 _MEDIUM_OR_SMALL = (*MEDIUM, *in_bfloat16(*SMALL))
+# A second segment along K is a low-rank adapter.
 GROUPED_FAMILIES = {
-    "grouped": _GROUPED,
+    "grouped": replace(_GROUPED, segments_k=2),
     "grouped_float": replace(_GROUPED, tilings=_MEDIUM_OR_SMALL, outputs=("float32",)),
     # Its source is the gradient so far.
     "grouped_depth": replace(
@@ -48,7 +49,6 @@ GROUPED_FAMILIES = {
         row_vectors=(),
         paths=Paths.BARE,
         tilings=(*LARGE, *in_bfloat16(*WIDE, *SMALL)),
-        segments_k=1,
         ragged="rows",
     ),
     # Its last result is the gradient of the row's routing weight.
@@ -59,7 +59,6 @@ GROUPED_FAMILIES = {
         header="experts",
         column_vectors=("float32",),
         reductions=(Reduction(of_rows=True),),
-        segments_k=1,
         ragged="rows",
     ),
 }
@@ -67,5 +66,6 @@ GROUPED_FAMILIES = {
 GROUPED_FAMILIES["gathered_gated"] = replace(
     GROUPED_FAMILIES["grouped_gated"],
     tilings=(*LARGE, *FEW_GATED, *in_bfloat16(*SMALL, *SOME_GATED)),
+    segments_k=1,
     gathers=True,
 )

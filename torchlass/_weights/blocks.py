@@ -39,9 +39,13 @@ class Blocks(NamedTuple):
     def decoded(self, dtype: torch.dtype) -> Tensor:
         rows, cols = self.values.shape[-2:]
         scales = self.scales.repeat_interleave(self.scale_rows, -2)[..., :rows, :]
-        return (self.values.float() * scales.repeat_interleave(SCALE_BLOCK, -1)[..., :cols]).to(
-            dtype
-        )
+        # Every FP8 value fits the dtype, and a product with a float32 scale is rounded once.
+        wide = self.values.to(dtype)
+        if cols % SCALE_BLOCK:
+            return wide.mul_(scales.repeat_interleave(SCALE_BLOCK, -1)[..., :cols])
+        blocks = cols // SCALE_BLOCK
+        wide.unflatten(-1, (blocks, SCALE_BLOCK)).mul_(scales[..., :blocks, None])
+        return wide
 
 
 def blocks_in(size: int) -> int:

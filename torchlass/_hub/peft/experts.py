@@ -148,7 +148,7 @@ class ExpertAdapters(Library):
 
     def report(self, module: Any) -> Report:
         if _adapts_experts(module) and active_names(module):
-            part = f"low-rank grouped GEMMs for {module.parameter_name}, with the gate apart"
+            part = f"low-rank grouped GEMMs for {module.parameter_name}"
             yield part, _present_obstacle(module)
 
     def own_parts(self, module: nn.Module) -> Iterator[nn.Module]:

@@ -35,14 +35,20 @@ def joined(adapters: Sequence[LowRank]) -> LowRank:
 
 
 def low_rank(wrapper: Any, name: str, dtype: torch.dtype) -> LowRank:
-    """Zeros fill its rank up to a multiple of 8, so that no operand needs an aligned copy."""
-    up, down = _factors(wrapper, name)
-    if wrapper.get_base_layer().is_transposed:
-        up, down = down.mT, up.mT
-    up, down = up.to(dtype), down.to(dtype)
-    if missing := -down.size(1) % 8:
-        up, down = F.pad(up, (0, missing)), F.pad(down, (0, 0, 0, missing))
-    return LowRank(up.contiguous(), down.contiguous())
+    """Its rank is filled up to a multiple of 8, and its factors lie as the weight does.
+
+    The kernels then need no copy of either.
+    """
+    left, right = (
+        factor.to(dtype, memory_format=torch.contiguous_format)
+        for factor in _factors(wrapper, name)
+    )
+    if missing := -right.size(1) % 8:
+        left, right = F.pad(left, (0, missing)), F.pad(right, (0, 0, 0, missing))
+    # `to` leaves a tensor as it lies if that has the dtype already.
+    left, right = left.contiguous(), right.contiguous()
+    is_transposed = wrapper.get_base_layer().is_transposed
+    return LowRank(right.mT, left.mT) if is_transposed else LowRank(left, right)
 
 
 class _Probe(nn.Module):

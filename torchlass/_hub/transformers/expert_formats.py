@@ -20,7 +20,7 @@ from ..._runtime.recomputation import as_in_forward
 from ..._weights.blocks import SQUARES, Blocks, blocks_in
 from . import experts, packed_experts
 from .fp8_layers import FP8_SOURCE
-from .gates import fused_activation
+from .gates import gate_of
 
 
 def is_in_fp8(module: nn.Module) -> bool:
@@ -53,7 +53,7 @@ def _run(
     module: Any, weights: list[Any], adapters: Adapters, input: Tensor, *routing: Tensor
 ) -> Tensor:
     own = module._apply_gate if module.has_gate else module.act_fn
-    between = as_in_forward(module, fused_activation(module)) or own
+    between = as_in_forward(module, gate_of(module)) or own
     cast = input.to(autocast_dtype(input) or input.dtype)
     output = encoded_layer(cast, routing[0], routing[1], weights[0], weights[1], between, adapters)
     return output.to(input.dtype)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ..._convert.registry import Report
 from ..._convert.wrapping import class_forward
 from ..._ops.block.nodes import autocast_dtype, is_recorded
-from ..._ops.experts.adapted import adapted_layer
 from ..._ops.experts.composed import Adapters, Experts, composed_layer
 from ..._ops.experts.layer import gated_layer
 from ..._plan.planner import has_every_family
@@ -143,12 +142,12 @@ def experts_forward(
         return output.to(hidden_states.dtype)
     saves = is_recorded((hidden_states, top_k_weights, *experts, *factors))
     given = _saved(hidden_states, saves), top_k_index, _saved(top_k_weights, saves)
-    if not factors and (gate := as_in_forward(self, gate_of(self))) is not None:
-        output = gated_layer(*given, experts, gate, self.is_transposed)
+    if (gate := as_in_forward(self, gate_of(self))) is not None:
+        output = gated_layer(*given, experts, gate, self.is_transposed, adapters=adapters)
     else:
         experts = experts.transposed() if self.is_transposed else experts
         between = self._apply_gate if self.has_gate else self.act_fn
-        output = (adapted_layer if factors else composed_layer)(*given, experts, between, adapters)
+        output = composed_layer(*given, experts, between, adapters)
     return output.to(hidden_states.dtype)
 
 

@@ -87,9 +87,3 @@ def gate_of(module: Any) -> Gate | None:
         gate = None
     _gates.setdefault(key, []).append((gate, seen.guard()))
     return gate
-
-
-def fused_activation(module: Any) -> str | None:
-    """That of a plain gate."""
-    gate = gate_of(module)
-    return gate.activation if gate is not None and gate.is_plain else None

@@ -1,7 +1,7 @@
 """An expert layer with any function between its two grouped GEMMs."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,18 @@ class LowRank(NamedTuple):
 class Adapters(NamedTuple):
     first: LowRank | None = None
     last: LowRank | None = None
+
+    @staticmethod
+    def of(first_up: Any, first_down: Any, last_up: Any, last_down: Any) -> "Adapters":
+        """The inverse of `factors`."""
+        first = None if first_up is None else LowRank(first_up, first_down)
+        return Adapters(first, None if last_up is None else LowRank(last_up, last_down))
+
+    def factors(self) -> tuple[Tensor | None, ...]:
+        return *(self.first or (None, None)), *(self.last or (None, None))
+
+    def ranks(self) -> list[int]:
+        return [0 if adapter is None else adapter.down.size(1) for adapter in self]
 
     def tensors(self) -> list[Tensor]:
         return [tensor for adapter in self if adapter is not None for tensor in adapter]

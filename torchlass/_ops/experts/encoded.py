@@ -15,13 +15,12 @@ from ..._weights.format import Layer
 from ..._weights.packed import PackedWeight
 from ..._weights.packed_format import packed_gemm
 from ..block.nodes import is_recorded
-from .adapted import adapted_layer
 from .composed import Adapters, Experts, LowRank, composed_layer, with_adapter
 from .gate import Gate
+from .layer import gated_layer
 from .sorting import combine_slots, rows_by_expert
 
-# Any function, or the name of the activation of a plain gate.
-Between = str | Callable[[Tensor], Tensor]
+Between = Gate | Callable[[Tensor], Tensor]
 
 
 def _in_fp8(
@@ -34,8 +33,8 @@ def _in_fp8(
         )[0]
 
     pre = with_adapter(grouped(to_fp8([rows], STRIPS).plain, first), adapters.first, rows, ends)
-    if isinstance(between, str) and adapters.last is None:
-        output: Tensor = grouped(hidden_to_fp8(pre.chunk(2, 1), between)[0], last)
+    if isinstance(between, Gate) and between.is_plain and adapters.last is None:
+        output: Tensor = grouped(hidden_to_fp8(pre.chunk(2, 1), between.activation)[0], last)
         return output
     hidden = _function(between)(pre)
     return with_adapter(grouped(to_fp8([hidden], STRIPS).plain, last), adapters.last, hidden, ends)
@@ -54,7 +53,7 @@ def _packed(
 
 
 def _function(between: Between) -> Any:
-    return Gate(between).in_torch if isinstance(between, str) else between
+    return between.in_torch if isinstance(between, Gate) else between
 
 
 def encoded_layer(
@@ -71,8 +70,9 @@ def encoded_layer(
 
     def decoded(input: Tensor, weights: Tensor) -> Tensor:
         experts = Experts(first.decoded(input.dtype), last.decoded(input.dtype), None, None)
-        layer = adapted_layer if factors else composed_layer
-        return layer(input, indices, weights, experts, _function(between), adapters)
+        if isinstance(between, Gate):
+            return gated_layer(input, indices, weights, experts, between, adapters=adapters)
+        return composed_layer(input, indices, weights, experts, between, adapters)
 
     if is_recorded((input, weights, *factors)):
         # Backward decodes the weights again, so that no wide copy of them is kept.

@@ -16,34 +16,23 @@ def _grouped(a: Shape, b: Shape, *_: Any, **__: Any) -> int:
     return 2 * math.prod(a) * b[-1]
 
 
-def _last_layer(input: Shape, weights: Shape, first: Shape, last: Shape, *_: Any) -> int:
-    return 2 * math.prod(weights) * math.prod(last[1:])
+def _products(input: Shape, weights: Shape, *tensors: Any) -> list[int]:
+    """One product with each of the two weights, and then with each adapter's up and down."""
+    matrices = *tensors[:2], *tensors[4:8]
+    return [2 * math.prod(weights) * math.prod(each[1:]) if each else 0 for each in matrices]
 
 
 def _forward(*arguments: Any, **_: Any) -> int:
-    return 3 * _last_layer(*arguments)
+    return sum(_products(*arguments))
 
 
-def _gradients(grad: Shape, pre: Shape, wanted: Sequence[bool], *arguments: Any, **_: Any) -> int:
-    return _last_layer(*arguments) * (1 + 2 * wanted[0] + 2 * wanted[2] + wanted[3])
-
-
-def _of_half(
-    input: Shape, weight: Shape, up: Shape, down: Shape, ends: Shape, slots: Shape, *_: Any
-) -> list[int]:
-    """One product with each of a half's three matrices."""
-    return [2 * math.prod(slots) * math.prod(m[1:]) if m else 0 for m in (weight, up, down)]
-
-
-def _adapted(*arguments: Any, **_: Any) -> int:
-    return sum(_of_half(*arguments))
-
-
-def _adapted_gradients(
-    grad: Shape, low: Shape, wanted: Sequence[bool], *arguments: Any, **_: Any
+def _gradients(
+    grad: Shape, pre: Shape, lows: Shape, wanted: Sequence[bool], *arguments: Any, **_: Any
 ) -> int:
-    uses = wanted[0] + wanted[1], (wanted[0] or wanted[3]) + wanted[2], wanted[0] + wanted[3]
-    return sum(map(operator.mul, _of_half(*arguments), uses))
+    # Each matrix may carry a gradient back, and may get its own.
+    carries = wanted[0], True, wanted[0] or wanted[7], wanted[0], True, True
+    uses = map(operator.add, carries, (*wanted[2:4], *wanted[6:]))
+    return sum(map(operator.mul, _products(*arguments), uses))
 
 
 def _register(flop_counter: ModuleType) -> None:
@@ -51,8 +40,6 @@ def _register(flop_counter: ModuleType) -> None:
     register(ops.grouped_mm)(_grouped)
     register(ops.expert_layer)(_forward)
     register(ops.expert_layer_gradients)(_gradients)
-    register(ops.adapted_experts)(_adapted)
-    register(ops.adapted_expert_gradients)(_adapted_gradients)
 
 
 def register_formulas() -> None:

@@ -31,7 +31,7 @@ def multiply(
     """`[m, k] @ [groups, k, n]` or `[m, k] @ [k, n]`. Rows past the last group hold anything."""
     result = a.new_empty(_result_shape(a, b, ends), dtype=dtype)
     family = ("grouped" if b.dim() == 3 else "grouped_depth") + "_float" * (dtype is torch.float32)
-    binding.grouped_gemm(family, a, [b.mT], ends, None, [result], [bias], [], [], "", config)
+    binding.grouped_gemm(family, [a, b.mT], ends, None, [result], [bias], [], [], "", config)
     return result
 
 

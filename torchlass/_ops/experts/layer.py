@@ -9,8 +9,7 @@ from ..._runtime.activations import torch_activation
 from ..._runtime.flags import config_prefix
 from ..._runtime.routing import KERNEL_DTYPES, fallback_reason
 from ..block.nodes import autocast_dtype
-from . import adapted  # noqa: F401 (the flop formulas name its operators)
-from .composed import Experts, composed_layer
+from .composed import NO_ADAPTERS, Adapters, Experts, composed_layer
 from .flops import register_formulas
 from .fused import fused_layer
 from .gate import Gate
@@ -67,6 +66,7 @@ def gated_layer(
     gate: Gate,
     is_transposed: bool = False,
     addends: Sequence[Tensor] = (),
+    adapters: Adapters = NO_ADAPTERS,
 ) -> Tensor:
     """Up to two addends have as many elements as the input. The result has the last one's shape."""
     if (dtype := autocast_dtype(input)) and input.dtype is not torch.float64:
@@ -76,17 +76,27 @@ def gated_layer(
         )
     usual = experts.transposed() if is_transposed else experts
     _check(input, indices, weights, usual)
+    factors = adapters.tensors()
     if (
-        not fallback_reason(input, indices, weights, *experts)
+        not fallback_reason(input, indices, weights, *experts, *factors)
         and has_grouped_kernels(input)
+        and all(factor.dtype is input.dtype for factor in factors)
         and weights.dtype in KERNEL_DTYPES
         and input.size(1) % 8 == 0
         and indices.numel() * usual.last_weight.numel() > 0
     ):
         return fused_layer(
-            input, indices, weights, experts, gate, is_transposed, config_prefix(), addends
+            input,
+            indices,
+            weights,
+            experts,
+            adapters,
+            gate,
+            is_transposed,
+            config_prefix(),
+            addends,
         )
-    output = composed_layer(input, indices, weights, usual, gate.in_torch)
+    output = composed_layer(input, indices, weights, usual, gate.in_torch, adapters)
     for addend in addends:
         output = output.view(addend.shape) + addend
     return output
