@@ -1,3 +1,6 @@
+#include <map>
+#include <mutex>
+
 #include "passes.h"
 #include "torchlass/pass/codebook_decoder.h"
 #include "torchlass/pass/quantizer.h"
@@ -5,26 +8,68 @@
 #include "torchlass/reference/quantization.h"
 
 namespace torchlass::runtime {
+namespace {
+
+// Allows the kernel its shared memory, and counts the blocks that the device holds at once.
+template <class Source>
+int resident_blocks(int device) {
+  static std::mutex mutex;
+  static std::map<int, int> counts;
+  const std::lock_guard lock(mutex);
+  int& count = counts[device];
+  if (count == 0) {
+    const WholeDevice whole_device(device);
+    count = gemm::prepare(pass::quantize<Source>, pass::kPatches,
+                          sizeof(pass::QuantizerShared<Source>), 1);
+  }
+  return count;
+}
+
+// `inputs` are those that are not in FP8.
+template <template <class> class Source>
+void launch_quantizer(const auto& work, std::span<const Coord> extents,
+                      std::initializer_list<pass::Rows> inputs, Stream stream) {
+  const pass::Squares squares(extents);
+  if (squares.count() == 0) return;
+  require(has_hopper_kernels(stream.device), "FP8 needs a GPU of compute capability 9.0");
+  bind_context(stream.device);
+  with_common_type(inputs, [&]<class Element>(Element) {
+    using Chosen = Source<Element>;
+    const pass::QuantizerParams<Chosen> params{work, squares};
+    const int count = squares.count(), resident = resident_blocks<Chosen>(stream.device);
+    gemm::launch(pass::quantize<Chosen>, params,
+                 {.blocks = params.kIsPersistent ? smaller(count, resident) : count,
+                  .threads = pass::kPatches,
+                  .shared_bytes = sizeof(pass::QuantizerShared<Chosen>),
+                  .start_early = true},
+                 stream.handle);
+  });
+}
+
+void launch_quantizer(const pass::GivenMatrices& work, Stream stream) {
+  const auto& [a, b, c] = work.inputs.items;
+  const pass::KnownNorm& norm = work.norm;
+  const pass::Rows normed{norm.statistics ? a.data : nullptr, norm.type};
+  launch_quantizer<pass::GivenSource>(work, work.extents.items,
+                                      {a, b, c, norm.weight, norm.bias, normed}, stream);
+}
+
+void launch_quantizer(const pass::HiddenLayer& work, Stream stream) {
+  launch_quantizer<pass::HiddenSource>(work, {&work.extent, 1}, {work.pre, work.up}, stream);
+}
+
+void launch_quantizer(const pass::HiddenGradients& work, Stream stream) {
+  launch_quantizer<pass::GradientSource>(work, {&work.extent, 1}, {work.gradient}, stream);
+}
+
+}  // namespace
 
 void quantize(const pass::Quantization& work, std::optional<Stream> stream) {
-  Coord squares{};
-  for (const pass::QuantizedMatrix& matrix : std::span(work.matrices.items, work.count)) {
-    if (!stream) reference::quantize(matrix, work);
-    squares = {larger(squares.row, ceil_div(matrix.rows, kScaleBlock)),
-               larger(squares.col, ceil_div(matrix.cols, kScaleBlock))};
-  }
-  const int64_t blocks = int64_t{squares.row} * squares.col * work.count;
-  if (!stream || blocks == 0) return;
-  require(has_hopper_kernels(stream->device), "FP8 needs a GPU of compute capability 9.0");
-  require(blocks <= INT_MAX, "a quantised matrix may have fewer than 2**29 blocks");
-  const pass::QuantizerParams params{work, Divisor(work.count), Divisor(squares.col)};
-  const auto& [a, b, c] = work.matrices.items;
-  const pass::KnownNorm& norm = work.norm;
-  const pass::Rows normed{norm.statistics ? a.factor.data : nullptr, norm.type};
-  with_common_type({a.pre, a.factor, b.factor, c.factor, norm.weight, norm.bias, normed},
-                   [&]<class Element>(Element) {
-                     launch_pass(pass::quantize<Element>, params, blocks, params.kThreads, *stream);
-                   });
+  std::visit(
+      [&](const auto& kind) {
+        stream ? launch_quantizer(kind, *stream) : reference::quantize(kind);
+      },
+      work);
 }
 
 void unpack(DType dtype, const pass::Unpacked& work, std::optional<Stream> stream) {

@@ -73,6 +73,14 @@ struct Joined {
             allocate(first, {summed, across * kScaleBlock}, at::kFloat)};
   }
 
+  // Of the matrix that starts at the block `at`.
+  pass::Rounded lower(Coord at = {}) const {
+    const int64_t stride = sums.size(1);
+    const int64_t first = (at.row * stride / pass::kSummedRows + at.col) * kScaleBlock;
+    return {plain.lower(at), transposed.lower(at.transposed_if(true)),
+            sums.numel() ? sums.mutable_data_ptr<float>() + first : nullptr, stride};
+  }
+
   std::vector<at::Tensor> tensors() const {
     return {plain.values, plain.scales, transposed.values, transposed.scales, sums};
   }
@@ -100,76 +108,40 @@ struct Kept {
   }
 };
 
-// See pass::QuantizedMatrix.
-struct Formula {
-  at::Tensor pre, factor;
-  Kept kept_pre, kept_factor;
-  bool takes_slope = false;
-  Kept keeps[2];
+// Its width is filled up to whole packs.
+Coord extent_of(const at::Tensor& matrix) {
+  return {checked_extent(rows_of(matrix).expect_int()),
+          round_up(checked_extent(matrix.size(-1)), 8)};
+}
 
-  // What is kept has whole blocks, so it may be wider than the others.
-  const at::Tensor& narrowest() const {
-    return factor.defined() ? factor : pre.defined() ? pre : kept_pre.values;
-  }
-};
-
-class QuantizerCall {
+// Lowers one launch's inputs, and keeps the copies that they need.
+class QuantizerCall : public RowPass {
  public:
-  QuantizerCall(const at::Tensor& like, std::string_view activation = "relu")
-      : like_(like), work_{.activation = parse_activation(activation)} {
-    if (!like.is_meta()) lowering_.emplace(like);
+  explicit QuantizerCall(const at::Tensor& like) : RowPass(like), like_(like) {}
+
+  pass::Rows in_packs(const at::Tensor& matrix) {
+    if (!matrix.defined() || matrix.size(-1) % 8 == 0) return folded(matrix);
+    return folded(padded_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
   }
 
-  // Each formula gives one of the joined matrices.
-  void add(c10::ArrayRef<Formula> formulas, const Joined& to, bool stacks) {
-    if (!lowering_) return;
+  pass::GivenMatrices given(at::TensorList matrices, const Joined& to, bool stacks) {
+    pass::GivenMatrices work{};
     Coord at{};
-    for (const Formula& formula : formulas) {
-      const at::Tensor& like = formula.narrowest();
-      const int rows = checked_extent(rows_of(like).expect_int());
-      const int cols = round_up(checked_extent(like.size(-1)), 8);
-      const int64_t stride = to.sums.size(1);
-      float* const sums = to.sums.numel() ? to.sums.mutable_data_ptr<float>() : nullptr;
-      work_.matrices[work_.count++] = {
-          rows,
-          cols,
-          rows_in_packs(formula.pre),
-          rows_in_packs(formula.factor),
-          formula.kept_pre.lower(),
-          formula.kept_factor.lower(),
-          formula.takes_slope,
-          {formula.keeps[0].lower(), formula.keeps[1].lower()},
-          to.plain.lower(at),
-          to.transposed.lower(at.transposed_if(true)),
-          sums ? sums + (at.row * stride / pass::kSummedRows + at.col) * kScaleBlock : nullptr,
-          stride};
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      const auto [rows, cols] = work.extents[i] = extent_of(matrices[i]);
+      work.inputs[i] = in_packs(matrices[i]), work.results[i] = to.lower(at);
       (stacks ? at.row : at.col) += ceil_div(stacks ? rows : cols, kScaleBlock);
     }
+    return work;
   }
 
-  void set_norm(const at::Tensor& statistics, const OptionalTensor& weight,
-                const OptionalTensor& bias, float weight_offset, at::ScalarType dtype) {
-    if (!lowering_) return;
-    work_.norm = {static_cast<const pass::Statistics*>(statistics.const_data_ptr()),
-                  lowering_->folded(weight), lowering_->folded(bias), weight_offset,
-                  type_of(dtype)};
-  }
-
-  void run() const {
-    if (lowering_) runtime::quantize(work_, stream_if_on_cuda(like_));
+  void run(const pass::Quantization& work) const {
+    runtime::quantize(work, stream_if_on_cuda(like_));
   }
 
  private:
-  pass::Rows rows_in_packs(const at::Tensor& matrix) {
-    if (!matrix.defined() || matrix.size(-1) % 8 == 0) return lowering_->folded(matrix);
-    return lowering_->folded(
-        padded_.emplace_back(at::constant_pad_nd(matrix, {0, -matrix.size(-1) & 7})));
-  }
-
   const at::Tensor& like_;
-  std::optional<RowPass> lowering_;
   std::vector<at::Tensor> padded_;
-  pass::Quantization work_;
 };
 
 void check_count_of_pre(size_t count) {
@@ -200,12 +172,11 @@ std::vector<Kept> kept_inputs(at::TensorList kept) {
 std::vector<at::Tensor> to_fp8_kernel(at::TensorList matrices, bool stacks, int64_t plain,
                                       int64_t transposed, bool sums) {
   const Joined joined = Joined::of(matrices, stacks, plain, transposed, sums);
-  c10::SmallVector<Formula, pass::kMaxQuantized> formulas;
-  for (const at::Tensor& matrix : matrices)
-    check_kernel_dtype(matrix), formulas.push_back({.factor = matrix});
-  QuantizerCall call(matrices[0]);
-  call.add(formulas, joined, stacks);
-  call.run();
+  for (const at::Tensor& matrix : matrices) check_kernel_dtype(matrix);
+  if (!matrices[0].is_meta()) {
+    QuantizerCall call(matrices[0]);
+    call.run(call.given(matrices, joined, stacks));
+  }
   return joined.tensors();
 }
 
@@ -216,10 +187,13 @@ std::vector<at::Tensor> normed_to_fp8_kernel(const at::Tensor& input, const Opti
   const auto [_, statistics] =
       run_norm(input, weight, bias, {}, epsilon, weight_offset, centers, std::nullopt, true);
   const Joined normed = Joined::of(input, false, 1, transposed, false);
-  QuantizerCall call(input);
-  call.add(Formula{.factor = input}, normed, false);
-  call.set_norm(statistics, weight, bias, weight_offset, dtype);
-  call.run();
+  if (!input.is_meta()) {
+    QuantizerCall call(input);
+    pass::GivenMatrices work = call.given(input, normed, false);
+    work.norm = {static_cast<const pass::Statistics*>(statistics.const_data_ptr()),
+                 call.folded(weight), call.folded(bias), float(weight_offset), type_of(dtype)};
+    call.run(work);
+  }
   std::vector<at::Tensor> results = normed.tensors();
   results.push_back(statistics);
   return results;
@@ -230,16 +204,22 @@ std::vector<at::Tensor> hidden_to_fp8_kernel(at::TensorList pre, std::string_vie
   check_count_of_pre(pre.size());
   check_like_input("up", pre.back(), pre[0]);
   check_beside(pre[0], "up", pre.back(), pre[0].sym_sizes());
-  Formula formula{pre[0], pre.size() > 1 ? pre[1] : at::Tensor()};
+  const epilogue::Activation function = parse_activation(activation);
   const Joined hidden = Joined::of(pre[0], false, 1, 0, false);
   std::vector<at::Tensor> results{hidden.plain.values, hidden.plain.scales};
+  Kept keeps[2];
   for (size_t i = 0; keeps_pre && i < pre.size(); ++i) {
-    const Kept& kept = formula.keeps[i] = Kept::empty_for(pre[i]);
-    results.insert(results.end(), {kept.values, kept.scales});
+    keeps[i] = Kept::empty_for(pre[i]);
+    results.insert(results.end(), {keeps[i].values, keeps[i].scales});
   }
-  QuantizerCall call(pre[0], activation);
-  call.add(formula, hidden, false);
-  call.run();
+  if (pre[0].is_meta()) return results;
+  QuantizerCall call(pre[0]);
+  call.run(pass::HiddenLayer{extent_of(pre[0]),
+                             function,
+                             call.in_packs(pre[0]),
+                             pre.size() > 1 ? call.in_packs(pre[1]) : pass::Rows{},
+                             {keeps[0].lower(), keeps[1].lower()},
+                             hidden.plain.lower({})});
   return results;
 }
 
@@ -253,17 +233,24 @@ std::vector<at::Tensor> hidden_gradients_to_fp8_kernel(const OptionalTensor& gra
   const Joined gradients =
       Joined::of(std::vector(pre.size(), like), false, plain, transposed, sums);
   const Joined layer = Joined::of(like, false, 0, hidden * kScaleBlock, false);
-  QuantizerCall call(like, activation);
-  if (plain || transposed || sums) {
+  const epilogue::Activation function = parse_activation(activation);
+  const bool reads_grad = plain || transposed || sums;
+  if (reads_grad) {
     TORCH_CHECK(is_given(grad) && grad->dim() > 0 && rows_of(*grad) == rows_of(like) &&
                     blocks_in(grad->sym_size(-1)) == blocks_in(like.sym_size(-1)),
                 "torchlass: the gradient must have the hidden layer's shape");
     check_same_device("the gradient", *grad, like), check_kernel_dtype(*grad);
-    const Formula formulas[] = {{{}, *grad, pre[0], up, true}, {{}, *grad, pre[0]}};
-    call.add({formulas, pre.size()}, gradients, false);
   }
-  if (hidden) call.add(Formula{.kept_pre = pre[0], .kept_factor = up}, layer, false);
-  call.run();
+  if (!like.is_meta() && (reads_grad || hidden)) {
+    QuantizerCall call(like);
+    // What is kept has whole blocks, so it may be wider than the gradient.
+    const Coord extent = extent_of(reads_grad ? *grad : like);
+    call.run(pass::HiddenGradients{
+        extent, function, reads_grad ? call.in_packs(*grad) : pass::Rows{}, pre[0].lower(),
+        up.lower(), gradients.lower(),
+        pre.size() > 1 ? gradients.lower({0, ceil_div(extent.col, kScaleBlock)}) : pass::Rounded{},
+        layer.transposed.lower({})});
+  }
   std::vector<at::Tensor> results = gradients.tensors();
   results.insert(results.end(), {layer.transposed.values, layer.transposed.scales});
   return results;

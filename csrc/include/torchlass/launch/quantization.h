@@ -1,7 +1,10 @@
 // What a caller says to the pass that rounds matrices to e4m3, in blocks with a scale each.
 #pragma once
 
+#include <variant>
+
 #include "torchlass/core/float8.h"
+#include "torchlass/core/shape.h"
 #include "torchlass/epilogue/activations.h"
 #include "torchlass/launch/rows.h"
 
@@ -43,30 +46,45 @@ struct KnownNorm {
   Type type;
 };
 
-// The product of `factor`, `kept_factor` and the activation of `pre` or `kept_pre`, or its slope.
-// Without an activation it is `factor` alone.
-struct QuantizedMatrix {
-  int rows, cols;
-  Rows pre, factor;
-  KeptMatrix kept_pre, kept_factor;
-  bool takes_slope;
-  // If given, where `pre` and `factor` are kept.
-  Array<KeptMatrix, 2> keeps;
-  // Either may be left out.
+inline constexpr int kMaxQuantized = 3, kSummedRows = 32;
+
+// What is written of one matrix. Any part may be left out.
+struct Rounded {
   Float8Copy plain, transposed;
-  // If given, the unrounded sums of each column, in one row for every kSummedRows of the matrix.
-  float* sums;
+  // The unrounded sums of each column, in one row for every kSummedRows of the matrix.
+  float* sums = nullptr;
   int64_t sums_stride;
 };
 
-inline constexpr int kMaxQuantized = 3, kSummedRows = 32;
-
-struct Quantization {
-  int count;
-  Array<QuantizedMatrix, kMaxQuantized> matrices;
-  epilogue::Activation activation;
-  // If it has statistics, every matrix goes through it.
+// Matrices as they are, or after a norm if that has statistics. Those past the last are empty.
+struct GivenMatrices {
+  Array<Coord, kMaxQuantized> extents;
+  Array<Rows, kMaxQuantized> inputs;
   KnownNorm norm;
+  Array<Rounded, kMaxQuantized> results;
 };
+
+// activation(pre) * up, in strips. A missing `up` is one.
+struct HiddenLayer {
+  Coord extent;
+  epilogue::Activation activation;
+  Rows pre, up;
+  // If given, where those two are kept.
+  Array<KeptMatrix, 2> keeps;
+  Float8Copy result;
+};
+
+// That layer's backward. A missing `gradient` is zero.
+struct HiddenGradients {
+  Coord extent;
+  epilogue::Activation activation;
+  Rows gradient;
+  KeptMatrix pre, up;
+  Rounded of_pre, of_up;
+  // The layer again, in squares.
+  Float8Copy transposed_layer;
+};
+
+using Quantization = std::variant<GivenMatrices, HiddenLayer, HiddenGradients>;
 
 }  // namespace torchlass::pass

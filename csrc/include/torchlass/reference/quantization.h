@@ -64,36 +64,60 @@ inline void keep(const pass::Rows& from, Coord extent, const pass::KeptMatrix& t
   }
 }
 
-inline void quantize(const pass::QuantizedMatrix& matrix, const pass::Quantization& work) {
-  const int rows = round_up(matrix.rows, kScaleBlock), cols = round_up(matrix.cols, kScaleBlock);
+// `formula(row, col)` is asked only inside the extent.
+inline void write_rounded(const pass::Rounded& to, Coord extent, auto formula) {
+  const int rows = round_up(extent.row, kScaleBlock), cols = round_up(extent.col, kScaleBlock);
   std::vector<float> values(size_t(rows) * cols);
   const auto value = [&](int64_t row, int col) -> float& { return values[row * cols + col]; };
-  epilogue::with_activation(work.activation, [&](auto function) {
-    for (int row = 0; row < matrix.rows; ++row) {
-      for (int col = 0; col < matrix.cols; ++col) {
-        float& x = value(row, col) = 1;
-        const auto activate = [&](const auto& pre) {
-          if (!pre) return;
-          const epilogue::Activated result = function(element(pre, row, col), 1);
-          x = matrix.takes_slope ? result.gradient : result.value;
-        };
-        activate(matrix.pre), activate(matrix.kept_pre);
-        if (matrix.factor) x *= element(matrix.factor, row, col);
-        if (matrix.kept_factor) x *= element(matrix.kept_factor, row, col);
-        if (work.norm.statistics) x = normalized(x, work.norm, row, col);
-      }
-    }
-  });
-  for (int first = 0; matrix.sums && first < rows; first += pass::kSummedRows) {
+  for (int row = 0; row < extent.row; ++row) {
+    for (int col = 0; col < extent.col; ++col) value(row, col) = formula(row, col);
+  }
+  for (int first = 0; to.sums && first < rows; first += pass::kSummedRows) {
     for (int col = 0; col < cols; ++col) {
-      float& sum = matrix.sums[first / pass::kSummedRows * matrix.sums_stride + col] = 0;
+      float& sum = to.sums[first / pass::kSummedRows * to.sums_stride + col] = 0;
       for (int row = first; row < first + pass::kSummedRows; ++row) sum += value(row, col);
     }
   }
-  keep(matrix.pre, {matrix.rows, matrix.cols}, matrix.keeps[0]);
-  keep(matrix.factor, {matrix.rows, matrix.cols}, matrix.keeps[1]);
-  write_copy(matrix.plain, {rows, cols}, value);
-  write_copy(matrix.transposed, {cols, rows}, [&](int row, int col) { return value(col, row); });
+  write_copy(to.plain, {rows, cols}, value);
+  write_copy(to.transposed, {cols, rows}, [&](int row, int col) { return value(col, row); });
+}
+
+inline epilogue::Activated activated(epilogue::Activation activation, float x) {
+  epilogue::Activated result;
+  epilogue::with_activation(activation, [&](auto function) { result = function(x, 1); });
+  return result;
+}
+
+inline void quantize(const pass::GivenMatrices& work) {
+  for (int i = 0; i < pass::kMaxQuantized; ++i) {
+    write_rounded(work.results[i], work.extents[i], [&](int row, int col) {
+      const float x = element(work.inputs[i], row, col);
+      return work.norm.statistics ? normalized(x, work.norm, row, col) : x;
+    });
+  }
+}
+
+inline void quantize(const pass::HiddenLayer& work) {
+  keep(work.pre, work.extent, work.keeps[0]), keep(work.up, work.extent, work.keeps[1]);
+  write_rounded({.plain = work.result}, work.extent, [&](int row, int col) {
+    const float up = work.up ? element(work.up, row, col) : 1;
+    return activated(work.activation, element(work.pre, row, col)).value * up;
+  });
+}
+
+inline void quantize(const pass::HiddenGradients& work) {
+  const auto pre = [&](int row, int col) {
+    return activated(work.activation, element(work.pre, row, col));
+  };
+  const auto up = [&](int row, int col) { return work.up ? element(work.up, row, col) : 1; };
+  write_rounded(work.of_pre, work.extent, [&](int row, int col) {
+    return pre(row, col).gradient * element(work.gradient, row, col) * up(row, col);
+  });
+  write_rounded(work.of_up, work.extent, [&](int row, int col) {
+    return pre(row, col).value * element(work.gradient, row, col);
+  });
+  write_rounded({.transposed = work.transposed_layer}, work.extent,
+                [&](int row, int col) { return pre(row, col).value * up(row, col); });
 }
 
 }  // namespace torchlass::reference
