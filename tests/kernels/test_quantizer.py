@@ -7,7 +7,7 @@ import torchlass
 
 pytestmark = pytest.mark.gpu
 ops = torch.ops.torchlass
-# Several bands, of which the last is lower, and an edge on both sides.
+# With the widths below, several times as many squares as an H100 holds blocks, and two edges.
 ROWS = 35 * 128 + 21
 
 

@@ -13,8 +13,7 @@
 
 namespace torchlass::pass {
 
-// Numbers the squares of some matrices, row by row from the end. The last rows are those that the
-// previous kernel has left in L2, and the first are those that the next one starts with.
+// Numbers the squares of some matrices, row by row.
 class Squares {
  public:
   explicit Squares(std::span<const Coord> extents) {
@@ -32,11 +31,10 @@ class Squares {
   TORCHLASS_HOST_DEVICE int count() const { return count_; }
 
   TORCHLASS_DEVICE PatchPlace locate(int index) const {
-    const int own = count_ - 1 - index;
     int matrix = 0;
     TORCHLASS_UNROLL
-    for (int i = 1; i < kMaxQuantized; ++i) matrix += own >= starts_[i];
-    const auto [row, col] = per_row_[matrix].divide(own - starts_[matrix]);
+    for (int i = 1; i < kMaxQuantized; ++i) matrix += index >= starts_[i];
+    const auto [row, col] = per_row_[matrix].divide(index - starts_[matrix]);
     return {matrix, {row, col}, extents_[matrix]};
   }
 
