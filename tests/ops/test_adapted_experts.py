@@ -9,7 +9,7 @@ import torch
 from ops.test_moe import MENU, formula, problem, results
 from torch.utils.flop_counter import FlopCounterMode
 
-from support.checking import as_float64, preferring
+from support.checking import as_float64, assert_exact, embed, integers, preferring
 from support.converting import Gemms
 from torchlass._ops.experts.composed import Adapters, Experts, LowRank
 from torchlass._ops.experts.gate import Gate
@@ -104,6 +104,20 @@ def test_every_kernel_takes_the_second_segment(config, hopper):
     for cluster in [(1, 1), (2, 1), (1, 2)]:
         with preferring(replace(config, cluster=cluster).__eq__):
             check(*adapted_problem("cuda", tokens=3000, width=264, hidden=200))
+
+
+@pytest.mark.parametrize("k_major", [True, False])
+@pytest.mark.parametrize("n", [264, 203])
+def test_a_groups_segments_add_up_exactly(n, k_major, device):
+    sizes, depths = [130, 0, 1, 200], (136, 12)
+    ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
+    a = [embed(integers(sum(sizes), k, device=device)) for k in depths]
+    b = [integers(4, n, k, device=device) for k in depths]
+    b = b if k_major else [each.mT.contiguous().mT for each in b]
+    output, operands = a[0].new_empty(sum(sizes), n), [a[0], b[0], a[1], b[1]]
+    binding.grouped_gemm("grouped", operands, ends, None, [output], [], [], [], "", "")
+    groups = zip(torch.cat(a, 1).double().split(sizes), torch.cat(b, 2).double(), strict=True)
+    assert_exact(output, torch.cat([rows @ weight.T for rows, weight in groups]))
 
 
 # Forward has four GEMMs, and backward reaches the gate with two.
