@@ -12,7 +12,7 @@ TORCHLASS_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Copies `bytes` and fills the rest of the `kSize`, 4 or 16, with zeros.
+// Copies `bytes` and fills the rest of the `kSize`, 4, 8 or 16, with zeros.
 template <int kSize>
 TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
   if constexpr (kSize == 16) {
@@ -22,8 +22,8 @@ TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
         : "memory");
   } else {
     asm volatile(
-        "cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
-        "l"(global), "r"(bytes)
+        "cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "n"(kSize)
         : "memory");
   }
 }
