@@ -61,7 +61,8 @@ def exact_results(family, products, biases, sources):
     return [total + sum(sources) for total in sums]
 
 
-SEGMENTED = [name for name in FAMILIES if FAMILIES[name].segments_k > 1]
+# test_adapted_experts.py has those that take groups.
+SEGMENTED = [name for name, spec in FAMILIES.items() if spec.segments_k > 1 and not spec.ragged]
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ class Gemms(TorchDispatchMode):
             self.passes[name.removeprefix("torchlass::")] += 1
         elif name == "torchlass::expert_layer":
             self.grouped["experts"] += 1
-        elif name in ("torchlass::adapted_experts", "torchlass::grouped_mm"):
-            self.grouped[name.removeprefix("torchlass::")] += 1
+        elif name == "torchlass::grouped_mm":
+            self.grouped["grouped_mm"] += 1
         elif "loss" in name and name.startswith("torchlass"):
             self.counts["stored loss" if name.endswith("token_losses") else "fused loss"] += 1
         elif name in ("aten::mm", "aten::addmm", "aten::linear"):

@@ -41,9 +41,10 @@ def _rotated(input: Tensor, layers: list[Any], *fields: Any) -> list[Tensor]:
 
 def _experts(*arguments: Any) -> Any:
     """With a plain gate, and nothing to add."""
-    *others, config, keeps = arguments
-    plain = None, 0.0, False, False
-    return torch.ops.torchlass.expert_layer.default(*others, *plain, config, keeps, None, None)
+    *leaves, indices, activation, config, keeps = arguments
+    adapters, gate = [None] * 4, (activation, None, 0.0, False)
+    layer = torch.ops.torchlass.expert_layer.default
+    return layer(*leaves, *adapters, indices, *gate, False, config, keeps, None, None)[:2]
 
 
 define_operator(
