@@ -41,24 +41,6 @@ def _holders_of(layer: Any) -> list[Any]:
     return [weight, state, state.state2] if state.nested else [weight, state]
 
 
-def _fits(weight: CodebookWeight) -> bool:
-    values, count = weight.values, weight.rows * weight.depth
-    blocks, device = -(-count // weight.block), values.device
-    expected: list[tuple[Any, torch.dtype, int]] = [(weight.scales, torch.float32, blocks)]
-    if (offset := weight.scale_offset) is not None:
-        expected = [
-            (weight.scales, torch.uint8, blocks),
-            (weight.outer_scales, torch.float32, -(-blocks // SCALES_IN_BLOCK)),
-            (weight.scale_table, torch.float32, 256),
-            # Some releases load this one in the model's dtype.
-            (offset, offset.dtype if offset.dtype in KERNEL_DTYPES else torch.float32, 1),
-        ]
-    for tensor, dtype, size in expected:
-        if tensor.dtype is not dtype or tensor.numel() != size or tensor.device != device:
-            return False
-    return values.shape[1:] == (1,) and values.numel() * values.element_size() == -(-count // 2)
-
-
 def _obstacle(layer: Any) -> str | None:
     weight = layer._parameters.get("weight")
     state = getattr(weight, "quant_state", None)
@@ -70,7 +52,7 @@ def _obstacle(layer: Any) -> str | None:
         return f"its weight is {state.quant_type} in blocks of {state.blocksize}"
     if state.nested and (state.state2.nested or state.state2.blocksize != SCALES_IN_BLOCK):
         return f"its scales are not quantised once, in blocks of {SCALES_IN_BLOCK}"
-    if state.shape != (layer.out_features, layer.in_features) or not _fits(_weight_of(layer)):
+    if state.shape != (layer.out_features, layer.in_features) or not _weight_of(layer).is_whole():
         return "its quant_state does not match its weight"
     if not layer.compute_type_is_set:
         return "its first call has yet to choose its compute_dtype"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import record
-from .dense import DENSE
+from .._runtime.routing import KERNEL_DTYPES
 from .few_rows import fits_few_bits, note_call
 from .format import Layer, NormArguments, Rotating, Saved, Settings, registered
 from .frozen import Frozen, this_thread
@@ -41,6 +41,24 @@ class CodebookWeight(NamedTuple):
     def size(self, dim: int) -> int:
         return self.depth if dim else self.rows
 
+    def is_whole(self) -> bool:
+        """Whether its tensors hold just its rows. The operators ask only for enough, and raise."""
+        values, count = self.values, self.rows * self.depth
+        blocks, device = -(-count // self.block), values.device
+        expected: list[tuple[Any, torch.dtype, int]] = [(self.scales, torch.float32, blocks)]
+        if (offset := self.scale_offset) is not None:
+            expected = [
+                (self.scales, torch.uint8, blocks),
+                (self.outer_scales, torch.float32, -(-blocks // SCALES_IN_BLOCK)),
+                (self.scale_table, torch.float32, 256),
+                # Some releases load this one in the model's dtype.
+                (offset, offset.dtype if offset.dtype in KERNEL_DTYPES else torch.float32, 1),
+            ]
+        for tensor, dtype, size in expected:
+            if tensor.dtype is not dtype or tensor.numel() != size or tensor.device != device:
+                return False
+        return values.shape[1:] == (1,) and values.numel() * values.element_size() == -(-count // 2)
+
     def split(self, widths: Sequence[int]) -> list["CodebookWeight"]:
         ends = zip(itertools.accumulate(widths), widths, strict=True)
         return [CodebookWeight(*self[:-2], self.first_row + end - n, n) for end, n in ends]
@@ -52,7 +70,8 @@ class CodebookWeight(NamedTuple):
 
 def _fields(weights: Sequence[CodebookWeight]) -> tuple[list[Any], list[Any]]:
     """Their tensors, and their sizes, as `csrc/torch/codebook.h` reads them."""
-    return [x for each in weights for x in each[:5]], [x for each in weights for x in each[5:]]
+    flat = [CODEBOOK.flatten(weight) for weight in weights]
+    return [x for tensors, _ in flat for x in tensors], [x for _, sizes in flat for x in sizes]
 
 
 def _can_share_a_launch(input: Tensor, layers: Sequence[Layer]) -> bool:
@@ -78,24 +97,23 @@ def _few_rows(
 
 
 class Codebook(Frozen):
-    name, weight_class, tensor_count = "codebook", CodebookWeight, 5
+    name, weight_class, tensor_count = (
+        "codebook",
+        CodebookWeight,
+        CodebookWeight._fields.index("table"),
+    )
     has_few_rows = True
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
         is_half = settings.dtype is not torch.float32
         return is_half and not this_thread.is_before_backward and fits_few_bits(input, ())
 
-    def multiply(
+    def launch(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
-    ) -> Sequence[Tensor]:
-        if residual is not None and residual.dtype is torch.float32:
-            return [self.multiply(input, layers, None, settings)[0] + residual]
-        if _can_share_a_launch(input, layers):
-            return _few_rows(input, layers, residual=residual)
-        if len(layers) > 1:
-            return [self.multiply(input, [layer], None, settings)[0] for layer in layers]
-        dense = Layer(layers[0].weight.decoded(settings.dtype), layers[0].bias)
-        return DENSE.project(input, [dense], residual, settings)[0]
+    ) -> Sequence[Tensor] | None:
+        if not _can_share_a_launch(input, layers):
+            return None
+        return _few_rows(input, layers, residual=residual)
 
     def few_rows(
         self,

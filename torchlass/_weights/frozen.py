@@ -1,7 +1,7 @@
 """The base of formats whose weights are stored in few bits, and get no gradient.
 
 A weight is a named tuple with its tensors first, and with `size`, `split` and `decoded(dtype)`.
-With no more than that, every call decodes it and runs the dense kernels. A format adds `multiply`,
+With no more than that, every call decodes it and runs the dense kernels. A format adds `launch`,
 and perhaps `activate` and `few_rows`, for the calls that it has kernels for. Backward decodes
 afresh, so no wide copy is kept. Only `before_backward` lets a format save one.
 """
@@ -65,7 +65,20 @@ class Frozen(Dense):
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> Sequence[Tensor]:
         """Each layer's output without its adapter, for a call that `has_kernels`."""
-        raise NotImplementedError
+        if residual is not None and residual.dtype is torch.float32:
+            return [self.multiply(input, layers, None, settings)[0] + residual]
+        if outputs := self.launch(input, layers, residual, settings):
+            return outputs
+        if len(layers) > 1:
+            return [self.multiply(input, [layer], None, settings)[0] for layer in layers]
+        dense = Layer(layers[0].weight.decoded(settings.dtype), layers[0].bias)
+        return DENSE.project(input, [dense], residual, settings)[0]
+
+    def launch(
+        self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
+    ) -> Sequence[Tensor] | None:
+        """The same with no float32 residual, if one launch can take all these layers."""
+        return None
 
     def decoded(self, weight: Any, dtype: torch.dtype) -> Tensor:
         found: Tensor = weight.decoded(dtype)

@@ -63,7 +63,7 @@ def packed_gemm(
     return outputs
 
 
-def _few_rows(
+def few_rows_gemm(
     input: Tensor,
     layers: Sequence[Layer],
     activation: str = "",
@@ -87,16 +87,14 @@ class Packed(Frozen):
         has_many_rows = may_choose(input.numel() >= _MANY_ROWS * input.shape[-1])
         return settings.has_every_family and not has_many_rows
 
-    def multiply(
+    def launch(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
-    ) -> Sequence[Tensor]:
-        if residual is not None and residual.dtype is torch.float32:
-            return [self.multiply(input, layers, None, settings)[0] + residual]
+    ) -> Sequence[Tensor] | None:
         if _takes_few_rows(input, layers, _FEW_ROWS):
-            return _few_rows(input, layers, residual=residual)
-        if _can_share_a_launch(layers):
-            return packed_gemm("packed", input, layers, settings.config, residual)
-        return [self.multiply(input, [layer], None, settings)[0] for layer in layers]
+            return few_rows_gemm(input, layers, residual=residual)
+        if not _can_share_a_launch(layers):
+            return None
+        return packed_gemm("packed", input, layers, settings.config, residual)
 
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
@@ -105,7 +103,7 @@ class Packed(Frozen):
         if is_bare and keep is Keep.NOTHING and self.has_kernels(operand, settings):
             activation, config = settings.activation, settings.config
             if _takes_few_rows(operand, layers, _FEW_ROWS):
-                return _few_rows(operand, layers, activation)[0], ()
+                return few_rows_gemm(operand, layers, activation)[0], ()
             is_tall = may_choose(operand.numel() > _GATED_ROWS * operand.shape[-1])
             if _can_share_a_launch(layers) and not is_tall:
                 family = "packed_gated"
@@ -122,7 +120,7 @@ class Packed(Frozen):
     ) -> Sequence[Tensor] | None:
         if not _takes_few_rows(input, layers, MAX_ROWS):
             return None
-        return _few_rows(input, layers, activation, None, (norm[0], *norm[2:4]), rotating)
+        return few_rows_gemm(input, layers, activation, None, (norm[0], *norm[2:4]), rotating)
 
 
 PACKED = registered(Packed())
