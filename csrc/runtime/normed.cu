@@ -1,9 +1,11 @@
+#include <climits>
 #include <mutex>
 #include <set>
 
 #include "passes.h"
-#include "torchlass/gemm/codebook_stream.h"
 #include "torchlass/gemm/normed.h"
+#include "torchlass/gemm/normed_codebook.h"
+#include "torchlass/gemm/normed_packed.h"
 #include "torchlass/reference/rows.h"
 
 namespace torchlass::runtime {
@@ -59,54 +61,67 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
-// What leaves room for a second block.
-constexpr int kHalfNormedBytes = 104 * 1024;
+// What an SM of the H100 has for each of two blocks.
+constexpr int kHalfSharedBytes = 113 * 1024;
 
-// For the ring and the input. The rest is for the sums.
-int most_normed_bytes(int device) {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - 12 * 1024;
+// What is left for the ring and the input, if a block may have `bytes` or the device's limit.
+template <class Weights>
+int dynamic_bytes(int device, int bytes = INT_MAX) {
+  return smaller(bytes, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) -
+         Weights::kStaticBytes;
 }
 
-// Shared memory gets this percentage, and the rest is L1. That is an attribute of a kernel, so each
-// percentage has its own.
-template <class Weights, int kPercent>
-struct WithCarveOut : Weights {
-  using Weights::Weights;
-};
-
 // Setting attributes takes host time, so it is done once for each device.
-template <class Weights, int kPercent>
+template <class Weights>
 auto prepared_kernel(int device) {
   static std::mutex mutex;
   static std::set<int> prepared;
-  const auto kernel = gemm::few_rows<WithCarveOut<Weights, kPercent>>;
+  const auto kernel = gemm::few_rows<Weights>;
   const std::lock_guard lock(mutex);
   if (!prepared.contains(device)) {
     const WholeDevice whole_device(device);
     for (const auto& [attribute, value] :
-         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, most_normed_bytes(device)},
-          std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, kPercent}})
+         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes<Weights>(device)},
+          std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, 100}})
       check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "reserving shared memory");
     prepared.insert(device);
   }
   return kernel;
 }
 
-template <class WeightStream>
+template <class Format, bool kLean = false>
 void launch(const gemm::NormedLayers& args, Stream stream) {
-  using Weights = gemm::NormedWeights<WeightStream>;
+  using Weights = gemm::NormedWeights<Format, kLean>;
+  using Ring = gemm::WeightStream<Format>;
+  if constexpr (!kLean && Format::kBits < 16 &&
+                std::is_same_v<typename Format::Element, bfloat16>) {
+    if (const char* knobs = getenv("TORCHLASS_FEW"); knobs && *knobs && knobs[5] == '1')
+      return launch<Format, true>(args, stream);
+  }
   bind_context(stream.device);
-  const gemm::NormedParams params(args, WeightStream::kStep);
-  const int bytes = WeightStream::kRingBytes + params.rows * params.row_stride * Chunk::kBytes,
+  gemm::NormedParams params = Ring::params_of(args);
+  const int input_bytes = params.rows * params.row_stride * Chunk::kBytes,
+            stage_bytes = params.stage_size * Chunk::kBytes;
+  const auto stages_in = [&](int bytes) {
+    return smaller((bytes - input_bytes) / stage_bytes, int{Ring::kMaxStages});
+  };
+  const int most = dynamic_bytes<Weights>(stream.device),
+            half = dynamic_bytes<Weights>(stream.device, kHalfSharedBytes),
+            shared = stages_in(half);
+  params.stages = Format::kBits < 16 && shared >= 2 ? shared : stages_in(most);
+  require(params.stages > 0, "the input does not fit in shared memory");
+  int per_sm = Format::kBits < 16 ? 1 : 2;
+  params.prefetch_steps = 4, params.admits_late = Format::kBits < 16;
+  if (const char* knobs = getenv("TORCHLASS_FEW"); knobs && *knobs) {
+    per_sm = knobs[0] - '0', params.stages = smaller(knobs[1] - '0', stages_in(most));
+    params.prefetch_steps = knobs[2] - '0', params.admits_late = knobs[3] - '0',
+    params.input_first = knobs[4] - '0';
+  }
+  const int bytes = params.stages * stage_bytes + input_bytes,
             sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
-  require(bytes <= most_normed_bytes(stream.device), "the input does not fit in shared memory");
-  // Weights that have no ring come through L1.
-  constexpr bool kHasRing = WeightStream::kRingBytes > 0;
-  const auto kernel = bytes <= 36 * 1024
-                          ? prepared_kernel<Weights, kHasRing ? 100 : 40>(stream.device)
-                          : prepared_kernel<Weights, kHasRing ? 100 : 85>(stream.device);
+  const auto kernel = prepared_kernel<Weights>(stream.device);
   gemm::launch(kernel, params,
-               {.blocks = smaller(params.units, sms * (bytes <= kHalfNormedBytes ? 2 : 1)),
+               {.blocks = smaller(params.units, sms * (bytes <= half ? per_sm : 1)),
                 .threads = Weights::kThreads,
                 .shared_bytes = bytes,
                 .start_early = has_dependent_launch(stream)},
@@ -119,10 +134,10 @@ void run_normed_layers(const gemm::NormedLayers& args, std::optional<Stream> str
   if (!stream) return run_on_host(args, args.is_gated ? 1 : args.count);
   with_element(args, [&]<class Element>(Element) {
     const gemm::NormedLayer& layer = args.layers[0];
-    if (layer.codebook.codes) return launch<gemm::CodebookStream<Element>>(args, *stream);
-    if (!layer.packing.depth) return launch<gemm::WideStream>(args, *stream);
-    layer.packing.bits() == 4 ? launch<gemm::PackedStream<Element, 4>>(args, *stream)
-                              : launch<gemm::PackedStream<Element, 8>>(args, *stream);
+    if (layer.codebook.codes) return launch<gemm::CodebookFormat<Element>>(args, *stream);
+    if (!layer.packing.depth) return launch<gemm::WideFormat>(args, *stream);
+    layer.packing.bits() == 4 ? launch<gemm::PackedFormat<Element, 4>>(args, *stream)
+                              : launch<gemm::PackedFormat<Element, 8>>(args, *stream);
   });
 }
 

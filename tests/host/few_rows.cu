@@ -12,7 +12,7 @@ using namespace torchlass::test;
 
 using Hidden = HiddenWeights<bfloat16>;
 using Output = OutputWeights<bfloat16>;
-using NormedSums = NormedWeights<WideStream>::Sums;
+using NormedSums = NormedWeights<WideFormat>::Sums;
 using ThinSums = PartSums<8, 16, 1, 8>;
 using DotSums = PartSums<4, 8, 1, 64>;
 using GatedDotSums = PartSums<4, 4, 2, 64>;
@@ -84,7 +84,7 @@ void units_cover_layers_that_end_inside_one() {
   NormedLayers args{.rows = 3, .depth = 64, .count = 3};
   args.layers[0].pairs = 17, args.layers[1].pairs = 8, args.layers[2].pairs = 1;
   std::set<std::tuple<int, int, int>> seen;
-  for_each_target<NormedSums>(NormedParams(args, WideStream::kStep), [&](const auto& to) {
+  for_each_target<NormedSums>(WeightStream<WideFormat>::params_of(args), [&](const auto& to) {
     CHECK(to.layer < args.count && to.pair < args.layers[to.layer].pairs && to.row < args.rows);
     CHECK(seen.insert({to.layer, to.pair, to.row}).second);
   });

@@ -105,7 +105,9 @@ def test_every_value_decodes_to_the_same_bits(device, dtype, scheme):
 def test_few_rows_are_exact(device, dtype, scheme):
     options = {"dtype": dtype, "device": device}
     sizes = [(1, 2, 32), (3, 38, 2048 + 96), (8, 18, 384)]
-    for m, n, k in sizes + [(5, 9000, 4096 + 160), (2, 4400, 14336)] * (device == "cuda"):
+    for m, n, k in sizes + [(5, 9000, 4096 + 160), (2, 4400, 14336), (8, 2200, 8192)] * (
+        device == "cuda"
+    ):
         k += -k % (scheme[1] or 1)
         x, residual = (embed(integers(m, width, **options)) for width in (k, n))
         bias = integers(n, **options)
@@ -120,6 +122,32 @@ def test_few_rows_are_exact(device, dtype, scheme):
         assert_exact(few_rows(x, None, layers[:1], Ending("", residual))[0], exact[0] + residual)
         (gated,) = few_rows(x, None, layers[:2], Ending("relu"))
         assert_exact(gated, exact[0].relu().float() * exact[1].float())
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_few_rows_decode_to_the_same_bits(device, dtype, scheme):
+    """The scales start inside a word, and only one layer has zero points."""
+    (name, group, _), depth = scheme, 3 * (scheme[1] or 32)
+    schemes, layers, decoded = [scheme, (name, group, False)], [], []
+    for each in schemes:
+        weight, exact = random_weight(each, 22, depth, dtype=dtype, device=device, exact=False)
+        store = torch.cat([weight.scales.new_full((1,), torch.nan), weight.scales.flatten()])
+        layers.append(Layer(weight._replace(scales=store[1:].view_as(weight.scales))))
+        decoded.append(exact)
+    identity = torch.eye(depth, dtype=dtype, device=device)
+    found = [torch.cat(few_rows(x, None, layers, Ending()), 1) for x in identity.split(8)]
+    assert_exact(torch.cat(found).T, torch.cat(decoded))
+
+
+@pytest.mark.parametrize("rows", range(1, 9))
+def test_each_of_a_few_rows_has_its_own_norm(device, rows):
+    depth = 4096 + 128
+    x = (torch.randn(rows, depth) * 3 ** torch.arange(rows)[:, None]).to(device, torch.bfloat16)
+    weight, decoded = random_weight(("int4", 128, False), 6, depth, device=device)
+    (found,) = few_rows(x, Norm(None, None, 1e-6, 0, False, x.dtype), [Layer(weight)], Ending())
+    exact = torch.nn.functional.rms_norm(x.double(), [depth], eps=1e-6) @ decoded.T
+    torch.testing.assert_close(found.double(), exact, rtol=2**-7, atol=1e-3)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from .._plan.planner import has_every_family
 from .._runtime import flags, record
 from .._spec.config import Config
 from .format import Layer
 
 MAX_ROWS = 8
-# For weights of few bits, the kernel keeps the input in shared memory in whole steps of this depth,
-# with two blocks on an SM.
-_STEP, _MOST_INPUTS = 2048, 40 * 1024
+# For weights of few bits, the kernel keeps the input in shared memory in whole steps of this depth.
+# Beside its ring, Hopper has room for the first number of values, and any GPU for the second.
+_STEP, _MOST_INPUTS, _MOST_INPUTS_ANYWHERE = 2048, 64 * 1024, 28 * 1024
 _CONFIG = Config(kernel="normed", tile=(MAX_ROWS, 16, 64), schedule="direct", swap=True)
 
 
@@ -31,7 +32,8 @@ def may_choose(by_size: Any) -> bool:
 def fits_few_bits(input: Tensor, layers: Sequence[Layer], most: int = MAX_ROWS) -> bool:
     """Whether the kernel can take the input, and these layers' sizes."""
     depth = input.shape[-1]
-    most_rows = min(most, _MOST_INPUTS // (depth + -depth % _STEP))
+    room = _MOST_INPUTS if has_every_family(input.get_device()) else _MOST_INPUTS_ANYWHERE
+    most_rows = min(most, room // (depth + -depth % _STEP))
     if depth % 32 or not may_choose(input.numel() <= most_rows * depth):
         return False
     return not any([layer.weight.size(0) % 2 for layer in layers])

@@ -26,11 +26,15 @@ concept FewRowsFinish = requires(const Finish finish, int unit, Coord at, Totals
 template <class Weights, class Params = typename Weights::Params,
           class Sums = typename Weights::Sums>
 concept FewRowsWeights =
-    FewRowsFinish<Params, typename Sums::Totals> && Weights::kThreads >= Sums::kAdders &&
+    FewRowsFinish<Params, typename Sums::Totals> &&
+    Weights::kThreads >= Weights::kUnitsAtOnce * Sums::kAdders &&
     requires(Weights weights, const Params params, Sums sums, typename Sums::Totals totals) {
       Weights(params);
-      // Whether a block goes on to every gridDim.x-th unit. Otherwise each unit needs a block.
-      { Weights::kIsPersistent } -> std::convertible_to<bool>;
+      // How many units a block finishes together, since that takes as long as finishing one. With
+      // several, it goes on to every gridDim.x-th unit. Otherwise each unit needs a block.
+      { Weights::kUnitsAtOnce } -> std::convertible_to<int>;
+      // Whether it admits the next kernel itself, some time after `start` is called.
+      { Weights::kAdmitsLate } -> std::convertible_to<bool>;
       // Once the previous kernel has ended. It may have a barrier.
       weights.start(params);
       // Between them, the threads put each of this unit's sums once.
@@ -41,7 +45,8 @@ concept FewRowsWeights =
 
 // For Weights that only multiply.
 struct PlainWeights {
-  static constexpr bool kIsPersistent = false;
+  static constexpr int kUnitsAtOnce = 1;
+  static constexpr bool kAdmitsLate = false;
   TORCHLASS_DEVICE explicit PlainWeights(const auto&) {}
   static TORCHLASS_DEVICE void start(const auto&) {}
   static TORCHLASS_DEVICE void correct(const auto&...) {}
@@ -52,29 +57,36 @@ __global__ void __launch_bounds__(Weights::kThreads, Weights::kBlocksPerSm)
     few_rows(const __grid_constant__ typename Weights::Params params) {
   static_assert(FewRowsWeights<Weights>);
   using Sums = typename Weights::Sums;
-  // With two in turn, one barrier keeps a unit from overtaking the last one's reads.
-  __shared__ Sums sums[Weights::kIsPersistent ? 2 : 1];
+  constexpr int kAtOnce = Weights::kUnitsAtOnce;
+  __shared__ Sums sums[kAtOnce];
 
   Weights weights(params);
   // In this order, so that the next kernel may at once read whatever this one does not write.
   arch::wait_for_previous_kernel();
-  arch::admit_next_kernel();
+  if (!Weights::kAdmitsLate) arch::admit_next_kernel();
   weights.start(params);
 
-  int unit = blockIdx.x, turn = 0;
-  do {
-    weights.multiply(params, unit, sums[turn]);
+  const unsigned own = kAtOnce > 1 ? threadIdx.x / Sums::kAdders : 0,
+                 adder = threadIdx.x - own * Sums::kAdders;
+  for (int first = blockIdx.x;;) {
+    int next = first, count = 0;
+    TORCHLASS_NO_UNROLL
+    do {
+      weights.multiply(params, next, sums[count]);
+      next += gridDim.x;
+    } while (++count < kAtOnce && next < params.units);
     __syncthreads();
-    if (threadIdx.x < Sums::kAdders) {
-      auto totals = sums[turn].totals(threadIdx.x);
-      const auto target = params.target(unit, Sums::element_of(threadIdx.x));
-      if (threadIdx.x % Sums::kLanes == 0 && target.is_inside) {
+    if (threadIdx.x < count * Sums::kAdders) {
+      auto totals = sums[own].totals(adder);
+      const auto target = params.target(first + own * gridDim.x, Sums::element_of(adder));
+      if (adder % Sums::kLanes == 0 && target.is_inside) {
         weights.correct(params, target, totals);
         params.write(target, totals);
       }
     }
-    unit += gridDim.x, turn ^= 1;
-  } while (Weights::kIsPersistent && unit < params.units);
+    if (kAtOnce == 1 || (first = next) >= params.units) return;
+    __syncthreads();
+  }
 }
 
 }  // namespace torchlass::gemm

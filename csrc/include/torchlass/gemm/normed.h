@@ -6,27 +6,36 @@
 #include "torchlass/gemm/few_rows.h"
 #include "torchlass/gemm/normed_weights.h"
 #include "torchlass/pass/block_sum.h"
+#include "torchlass/pass/pack.h"
 
 namespace torchlass::gemm {
 
-// Writes the input times the norm's weight, padded with zeros. Returns this warp's sum of squares.
-template <class Stream, class Element = typename Stream::Element>
-TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to) {
-  constexpr int kAtOnce = 4, kThreads = NormedParams::kThreads;
+// Each row of the input has a team of warps, which writes it times the norm's weight, padded with
+// zeros. Returns this warp's sum of squares. It calls `meanwhile` when its first loads are under
+// way.
+template <class Format, int kAtOnce, class Element = typename Format::Element>
+TORCHLASS_DEVICE float weigh_rows(const NormedParams& params, Chunk* rows, auto meanwhile) {
+  using Stream = WeightStream<Format>;
+  const int threads = kWarpSize << params.team_bits,
+            row = threadIdx.x / kWarpSize >> params.team_bits;
   const int chunks = params.steps * Stream::kStep / Chunk::kElements;
+  const bool has_row = row < params.rows;
+  Chunk* const to = rows + row * params.row_stride;
   float squares = 0;
   TORCHLASS_NO_UNROLL
-  for (int first = threadIdx.x; first < chunks; first += kAtOnce * kThreads) {
+  for (int done = 0; done < chunks; done += kAtOnce * threads) {
+    const int first = done + (threadIdx.x & threads - 1);
     pass::Pack<Element> inputs[kAtOnce], weights[kAtOnce];
     TORCHLASS_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      const int k = (first + i * kThreads) * Chunk::kElements;
-      inputs[i].load(params.input, params.input.offset(row) + k, k < params.depth);
+      const int k = (first + i * threads) * Chunk::kElements;
+      inputs[i].load(params.input, params.input.offset(row) + k, has_row && k < params.depth);
       weights[i].load(params.norm_weight, k, k < params.depth);
     }
+    if (done == 0) meanwhile();
     TORCHLASS_UNROLL
     for (int i = 0; i < kAtOnce; ++i) {
-      if (first + i * kThreads >= chunks) break;
+      if (!has_row || first + i * threads >= chunks) break;
       const pass::Floats x = inputs[i].widen(params.input);
       const pass::Floats factors = pass::factors_of(weights[i].widen(params.norm_weight),
                                                     params.norm_weight, params.weight_offset);
@@ -34,59 +43,76 @@ TORCHLASS_DEVICE float weigh_row(const NormedParams& params, int row, Chunk* to)
       TORCHLASS_UNROLL
       for (int j = 0; j < Chunk::kElements; j += 2) {
         squares = fmaf(x[j], x[j], fmaf(x[j + 1], x[j + 1], squares));
+        const int low = Format::neighbour_at(j), high = Format::neighbour_at(j + 1);
         weighted.words[j / 2] =
-            Numeric<Element>::pack(x[j] * factors[j], x[j + 1] * factors[j + 1]);
+            Numeric<Element>::pack(x[low] * factors[low], x[high] * factors[high]);
       }
-      to[Stream::slot_of(first + i * kThreads)] = weighted;
+      to[Stream::slot_of(first + i * threads)] = weighted;
     }
   }
   return pass::warp_sum<1>({squares})[0];
 }
 
 // Decoding's Weights. A block keeps the whole input in shared memory, after its stream's ring.
-template <NormedStream Stream>
+template <class Format, bool kLean = false>
 class NormedWeights {
+  using Stream = WeightStream<Format>;
+  using Element = typename Format::Element;
+
  public:
   using Params = NormedParams;
   using Sums = PartSums<kMaxNormedRows, Params::kPairs, 2, Params::kWarps>;
-  static constexpr int kThreads = Params::kThreads, kBlocksPerSm = 2;
-  static constexpr bool kIsPersistent = true;
+  static constexpr int kThreads = Params::kThreads, kBlocksPerSm = kLean ? 4 : 2;
+  static constexpr int kUnitsAtOnce = Format::kBits < 16 && !kLean ? 4 : 2;
+  static constexpr bool kAdmitsLate = true;
+  // Of shared memory, for the sums and the squares.
+  static constexpr int kStaticBytes = kUnitsAtOnce * sizeof(Sums) + 1024;
 
   TORCHLASS_DEVICE explicit NormedWeights(const Params& params) : stream_(params, ring()) {
-    stream_.prefetch();
     if (blockIdx.x == 0 && params.norm_weight && threadIdx.x * 32 < params.depth)
       arch::prefetch_l2(params.norm_weight.at(threadIdx.x * 32));
   }
 
   TORCHLASS_DEVICE void start(const Params& params) {
-    stream_.start();
-    TORCHLASS_NO_UNROLL
-    for (int row = 0; row < params.rows; ++row) {
-      const float sum = weigh_row<Stream>(params, row, input(params, row));
-      if (threadIdx.x % kWarpSize == 0) squares(threadIdx.x / kWarpSize, row) = sum;
-    }
+    if (!params.admits_late) arch::admit_next_kernel();
+    if (!params.input_first) stream_.start();
+    // Behind the ring's loads, the input's would take longer.
+    const float sum = weigh_rows < Format, kLean ? 2
+                                                 : Format::kBits<16 ? 8 : 4>(
+                                                       params, input(params, 0),
+                                                       [&] {
+                                                         if (params.input_first) stream_.start();
+                                                       });
+    if (threadIdx.x % kWarpSize == 0) squares(threadIdx.x / kWarpSize) = sum;
     __syncthreads();
     // A lane past the last row repeats that one, into sums that are never written.
     own_input_ = input(params, smaller<int>(threadIdx.x % kWarpSize / 4, params.rows - 1));
   }
 
   TORCHLASS_DEVICE void multiply(const Params& params, int, Sums& parts) {
-    WarpSums<typename Stream::Element> sums;
+    Array<WarpSums<Element>, 2> sums{};
     TORCHLASS_NO_UNROLL
     for (int step = 0; step < params.steps; ++step) stream_.multiply(sums, own_input_, step);
-    sums.put(parts, threadIdx.x);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 4; ++i) sums[0].sums[i] += sums[1].sums[i];
+    sums[0].put(parts, threadIdx.x);
   }
 
   TORCHLASS_DEVICE void correct(const Params& params, const Params::Target& target,
                                 Sums::Totals& totals) const {
     float sum = 0;
     TORCHLASS_UNROLL
-    for (int warp = 0; warp < Params::kWarps; ++warp) sum += squares(warp, target.row);
+    for (int warp = 0; warp < Params::kWarps; ++warp)
+      sum += warp >> params.team_bits == target.row ? squares(warp) : 0;
     const float scale = params.has_norm ? rsqrtf(sum / params.depth + params.epsilon) : 1;
     const Params::Places places = params.places(target.layer, target.pair);
+    const auto input_at = [&](int at) {
+      const Chunk* const chunk = input(params, target.row) + Stream::slot_of(at / Chunk::kElements);
+      return to_float(reinterpret_cast<const Element*>(chunk)[at % Chunk::kElements]);
+    };
     TORCHLASS_UNROLL
     for (int i = 0; i < 2; ++i)
-      totals[i] = Stream::mend(totals[i], params, places[i], input(params, target.row)) * scale;
+      totals[i] = Format::mend(totals[i], params, places[i], input_at) * scale;
   }
 
  private:
@@ -95,13 +121,13 @@ class NormedWeights {
     return chunks;
   }
 
-  static TORCHLASS_DEVICE float& squares(int warp, int row) {
-    __shared__ float of_warps[Params::kWarps][kMaxNormedRows];
-    return of_warps[warp][row];
+  static TORCHLASS_DEVICE float& squares(int warp) {
+    __shared__ float of_warps[Params::kWarps];
+    return of_warps[warp];
   }
 
   static TORCHLASS_DEVICE Chunk* input(const Params& params, int row) {
-    return ring() + Stream::kRingBytes / Chunk::kBytes + row * params.row_stride;
+    return ring() + params.stages * params.stage_size + row * params.row_stride;
   }
 
   Stream stream_;

@@ -1,4 +1,4 @@
-// The streams that bring decoding's weights to mma.sync.
+// The stream that brings decoding's weights to mma.sync.
 //
 // Each lane loads just the weights that it multiplies, so it needs no barrier for them, and can
 // have any two rows: it takes a pair that RoPE or the gate combines. A unit is eight pairs, and a
@@ -8,10 +8,9 @@
 #include <concepts>
 
 #include "torchlass/arch/memory.h"
+#include "torchlass/arch/thread.h"
 #include "torchlass/gemm/few_rows_sums.h"
 #include "torchlass/launch/normed.h"
-#include "torchlass/pass/pack.h"
-#include "torchlass/warp/pair_decoder.h"
 
 namespace torchlass::gemm {
 
@@ -22,11 +21,20 @@ struct NormedParams : NormedLayers {
   // The stride is of the input in shared memory, in chunks. Its padding keeps two rows on other
   // banks.
   int units = 0, steps, row_stride;
+  // A row of the input is read by 2**team_bits warps.
+  int team_bits = 0;
+  // A quad's four chunks of a row fall into this many equal spans, each with one scale.
+  int spans = 0;
+  // Of the ring. A stage's size is in chunks.
+  int stages = 0, stage_size = 0;
+  int prefetch_steps = 0, admits_late = 0, input_first = 1;
 
   NormedParams(const NormedLayers& args, int step_depth)
       : NormedLayers(args),
         steps(ceil_div(args.depth, step_depth)),
         row_stride(steps * step_depth / Chunk::kElements + 4) {
+    static_assert(kMaxNormedRows <= kWarps);
+    while (larger(rows, 1) << team_bits <= kWarps / 2) ++team_bits;
     for (int i = 0; i < (is_gated ? 1 : count); ++i) units += ceil_div(layers[i].pairs, kPairs);
   }
 
@@ -46,32 +54,100 @@ struct NormedParams : NormedLayers {
   }
 };
 
-// It lies between a thread's weights and its sums, and may have `kRingBytes` of shared memory.
-template <class Stream>
-concept NormedStream = requires(Stream stream, const NormedParams params, Chunk* shared,
-                                WarpSums<typename Stream::Element> sums) {
-  Stream(params, shared);
-  // Only hints, since the previous kernel may still be running.
-  stream.prefetch();
-  stream.start();
-  // Takes the lane's row of the input and the next step, which is `kStep` deep, and asks for
-  // another.
-  stream.multiply(sums, shared, 0);
-  // Gives the true product of a weight's row and the input's, from the sum that was found.
-  { Stream::mend(0.f, params, NormedParams::Place{}, shared) } -> std::same_as<float>;
+// A scale as it is stored: up to two aligned words, and a byte that says how to read them.
+struct ScaleSource {
+  struct Word {
+    const void* address;
+    // How many of its first bytes are wanted.
+    int bytes;
+  };
+  Word first, second;
+  uint32_t tag;
+
+  // The word that holds an element of 1, 2 or 4 bytes, up to that element's end.
+  template <class Element>
+  static TORCHLASS_DEVICE Word around(const Element* element) {
+    const int offset = sizeof(Element) < 4 ? reinterpret_cast<uintptr_t>(element) % 4 : 0;
+    return {reinterpret_cast<const char*>(element) - offset, offset + int{sizeof(Element)}};
+  }
 };
 
-// A lane's walk through its block's units. In a step it has two chunks of each of its rows. Each
-// meets `kRun` chunks of the input.
-template <int kRun>
-class LaneSteps {
- public:
-  static constexpr int kValues = kRun * Chunk::kElements;
-  static constexpr int kStep = NormedParams::kWarps * 8 * kValues;
+// How a weight is stored. Every thread constructs one while the previous kernel may be running.
+template <class Format>
+concept NormedFormat = requires(const Format format, const NormedParams params,
+                                NormedParams::Place place, const Chunk chunk) {
+  Format(params);
+  { Format::kBits } -> std::convertible_to<int>;
+  { Format::row(params, place) } -> std::same_as<const Chunk*>;
+  // Takes a chunk and its scale, and gives a function from 0, 1 and so on to its values, in eights.
+  { format.decoder(params, chunk, 0u)(0) } -> std::same_as<Chunk>;
+  // Which of eight neighbours it decodes to each place.
+  { Format::neighbour_at(0) } -> std::same_as<int>;
+  // Gives the true product of a weight's row and the input's, from the sum that was found.
+  { Format::mend(0.f, params, place, static_cast<float (*)(int)>(nullptr)) } -> std::same_as<float>;
+  requires Format::kBits == 16 || requires(typename Format::Scales scales) {
+    // How many values of a row are sure to share a scale, if its depth is a multiple of that.
+    { Format::group_size(params) } -> std::same_as<int>;
+    scales = {params, place};
+    { scales.source(params, 0) } -> std::same_as<ScaleSource>;
+    // From a source's words and tag.
+    { Format::scale(params, 0u, 0u, 0u) } -> std::same_as<uint32_t>;
+  };
+};
 
-  // The place along K of one of a lane's two chunks.
-  static TORCHLASS_DEVICE int depth_of(int step, int chunk) {
-    return step * kStep + (threadIdx.x / kWarpSize * 8 + chunk * 4 + threadIdx.x % 4) * kValues;
+// For formats that decode every value, in the order of K.
+struct PlainFormat {
+  TORCHLASS_DEVICE explicit PlainFormat(const NormedParams&) {}
+  static constexpr TORCHLASS_DEVICE int neighbour_at(int place) { return place; }
+  static TORCHLASS_DEVICE float mend(float sum, const auto&...) { return sum; }
+};
+
+struct WideFormat : PlainFormat {
+  using PlainFormat::PlainFormat;
+  using Element = bfloat16;
+  static constexpr int kBits = 16;
+  struct Scales {};
+
+  static TORCHLASS_DEVICE const Chunk* row(const NormedParams& params, NormedParams::Place place) {
+    const pass::Rows& weight = params.layers[place.layer].weight;
+    return reinterpret_cast<const Chunk*>(static_cast<const uint16_t*>(weight.data) +
+                                          weight.offset(unsigned(place.col)));
+  }
+
+  static TORCHLASS_DEVICE auto decoder(const NormedParams&, const Chunk& chunk, uint32_t) {
+    return [chunk](int) { return chunk; };
+  }
+};
+
+// In a step a lane has two chunks of each of its rows, which pass through its own slots of a ring.
+// Each lane of a quad also brings the scales of one of those four, for the whole quad. Past the end
+// of K, values and scales are zero.
+template <class Format>
+class WeightStream {
+  using P = NormedParams;
+  // A chunk meets this many of the input's.
+  static constexpr int kRun = 16 / Format::kBits, kValues = kRun * Chunk::kElements, kChunks = 4;
+  static constexpr bool kHasScales = Format::kBits < 16;
+
+  // A stage has its chunks, and then one of these for each span.
+  struct StagedScales {
+    uint32_t first[P::kThreads], second[P::kThreads];
+    uint8_t tags[P::kThreads];
+  };
+
+ public:
+  using Element = typename Format::Element;
+  static constexpr int kStep = P::kWarps * 8 * kValues, kMaxStages = 4;
+
+  // All but the number of stages.
+  static P params_of(const NormedLayers& args) {
+    P params(args, kStep);
+    if constexpr (kHasScales) {
+      const int span = smaller(Format::group_size(params), args.depth & -args.depth);
+      params.spans = larger(4 * kValues / span, 1);
+    }
+    params.stage_size = kChunks * P::kThreads + params.spans * sizeof(StagedScales) / Chunk::kBytes;
+    return params;
   }
 
   // The input's chunks that a quad reads at once lie side by side.
@@ -79,237 +155,154 @@ class LaneSteps {
     return chunk - chunk % (4 * kRun) + chunk % kRun * 4 + chunk / kRun % 4;
   }
 
- protected:
-  TORCHLASS_DEVICE explicit LaneSteps(const NormedParams& params) : params_(params) {}
-
-  TORCHLASS_DEVICE bool has_unit() const { return unit_ < params_.units; }
-
-  // Returns whether a unit has ended.
-  TORCHLASS_DEVICE bool advance() {
-    if (++step_ != params_.steps) return false;
-    step_ = 0, unit_ += gridDim.x;
-    return true;
-  }
-
-  // Calls `body` with each half of the lane's pair, its layer and its row. Past the last pair, a
-  // lane repeats that one.
-  TORCHLASS_DEVICE void for_own_rows(auto body) const {
-    if (!has_unit()) return;
-    const auto own = params_.target(unit_, {0, int(threadIdx.x % kWarpSize / 4)});
-    const auto places =
-        params_.places(own.layer, smaller(own.pair, params_.layers[own.layer].pairs - 1));
-    TORCHLASS_UNROLL
-    for (int half = 0; half < 2; ++half) body(half, places[half].layer, places[half].col);
-  }
-
-  // Calls `body` with each chunk of the input that the lane meets in a step, which of the lane's
-  // two chunks it meets, and its place in that run.
-  static TORCHLASS_DEVICE void for_each_input(const Chunk* input, int step, auto body) {
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const Chunk* const run = input + slot_of(depth_of(0, 0) / Chunk::kElements) +
-                               (step * kStep + i * 4 * kValues) / Chunk::kElements;
-      TORCHLASS_UNROLL
-      for (int j = 0; j < kRun; ++j) body(run[4 * j], i, j);
-    }
-  }
-
-  const NormedParams& params_;
-  // What is to be asked for next.
-  int unit_ = blockIdx.x, step_ = 0;
-};
-
-// They pass through the lane's own slots of a ring.
-class WideStream : public LaneSteps<1> {
-  using P = NormedParams;
-  static constexpr int kStages = 4, kChunks = 4;
-
- public:
-  using Element = bfloat16;
-  static constexpr int kRingBytes = kStages * kChunks * P::kThreads * Chunk::kBytes;
-
-  TORCHLASS_DEVICE WideStream(const P& params, Chunk* ring)
-      : LaneSteps(params), slots_(ring + threadIdx.x) {
-    locate();
-  }
-
-  TORCHLASS_DEVICE void prefetch() const {
-    for (int i = 0; i < 2 * kStages; ++i) {
-      const int k = depth_of(i / 2, threadIdx.x % 2);
-      if (k < params_.depth && threadIdx.x % 4 < 2) arch::prefetch_l2(rows_[i % 2] + k);
+  // It only prefetches, since the previous kernel may still be running.
+  TORCHLASS_DEVICE WeightStream(const P& params, Chunk* ring)
+      : params_(params), format_(params), ring_(ring) {
+    static_assert(NormedFormat<Format>);
+    next_.locate(params);
+    Cursor ahead = next_;
+    TORCHLASS_NO_UNROLL
+    for (int i = 0; i < params.prefetch_steps && ahead.has_unit(params); ++i) {
+      const int k = quad_depth(ahead.step, in_quad() % 2);
+      if (k < params.depth) {
+        arch::prefetch_l2((in_quad() < 2 ? ahead.rows[0] : ahead.rows[1]) + k / kValues);
+        if constexpr (kHasScales) {
+          const ScaleSource source = ahead.scales.source(params, k);
+          arch::prefetch_l2(source.first.address);
+          if (source.second.bytes) arch::prefetch_l2(source.second.address);
+        }
+      }
+      ahead.advance(params);
     }
   }
 
   TORCHLASS_DEVICE void start() {
     TORCHLASS_NO_UNROLL
-    for (int stage = 0; stage < kStages; ++stage) request();
+    for (int stage = 0; stage < params_.stages; ++stage) request();
   }
 
-  TORCHLASS_DEVICE void multiply(WarpSums<Element>& sums, const Chunk* input, int step) {
-    arch::cp_async_wait<kStages - 1>();
+  // Takes the lane's row of the input and the next step, and asks for another. Each of a row's two
+  // chunks has sums of its own, so that its products need not wait for the other's.
+  TORCHLASS_DEVICE void multiply(Array<WarpSums<Element>, 2>& sums, const Chunk* input, int step) {
+    arch::cp_async_wait<kMaxStages - 1>();
+    if (params_.stages < 4) arch::cp_async_wait<2>();
+    if (params_.stages < 3) arch::cp_async_wait<1>();
+    if (params_.stages < 2) arch::cp_async_wait<0>();
     const Array<Chunk, kChunks> chunks{*slot(0), *slot(1), *slot(2), *slot(3)};
+    const Array<uint32_t, kChunks> scales = read_scales();
+    const auto decoder = [&](int i) { return format_.decoder(params_, chunks[i], scales[i]); };
+    const Chunk* const run = input + quad_depth(step, 0) / Chunk::kElements + in_quad();
     TORCHLASS_UNROLL
-    for (int i = 0; i < 2; ++i)
-      sums.multiply(input[depth_of(step, i) / kValues], chunks[i], chunks[2 + i]);
+    for (int i = 0; i < 2 * kRun; ++i) {
+      const int chunk = i % 2, part = i / 2;
+      sums[chunk].multiply(run[4 * (chunk * kRun + part)], decoder(chunk)(part),
+                           decoder(2 + chunk)(part));
+    }
     request();
   }
 
-  static TORCHLASS_DEVICE float mend(float sum, const auto&...) { return sum; }
-
  private:
-  // It commits past the last unit too, so that the count of pending groups stays the same.
-  TORCHLASS_DEVICE void request() {
-    if (has_unit()) {
-      TORCHLASS_UNROLL
-      for (int i = 0; i < kChunks; ++i) {
-        const int k = depth_of(step_, i % 2);
-        const bool is_inside = k < params_.depth;
-        arch::cp_async<Chunk::kBytes>(slot(i), rows_[i / 2] + (is_inside ? k : 0),
-                                      is_inside ? Chunk::kBytes : 0);
-      }
-      if (advance()) locate();
+  // What is to be asked for next.
+  struct Cursor {
+    int unit = blockIdx.x, step = 0;
+    const Chunk* rows[2];
+    typename Format::Scales scales;
+
+    TORCHLASS_DEVICE bool has_unit(const P& params) const { return unit < params.units; }
+
+    TORCHLASS_DEVICE void advance(const P& params) {
+      if (++step != params.steps) return;
+      step = 0, unit += gridDim.x;
+      if (has_unit(params)) locate(params);
     }
-    arch::cp_async_commit();
-    stage_ = (stage_ + 1) % kStages;
-  }
 
-  TORCHLASS_DEVICE Chunk* slot(int chunk) const {
-    return slots_ + (stage_ * kChunks + chunk) * P::kThreads;
-  }
-
-  TORCHLASS_DEVICE void locate() {
-    for_own_rows([&](int half, int layer, unsigned col) {
-      const pass::Rows& weight = params_.layers[layer].weight;
-      rows_[half] = static_cast<const Element*>(weight.data) + weight.offset(col);
-    });
-  }
-
-  Chunk* slots_;
-  const Element* rows_[2];
-  int stage_ = 0;
-};
-
-// They come a step ahead, straight into registers, which takes room in L1. A chunk lies within one
-// group.
-template <class Element_, int kBits>
-class PackedStream : public LaneSteps<16 / kBits> {
-  using P = NormedParams;
-  using Steps = LaneSteps<16 / kBits>;
-  using Steps::advance, Steps::depth_of, Steps::has_unit, Steps::kValues, Steps::params_,
-      Steps::step_;
-
- public:
-  using Element = Element_;
-  static constexpr int kRingBytes = 0;
-
-  TORCHLASS_DEVICE PackedStream(const P& params, Chunk*)
-      : Steps(params), decoder_(params.layers[0].packing.format) {
-    locate();
-  }
-
-  TORCHLASS_DEVICE void prefetch() const {
-    const int k = depth_of(threadIdx.x % 4, 0);
-    if (k >= params_.depth) return;
-    TORCHLASS_UNROLL
-    for (const Row& row : rows_) {
-      arch::prefetch_l2(row.values + k / kValues);
-      arch::prefetch_l2(row.scales + (k >> params_.layers[0].packing.group_bits));
-    }
-  }
-
-  TORCHLASS_DEVICE void start() { request(); }
-
-  TORCHLASS_DEVICE void multiply(WarpSums<Element>& sums, const Chunk* input, int step) {
-    if (kBits == 8 && params_.layers[0].packing.format == Packing::kE4m3) {
-      // A NaN spoils its row's sum, so it may as well spoil its chunk's scale.
-      TORCHLASS_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (Numeric<e4m3>::has_nan(chunks_[i].words)) scales_[i] = 0xffff;
+    // Past the last pair, a lane repeats that one.
+    TORCHLASS_DEVICE void locate(const P& params) {
+      const auto own = params.target(unit, {0, int(threadIdx.x % kWarpSize / 4)});
+      const auto [top, bottom] =
+          params.places(own.layer, smaller(own.pair, params.layers[own.layer].pairs - 1)).items;
+      rows[0] = Format::row(params, top), rows[1] = Format::row(params, bottom);
+      if constexpr (kHasScales) {
+        const bool is_top = in_quad() < 2;
+        scales = {params, {is_top ? top.layer : bottom.layer, is_top ? top.col : bottom.col}};
       }
     }
-    Array<typename Decoder::Group, 4> groups;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t zero = words_[i] >> (shifts_[i / 2] & 31) & ((1 << kBits) - 1);
-      groups[i] = decoder_.group(zero | scales_[i] << 16);
-    }
-    const Array<Chunk, 4> chunks = chunks_;
-    if (has_unit()) request();
-    Steps::for_each_input(input, step, [&](Chunk values, int i, int part) {
-      sums.multiply(values, decode(chunks[i], part, groups[i]),
-                    decode(chunks[2 + i], part, groups[2 + i]));
-    });
-  }
-
-  // Computes a sum again if it is not finite, since bfloat16's largest scales overflow the decoder.
-  static TORCHLASS_DEVICE float mend(float sum, const P& params, P::Place place,
-                                     const Chunk* input) {
-    if (!std::is_same_v<Element, bfloat16> || isfinite(sum)) return sum;
-    const NormedLayer& layer = params.layers[place.layer];
-    const auto* const row =
-        reinterpret_cast<const uint8_t*>(layer.weight.at(layer.weight.offset(place.col)));
-    sum = 0;
-    TORCHLASS_NO_UNROLL
-    for (int k = 0; k < params.depth && !isnan(sum); ++k) {
-      const auto* const chunk =
-          reinterpret_cast<const Element*>(input + Steps::slot_of(k / Chunk::kElements));
-      sum = fmaf(to_float(chunk[k % Chunk::kElements]),
-                 layer.packing.value<Element>(row, 0, {place.col, k}), sum);
-    }
-    return sum;
-  }
-
- private:
-  using Decoder = warp::PairDecoder<Element>;
-
-  struct Row {
-    const Chunk* values;
-    const uint16_t* scales;
-    const uint32_t* zero_points;
-    unsigned shift;
   };
 
-  TORCHLASS_DEVICE Chunk decode(const Chunk& from, int part, typename Decoder::Group group) const {
-    const uint32_t* const words = from.words + part * kBits / 4;
-    Chunk decoded;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 4; ++i)
-      decoded.words[i] = decoder_.template decode<kBits>(words[0], words[kBits / 8], i, group);
-    return decoded;
+  static TORCHLASS_DEVICE unsigned in_quad() { return threadIdx.x % 4; }
+
+  // Where a quad's first or second chunks start along K.
+  static TORCHLASS_DEVICE unsigned quad_depth(int step, int chunk) {
+    return step * kStep + (threadIdx.x / kWarpSize * 2 + chunk) * 4 * kValues;
   }
 
-  // Past the end of K, where the input is zero, it repeats the last chunk.
+  // It commits past the last unit too, so that the count of pending groups stays the same.
   TORCHLASS_DEVICE void request() {
-    const Packing& packing = params_.layers[0].packing;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const Row& row = rows_[i / 2];
-      const unsigned k = smaller(depth_of(step_, i % 2), params_.depth - kValues);
-      chunks_[i] = arch::load_once(row.values + k / kValues);
-      scales_[i] = 0, words_[i] = packing.middle();
-      arch::load_word_if(true, scales_[i], row.scales + (k >> packing.group_bits));
-      arch::load_word_if(row.zero_points, words_[i], row.zero_points + (k >> packing.group_bits));
-      shifts_[i / 2] = row.shift;
+    if (next_.has_unit(params_)) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kChunks; ++i) {
+        const unsigned k = quad_depth(next_.step, i % 2) + in_quad() * kValues;
+        const bool is_inside = k < params_.depth;
+        arch::cp_async<Chunk::kBytes>(slot(i), next_.rows[i / 2] + (is_inside ? k / kValues : 0),
+                                      is_inside ? Chunk::kBytes : 0);
+      }
+      if constexpr (kHasScales) request_scales();
+      next_.advance(params_);
     }
-    if (advance()) locate();
+    if (!next_.has_unit(params_)) arch::admit_next_kernel();
+    arch::cp_async_commit();
+    if (++stage_ == params_.stages) stage_ = 0;
   }
 
-  TORCHLASS_DEVICE void locate() {
-    this->for_own_rows([&](int half, int index, unsigned col) {
-      const NormedLayer& layer = params_.layers[index];
-      const Packing& packing = layer.packing;
-      const unsigned groups = packing.scales.stride.row, words = packing.zero_points.stride.row;
-      rows_[half] = {pass::Pack<Element>::address(layer.weight, layer.weight.offset(col)),
-                     static_cast<const uint16_t*>(packing.scales.data) + col * groups,
-                     packing.zero_points.data + col / (32 / kBits) * words, col * kBits};
-    });
+  TORCHLASS_DEVICE void request_scales() const {
+    unsigned k = quad_depth(next_.step, in_quad() % 2);
+    int span = 0;
+    TORCHLASS_NO_UNROLL
+    do {
+      const bool is_inside = k < params_.depth;
+      const auto [first, second, tag] = next_.scales.source(params_, is_inside ? k : 0);
+      StagedScales& to = staged_scales(span);
+      arch::cp_async<4>(&to.first[threadIdx.x], first.address, is_inside ? first.bytes : 0);
+      if (second.bytes)
+        arch::cp_async<4>(&to.second[threadIdx.x], second.address, is_inside ? second.bytes : 0);
+      to.tags[threadIdx.x] = tag;
+      k += 4 * kValues >> params_.spans / 2;
+    } while (++span < params_.spans);
   }
 
-  Decoder decoder_;
-  Row rows_[2];
-  // What was asked for last: both chunks of the first row, and then of the second.
-  Array<Chunk, 4> chunks_;
-  uint32_t scales_[4], words_[4], shifts_[2];
+  // Those of the lane's four chunks.
+  TORCHLASS_DEVICE Array<uint32_t, kChunks> read_scales() const {
+    Array<uint32_t, kChunks> scales{};
+    if constexpr (kHasScales) {
+      int span = 0;
+      TORCHLASS_NO_UNROLL
+      do {
+        const StagedScales& from = staged_scales(span);
+        const uint32_t own = Format::scale(params_, from.first[threadIdx.x],
+                                           from.second[threadIdx.x], from.tags[threadIdx.x]);
+        TORCHLASS_UNROLL
+        for (int i = 0; i < kChunks; ++i) {
+          const uint32_t shared = __shfl_sync(~0u, own, i, 4);
+          if (span == in_quad() * params_.spans / 4) scales[i] = shared;
+        }
+      } while (++span < params_.spans);
+    }
+    return scales;
+  }
+
+  TORCHLASS_DEVICE Chunk* stage() const { return ring_ + stage_ * params_.stage_size; }
+  TORCHLASS_DEVICE Chunk* slot(int chunk) const {
+    return stage() + chunk * P::kThreads + threadIdx.x;
+  }
+  TORCHLASS_DEVICE StagedScales& staged_scales(int span) const {
+    return reinterpret_cast<StagedScales*>(stage() + kChunks * P::kThreads)[span];
+  }
+
+  const P& params_;
+  Format format_;
+  Chunk* ring_;
+  Cursor next_;
+  int stage_ = 0;
 };
 
 }  // namespace torchlass::gemm

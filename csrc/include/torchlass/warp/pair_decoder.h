@@ -10,6 +10,7 @@
 #pragma once
 
 #include "torchlass/arch/pairs.h"
+#include "torchlass/core/chunk.h"
 #include "torchlass/core/packing.h"
 
 namespace torchlass::warp {
@@ -58,11 +59,32 @@ class PairDecoder {
         kBits == 4
             ? arch::permute(first, 0, 0x0101 * in_quad) & 0x00f0000f | kExponent
             : arch::permute(first, second, 0x9180 + 0x2222 * in_quad) * shift_ & mask_ | exponent_;
-    return arch::multiply_pairs<Element>(arch::fma_pairs<Element>(bits, unit_, of.offset),
-                                         of.scale);
+    return scaled(bits, unit_, of);
+  }
+
+  // All eight values of a word of int4. In the order of `neighbour_at`, they need no permutes.
+  TORCHLASS_DEVICE Chunk decode_word(uint32_t word, Group of) const {
+    const auto swapped = [](uint32_t pair) { return arch::permute(pair, 0, 0x1032); };
+    // In bfloat16, both halves have the same offset.
+    const Group other{kIsBrain ? of.offset : swapped(of.offset), of.scale};
+    Chunk values;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < 4; i += 2, word >>= 8) {
+      values.words[i] = scaled(word & 0x00f0000f | kExponent, unit_, of);
+      values.words[i + 1] = scaled(word & 0x000f00f0 | kExponent, swapped(unit_), other);
+    }
+    return values;
+  }
+
+  static constexpr TORCHLASS_HOST_DEVICE int neighbour_at(int place) {
+    return place % 2 ? 4 + (place / 2 ^ 1) : place / 2;
   }
 
  private:
+  static TORCHLASS_DEVICE uint32_t scaled(uint32_t bits, uint32_t unit, Group of) {
+    return arch::multiply_pairs<Element>(arch::fma_pairs<Element>(bits, unit, of.offset), of.scale);
+  }
+
   uint32_t shift_, mask_, exponent_, ones_, unit_, rest_;
 };
 
