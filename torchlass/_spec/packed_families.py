@@ -5,9 +5,11 @@ from .tilings import HopperTiling, Tiling
 
 
 def _unpacking(schedule: str, rows: int, *widths: int) -> list[Tiling]:
-    """A step is 128 deep, so that it has whole groups."""
+    """A step is 128 deep, so that it has whole groups, unless that leaves too few stages."""
     return [
-        HopperTiling(schedule, rows, cols, swap=True, row_bytes=256, is_packed=True)
+        HopperTiling(
+            schedule, rows, cols, swap=True, row_bytes=256 if cols <= 128 else 128, is_packed=True
+        )
         for cols in widths
     ]
 
@@ -15,7 +17,10 @@ def _unpacking(schedule: str, rows: int, *widths: int) -> list[Tiling]:
 PACKED_FAMILIES = {
     "packed": Family(
         "LinearCombination",
-        (*_unpacking("streaming", 64, 32), *_unpacking("cooperative", 128, 64, 128, 256)),
+        (
+            *_unpacking("streaming", 64, 16, 32, 64),
+            *_unpacking("cooperative", 128, 64, 128, 192, 256),
+        ),
         row_vectors=(OPERAND,),
         sources=(OUTPUT,),
         outputs=(OUTPUT,),
@@ -25,7 +30,7 @@ PACKED_FAMILIES = {
     ),
     "packed_gated": Family(
         "Gated",
-        (*_unpacking("cooperative", 256, 64),),
+        (*_unpacking("streaming", 128, 16), *_unpacking("cooperative", 256, 64)),
         row_vectors=(OPERAND, OPERAND),
         outputs=(OUTPUT, OUTPUT, OUTPUT),
         stacked=2,

@@ -1,5 +1,5 @@
 // Read the scales of a consumer's rows of a packed weight, a step ahead. A row past the edge gets
-// any. Each step gives a function of a row and a quarter, whose result decodes that piece's words.
+// any. Each step gives a function of a row and a slice, whose result decodes that piece's words.
 #pragma once
 
 #include "torchlass/arch/memory.h"
@@ -9,18 +9,19 @@
 namespace torchlass::mainloop {
 
 // A thread has two rows in each strip. A second strip may be a stacked weight's.
-template <class Map, int kStacked>
+template <class Map, int kStacked, int kSliceDepth, int kSliceCount>
 struct OwnRows {
   static constexpr int kCount = 2 * Map::kStrips, kParts = kStacked;
-  static constexpr int kQuarter = 32, kStep = 4 * kQuarter;
+  static constexpr int kSlice = kSliceDepth, kSlices = kSliceCount, kStep = kSlices * kSlice;
   static TORCHLASS_DEVICE int part_of(int row) { return kStacked > 1 ? row / 2 : 0; }
   static TORCHLASS_DEVICE int distance_of(int row) {
     return row % 2 * 8 + (kStacked > 1 ? 0 : row / 2 * Map::kStripDelta);
   }
 };
 
-// Each lane of a quad reads one quarter's scales and zero points.
-template <class Rows, class Params, int kValueBits, bool kHasSmallGroups>
+// Each lane of a quad reads one slice's scales and zero points. It gets the others' only with
+// `kSharesGroups`.
+template <class Rows, class Params, int kValueBits, bool kSharesGroups>
 class AnyGroups {
  public:
   static constexpr int kBits = kValueBits;
@@ -29,7 +30,7 @@ class AnyGroups {
 
   TORCHLASS_DEVICE AnyGroups(const Params& weight, int batch, int row, int step)
       : weight_(weight),
-        k_(step * Rows::kStep + arch::lane_index() % 4 * Rows::kQuarter),
+        k_(step * Rows::kStep + arch::lane_index() % Rows::kSlices * Rows::kSlice),
         shift_(row * kBits) {
     const unsigned inside = smaller(row, weight.extent - 1);
     of_scales_ = inside * stride(), of_words_ = inside / kRowsPerWord * stride();
@@ -47,9 +48,9 @@ class AnyGroups {
       groups[i] = words_[i] >> (shift_ & 31) & ((1 << kBits) - 1) | scales_[i] << 16;
     k_ += Rows::kStep;
     request();
-    return [groups, &decoder](int row, int quarter) {
+    return [groups, &decoder](int row, int slice) {
       const auto group =
-          decoder.group(kHasSmallGroups ? __shfl_sync(~0u, groups[row], quarter, 4) : groups[row]);
+          decoder.group(kSharesGroups ? __shfl_sync(~0u, groups[row], slice, 4) : groups[row]);
       return [group, &decoder](uint32_t first, uint32_t second, int in_quad) {
         return decoder.template decode<kBits>(first, second, in_quad, group);
       };
@@ -85,7 +86,7 @@ class AnyGroups {
   uint32_t scales_[Rows::kCount]{}, words_[Rows::kCount];
 };
 
-// For the commonest weights: see warp::CentredPairs. A group is one step, or the whole row.
+// For the commonest weights: see warp::CentredPairs. A group has whole steps.
 template <class Rows, class Params, int kValueBits>
 class CentredGroups {
  public:
@@ -95,28 +96,28 @@ class CentredGroups {
 
   static TORCHLASS_DEVICE bool suits(const Params& weight) {
     const Packing& first = weight.packings[0];
-    return first.format != Packing::kE4m3 && 1 << first.group_bits >= Rows::kStep &&
+    return first.format != Packing::kE4m3 && 1 << first.group_bits >= kLeastGroup &&
            !first.zero_points && !weight.packings[Rows::kParts - 1].zero_points;
   }
 
   TORCHLASS_DEVICE CentredGroups(const Params& weight, int batch, int row, int step)
-      : has_groups_(1 << weight.packings[0].group_bits == Rows::kStep) {
-    const int stride = weight.packings[0].scales.stride.row;
+      : step_(step),
+        last_in_group_(arch::opaque_copy((1 << weight.packings[0].group_bits) / Rows::kStep - 1)) {
+    const int stride = weight.packings[0].scales.stride.row,
+              group = step * Rows::kStep >> weight.packings[0].group_bits;
     TORCHLASS_UNROLL
-    for (int i = 0; i < Rows::kParts; ++i)
-      columns_[i] = weight.packings[i].scales.template as<const uint16_t>().pointer(batch, {}) +
-                    has_groups_ * step;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < kRowsPerPart; ++i)
-      offsets_[i] = smaller(row + Rows::distance_of(i), weight.extent - 1) * stride;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < Rows::kCount; ++i) least_[i] = rank_of(0);
+    for (int i = 0; i < Rows::kCount; ++i) {
+      const auto scales = weight.packings[Rows::part_of(i)].scales.template as<const uint16_t>();
+      from_[i] = scales.pointer(batch, {}) +
+                 (smaller(row + Rows::distance_of(i), weight.extent - 1) * stride + group);
+      least_[i] = rank_of(0);
+    }
     request(true);
   }
 
   TORCHLASS_DEVICE auto next(const auto&, bool has_next) {
     const auto scales = scales_;
-    request(has_next && has_groups_);
+    request(has_next && (++step_ & last_in_group_) == 0);
     TORCHLASS_UNROLL
     for (int i = 0; i < Rows::kCount; ++i) least_[i] = smaller(least_[i], rank_of(scales[i]));
     return [scales](int row, int) {
@@ -133,23 +134,23 @@ class CentredGroups {
   }
 
  private:
-  static constexpr int kRowsPerPart = Rows::kCount / Rows::kParts;
+  // It is the same for every tile, so that a weight's sums have the same bits in each.
+  static constexpr int kLeastGroup = 128;
+  static_assert(kLeastGroup % Rows::kStep == 0);
 
   // Orders scales by size, with zero last.
   static TORCHLASS_DEVICE uint32_t rank_of(uint32_t scale) { return (scale << 17) - 1; }
 
   TORCHLASS_DEVICE void request(bool wanted) {
     TORCHLASS_UNROLL
-    for (int i = 0; i < Rows::kCount; ++i)
-      arch::load_word_if(wanted, scales_[i],
-                         columns_[Rows::part_of(i)] + offsets_[i % kRowsPerPart]);
-    TORCHLASS_UNROLL
-    for (int& offset : offsets_) ++offset;
+    for (int i = 0; i < Rows::kCount; ++i) {
+      arch::load_word_if(wanted, scales_[i], from_[i]);
+      from_[i] += wanted;
+    }
   }
 
-  bool has_groups_;
-  const uint16_t* columns_[Rows::kParts];
-  int offsets_[kRowsPerPart];
+  int step_, last_in_group_;
+  const uint16_t* from_[Rows::kCount];
   Array<uint32_t, Rows::kCount> scales_{}, least_;
 };
 

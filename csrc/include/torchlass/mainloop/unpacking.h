@@ -7,9 +7,11 @@
 
 namespace torchlass::mainloop {
 
-// For a packed weight, which is swapped in as wgmma's A and decoded in registers. A step is four
-// quarters, each within one group. Two sets of registers take turns, so that one is decoded while
-// the tensor cores read the other.
+// For a packed weight, which is swapped in as the tensor cores' A and decoded in registers. A step
+// is two or four slices, each within one group.
+//
+// A wgmma whose A is in registers takes as long for 16 tokens as for 64. So the narrowest tile uses
+// mma.sync, whose sums lie in the same registers.
 template <class Config>
 struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config::Tile::kN>, 1,
                           Loaders<tile::PackedLoader>> {
@@ -18,12 +20,13 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   using Map = typename T::Mma::Map;
   using Decoder = warp::PairDecoder<Element>;
   static constexpr bool kTakesTurns = false;
-  static constexpr int kQuarter = 32, kStrips = Map::kStrips;
+  static constexpr int kSlice = 32, kSlices = Config::Tile::kK / kSlice, kStrips = Map::kStrips;
   static constexpr int kProducerRegisters = T::Accumulators::kSize < 96 ? 56 : 40;
-  static_assert(T::kSwap && !T::kPingPong && Config::Tile::kK == 4 * kQuarter && kStrips <= 2);
+  static_assert(T::kSwap && !T::kPingPong && (kSlices == 2 || kSlices == 4) && kStrips <= 2);
 
   struct Params : T::Params {
     Decoder decoder;
+    bool experiment;
     // For `mend`.
     TensorView<const Element> input;
     Array<TensorRef<const uint8_t>, T::kStacked> weights;
@@ -32,6 +35,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     Params(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord cluster)
         : T::Params(args, schedule, cluster),
           decoder(args.b.packing.format),
+          experiment(getenv("TORCHLASS_WARPS")),
           input(args.a.view.as<const Element>()) {
       for (int i = 0; i < weights.kSize; ++i)
         weights[i] = args.operand(true, i).view.ref.template as<const uint8_t>();
@@ -42,19 +46,30 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d, const Params& params,
                                         typename T::Ring ring, Cursor& cursor, int steps, int warp,
                                         Consumer auto& consumer) {
+    constexpr bool kUsesWarps = Config::Tile::kN <= 16;
     const bool is_narrow = params.a.is_narrow();
+    if constexpr (std::is_same_v<Element, bfloat16> &&
+                  (Config::Tile::kN == 32 || Config::Tile::kN == 64) &&
+                  T::kConsumers == 1) {  // EXPERIMENT
+      constexpr bool kW = Config::Tile::kN == 32;
+      if (params.experiment) {
+        return is_narrow ? run<Centred<4>, kW, !kW>(d, params, ring, cursor, steps, warp, consumer)
+                         : run<Centred<8>, kW, !kW>(d, params, ring, cursor, steps, warp, consumer);
+      }
+    }
     if constexpr (std::is_same_v<Element, bfloat16>) {
       if (Centred<4>::suits(consumer.tile().operands.a)) {
-        return is_narrow ? run<Centred<4>>(d, params, ring, cursor, steps, warp, consumer)
-                         : run<Centred<8>>(d, params, ring, cursor, steps, warp, consumer);
+        return is_narrow
+                   ? run<Centred<4>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer)
+                   : run<Centred<8>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
       }
     }
     if (!is_narrow) {
-      run<Any<8, true>>(d, params, ring, cursor, steps, warp, consumer);
-    } else if (1 << params.a.packings[0].group_bits < Config::Tile::kK) {
-      run<Any<4, true>>(d, params, ring, cursor, steps, warp, consumer);
+      run<Any<8, !kUsesWarps>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
+    } else if (!kUsesWarps && 1 << params.a.packings[0].group_bits < Config::Tile::kK) {
+      run<Any<4, !kUsesWarps>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
     } else {
-      run<Any<4, false>>(d, params, ring, cursor, steps, warp, consumer);
+      run<Any<4, false>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
     }
   }
 
@@ -81,36 +96,126 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   }
 
  private:
-  using Rows = OwnRows<Map, T::kStacked>;
-  template <int kBits, bool kHasSmallGroups>
-  using Any = AnyGroups<Rows, typename T::LoaderA::Params, kBits, kHasSmallGroups>;
+  using TileB = typename T::LoaderB::template Tile<Major::kK>;
+  using Rows = OwnRows<Map, T::kStacked, kSlice, kSlices>;
+  template <int kBits, bool kSharesGroups>
+  using Any = AnyGroups<Rows, typename T::LoaderA::Params, kBits, kSharesGroups>;
   template <int kBits>
   using Centred = CentredGroups<Rows, typename T::LoaderA::Params, kBits>;
 
-  // One quarter of a row. `own` is where the thread's first row starts. The others lie in the same
+  // One slice of a row. `own` is where the thread's first row starts. The others lie in the same
   // phase of the swizzle.
   template <int kBits>
-  static TORCHLASS_DEVICE auto read(const char* stage, int own, int row, int quarter) {
+  static TORCHLASS_DEVICE auto read(const char* stage, int own, int row, int slice) {
     Array<Chunk, kBits / 4> chunks;
     TORCHLASS_UNROLL
     for (int i = 0; i < chunks.kSize; ++i) {
       chunks[i] = *reinterpret_cast<const Chunk*>(
-          stage + (own ^ (quarter * chunks.kSize + i) * Chunk::kBytes) +
+          stage + (own ^ (slice * chunks.kSize + i) * Chunk::kBytes) +
           T::LoaderA::template offset<kBits>(Rows::part_of(row), Rows::distance_of(row)));
     }
     return bit_cast<Array<uint32_t, kBits>>(chunks);
   }
 
+  // With wgmma. Two sets of registers take turns, so that one is decoded while the tensor cores
+  // read the other. It calls `release` when the previous step is over.
   template <class Groups, int kBits = Groups::kBits>
-  static TORCHLASS_DEVICE void run(typename T::Accumulators& d, const Params& params,
-                                   typename T::Ring ring, Cursor& cursor, int steps, int warp,
-                                   Consumer auto& consumer) {
-    using TileB = typename T::LoaderB::template Tile<Major::kK>;
-    // A piece is a quarter of one strip. A set of registers holds as many as there is room for.
+  static TORCHLASS_DEVICE void step_in_warpgroup(typename T::Accumulators& d,
+                                                 typename T::Accumulators& odd, const char* stage,
+                                                 int own, int in_quad, const auto& decoder_of,
+                                                 auto release) {
+    // A piece is a slice of one strip. A set of registers holds as many as there is room for.
     constexpr bool kHasRoom = T::kConsumers > 1 || Groups::kIsLean;
     constexpr int kPieces = T::Accumulators::kSize < 96 && kHasRoom ? 2 : 1;
     constexpr bool kReadsAhead =
         Groups::kIsLean && kStrips == 1 && (T::kConsumers > 1 || kBits == 4);
+    const warp::Descriptor<TileB> b(arch::shared_address(stage) + T::LoaderA::kBytes);
+    // Each piece has two rows, and those of two sets may be in registers.
+    Array<uint32_t, kBits> words[2 * kSlices * kStrips];
+    const auto read_set = [&](int first) {
+      TORCHLASS_UNROLL
+      for (int i = 2 * first; i < 2 * smaller(first + kPieces, kSlices * kStrips); ++i)
+        words[i] = read<kBits>(stage, own, i % Rows::kCount, i / Rows::kCount);
+    };
+    if (kReadsAhead) read_set(0);
+    TORCHLASS_UNROLL
+    for (int first = 0; first < kSlices * kStrips; first += kPieces) {
+      read_set(first + kReadsAhead * kPieces);
+      // A piece is two instructions' registers, of which a row has every other one.
+      Array<uint32_t, 8 * kPieces> a;
+      TORCHLASS_UNROLL
+      for (int i = 0; i < 2 * kPieces; ++i) {
+        const int at = 2 * first + i;
+        const auto decode = decoder_of(at % Rows::kCount, at / Rows::kCount);
+        TORCHLASS_UNROLL
+        for (int j = 0; j < 4; ++j)
+          a[i / 2 * 8 + 2 * j + i % 2] =
+              decode(words[at][j * kBits / 4], words[at][j * kBits / 4 + kBits / 8], in_quad);
+      }
+      arch::pin_registers(a);
+      arch::wgmma_fence();
+      TORCHLASS_UNROLL
+      for (int i = 0; i < 2 * kPieces; ++i) {
+        const int piece = first + i / 2;
+        T::Policy::Operator::mma_from_registers(
+            &(i % 2 ? odd : d)[piece % kStrips * Map::kStripRegisters], &a[4 * i],
+            b.at(0, piece / kStrips * kSlice + i % 2 * 16), true);
+      }
+      arch::wgmma_commit();
+      arch::wgmma_wait<1>();
+      if (first == 0) release();
+    }
+  }
+
+  // With mma.sync, which lets a lane have any part of K. So it reads just one slice of each row,
+  // and the input's chunks that meet it. Half the lanes start in its middle, to be on other banks.
+  template <int kBits>
+  static TORCHLASS_DEVICE void step_in_warp(typename T::Accumulators& d,
+                                            typename T::Accumulators& odd, const char* stage,
+                                            int own, int lane, const auto& decoder_of) {
+    static_assert(kSlices == 4);
+    const int slice = lane % 4, start = slice & 2;
+    const int input = TileB::offset({lane / 4, slice * kSlice + start * Chunk::kElements});
+    Array<uint32_t, kBits> words[Rows::kCount];
+    TORCHLASS_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      const auto stored =
+          read<kBits>(stage, kBits == 8 ? own ^ start / 2 * Chunk::kBytes : own, row, slice);
+      TORCHLASS_UNROLL
+      for (int i = 0; i < kBits; ++i)
+        words[row][i] = kBits == 4 && start ? stored[i ^ 2] : stored[i];
+    }
+    TORCHLASS_UNROLL
+    for (int part = 0; part < 4; ++part) {
+      // Two instructions' registers for each strip, of which a row has every other one.
+      uint32_t a[kStrips][8];
+      TORCHLASS_UNROLL
+      for (int row = 0; row < Rows::kCount; ++row) {
+        const auto decode = decoder_of(row, 0);
+        const uint32_t* const from = &words[row][part * kBits / 4];
+        TORCHLASS_UNROLL
+        for (int i = 0; i < 4; ++i)
+          a[row / 2][2 * i + row % 2] = decode(from[0], from[kBits / 8], i);
+      }
+      TORCHLASS_UNROLL
+      for (int token = 0; token < Config::Tile::kN; token += 8) {
+        const Chunk b =
+            *reinterpret_cast<const Chunk*>(stage + T::LoaderA::kBytes + TileB::offset({token, 0}) +
+                                            (input ^ part * Chunk::kBytes));
+        TORCHLASS_UNROLL
+        for (int strip = 0; strip < kStrips; ++strip) {
+          const int at = strip * Map::kStripRegisters + token / 2;
+          arch::MmaSync<Element>::mma(&d[at], a[strip], b.words);
+          arch::MmaSync<Element>::mma(&odd[at], a[strip] + 4, b.words + 2);
+        }
+      }
+    }
+  }
+
+  template <class Groups, bool kUsesWarps, bool kOdd = false, int kBits = Groups::kBits>
+  static TORCHLASS_DEVICE void run(typename T::Accumulators& d, const Params& params,
+                                   typename T::Ring ring, Cursor& cursor, int steps, int warp,
+                                   Consumer auto& consumer) {
     const int lane = arch::lane_index(), in_quad = lane % 4;
     const int row = T::first_row(warp) + warp % arch::kWarpgroupWarps * Map::kStripRows + lane / 4;
     const int own = T::LoaderA::template offset<kBits>(0, row);
@@ -120,56 +225,32 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     consumer.prepare_epilogue();
     const int release_to = consumer.rank_to_release();
     int previous = -1;
-    // A bit for each row in which e4m3 has a NaN. Each lane of a quad looks at one quarter.
+    // A bit for each row in which e4m3 has a NaN. Each lane of a quad looks at one slice.
     unsigned nan_rows = 0;
     const bool is_float =
         kBits == 8 && !Groups::kIsLean && params.a.packings[0].format == Packing::kE4m3;
     d = {};
+    // With few sums, every other mma.sync adds to these, so that it need not wait for the last.
+    constexpr bool kHasFewSums = T::Accumulators::kSize <= 8;
+    typename T::Accumulators odd{};
     TORCHLASS_NO_UNROLL
     do {
       const auto decoder_of = groups.next(params.decoder, steps > 1);
       ring.wait_full(cursor);
       const char* const stage = ring.stage(cursor);
-      const warp::Descriptor<TileB> b(arch::shared_address(stage) + T::LoaderA::kBytes);
-      // Each piece has two rows, and those of two sets may be in registers.
-      Array<uint32_t, kBits> words[8 * kStrips];
-      const auto read_set = [&](int first) {
-        TORCHLASS_UNROLL
-        for (int i = 2 * first; i < 2 * smaller(first + kPieces, 4 * kStrips); ++i)
-          words[i] = read<kBits>(stage, own, i % Rows::kCount, i / Rows::kCount);
-      };
       if (is_float) {
         TORCHLASS_UNROLL
         for (int i = 0; i < Rows::kCount; ++i)
-          nan_rows |= Numeric<e4m3>::has_nan(read<kBits>(stage, own, i, in_quad)) << i;
+          nan_rows |= Numeric<e4m3>::has_nan(read<kBits>(stage, own, i, in_quad % kSlices)) << i;
       }
-      if (kReadsAhead) read_set(0);
-      TORCHLASS_UNROLL
-      for (int first = 0; first < 4 * kStrips; first += kPieces) {
-        read_set(first + kReadsAhead * kPieces);
-        // A piece is two instructions' registers, of which a row has every other one.
-        Array<uint32_t, 8 * kPieces> a;
-        TORCHLASS_UNROLL
-        for (int i = 0; i < 2 * kPieces; ++i) {
-          const int at = 2 * first + i;
-          const auto decode = decoder_of(at % Rows::kCount, at / Rows::kCount);
-          TORCHLASS_UNROLL
-          for (int j = 0; j < 4; ++j)
-            a[i / 2 * 8 + 2 * j + i % 2] =
-                decode(words[at][j * kBits / 4], words[at][j * kBits / 4 + kBits / 8], in_quad);
-        }
-        arch::pin_registers(a);
-        arch::wgmma_fence();
-        TORCHLASS_UNROLL
-        for (int i = 0; i < 2 * kPieces; ++i) {
-          const int piece = first + i / 2;
-          T::Policy::Operator::mma_from_registers(
-              &d[piece % kStrips * Map::kStripRegisters], &a[4 * i],
-              b.at(0, piece / kStrips * kQuarter + i % 2 * 16), true);
-        }
-        arch::wgmma_commit();
-        arch::wgmma_wait<1>();
-        if (first == 0 && previous >= 0) ring.release(previous, release_to);
+      const auto release = [&] {
+        if (previous >= 0) ring.release(previous, release_to);
+      };
+      if constexpr (kUsesWarps) {
+        release();
+        step_in_warp<kBits>(d, kHasFewSums ? odd : d, stage, own, lane, decoder_of);
+      } else {
+        step_in_warpgroup<Groups>(d, kOdd ? odd : d, stage, own, in_quad, decoder_of, release);
       }
       previous = cursor.stage;
       ring.advance(cursor);
@@ -178,7 +259,18 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       nan_rows |= __shfl_xor_sync(~0u, nan_rows, 1);
       nan_rows |= __shfl_xor_sync(~0u, nan_rows, 2);
     }
-    arch::wgmma_wait<0>();
+    if constexpr (kUsesWarps) {
+      TORCHLASS_UNROLL
+      for (int i = 0; i < d.kSize * kHasFewSums; ++i) d[i] += odd[i];
+    } else {
+      arch::wgmma_wait<0>();
+      if constexpr (kOdd) {  // EXPERIMENT
+        arch::pin_registers<T::Accumulators::kSize>(&d[0]);
+        arch::pin_registers<T::Accumulators::kSize>(&odd[0]);
+        TORCHLASS_UNROLL
+        for (int i = 0; i < d.kSize; ++i) d[i] += odd[i];
+      }
+    }
     arch::pin_registers<T::Accumulators::kSize>(&d[0]);
     ring.release(previous, release_to);
     TORCHLASS_UNROLL

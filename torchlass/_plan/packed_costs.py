@@ -1,0 +1,81 @@
+"""Estimates the time of the kernels for packed weights, which mostly go at their decoding's pace.
+
+`python -m benchmarks.packed_sweep --fit` fits each kernel's constants in packed_costs.json.
+"""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._spec.config import Config
+from .._spec.families import FAMILIES
+from .._spec.problem import Device, Problem
+from .candidates import cluster_size, tiling_of
+
+COSTS_FILE = Path(__file__).with_suffix(".json")
+# What the busiest SM does, and the two limits of the whole chip.
+_OF_AN_SM = "launch", "step", "shared_step", "multicast_step", "tile", "hand_over", "restart"
+_OF_THE_CHIP = ("power", "unshared"), ("read",)
+TERMS = (*_OF_AN_SM, *(term for limit in _OF_THE_CHIP for term in limit))
+
+
+def covers(problem: Problem) -> bool:
+    """Only the device knows how many tiles a grouped GEMM has."""
+    family = FAMILIES[problem.family]
+    return family.is_packed and not family.ragged
+
+
+def kernel_of(config: Config) -> str:
+    return "x".join(map(str, config.tile))
+
+
+def count_work(config: Config, problem: Problem, device: Device) -> list[float]:
+    """For each of the terms."""
+    (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
+    widths = [width * FAMILIES[problem.family].stacked for width in problem.widths]
+    along_n = sum(-(-width // (tile_n * cluster_n)) for width in widths)
+    clusters = problem.batch * -(-problem.m // (tile_m * cluster_m)) * along_n
+    steps, size = -(-problem.k // (depth * config.split_k)), cluster_size(config)
+    alone = device.resident_clusters[0][size - 1]
+    resident = device.resident_clusters[tiling_of(config).blocks_per_sm - 1][size - 1]
+    waves = -(-clusters // resident)
+    # Two blocks on one SM take longer than one, but less than twice as long.
+    shared = (resident > alone) * (waves - (clusters - (waves - 1) * resident <= alone))
+    is_multicast, is_split = cluster_m * cluster_n > 1, config.split_k > 1
+    mean_steps = clusters * size * steps / device.sms
+    return [
+        1,
+        (waves - shared) * steps,
+        shared * steps,
+        is_multicast * waves * steps,
+        waves,
+        is_split * waves,
+        # A cluster that splits K ends with its tile, so a further wave waits for new blocks.
+        is_split * (waves - 1),
+        mean_steps,
+        mean_steps * (not is_multicast),
+        problem.batch * sum(widths) * problem.k / 1e6,
+    ]
+
+
+def estimate(costs: Any, counts: Any) -> Any:
+    """Microseconds, for rows of terms: numpy's here, and torch's in the fit."""
+    times = dict(zip(TERMS, (costs * counts).T, strict=True))
+    limits = [sum(times[term] for term in limit) for limit in (_OF_AN_SM, *_OF_THE_CHIP)]
+    # A soft maximum: limits that are near each other also slow each other.
+    return sum(limit**6 for limit in limits) ** (1 / 6)
+
+
+@functools.cache
+def stored_costs() -> Mapping[str, Sequence[float]]:
+    costs: Mapping[str, Sequence[float]] = json.loads(COSTS_FILE.read_bytes())["kernels"]
+    return costs
+
+
+def times_of(configs: Sequence[Config], problem: Problem, device: Device) -> Any:
+    costs = np.array([stored_costs()[kernel_of(config)] for config in configs])
+    return estimate(costs, np.array([count_work(c, problem, device) for c in configs], float))
