@@ -1,4 +1,3 @@
-#include <climits>
 #include <mutex>
 #include <set>
 
@@ -64,11 +63,10 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
 // What an SM of the H100 has for each of two blocks.
 constexpr int kHalfSharedBytes = 113 * 1024;
 
-// What is left for the ring and the input, if a block may have `bytes` or the device's limit.
+// For the ring and the input.
 template <class Weights>
-int dynamic_bytes(int device, int bytes = INT_MAX) {
-  return smaller(bytes, device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) -
-         Weights::kStaticBytes;
+int most_dynamic_bytes(int device) {
+  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - Weights::kStaticBytes;
 }
 
 // Setting attributes takes host time, so it is done once for each device.
@@ -81,7 +79,8 @@ auto prepared_kernel(int device) {
   if (!prepared.contains(device)) {
     const WholeDevice whole_device(device);
     for (const auto& [attribute, value] :
-         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, dynamic_bytes<Weights>(device)},
+         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize,
+                    most_dynamic_bytes<Weights>(device)},
           std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, 100}})
       check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "reserving shared memory");
     prepared.insert(device);
@@ -89,39 +88,22 @@ auto prepared_kernel(int device) {
   return kernel;
 }
 
-template <class Format, bool kLean = false>
+template <class Format>
 void launch(const gemm::NormedLayers& args, Stream stream) {
-  using Weights = gemm::NormedWeights<Format, kLean>;
+  using Weights = gemm::NormedWeights<Format>;
   using Ring = gemm::WeightStream<Format>;
-  if constexpr (!kLean && Format::kBits < 16 &&
-                std::is_same_v<typename Format::Element, bfloat16>) {
-    if (const char* knobs = getenv("TORCHLASS_FEW"); knobs && *knobs && knobs[5] == '1')
-      return launch<Format, true>(args, stream);
-  }
   bind_context(stream.device);
   gemm::NormedParams params = Ring::params_of(args);
   const int input_bytes = params.rows * params.row_stride * Chunk::kBytes,
             stage_bytes = params.stage_size * Chunk::kBytes;
-  const auto stages_in = [&](int bytes) {
-    return smaller((bytes - input_bytes) / stage_bytes, int{Ring::kMaxStages});
-  };
-  const int most = dynamic_bytes<Weights>(stream.device),
-            half = dynamic_bytes<Weights>(stream.device, kHalfSharedBytes),
-            shared = stages_in(half);
-  params.stages = Format::kBits < 16 && shared >= 2 ? shared : stages_in(most);
+  params.stages = smaller((most_dynamic_bytes<Weights>(stream.device) - input_bytes) / stage_bytes,
+                          int{Ring::kMaxStages});
   require(params.stages > 0, "the input does not fit in shared memory");
-  int per_sm = Format::kBits < 16 ? 1 : 2;
-  params.prefetch_steps = 4, params.admits_late = Format::kBits < 16;
-  if (const char* knobs = getenv("TORCHLASS_FEW"); knobs && *knobs) {
-    per_sm = knobs[0] - '0', params.stages = smaller(knobs[1] - '0', stages_in(most));
-    params.prefetch_steps = knobs[2] - '0', params.admits_late = knobs[3] - '0',
-    params.input_first = knobs[4] - '0';
-  }
   const int bytes = params.stages * stage_bytes + input_bytes,
-            sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
-  const auto kernel = prepared_kernel<Weights>(stream.device);
-  gemm::launch(kernel, params,
-               {.blocks = smaller(params.units, sms * (bytes <= half ? per_sm : 1)),
+            sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device),
+            per_sm = bytes + Weights::kStaticBytes <= kHalfSharedBytes ? 2 : 1;
+  gemm::launch(prepared_kernel<Weights>(stream.device), params,
+               {.blocks = smaller(params.units, sms * per_sm),
                 .threads = Weights::kThreads,
                 .shared_bytes = bytes,
                 .start_early = has_dependent_launch(stream)},

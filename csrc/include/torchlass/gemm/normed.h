@@ -13,9 +13,10 @@ namespace torchlass::gemm {
 // Each row of the input has a team of warps, which writes it times the norm's weight, padded with
 // zeros. Returns this warp's sum of squares. It calls `meanwhile` when its first loads are under
 // way.
-template <class Format, int kAtOnce, class Element = typename Format::Element>
+template <class Format, class Element = typename Format::Element>
 TORCHLASS_DEVICE float weigh_rows(const NormedParams& params, Chunk* rows, auto meanwhile) {
   using Stream = WeightStream<Format>;
+  constexpr int kAtOnce = Format::kBits < 16 ? 8 : 4;
   const int threads = kWarpSize << params.team_bits,
             row = threadIdx.x / kWarpSize >> params.team_bits;
   const int chunks = params.steps * Stream::kStep / Chunk::kElements;
@@ -54,7 +55,7 @@ TORCHLASS_DEVICE float weigh_rows(const NormedParams& params, Chunk* rows, auto 
 }
 
 // Decoding's Weights. A block keeps the whole input in shared memory, after its stream's ring.
-template <class Format, bool kLean = false>
+template <class Format>
 class NormedWeights {
   using Stream = WeightStream<Format>;
   using Element = typename Format::Element;
@@ -62,8 +63,8 @@ class NormedWeights {
  public:
   using Params = NormedParams;
   using Sums = PartSums<kMaxNormedRows, Params::kPairs, 2, Params::kWarps>;
-  static constexpr int kThreads = Params::kThreads, kBlocksPerSm = kLean ? 4 : 2;
-  static constexpr int kUnitsAtOnce = Format::kBits < 16 && !kLean ? 4 : 2;
+  static constexpr int kThreads = Params::kThreads, kBlocksPerSm = 2;
+  static constexpr int kUnitsAtOnce = Format::kBits < 16 ? 4 : 2;
   static constexpr bool kAdmitsLate = true;
   // Of shared memory, for the sums and the squares.
   static constexpr int kStaticBytes = kUnitsAtOnce * sizeof(Sums) + 1024;
@@ -74,15 +75,8 @@ class NormedWeights {
   }
 
   TORCHLASS_DEVICE void start(const Params& params) {
-    if (!params.admits_late) arch::admit_next_kernel();
-    if (!params.input_first) stream_.start();
     // Behind the ring's loads, the input's would take longer.
-    const float sum = weigh_rows < Format, kLean ? 2
-                                                 : Format::kBits<16 ? 8 : 4>(
-                                                       params, input(params, 0),
-                                                       [&] {
-                                                         if (params.input_first) stream_.start();
-                                                       });
+    const float sum = weigh_rows<Format>(params, input(params, 0), [&] { stream_.start(); });
     if (threadIdx.x % kWarpSize == 0) squares(threadIdx.x / kWarpSize) = sum;
     __syncthreads();
     // A lane past the last row repeats that one, into sums that are never written.

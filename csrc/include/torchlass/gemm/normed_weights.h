@@ -27,7 +27,6 @@ struct NormedParams : NormedLayers {
   int spans = 0;
   // Of the ring. A stage's size is in chunks.
   int stages = 0, stage_size = 0;
-  int prefetch_steps = 0, admits_late = 0, input_first = 1;
 
   NormedParams(const NormedLayers& args, int step_depth)
       : NormedLayers(args),
@@ -137,7 +136,9 @@ class WeightStream {
 
  public:
   using Element = typename Format::Element;
-  static constexpr int kStep = P::kWarps * 8 * kValues, kMaxStages = 4;
+  static constexpr int kStep = P::kWarps * 8 * kValues;
+  // With scales, a longer ring is slower.
+  static constexpr int kMaxStages = kHasScales ? 2 : 4;
 
   // All but the number of stages.
   static P params_of(const NormedLayers& args) {
@@ -162,7 +163,7 @@ class WeightStream {
     next_.locate(params);
     Cursor ahead = next_;
     TORCHLASS_NO_UNROLL
-    for (int i = 0; i < params.prefetch_steps && ahead.has_unit(params); ++i) {
+    for (int i = 0; i < kMaxStages && ahead.has_unit(params); ++i) {
       const int k = quad_depth(ahead.step, in_quad() % 2);
       if (k < params.depth) {
         arch::prefetch_l2((in_quad() < 2 ? ahead.rows[0] : ahead.rows[1]) + k / kValues);
@@ -185,9 +186,7 @@ class WeightStream {
   // chunks has sums of its own, so that its products need not wait for the other's.
   TORCHLASS_DEVICE void multiply(Array<WarpSums<Element>, 2>& sums, const Chunk* input, int step) {
     arch::cp_async_wait<kMaxStages - 1>();
-    if (params_.stages < 4) arch::cp_async_wait<2>();
-    if (params_.stages < 3) arch::cp_async_wait<1>();
-    if (params_.stages < 2) arch::cp_async_wait<0>();
+    if (params_.stages < kMaxStages) arch::cp_async_wait<0>();
     const Array<Chunk, kChunks> chunks{*slot(0), *slot(1), *slot(2), *slot(3)};
     const Array<uint32_t, kChunks> scales = read_scales();
     const auto decoder = [&](int i) { return format_.decoder(params_, chunks[i], scales[i]); };
@@ -249,6 +248,7 @@ class WeightStream {
       if constexpr (kHasScales) request_scales();
       next_.advance(params_);
     }
+    // Any sooner, the next kernel's prefetches would hold up these loads.
     if (!next_.has_unit(params_)) arch::admit_next_kernel();
     arch::cp_async_commit();
     if (++stage_ == params_.stages) stage_ = 0;
