@@ -18,7 +18,8 @@ from .candidates import cluster_size, tiling_of
 
 COSTS_FILE = Path(__file__).with_suffix(".json")
 # What the busiest SM does, and the two limits of the whole chip.
-_OF_AN_SM = "launch", "step", "shared_step", "multicast_step", "tile", "hand_over", "restart"
+_STEPS = "step", "shared_step", "multicast_step"
+_OF_AN_SM = "launch", *_STEPS, "tile", "shared_tile", "hand_over", "part", "restart"
 _OF_THE_CHIP = ("power", "unshared"), ("read",)
 TERMS = (*_OF_AN_SM, *(term for limit in _OF_THE_CHIP for term in limit))
 
@@ -53,7 +54,9 @@ def count_work(config: Config, problem: Problem, device: Device) -> list[float]:
         shared * steps,
         is_multicast * waves * steps,
         waves,
+        shared,
         is_split * waves,
+        (config.split_k - 1) * waves,
         # A cluster that splits K ends with its tile, so a further wave waits for new blocks.
         is_split * (waves - 1),
         mean_steps,

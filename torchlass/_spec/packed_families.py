@@ -18,7 +18,7 @@ PACKED_FAMILIES = {
     "packed": Family(
         "LinearCombination",
         (
-            *_unpacking("streaming", 64, 16, 32, 64),
+            *_unpacking("streaming", 64, 16, 32),
             *_unpacking("cooperative", 128, 64, 128, 192, 256),
         ),
         row_vectors=(OPERAND,),

@@ -29,11 +29,11 @@ def may_choose(by_size: Any) -> bool:
     return bool(by_size) and not flags.current.batch_invariant
 
 
-def fits_few_bits(input: Tensor, layers: Sequence[Layer], most: int = MAX_ROWS) -> bool:
+def fits_few_bits(input: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the kernel can take the input, and these layers' sizes."""
     depth = input.shape[-1]
     room = _MOST_INPUTS if has_every_family(input.get_device()) else _MOST_INPUTS_ANYWHERE
-    most_rows = min(most, room // (depth + -depth % _STEP))
+    most_rows = min(MAX_ROWS, room // (depth + -depth % _STEP))
     if depth % 32 or not may_choose(input.numel() <= most_rows * depth):
         return False
     return not any([layer.weight.size(0) % 2 for layer in layers])

@@ -1,4 +1,4 @@
-"""Which kernel multiplies by a packed weight, by the number of rows."""
+"""Which kernel multiplies by a packed weight, by the sizes of the call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,19 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._plan.packed_ways import few_rows_are_quicker, rows_to_unpack
 from .._runtime import record
 from .._runtime.native import operators
-from .few_rows import MAX_ROWS, fits_few_bits, may_choose, note_call
+from .few_rows import fits_few_bits, may_choose, note_call
 from .format import Keep, Layer, NormArguments, Rotating, Saved, Settings, registered
 from .frozen import Frozen
 from .packed import PackedWeight
 
-# Decoding's kernel reads one row after another, which pays for more than these only with a norm.
-_FEW_ROWS = 2
-# The gated kernel has a tile of this many rows.
+# The gated kernels' tiles have up to this many rows.
 _GATED_ROWS = 64
-# From here on, writing the weight out in 16 bits costs less than decoding it for every tile.
-_MANY_ROWS = 3072
 
 
 def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
@@ -33,9 +30,14 @@ def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
     return True
 
 
-def _takes_few_rows(input: Tensor, layers: Sequence[Layer], most: int) -> bool:
+def _takes_few_rows(input: Tensor, layers: Sequence[Layer], passes: int = 0) -> bool:
+    """`passes` are those that any other kernel would need beside it."""
     is_bare = all([layer.down is None for layer in layers])
-    return is_bare and fits_few_bits(input, layers, most) and _can_share_a_launch(layers)
+    if not (is_bare and fits_few_bits(input, layers) and _can_share_a_launch(layers)):
+        return False
+    weight, outputs = layers[0].weight, sum([layer.weight.size(0) for layer in layers])
+    rows = input.numel() // weight.depth
+    return may_choose(few_rows_are_quicker(rows, outputs, weight.depth, weight.bits, passes))
 
 
 def _operands(input: Tensor, layers: Sequence[Layer]) -> tuple[Any, ...]:
@@ -84,13 +86,14 @@ class Packed(Frozen):
     has_few_rows = True
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
-        has_many_rows = may_choose(input.numel() >= _MANY_ROWS * input.shape[-1])
+        depth = input.shape[-1]
+        has_many_rows = may_choose(input.numel() >= rows_to_unpack(depth) * depth)
         return settings.has_every_family and not has_many_rows
 
     def launch(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> Sequence[Tensor] | None:
-        if _takes_few_rows(input, layers, _FEW_ROWS):
+        if _takes_few_rows(input, layers):
             return few_rows_gemm(input, layers, residual=residual)
         if not _can_share_a_launch(layers):
             return None
@@ -102,7 +105,7 @@ class Packed(Frozen):
         is_bare = len(layers) == 2 and layers[0].down is None and layers[1].down is None
         if is_bare and keep is Keep.NOTHING and self.has_kernels(operand, settings):
             activation, config = settings.activation, settings.config
-            if _takes_few_rows(operand, layers, _FEW_ROWS):
+            if _takes_few_rows(operand, layers):
                 return few_rows_gemm(operand, layers, activation)[0], ()
             is_tall = may_choose(operand.numel() > _GATED_ROWS * operand.shape[-1])
             if _can_share_a_launch(layers) and not is_tall:
@@ -118,7 +121,7 @@ class Packed(Frozen):
         activation: str,
         rotating: Rotating,
     ) -> Sequence[Tensor] | None:
-        if not _takes_few_rows(input, layers, MAX_ROWS):
+        if not _takes_few_rows(input, layers, passes=1 + (rotating.cos is not None)):
             return None
         return few_rows_gemm(input, layers, activation, None, (norm[0], *norm[2:4]), rotating)
 

@@ -86,7 +86,7 @@ class AnyGroups {
   uint32_t scales_[Rows::kCount]{}, words_[Rows::kCount];
 };
 
-// For the commonest weights: see warp::CentredPairs. A group has whole steps.
+// For the commonest weights: see warp::CentredPairs. A group is 128 values, or the whole row.
 template <class Rows, class Params, int kValueBits>
 class CentredGroups {
  public:
@@ -96,28 +96,31 @@ class CentredGroups {
 
   static TORCHLASS_DEVICE bool suits(const Params& weight) {
     const Packing& first = weight.packings[0];
-    return first.format != Packing::kE4m3 && 1 << first.group_bits >= kLeastGroup &&
+    return first.format != Packing::kE4m3 && 1 << first.group_bits >= kGroup &&
            !first.zero_points && !weight.packings[Rows::kParts - 1].zero_points;
   }
 
   TORCHLASS_DEVICE CentredGroups(const Params& weight, int batch, int row, int step)
-      : step_(step),
-        last_in_group_(arch::opaque_copy((1 << weight.packings[0].group_bits) / Rows::kStep - 1)) {
-    const int stride = weight.packings[0].scales.stride.row,
-              group = step * Rows::kStep >> weight.packings[0].group_bits;
+      : has_groups_(1 << weight.packings[0].group_bits == kGroup), step_(step) {
+    const int stride = weight.packings[0].scales.stride.row;
     TORCHLASS_UNROLL
-    for (int i = 0; i < Rows::kCount; ++i) {
-      const auto scales = weight.packings[Rows::part_of(i)].scales.template as<const uint16_t>();
-      from_[i] = scales.pointer(batch, {}) +
-                 (smaller(row + Rows::distance_of(i), weight.extent - 1) * stride + group);
-      least_[i] = rank_of(0);
-    }
+    for (int i = 0; i < Rows::kParts; ++i)
+      columns_[i] = weight.packings[i].scales.template as<const uint16_t>().pointer(batch, {}) +
+                    has_groups_ * (step / kStepsInGroup);
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kRowsPerPart; ++i)
+      offsets_[i] = smaller(row + Rows::distance_of(i), weight.extent - 1) * stride;
+    TORCHLASS_UNROLL
+    for (int i = 0; i < Rows::kCount; ++i) least_[i] = rank_of(0);
     request(true);
   }
 
   TORCHLASS_DEVICE auto next(const auto&, bool has_next) {
     const auto scales = scales_;
-    request(has_next && (++step_ & last_in_group_) == 0);
+    const bool ends_group = ++step_ % kStepsInGroup == 0;
+    TORCHLASS_UNROLL
+    for (int& offset : offsets_) offset += ends_group;
+    request(has_next && has_groups_ && ends_group);
     TORCHLASS_UNROLL
     for (int i = 0; i < Rows::kCount; ++i) least_[i] = smaller(least_[i], rank_of(scales[i]));
     return [scales](int row, int) {
@@ -134,23 +137,24 @@ class CentredGroups {
   }
 
  private:
+  static constexpr int kRowsPerPart = Rows::kCount / Rows::kParts;
   // It is the same for every tile, so that a weight's sums have the same bits in each.
-  static constexpr int kLeastGroup = 128;
-  static_assert(kLeastGroup % Rows::kStep == 0);
+  static constexpr int kGroup = 128, kStepsInGroup = kGroup / Rows::kStep;
 
   // Orders scales by size, with zero last.
   static TORCHLASS_DEVICE uint32_t rank_of(uint32_t scale) { return (scale << 17) - 1; }
 
   TORCHLASS_DEVICE void request(bool wanted) {
     TORCHLASS_UNROLL
-    for (int i = 0; i < Rows::kCount; ++i) {
-      arch::load_word_if(wanted, scales_[i], from_[i]);
-      from_[i] += wanted;
-    }
+    for (int i = 0; i < Rows::kCount; ++i)
+      arch::load_word_if(wanted, scales_[i],
+                         columns_[Rows::part_of(i)] + offsets_[i % kRowsPerPart]);
   }
 
-  int step_, last_in_group_;
-  const uint16_t* from_[Rows::kCount];
+  bool has_groups_;
+  unsigned step_;
+  const uint16_t* columns_[Rows::kParts];
+  int offsets_[kRowsPerPart];
   Array<uint32_t, Rows::kCount> scales_{}, least_;
 };
 

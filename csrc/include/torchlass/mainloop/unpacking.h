@@ -10,8 +10,8 @@ namespace torchlass::mainloop {
 // For a packed weight, which is swapped in as the tensor cores' A and decoded in registers. A step
 // is two or four slices, each within one group.
 //
-// A wgmma whose A is in registers takes as long for 16 tokens as for 64. So the narrowest tile uses
-// mma.sync, whose sums lie in the same registers.
+// The narrowest tile uses mma.sync, which is quicker there and keeps its sums in the same
+// registers.
 template <class Config>
 struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config::Tile::kN>, 1,
                           Loaders<tile::PackedLoader>> {
@@ -19,14 +19,13 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   using Element = typename Config::ElementB;
   using Map = typename T::Mma::Map;
   using Decoder = warp::PairDecoder<Element>;
-  static constexpr bool kTakesTurns = false;
+  static constexpr bool kTakesTurns = false, kUsesWarps = Config::Tile::kN <= 16;
   static constexpr int kSlice = 32, kSlices = Config::Tile::kK / kSlice, kStrips = Map::kStrips;
   static constexpr int kProducerRegisters = T::Accumulators::kSize < 96 ? 56 : 40;
   static_assert(T::kSwap && !T::kPingPong && (kSlices == 2 || kSlices == 4) && kStrips <= 2);
 
   struct Params : T::Params {
     Decoder decoder;
-    bool experiment;
     // For `mend`.
     TensorView<const Element> input;
     Array<TensorRef<const uint8_t>, T::kStacked> weights;
@@ -35,7 +34,6 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     Params(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord cluster)
         : T::Params(args, schedule, cluster),
           decoder(args.b.packing.format),
-          experiment(getenv("TORCHLASS_WARPS")),
           input(args.a.view.as<const Element>()) {
       for (int i = 0; i < weights.kSize; ++i)
         weights[i] = args.operand(true, i).view.ref.template as<const uint8_t>();
@@ -46,30 +44,19 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d, const Params& params,
                                         typename T::Ring ring, Cursor& cursor, int steps, int warp,
                                         Consumer auto& consumer) {
-    constexpr bool kUsesWarps = Config::Tile::kN <= 16;
     const bool is_narrow = params.a.is_narrow();
-    if constexpr (std::is_same_v<Element, bfloat16> &&
-                  (Config::Tile::kN == 32 || Config::Tile::kN == 64) &&
-                  T::kConsumers == 1) {  // EXPERIMENT
-      constexpr bool kW = Config::Tile::kN == 32;
-      if (params.experiment) {
-        return is_narrow ? run<Centred<4>, kW, !kW>(d, params, ring, cursor, steps, warp, consumer)
-                         : run<Centred<8>, kW, !kW>(d, params, ring, cursor, steps, warp, consumer);
-      }
-    }
     if constexpr (std::is_same_v<Element, bfloat16>) {
       if (Centred<4>::suits(consumer.tile().operands.a)) {
-        return is_narrow
-                   ? run<Centred<4>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer)
-                   : run<Centred<8>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
+        return is_narrow ? run<Centred<4>>(d, params, ring, cursor, steps, warp, consumer)
+                         : run<Centred<8>>(d, params, ring, cursor, steps, warp, consumer);
       }
     }
     if (!is_narrow) {
-      run<Any<8, !kUsesWarps>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
+      run<Any<8, !kUsesWarps>>(d, params, ring, cursor, steps, warp, consumer);
     } else if (!kUsesWarps && 1 << params.a.packings[0].group_bits < Config::Tile::kK) {
-      run<Any<4, !kUsesWarps>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
+      run<Any<4, !kUsesWarps>>(d, params, ring, cursor, steps, warp, consumer);
     } else {
-      run<Any<4, false>, kUsesWarps>(d, params, ring, cursor, steps, warp, consumer);
+      run<Any<4, false>>(d, params, ring, cursor, steps, warp, consumer);
     }
   }
 
@@ -120,8 +107,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
   // With wgmma. Two sets of registers take turns, so that one is decoded while the tensor cores
   // read the other. It calls `release` when the previous step is over.
   template <class Groups, int kBits = Groups::kBits>
-  static TORCHLASS_DEVICE void step_in_warpgroup(typename T::Accumulators& d,
-                                                 typename T::Accumulators& odd, const char* stage,
+  static TORCHLASS_DEVICE void step_in_warpgroup(typename T::Accumulators& d, const char* stage,
                                                  int own, int in_quad, const auto& decoder_of,
                                                  auto release) {
     // A piece is a slice of one strip. A set of registers holds as many as there is room for.
@@ -158,7 +144,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       for (int i = 0; i < 2 * kPieces; ++i) {
         const int piece = first + i / 2;
         T::Policy::Operator::mma_from_registers(
-            &(i % 2 ? odd : d)[piece % kStrips * Map::kStripRegisters], &a[4 * i],
+            &d[piece % kStrips * Map::kStripRegisters], &a[4 * i],
             b.at(0, piece / kStrips * kSlice + i % 2 * 16), true);
       }
       arch::wgmma_commit();
@@ -212,7 +198,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     }
   }
 
-  template <class Groups, bool kUsesWarps, bool kOdd = false, int kBits = Groups::kBits>
+  template <class Groups, int kBits = Groups::kBits>
   static TORCHLASS_DEVICE void run(typename T::Accumulators& d, const Params& params,
                                    typename T::Ring ring, Cursor& cursor, int steps, int warp,
                                    Consumer auto& consumer) {
@@ -250,7 +236,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
         release();
         step_in_warp<kBits>(d, kHasFewSums ? odd : d, stage, own, lane, decoder_of);
       } else {
-        step_in_warpgroup<Groups>(d, kOdd ? odd : d, stage, own, in_quad, decoder_of, release);
+        step_in_warpgroup<Groups>(d, stage, own, in_quad, decoder_of, release);
       }
       previous = cursor.stage;
       ring.advance(cursor);
@@ -264,12 +250,6 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       for (int i = 0; i < d.kSize * kHasFewSums; ++i) d[i] += odd[i];
     } else {
       arch::wgmma_wait<0>();
-      if constexpr (kOdd) {  // EXPERIMENT
-        arch::pin_registers<T::Accumulators::kSize>(&d[0]);
-        arch::pin_registers<T::Accumulators::kSize>(&odd[0]);
-        TORCHLASS_UNROLL
-        for (int i = 0; i < d.kSize; ++i) d[i] += odd[i];
-      }
     }
     arch::pin_registers<T::Accumulators::kSize>(&d[0]);
     ring.release(previous, release_to);

@@ -1,0 +1,85 @@
+"""The choice among the ways to multiply by a packed weight, for a device that is only described."""
+
+import itertools
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import fit, packed_sweep
+from support.branches import packed_product
+from support.checking import H100
+from support.converting import Gemms
+from support.packing import random_weight
+from torchlass._plan import cost_model, packed_costs
+from torchlass._plan.candidates import all_configs
+from torchlass._plan.packed_ways import few_rows_are_quicker
+from torchlass._plan.planner import _choose
+from torchlass._spec.config import parse_config
+from torchlass._spec.dtypes import DTYPES
+from torchlass._spec.packed_families import PACKED_FAMILIES
+from torchlass._spec.problem import Problem
+
+SWEEP = Path(fit.__file__).parent / "sweeps" / "packed" / "h100.jsonl.xz"
+
+
+def problem(m, n, k, family="packed"):
+    return Problem(DTYPES.index("bfloat16"), 1, m, n, k, family=family, outputs=1)
+
+
+def test_just_the_built_kernels_have_costs():
+    families = [name for name in PACKED_FAMILIES if packed_costs.covers(problem(1, 1, 1, name))]
+    built = {packed_costs.kernel_of(config) for name in families for config in all_configs(name)}
+    costs = packed_costs.stored_costs()
+    assert set(costs) == built
+    assert {len(row) for row in costs.values()} == {len(packed_costs.TERMS)}
+
+
+def test_the_costs_pick_near_the_best_of_the_stored_sweep():
+    regrets = packed_sweep.regrets(fit.read_sweeps([SWEEP]))
+    assert len(regrets) > 300 and statistics.mean(regrets) < 0.02 and max(regrets) < 0.2
+
+
+def test_a_fit_follows_the_times():
+    records = fit.read_sweeps([SWEEP])[:20]
+    for record, name in itertools.product(records, ["int4", "int8"]):
+        record[name] = {way: 2 * time for way, time in record[name].items()}
+    step, kernel = packed_costs.TERMS.index("step"), "32x64x128"
+    ratio = packed_sweep.fit(records)[kernel][step] / packed_costs.stored_costs()[kernel][step]
+    assert 1.6 < ratio < 2.4
+
+
+@pytest.mark.parametrize("family", PACKED_FAMILIES)
+def test_no_invariant_choice_takes_k_in_another_order(family):
+    few = problem(8, 4096, 4096, family)
+    assert cost_model.choose(few, H100).tile[0] == 16
+    assert all(config.tile[0] > 16 for config in cost_model.ranked(few, H100, invariant=True))
+
+
+def test_a_tile_that_only_another_family_has_retired_stays_itself():
+    text = "hopper 256x128x64 cooperative swap"
+    assert _choose(0, problem(512, 4096, 4096), H100, text, True) == parse_config(text)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "depth", "bits", "passes", "expected"),
+    [
+        (1, 14336, 4096, 4, 0, True),
+        (8, 4096, 4096, 4, 0, False),
+        (8, 4096, 4096, 4, 1, True),
+        (1, 14336, 4096, 8, 0, False),
+        # Nearly half of a step would be padding.
+        (2, 13824, 1152, 4, 0, False),
+    ],
+)
+def test_decodings_kernel_runs_where_it_pays(rows, outputs, depth, bits, passes, expected):
+    assert few_rows_are_quicker(rows, outputs, depth, bits, passes) == expected
+
+
+@pytest.mark.parametrize(("rows", "way"), [(1, "packed_few_rows"), (9, "packed"), (1200, "plain")])
+def test_each_way_is_taken(device, rows, way):
+    weight, _ = random_weight(("int4", 32, False), 8, 64, device=device)
+    with torch.no_grad(), Gemms() as gemms:
+        packed_product(torch.ones(rows, 64, device=device, dtype=torch.bfloat16), weight)
+    assert gemms.counts == {way: 1}
