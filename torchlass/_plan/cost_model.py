@@ -15,6 +15,7 @@ from .._spec.config import Config
 from .._spec.dtypes import DTYPES, FLOAT32, FLOATS
 from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
+from . import packed_costs
 from .candidates import MIN_DEPTH_IN_PIECES, all_configs, keeps_float_promises, refusal
 from .cost_counts import count_work, geometry
 from .cost_terms import DRAM_BYTES, features, physical_terms
@@ -93,6 +94,8 @@ def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[C
     times += max(counts["read"] - LONG_READ_ELEMENTS, 0) * columns["crowding"]
     # Stream-K that finds nothing to cut is the plain config with a workspace.
     times *= np.where(counts["hand_over"], 1 + EVENING_MARGIN, 1 + (columns["stream_parts"] > 1))
+    if packed_costs.covers(problem):
+        times = packed_costs.times_of(configs, problem, device)
     # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = times.argmin()

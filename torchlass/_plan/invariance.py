@@ -2,6 +2,7 @@
 
 from .._spec.config import Config
 from .._spec.dtypes import FLOAT32, FLOATS
+from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .._spec.tilings import PortableTiling
 from .candidates import MIN_DEPTH_IN_PIECES, tiling_of
@@ -16,6 +17,9 @@ def is_invariant(config: Config, problem: Problem, device: Device) -> bool:
     if problem.k == 0:
         return True
     if config.split_k > 1 or (isinstance(tiling, PortableTiling) and tiling.warps[2] > 1):
+        return False
+    # The narrowest packed tiles use mma.sync, and take K in another order.
+    if FAMILIES[problem.family].is_packed and config.tile[0] <= 16:
         return False
     if problem.dtype == FLOAT32 and (
         problem.k < MIN_DEPTH_IN_PIECES or not device.fast_tensor_cores

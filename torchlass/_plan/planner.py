@@ -21,6 +21,7 @@ from . import cost_model
 from .candidates import (
     MAX_CLUSTER_SIZE,
     cluster_splits,
+    find_tiling,
     is_left_out,
     refusal,
     staging_of,
@@ -163,7 +164,7 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
     if requested:
         config = parse_config(requested)
         # The nearest tile may not allow the same cluster, which is no fault of the program's.
-        if nearest := successor(config):
+        if not find_tiling(config, problem.family) and (nearest := successor(config)):
             config, required = nearest, False
         rule = refusal(config, problem, device)
         if rule is None and invariant and not is_invariant(config, problem, device):
