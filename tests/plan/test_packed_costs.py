@@ -68,6 +68,8 @@ def test_a_tile_that_only_another_family_has_retired_stays_itself():
         (1, 14336, 4096, 4, 0, True),
         (8, 4096, 4096, 4, 0, False),
         (8, 4096, 4096, 4, 1, True),
+        (1, 9216, 3072, 4, 0, True),
+        (8, 14336, 4096, 4, 0, False),
         (1, 14336, 4096, 8, 0, False),
         # Nearly half of a step would be padding.
         (2, 13824, 1152, 4, 0, False),
