@@ -30,8 +30,10 @@ void ldmatrix_delivers_the_mma_operands() {
   using Tile = tile::OperandTile<float16, kExtent, kDepth, kMajor>;
   reference::for_each_coord(1, {kExtent / 16, kDepth / 16}, [](int, Coord block) {
     const int mn = 16 * block.row, k = 16 * block.col;
+    // Each warp has 32 by 32.
     const auto row_offset = [&](int lane) {
-      return SyncMma::matrix_row_offset<Tile, kIsA>(mn, k, lane);
+      const int first = SyncMma::matrix_row_offset<Tile, kIsA>(mn / 32 * 32, k / 32 * 32, lane);
+      return SyncMma::further_row_offset<Tile>(first, mn % 32, k % 32);
     };
     CHECK(is_conflict_free(row_offset));
     reference::for_each_coord(kWarpSize, {4, 2}, [&](int lane, Coord part) {

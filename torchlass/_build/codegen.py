@@ -13,6 +13,7 @@ from .._spec.tilings import (
     HopperTiling,
     Majors,
     PortableTiling,
+    Tiling,
     is_built_per_major,
     kernel_dtype,
     kernel_name,
@@ -25,13 +26,14 @@ _HEADERS = {
         "mainloop/through_registers",
         "scheduler/side_by_side",
     ],
-    "portable": ["gemm/portable"],
+    "portable": ["gemm/portable", "scheduler/side_by_side"],
     "reference": ["reference/gemm"],
 }
 # Only the files that name these need them.
 _HEADERS_BY_NAME = {
     "::Ragged": "scheduler/grouped",
     "Leading": "scheduler/leading",
+    "::GatheredStream": "tile/gathered_stream",
     "::Float8": "mainloop/promoting",
     "::BlockScaled": "mainloop/block_scaled",
     "::Unpacking": "mainloop/unpacking",
@@ -123,7 +125,7 @@ def _element(family: Family, dtype: str) -> str:
     return dtype if family.scale_rows is None else "e4m3"
 
 
-def _scheduler(family: Family, tiling: HopperTiling) -> str:
+def _scheduler(family: Family, tiling: Tiling) -> str:
     if family.ragged:
         return f"Ragged{family.ragged.title()}"
     if family.segments_n > 1:
@@ -135,6 +137,10 @@ def _scheduler(family: Family, tiling: HopperTiling) -> str:
     if family.leading:
         return f"Leading{family.leading.title()}"
     return "StreamK" if family.streams_k(tiling) else "Dense"
+
+
+def _window(family: Family, tiling: Tiling) -> str:
+    return f"GroupWindow<{int(tiling.swap)}>" if family.ragged == "rows" else "WholeOutput"
 
 
 def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
@@ -161,7 +167,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         "kStacked": family.stacked,
         "kSumsOperand": family.sums_operand and is_half and "Majors::kK" not in majors,
         **_ops(family, dtype),
-        "Window": f"GroupWindow<{int(tiling.swap)}>" if family.ragged == "rows" else "WholeOutput",
+        "Window": _window(family, tiling),
         "kSubtileCols": subtile_cols(family, tiling, dtype),
         "kPaths": f"{int(paths)}u",
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.
@@ -194,7 +200,18 @@ def _portable(name: str, family: Family, tiling: PortableTiling, dtype: str, maj
         members["kAligned"] = tiling.schedule != "gather"
     else:
         members["kTensorCores"] = tiling.schedule == "gather"
-    return _struct(name, members)
+    if not tiling.stages:
+        return _struct(name, members)
+    config = f"{name}_config"
+    mainloop = f"mainloop::FloatMultistage<{config}>"
+    if dtype in HALVES:
+        stream = "tile::GatheredStream" if family.gathers else "tile::AlignedStream"
+        most_stages = max(tiling.stages, tiling.most_stages)
+        mainloop = f"mainloop::Multistage<{config}, {most_stages}, {stream}>"
+    epilogue = f"OneTile<{config}, {mainloop}::Map, {_window(family, tiling)}>"
+    policies = (mainloop, f"scheduler::{_scheduler(family, tiling)}", epilogue)
+    kernel = f"struct {name} : {_template('gemm::Portable', policies)} {{}};"
+    return "\n".join([_struct(config, members), kernel])
 
 
 def kernels(label: str, target: str, dtype: str) -> list[Kernel]:

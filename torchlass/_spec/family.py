@@ -60,7 +60,7 @@ class Family:
     segments_k: int = 1
     segments_n: int = 1
     segments_m: int = 1
-    # In the place of `segments_k`, for portable kernels and float32.
+    # In the place of `segments_k`, for float32 and for operands that are not aligned.
     general_segments_k: int = 1
     # Whether it can sum an operand along K on the way.
     sums_operand: bool = False
@@ -103,7 +103,7 @@ class Family:
         return 1 if self.has_scales else element_bytes(dtype)
 
     def most_segments_k(self, tiling: Tiling, dtype: str) -> int:
-        has_all = isinstance(tiling, HopperTiling) and dtype in HALVES
+        has_all = dtype in HALVES and tiling.schedule not in ("gather", "thin")
         return self.segments_k if has_all else self.general_segments_k
 
     def streams_k(self, tiling: Tiling) -> bool:

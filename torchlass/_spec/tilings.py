@@ -77,13 +77,19 @@ class PortableTiling:
     schedule: str
     tile: tuple[int, int, int]
     warps: tuple[int, int, int]
-    stages: int
+    stages: int  # the fewest, which fit on any card
     majors: tuple[Majors, ...] = ALL_MAJORS
     dtypes: tuple[str, ...] = HALVES
+    # For "multistage", whose ring grows with the card's shared memory.
+    most_stages: int = 0
+    blocks_per_sm: int = 2
 
     kernel = "portable"
     swap = False
-    blocks_per_sm = 2
+
+    def stage_bytes(self, dtype: str) -> int:
+        m, n, k = self.tile
+        return (m + n) * k * element_bytes(dtype)
 
 
 Tiling = HopperTiling | PortableTiling

@@ -41,6 +41,17 @@ TORCHLASS_DEVICE void start_loading(const TensorView<Element>& view, int batch, 
   }
 }
 
+// Moves a tile that crosses no edge. With no branch between them, its accesses overlap.
+template <class Load, class Store>
+TORCHLASS_DEVICE void copy_inside(const Load& from, const Store& to) {
+  using Access = typename Load::Traits::Access;
+  Array<Access, Load::Traits::kAccesses> values;
+  TORCHLASS_UNROLL
+  for (int i = 0; i < values.kSize; ++i) values[i] = from.load(i);
+  TORCHLASS_UNROLL
+  for (int i = 0; i < values.kSize; ++i) *reinterpret_cast<Access*>(to.pointer(i)) = values[i];
+}
+
 // `kOftenAligned` adds a quicker way for 16-bit rows that start on 16 bytes.
 template <class Layout, bool kOftenAligned, class Element>
 TORCHLASS_DEVICE void store_tile(const TensorView<Element>& view, int batch, Coord origin,
@@ -48,8 +59,14 @@ TORCHLASS_DEVICE void store_tile(const TensorView<Element>& view, int batch, Coo
   const auto store = [&]<class Traits>(Traits) {
     using Store = TileStoreIterator<Traits, Element, Advance::kCol, Space::kGlobal>;
     const typename Store::Params params(view);
-    copy(TileLoadIterator<Traits, Element, Advance::kStage, Space::kShared, Layout>({tile}, lane),
-         Store(params, batch, origin, lane));
+    const TileLoadIterator<Traits, Element, Advance::kStage, Space::kShared, Layout> from({tile},
+                                                                                          lane);
+    const Store to(params, batch, origin, lane);
+    if constexpr (kOftenAligned && sizeof(Element) < sizeof(float)) {
+      const Coord end = origin + Coord{Layout::kRows, Layout::kCols};
+      if (end.row <= view.extent.row && end.col <= view.extent.col) return copy_inside(from, to);
+    }
+    copy(from, to);
   };
   if constexpr (sizeof(Element) == sizeof(float)) {
     with_float_traits<Layout>(view, store);

@@ -1,12 +1,13 @@
-// The portable float32 kernel: a cp.async ring, and mma.sync or FMA. Every one takes any major,
-// stride and alignment, but is quickest if its tiles lie as the operands do.
+// The portable kernel's Mainloop in float32: a cp.async ring, and mma.sync or FMA. It takes any
+// major, stride and alignment, but is quickest if its tiles lie as the operands do.
 #pragma once
 
-#include "torchlass/gemm/warp_grid.h"
 #include "torchlass/mainloop/unsplit_operands.h"
+#include "torchlass/mainloop/warp_grid.h"
+#include "torchlass/tile/tile_iterator.h"
 #include "torchlass/warp/float_tensor_op.h"
 
-namespace torchlass::gemm {
+namespace torchlass::mainloop {
 
 // Moves one operand's tiles into the ring: by quads if it is aligned and has their major, and
 // otherwise by single elements.
@@ -53,15 +54,14 @@ class FloatLoader {
   Elements elements_;
 };
 
-// Config gives ElementA and ElementB (float32 or tfloat32), Op, FloatOp, kSubtileCols, Tile, Warps
-// (along M, N and K), kSegmentsK, kStages, kTensorCores, and the tiles' kMajorA and kMajorB. Only
-// TF32's tensor cores read an MN-major tile.
+// Config gives what WarpGrid needs, in float32 or tfloat32, and kTensorCores and the tiles' kMajorA
+// and kMajorB. Only TF32's tensor cores read an MN-major tile.
 template <class Config>
-struct PortableFloatGemm : WarpGrid<Config> {
+struct FloatMultistage : WarpGrid<Config> {
   using Grid = WarpGrid<Config>;
-  using Grid::kPartitionsK, Grid::kSegmentsK, Grid::kStages, Grid::kThreads, Grid::kTilesB;
-  using Grid::kSharedBytes, Grid::kStageBytes, Grid::kWarpsPerPartition, Grid::offset_of_b;
-  using typename Grid::Tile, typename Grid::WarpPlace, typename Grid::WarpShape;
+  using Grid::kSegmentsK, Grid::kStageBytes, Grid::kThreads, Grid::kTilesB, Grid::offset_of_b;
+  using typename Grid::Tile, typename Grid::WarpShape;
+  static constexpr int kStages = Config::kStages;
   static constexpr int kBlocksPerSm = Config::kTensorCores ? 1 : 2;
 
   using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, Config::kMajorA>;
@@ -71,7 +71,7 @@ struct PortableFloatGemm : WarpGrid<Config> {
 
   static constexpr bool kIsInPieces =
       Config::kTensorCores && std::is_same_v<typename Config::ElementA, float32>;
-  static_assert(!kIsInPieces || kPartitionsK == 1);
+  static_assert(!kIsInPieces || Config::Warps::kK == 1);
   using TensorCores = std::conditional_t<kIsInPieces, warp::InPieces<arch::MmaSync<bfloat16>>,
                                          arch::MmaSync<tfloat32>>;
   using Policy =
@@ -81,19 +81,14 @@ struct PortableFloatGemm : WarpGrid<Config> {
   using Accumulators = Array<float, kTilesB * Map::Accumulators::kSize>;
 
   struct Params {
-    scheduler::Dense scheduler;
     Array<int, kSegmentsK> depths;
     Array<LoaderA, kSegmentsK> a;
     Array<LoaderB, kSegmentsK * kTilesB> b;
-    SegmentSteps<kSegmentsK> segments;
-    typename Grid::template Epilogue<Map> epilogue;
-    mainloop::UnsplitOperands<kSegmentsK, kTilesB, Tile::kK> unsplit;
+    gemm::SegmentSteps<kSegmentsK> segments;
+    UnsplitOperands<kSegmentsK, kTilesB, Tile::kK> unsplit;
 
-    Params(const Arguments& args, const Schedule& schedule)
-        : scheduler(args, schedule, {Tile::kM, Tile::kN}, Tile::kK, false),
-          segments(args, Tile::kK),
-          epilogue(args, schedule),
-          unsplit(args) {
+    Params() = default;
+    explicit Params(const gemm::Arguments& args) : segments(args, Tile::kK), unsplit(args) {
       require(!args.sums.destination, "this kernel cannot sum an operand");
       for (int i = 0; i < a.kSize; ++i) depths[i] = args.depth(i);
       for (int i = 0; i < a.kSize; ++i)
@@ -103,19 +98,37 @@ struct PortableFloatGemm : WarpGrid<Config> {
     }
   };
 
-  static TORCHLASS_DEVICE void run(const Params& params, char* ring) {
-    Grid::template run_tile<PortableFloatGemm>(params, ring);
+  static TORCHLASS_DEVICE void multiply(Accumulators& d, const Params& params,
+                                        const scheduler::WorkTile& work, char* ring, int,
+                                        WarpPlace warp) {
+    TORCHLASS_UNROLL
+    for (int i = 0; i < kSegmentsK; ++i) {
+      multiply_segment(d, params, i, part_in(params.segments, i, work), ring, warp);
+      __syncthreads();
+    }
   }
 
-  static TORCHLASS_DEVICE void mend(Accumulators& d, const Params& params, int plane,
-                                    Coord origin) {
+  static TORCHLASS_DEVICE void mend(Accumulators& d, const Params& params,
+                                    const scheduler::Dense& scheduler, int plane, Coord origin) {
     if constexpr (kIsInPieces)
-      params.unsplit.template recompute<Map, false>(d, params.scheduler, plane, origin);
+      params.unsplit.template recompute<Map, false>(d, scheduler, plane, origin);
   }
 
-  static TORCHLASS_DEVICE void main_loop(Accumulators& d, const Params& params, int segment,
-                                         const scheduler::WorkTile& work, char* ring,
-                                         WarpPlace warp) {
+ private:
+  // The work's steps that lie in one segment of K, counted from that segment's start.
+  static TORCHLASS_DEVICE scheduler::WorkTile part_in(
+      const gemm::SegmentSteps<kSegmentsK>& segments, int segment, scheduler::WorkTile work) {
+    if constexpr (kSegmentsK > 1) {
+      const int begin = larger(work.first_step, segments.begin(segment));
+      const int end = smaller(work.first_step + work.steps, segments.end(segment));
+      work.first_step = begin - segments.begin(segment), work.steps = larger(end - begin, 0);
+    }
+    return work;
+  }
+
+  static TORCHLASS_DEVICE void multiply_segment(Accumulators& d, const Params& params, int segment,
+                                                const scheduler::WorkTile& work, char* ring,
+                                                WarpPlace warp) {
     const int lane = threadIdx.x % kWarpSize, first_k = work.first_step * Tile::kK;
     const auto stage = [&](unsigned step) { return ring + step % kStages * kStageBytes; };
 
@@ -155,4 +168,4 @@ struct PortableFloatGemm : WarpGrid<Config> {
   }
 };
 
-}  // namespace torchlass::gemm
+}  // namespace torchlass::mainloop
