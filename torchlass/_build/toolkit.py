@@ -70,11 +70,22 @@ def joined_source(pattern: str) -> str:
     return "".join(f'#include "../{path.as_posix()}"\n' for path in paths)
 
 
+def _known_architectures() -> list[str]:
+    """Those for which the toolkit can write machine code."""
+    if (toolkit := find_toolkit()) is None:
+        return []
+    listed = subprocess.run(
+        [toolkit / "bin" / "nvcc", "--list-gpu-code"], capture_output=True, text=True, check=True
+    )
+    return re.findall(r"sm_(\d+)", listed.stdout)
+
+
 def _present_architectures() -> tuple[str, ...]:
-    """A GPU after Hopper gets PTX, which any toolkit can write."""
+    """A GPU that is newer than the toolkit gets PTX, which its driver compiles on first use."""
     present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    names = {"PTX" if gpu > (9, 0) else f"{gpu[0]}{gpu[1]}" for gpu in present if gpu >= (8, 0)}
-    return tuple(sorted(names))
+    names = {f"{major}{minor}" for major, minor in present if major >= 8}
+    newer = {name for name in names if int(name) > 90 and name not in _known_architectures()}
+    return tuple(sorted({"PTX" if name in newer else name for name in names}))
 
 
 def requested_architectures() -> tuple[str, ...]:
@@ -101,7 +112,9 @@ def target_flags(target: str, architectures: tuple[str, ...] = DEFAULT_ARCHITECT
     flags = []
     for name in architectures:
         if name == "PTX":
-            flags += [f"-gencode=arch=compute_{level},code=compute_{level}" for level in (80, 90)]
+            # Machine code for 8.0 serves every GPU before 9.0.
+            levels = (90,) if "80" in architectures else (80, 90)
+            flags += [f"-gencode=arch=compute_{level},code=compute_{level}" for level in levels]
         else:
             flags.append(f"-gencode=arch=compute_{80 if int(name) < 90 else 90},code=sm_{name}")
     return flags

@@ -12,6 +12,7 @@ from .._runtime.record import record
 from .._spec.dtypes import element_bytes, torch_dtype_name, torch_precision
 
 MAX_SETS = 512
+COLUMNS = f"{'':16}{'torch us':>10}{'torchlass us':>14}{'speed-up':>9}  config"
 
 
 def _row(label: str, sets: list[tuple[Tensor, Tensor]]) -> str:
@@ -24,7 +25,7 @@ def _row(label: str, sets: list[tuple[Tensor, Tensor]]) -> str:
     return f"{label:16}{theirs:10.1f}{ours:14.1f}{theirs / ours:9.2f}  {calls[0].config}"
 
 
-def benchmark_layer(m: int, n: int, k: int, dtype: str) -> str:
+def layer_rows(m: int, n: int, k: int, dtype: str) -> list[str]:
     """The three GEMMs of a linear layer's training step."""
     torch.set_float32_matmul_precision(torch_precision(dtype))
 
@@ -39,12 +40,14 @@ def benchmark_layer(m: int, n: int, k: int, dtype: str) -> str:
         "input gradient": (m * n + n * k, lambda: (normal(m, n), normal(n, k, k**-0.5))),
         "weight gradient": (m * n + m * k, lambda: (normal(m, n).T, normal(m, k))),
     }
-    lines = [
-        f"{m} tokens, {n} outputs, {k} inputs, {dtype}, on {torch.cuda.get_device_name()}",
-        f"{'':16}{'torch us':>10}{'torchlass us':>14}{'speed-up':>9}  config",
-    ]
+    rows = []
     with flags(strict=True):
         for label, (elements, operands) in gemms.items():
             count = min(MAX_SETS, math.ceil(ROTATION_BYTES / (elements * element_bytes(dtype))))
-            lines.append(_row(label, [operands() for _ in range(count)]))
-    return "\n".join(lines)
+            rows.append(_row(label, [operands() for _ in range(count)]))
+    return rows
+
+
+def benchmark_layer(m: int, n: int, k: int, dtype: str) -> str:
+    title = f"{m} tokens, {n} outputs, {k} inputs, {dtype}, on {torch.cuda.get_device_name()}"
+    return "\n".join([title, COLUMNS, *layer_rows(m, n, k, dtype)])
