@@ -68,6 +68,20 @@ def test_two_blocks_of_the_usual_tile_share_an_sm(card):
     )
 
 
+def test_a_block_that_has_its_sm_to_itself_gets_a_longer_ring():
+    config = next(base_config(tiling) for tiling in MULTISTAGE if tiling.tile == (64, 128, 64))
+    plans = [lower(config, Problem(1, 1, m, 4096, 4096), A100) for m in (64, 8192)]
+    assert [plan.staging.stages for plan in plans] == [6, 3]
+
+
+@every_card
+def test_the_tile_follows_the_number_of_tokens(card):
+    configs = [cost_model.choose(Problem(1, 1, m, 14336, 4096), card) for m in (8, 64, 8192)]
+    assert {config.schedule for config in configs} == {"multistage"}
+    few, some, many = (config.tile[0] for config in configs)
+    assert few <= 32 <= some <= 64 and many == 128
+
+
 @pytest.mark.parametrize("name", UNSCALED)
 def test_hopper_lists_them_but_keeps_to_its_own(name):
     for problem in problems_of(name):
@@ -82,9 +96,11 @@ def test_hopper_lists_them_but_keeps_to_its_own(name):
 def test_every_depth_around_each_length_of_the_ring(tiling, card):
     tile_m, tile_n, depth = tiling.tile
     with planning_for(card):
-        for majors, steps, tail in itertools.product(tiling.majors, [1, 2, 3, 5, 13], [0, 3]):
+        for majors, steps, tail in itertools.product(tiling.majors, [1, 2, 5, 13], [0, 3]):
             m, n, k = tile_m + 8 - tail, 2 * tile_n - 8 + tail, steps * depth + tail
-            check_matmul(base_config(tiling), m, n, k, majors=majors)
+            # With many tiles, blocks share an SM and have shorter rings.
+            for batch in (1, 200):
+                check_matmul(base_config(tiling), m, n, k, majors=majors, batch=(batch,))
         # Rows that end inside a chunk, in a K of whole steps.
         check_matmul(base_config(tiling), tile_m + 3, tile_n + 5, 4 * depth, majors=majors)
 
@@ -105,7 +121,7 @@ def test_a_part_of_k_may_begin_and_end_in_any_segment(parts):
 @pytest.mark.gpu
 @every_ring
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("tokens", [5, 2100])
+@pytest.mark.parametrize("tokens", [5, 300, 2100])
 def test_every_function_forward_and_backward(tokens, dtype, card):
     with planning_for(card):
         for case in cases(tokens, 4104, 264, "cuda"):

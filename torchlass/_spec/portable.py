@@ -1,44 +1,62 @@
 """The portable kernel's tiles in 16 bits, and the families that get each."""
 
+import math
 from dataclasses import replace
 
 from .dtypes import HALVES
 from .family import Family
 from .problem import Device
 from .staging import Staging
-from .tilings import DGRAD, FORWARD, Majors, PortableTiling, Tiling
+from .tilings import DGRAD, FORWARD, Majors, PortableTiling, Tiling, in_bfloat16
 
 # What the hardware keeps of an SM's shared memory for each block.
 BLOCK_RESERVED_BYTES = 1024
 
+
+def _multistage(
+    tile: tuple[int, int, int], warps: tuple[int, int, int], stages: tuple[int, int], blocks: int
+) -> PortableTiling:
+    fewest, most = stages
+    return PortableTiling("multistage", tile, warps, fewest, most_stages=most, most_blocks=blocks)
+
+
 # Two of its blocks fit on an SM of any card.
-LARGE = PortableTiling("multistage", (128, 128, 32), (2, 2, 1), 3, most_stages=4)
-WIDE = PortableTiling("multistage", (128, 256, 64), (2, 4, 1), 2, most_stages=4, blocks_per_sm=1)
-MIDDLE = PortableTiling("multistage", (64, 128, 64), (2, 2, 1), 2, most_stages=4)
-SMALL = PortableTiling("multistage", (32, 32, 128), (1, 1, 4), 3, most_stages=4)
-FEW_ROWS = PortableTiling("multistage", (16, 64, 128), (1, 4, 1), 2, most_stages=5)
+LARGE = _multistage((128, 128, 32), (2, 2, 1), stages=(3, 6), blocks=2)
+WIDE = _multistage((128, 256, 32), (2, 4, 1), stages=(4, 6), blocks=1)
+# For some hundreds of tokens, where the number of tiles decides how many SMs are busy.
+SHORT = _multistage((96, 128, 64), (2, 2, 1), stages=(3, 5), blocks=2)
+SHORT_AND_WIDE = _multistage((96, 192, 64), (2, 4, 1), stages=(2, 4), blocks=1)
+MIDDLE = _multistage((64, 128, 64), (2, 2, 1), stages=(3, 6), blocks=3)
+SMALL = _multistage((32, 32, 128), (1, 1, 4), stages=(3, 6), blocks=4)
+FEW_ROWS = _multistage((16, 32, 128), (1, 2, 2), stages=(4, 6), blocks=4)
+# Groups need the staged epilogue, so their warps cannot partition K.
+FEW_GROUPED_ROWS = _multistage((16, 64, 128), (1, 4, 1), stages=(3, 5), blocks=3)
 
 
-def _both(tiling: PortableTiling, *majors: Majors) -> PortableTiling:
-    return replace(tiling, majors=majors)
+def _halves(majors: tuple[Majors, ...], *tilings: PortableTiling) -> tuple[Tiling, ...]:
+    return tuple(replace(tiling, majors=majors) for tiling in tilings)
 
 
-def _bfloat16(tiling: PortableTiling, *majors: Majors) -> PortableTiling:
-    return replace(tiling, majors=majors, dtypes=("bfloat16",))
+def _bfloat16(majors: tuple[Majors, ...], *tilings: PortableTiling) -> tuple[Tiling, ...]:
+    return in_bfloat16(*_halves(majors, *tilings))
 
 
+_FUSED = (*_bfloat16((FORWARD,), SHORT, MIDDLE), *_halves((FORWARD,), SMALL))
+_GRADIENT = _bfloat16((DGRAD,), SHORT, MIDDLE)
 # Beside LARGE. Only a square tile can sum an operand, as "linear" must for a weight's gradient.
 _FURTHER = {
     "linear": (
-        _bfloat16(WIDE, FORWARD, DGRAD),
-        _bfloat16(MIDDLE, FORWARD, DGRAD),
-        _both(SMALL, FORWARD, DGRAD),
-        _bfloat16(FEW_ROWS, FORWARD),
+        *_bfloat16((FORWARD, DGRAD), WIDE, SHORT, MIDDLE),
+        *_bfloat16((FORWARD,), SHORT_AND_WIDE, FEW_ROWS),
+        *_halves((FORWARD, DGRAD), SMALL),
     ),
-    "linears": (_both(SMALL, FORWARD),),
-    "activation": (_both(SMALL, FORWARD),),
-    "gated": (_both(SMALL, FORWARD),),
-    "grouped": (_bfloat16(FEW_ROWS, FORWARD),),
+    "linears": _FUSED,
+    "activation": _FUSED,
+    "gated": _FUSED,
+    "products": _GRADIENT,
+    "gated_gradient": _GRADIENT,
+    "grouped": _bfloat16((FORWARD,), MIDDLE, FEW_GROUPED_ROWS),
+    "gathered_gated": _bfloat16((FORWARD,), MIDDLE),
 }
 
 
@@ -52,10 +70,12 @@ def with_portable_tilings(name: str, family: Family) -> Family:
     return replace(family, tilings=tuple(sorted(tilings, key=lambda tiling: tiling.kernel)))
 
 
-def with_longest_ring(staging: Staging, tiling: Tiling, device: Device) -> Staging:
-    """As many stages as leave room for the blocks that should share an SM."""
+def with_longest_ring(staging: Staging, tiling: Tiling, waves: float, device: Device) -> Staging:
+    """As many stages as leave room for the blocks that share an SM. `waves` is blocks over SMs."""
     if not (isinstance(tiling, PortableTiling) and tiling.most_stages):
         return staging
-    room = device.sm_shared_bytes // tiling.blocks_per_sm - BLOCK_RESERVED_BYTES
-    stages = min(room // tiling.stage_bytes(HALVES[0]), tiling.most_stages)
-    return staging._replace(stages=max(stages, tiling.stages))
+    stage = tiling.stage_bytes(HALVES[0])
+    that_fit = device.sm_shared_bytes // (tiling.stages * stage + BLOCK_RESERVED_BYTES)
+    blocks = max(1, min(math.ceil(waves), tiling.most_blocks, that_fit))
+    room = device.sm_shared_bytes // blocks - BLOCK_RESERVED_BYTES
+    return staging._replace(stages=min(room // stage, tiling.most_stages))

@@ -80,12 +80,17 @@ class PortableTiling:
     stages: int  # the fewest, which fit on any card
     majors: tuple[Majors, ...] = ALL_MAJORS
     dtypes: tuple[str, ...] = HALVES
-    # For "multistage", whose ring grows with the card's shared memory.
+    # For "multistage", whose ring grows into the shared memory that an SM's other blocks leave.
     most_stages: int = 0
-    blocks_per_sm: int = 2
+    most_blocks: int = 2
 
     kernel = "portable"
     swap = False
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """As the cost model counts them."""
+        return min(self.most_blocks, 2)
 
     def stage_bytes(self, dtype: str) -> int:
         m, n, k = self.tile

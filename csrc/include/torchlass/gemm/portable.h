@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(P::Mainloop::kThreads, P::Mainloop::kBlocksPer
   extern __shared__ __align__(1024) char ring[];
   const auto& scheduler = params.scheduler;
   arch::wait_for_previous_kernel();
-  arch::admit_next_kernel();
+  if (!Mainloop::kAdmitsLate) arch::admit_next_kernel();
 
   // If only the device knows how many tiles there are, the grid has a block for each that may be.
   typename P::Scheduler::Progress progress{};
@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(P::Mainloop::kThreads, P::Mainloop::kBlocksPer
 
   typename Mainloop::Accumulators d{};
   Mainloop::multiply(d, params.operands[segment], work, ring, params.stages, warp);
+  if (Mainloop::kAdmitsLate) arch::admit_next_kernel();
   const Coord origin = work.origin + warp.origin;
   Mainloop::mend(d, params.operands[segment], scheduler, work.output_plane, origin);
   P::Epilogue::run(d, params.epilogue[segment], ring, warp.index,

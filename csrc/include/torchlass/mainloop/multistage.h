@@ -1,6 +1,8 @@
 // The portable kernel's Mainloop in 16 bits: a ring of stages, ldmatrix and mma.sync.
 #pragma once
 
+#include <bit>
+
 #include "torchlass/mainloop/operand_sums.h"
 #include "torchlass/mainloop/stage_filler.h"
 #include "torchlass/warp/mma_tensor_op.h"
@@ -17,6 +19,8 @@ struct Multistage : WarpGrid<Config> {
   using Grid::kMinStages, Grid::kStageBytes, Grid::kThreads, Grid::kTilesB, Grid::offset_of_b;
   using typename Grid::Tile, typename Grid::WarpShape;
   static constexpr int kMaxStages = kMostStages;
+  // Admitted at once, its blocks would crowd into the SMs that this kernel has left idle.
+  static constexpr bool kAdmitsLate = Config::kAligned;
   // Loads that pass through registers have only other warps to hide behind.
   static constexpr int kBlocksPerSm =
       Config::kAligned ? ceil_div(256, kThreads) : larger(384 / kThreads, 2);
@@ -37,6 +41,10 @@ struct Multistage : WarpGrid<Config> {
   using Accumulators = Array<float, kTilesB * Map::Accumulators::kSize>;
   static constexpr int kSubsteps = WarpShape::kK / Mma::kDepth;
   static_assert(kSubsteps % 2 == 0, "two sets of fragments take turns");
+  static constexpr unsigned kAlongRowsOfA = TileA::kTransposed ? WarpShape::kM : WarpShape::kK;
+  static constexpr unsigned kAlongRowsOfB = TileB::kTransposed ? WarpShape::kN : WarpShape::kK;
+  static_assert(std::has_single_bit(kAlongRowsOfA) && std::has_single_bit(kAlongRowsOfB),
+                "a warp's fragments are found by XOR along a tile's rows");
   // A step's copies are spread between its products, as far as the barrier.
   static constexpr int kCopyParts = Config::kAligned ? kSubsteps - 1 : 1;
 

@@ -19,6 +19,8 @@ struct WarpGrid {
   using Warps = typename Config::Warps;
   static constexpr int kSegmentsK = Config::kSegmentsK;
   static constexpr int kMinStages = Config::kStages, kMaxStages = Config::kStages;
+  // Whether the stream's next kernel may start only after the main loop.
+  static constexpr bool kAdmitsLate = false;
   static constexpr int kThreads = Warps::kM * Warps::kN * Warps::kK * kWarpSize;
 
   // A functor with two accumulators has two tiles of B, each half as wide.
