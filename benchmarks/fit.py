@@ -35,7 +35,10 @@ class Sweep:
         for shape in shapes:
             device, problem = Device(*shape["device"]), Problem(*shape["problem"])
             times = {parse_config(text): time for text, time in shape["us"].items()}
-            configs = [config for config in times if find_tiling(config, problem.family)]
+            # "multistage" has no corrections, and is not chosen on the GPUs that were swept.
+            configs = [
+                c for c in times if find_tiling(c, problem.family) and c.schedule != "multistage"
+            ]
             rows = [
                 {"shape": self.shapes, "time": times[config]}
                 | geometry(config, problem, device)

@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from support.checking import assert_exact, base_config, embed, integers
+from torchlass._plan.candidates import find_tiling
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.retired import MERGED_FAMILIES
 
@@ -73,13 +74,20 @@ SEGMENTED = [name for name in FAMILIES if FAMILIES[name].segments_k > 1]
         )
         for name in SEGMENTED
         for tiling in FAMILIES[name].tilings
-        if tiling.kernel == "hopper" and "bfloat16" in tiling.dtypes
+        if "bfloat16" in tiling.dtypes
     ],
 )
 def test_segments_along_k_beside_every_other_kind_of_operand(family, config, built, request):
     spec, (device, variants) = FAMILIES[family], variants_of(config, request)
     cases = itertools.product(variants, spec.majors, [torch.float16, torch.bfloat16], [264, 203])
     for text, majors, dtype, n in cases:
+        if config and config.kernel == "portable":
+            tiling = find_tiling(config, family)
+            if (
+                majors not in tiling.majors
+                or str(dtype).removeprefix("torch.") not in tiling.dtypes
+            ):
+                continue
         m = 37 if device == "cpu" else 2500
 
         def new(*shape, k_major=True, dtype=dtype):
@@ -132,7 +140,7 @@ def test_segments_along_n(config, dtype, built, request):
 @kernels_of("weight_gradients")
 def test_segments_along_m(config, dtype, built, request):
     device, variants = variants_of(config, request)
-    if config and config.schedule != "pingpong":
+    if config and config.kernel == "hopper" and config.schedule != "pingpong":
         variants += [str(replace(config, split_k=parts, reduction="cluster")) for parts in (2, 4)]
     heights = [(1024, 136, 264), (203, 0, 520), (72, 8)]
     widths = [40, 13] if device == "cpu" else [3208, 203]

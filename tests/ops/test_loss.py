@@ -473,6 +473,7 @@ def test_every_cluster_runs_and_skips(cluster, hopper):
         replace(base_config(tiling), cluster=cluster)
         for name in ("exponentials", "smoothed_exponentials")
         for tiling in FAMILIES[name].tilings
+        if tiling.kernel == "hopper"
     ]
     with preferring(wanted.__contains__), torchlass.record() as calls:
         for spread in (2, 100):

@@ -112,7 +112,8 @@ def test_the_arch_list_decides_which_gpus_run(arch_list, architectures, runs_on,
     [
         ([(9, 0), (9, 0)], ("90",)),
         ([(8, 9), (7, 5), (8, 0)], ("80", "89")),
-        ([(12, 0)], ("PTX",)),
+        ([(12, 0), (10, 0)], ("100", "120")),
+        ([(12, 0), (13, 0)], ("120", "PTX")),
         ([(7, 5)], ("80", "90", "PTX")),
     ],
 )
@@ -120,6 +121,7 @@ def test_by_default_the_gpus_that_are_present_are_built_for(present, architectur
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", present.__len__)
     monkeypatch.setattr(torch.cuda, "get_device_capability", present.__getitem__)
+    monkeypatch.setattr(toolkit, "_known_architectures", lambda: ["80", "89", "90", "100", "120"])
     assert toolkit.requested_architectures() == architectures
 
 

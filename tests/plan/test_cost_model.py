@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import torchlass
+from support.cards import A100, RTX_4090
 from support.checking import H100
 from torchlass._build.codegen import kernels
 from torchlass._plan import cost_model
@@ -18,12 +19,10 @@ from torchlass._spec.config import parse_config
 from torchlass._spec.copies import Copy
 from torchlass._spec.dtypes import DTYPES
 from torchlass._spec.families import BUILT_IN, CUSTOM_PREFIX, FAMILIES
-from torchlass._spec.problem import Device, Problem
+from torchlass._spec.problem import Problem
 from torchlass._spec.staging import staging, subtile_cols
 from torchlass._spec.tilings import ALL_MAJORS, FMA_SCHEDULES
 
-A100 = Device("A100", False, 108, ((108,), (216,)))
-RTX_4090 = Device("RTX 4090", False, 128, ((128,), (256,)), fast_tensor_cores=False)
 BUILT = {
     kernel.name
     for choice in itertools.product(BUILT_IN, ["hopper", "portable", "reference"], DTYPES)

@@ -83,6 +83,7 @@ def _table(device: Device, kind: Problem, invariant: bool) -> tuple[list[Config]
         columns[term] *= correction
     crowding = CROWDING * (not FAMILIES[kind.family].is_packed)
     columns["crowding"] = np.array([crowding * (c.schedule == "streaming") for c in configs])
+    columns["is_multistage"] = np.array([c.schedule == "multistage" for c in configs])
     return configs, columns
 
 
@@ -94,13 +95,16 @@ def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[C
     # Stream-K that finds nothing to cut is the plain config with a workspace.
     times *= np.where(counts["hand_over"], 1 + EVENING_MARGIN, 1 + (columns["stream_parts"] > 1))
     # Usually only the first is wanted, so nothing is sorted.
+    # No sweep has shown "multistage" to win on Hopper, so there it comes first only if it is alone.
+    handicap = columns["is_multistage"] * device.is_hopper * times.max()
     for _ in configs:
-        best = times.argmin()
+        best = (times + handicap).argmin()
         times[best] = np.inf
         config = configs[best]
         # Scratch depends on m, so it cannot have a say in an invariant choice.
         suits = invariant or keeps_float_promises(config, problem)
         if suits and refusal(config, problem, device) is None:
+            handicap = 0
             yield config
 
 

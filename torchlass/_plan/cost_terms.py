@@ -10,11 +10,12 @@ from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .._spec.tilings import FMA_SCHEDULES, HopperTiling
 from .candidates import cluster_size, find_tiling, workspace_slices
+from .multistage_costs import with_multistage_terms
 
 # An H100's rates, per microsecond.
 SM_CLOCKS = 1800
 DRAM_BYTES = 3e6
-SM_FLOPS = {"multistage": 2.8e6, "gather": 1.2e6, "thin": 0.3e6, "fma": 0.26e6, "dot": 0.1e6}
+SM_FLOPS = {"multistage": 6.8e6, "gather": 1.2e6, "thin": 0.3e6, "fma": 0.26e6, "dot": 0.1e6}
 FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.63e6}
 SM_LOAD_BYTES = 60e3
 SHORTEST_STEP = 0.12
@@ -80,7 +81,7 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
     functor = family.cost * tile_m * tile_n / 128**2
     # Ping-pong hides most of a functor, but for the last tile's.
     hidden = 0.85 * functor * (config.schedule == "pingpong")
-    return {
+    terms = {
         "launch": 2
         + (max(needed) >= Copy.FLOAT_ROWS) * 1.5
         + (problem.dtype in FLOATS and slices > 1) * 2
@@ -101,11 +102,12 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
         "workspace": (slices > 1) * slices * 4 / dram,
         "align": (not gathers) * 2 * size / dram,
     }
+    return with_multistage_terms(terms, config, multiply, functor)
 
 
 def features(config: Config, problem: Problem) -> dict[str, float]:
     """What a correction may depend on. Its logarithm is linear in these."""
-    if FAMILIES[problem.family].is_packed:
+    if FAMILIES[problem.family].is_packed or config.schedule == "multistage":
         return {}  # No sweep has these kernels, and the others' corrections mislead.
     (tile_m, tile_n, depth), (cluster_m, cluster_n) = config.tile, config.cluster
     area = tile_m * tile_n / 128**2

@@ -13,6 +13,7 @@ from .._spec.config import Config, parse_config
 from .._spec.copies import Copy, copies
 from .._spec.dtypes import DTYPES
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
+from .._spec.portable import with_longest_ring
 from .._spec.problem import Device, Problem
 from .._spec.retired import successor
 from .._spec.staging import Staging
@@ -89,6 +90,7 @@ def describe_device(index: int) -> Device:
             (resident(1), resident(2)),
             capability in DATA_CENTRE_CAPABILITIES,
             tensor_core_rate(properties.name),
+            properties.shared_memory_per_multiprocessor,
         )
 
 
@@ -146,7 +148,9 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         # Admitted late, the next kernel's prefetch is still in L2 when it is needed. But its blocks
         # may then land unevenly, which costs a long kernel more than the prefetch gains.
         admit_next_steps=8 if config.schedule == "streaming" and steps <= 48 else 0,
-        staging=staging_of(config, problem),
+        staging=with_longest_ring(
+            staging_of(config, problem), tiling, waves * config.split_k, device
+        ),
         dynamic_tiles=(
             config.kernel == "hopper"
             and family.ragged != "rows"

@@ -21,8 +21,6 @@ from .menus import (
     deep,
     floats,
     hopper,
-    portable_large,
-    portable_small,
     prefill,
 )
 from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, in_bfloat16
@@ -67,7 +65,7 @@ DENSE_FAMILIES = {
     # Their input's gradient, with that of their adapters. Also one adapted layer, either way.
     "products": Family(
         "LinearCombination",
-        (*FUSED, *NARROW, *in_bfloat16(*FEW_ROWS), portable_large(DGRAD), *FLOAT_GRADIENT),
+        (*FUSED, *NARROW, *in_bfloat16(*FEW_ROWS), *FLOAT_GRADIENT),
         majors=(FORWARD, DGRAD),
         row_vectors=(OPERAND,),
         sources=(OUTPUT,),
@@ -95,8 +93,6 @@ DENSE_FAMILIES = {
             *FEW_ROWS,
             *SOME_ROWS,
             *in_bfloat16(*prefill(128, 96, 160), *deep(16)),
-            portable_large(FORWARD, DGRAD),
-            portable_small(FORWARD),
             *FUSED_FLOAT,
             TF32_PINGPONG,
             DOT,
@@ -112,7 +108,7 @@ DENSE_FAMILIES = {
     ),
     "activation_gradient": Family(
         "ActivationGradient",
-        (*GRADIENT, portable_large(FORWARD, DGRAD), *FLOAT_GRADIENT),
+        (*GRADIENT, *FLOAT_GRADIENT),
         majors=(FORWARD, DGRAD),
         sources=(OUTPUT,),
         outputs=(OUTPUT, OUTPUT),
@@ -126,8 +122,6 @@ DENSE_FAMILIES = {
             *GRADIENT,
             *FEW_GATED,
             *in_bfloat16(*hopper("streaming", 128, 32, swap=True), *SOME_GATED),
-            portable_large(FORWARD),
-            portable_small(FORWARD),
             *floats(128, 128, 256),
             *floats(256, 16, 64, swap=True),
             *PORTABLE_FLOAT,
@@ -142,7 +136,7 @@ DENSE_FAMILIES = {
     ),
     "gated_gradient": Family(
         "GatedGradient",
-        (*GRADIENT, portable_large(DGRAD), *FLOAT_GRADIENT),
+        (*GRADIENT, *FLOAT_GRADIENT),
         majors=(DGRAD,),
         sources=(OUTPUT, OUTPUT),
         outputs=(OUTPUT, OUTPUT, OUTPUT),

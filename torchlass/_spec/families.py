@@ -4,11 +4,12 @@ from .dense_families import DENSE_FAMILIES
 from .float8_families import FLOAT8_FAMILIES
 from .grouped_families import GROUPED_FAMILIES
 from .loss_families import LOSS_FAMILIES
-from .menus import FEW_ROWS, MEDIUM, PORTABLE_FLOAT, SMALL, floats, portable_large, portable_small
+from .menus import FEW_ROWS, MEDIUM, PORTABLE_FLOAT, SMALL, floats
 from .packed_families import PACKED_FAMILIES
-from .tilings import DGRAD, FORWARD
+from .portable import with_portable_tilings
 
 FAMILIES = DENSE_FAMILIES | LOSS_FAMILIES | GROUPED_FAMILIES | FLOAT8_FAMILIES | PACKED_FAMILIES
+FAMILIES = {name: with_portable_tilings(name, family) for name, family in FAMILIES.items()}
 BUILT_IN = tuple(FAMILIES)
 
 # A user's Epilogue joins FAMILIES under this plus a digest of its code.
@@ -18,8 +19,7 @@ CUSTOM_GRADIENT_TILINGS = (
     *MEDIUM,
     *SMALL,
     *FEW_ROWS,
-    portable_large(FORWARD, DGRAD),
-    portable_small(FORWARD),
+    *(tiling for tiling in FAMILIES["activation"].tilings if tiling.schedule == "multistage"),
     *floats(128, 128),
     *floats(128, 16, swap=True),
     *PORTABLE_FLOAT,

@@ -2,11 +2,9 @@
 
 from .dtypes import FLOAT32, FLOATS, TFLOAT32
 from .tilings import (
-    ALL_MAJORS,
     DGRAD,
     FORWARD,
     HopperTiling,
-    Majors,
     PortableTiling,
     Tiling,
     in_bfloat16,
@@ -40,14 +38,6 @@ def floats(rows: int, *widths: int, swap: bool = False) -> list[Tiling]:
 
 def _fma(tile: tuple[int, int, int], warps: tuple[int, int, int], stages: int) -> PortableTiling:
     return PortableTiling("fma", tile, warps, stages, dtypes=FLOATS)
-
-
-def portable_large(*majors: Majors) -> PortableTiling:
-    return PortableTiling("multistage", (128, 128, 32), (2, 2, 1), 4, majors)
-
-
-def portable_small(*majors: Majors) -> PortableTiling:
-    return PortableTiling("multistage", (32, 32, 128), (1, 1, 4), 4, majors)
 
 
 PORTABLE_FLOAT = (
@@ -93,8 +83,6 @@ PLAIN = (
         HopperTiling("cooperative", 64, 32, swap=True, row_bytes=256),
         HopperTiling("cooperative", 64, 64, row_bytes=256),
     ),
-    portable_large(*ALL_MAJORS),
-    portable_small(FORWARD, DGRAD),
     PortableTiling("gather", (64, 64, 32), (2, 2, 1), 2),
     PortableTiling("gather", (64, 64, 64), (4, 2, 1), 2),
     PortableTiling("thin", (8, 16, 256), (1, 1, 8), 0, (FORWARD,)),

@@ -60,3 +60,4 @@ class Device(NamedTuple):
     fast_tensor_cores: bool = True
     # What an SM's tensor cores do in a clock, as a share of an H100's.
     tensor_core_rate: float = 1
+    sm_shared_bytes: int = 228 * 1024

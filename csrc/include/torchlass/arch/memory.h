@@ -28,6 +28,15 @@ TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
   }
 }
 
+// 16 bytes, or nothing. A count of bytes that varies costs several more instructions.
+TORCHLASS_DEVICE void cp_async_if(bool wanted, void* shared, const void* global) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; "
+      "}" ::"r"(shared_address(shared)),
+      "l"(global), "r"(int{wanted})
+      : "memory");
+}
+
 TORCHLASS_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending>

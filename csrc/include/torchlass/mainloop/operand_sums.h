@@ -19,6 +19,7 @@ struct SumParams {
   int sharing_tiles;
   Divisor tile_across;
 
+  SumParams() = default;
   SumParams(const gemm::Arguments& args, Coord tile, bool swap)
       : destination(args.sums.destination),
         is_float(args.sums.is_float),

@@ -33,22 +33,31 @@ struct MmaTensorOp<WarpShape, Policy, arch::MmaSync<Element>> {
     return Tile::offset(matrix + Coord{static_cast<int>(lane % 8), 0});
   }
 
+  // The same for the block that lies (mn, k) further on than the warp's first, whose row is at
+  // `first`. The swizzle is an XOR within a box's row, and all else adds a constant.
   template <class Tile>
-  static TORCHLASS_DEVICE void load_a(FragmentA& a, const char* tile, int row, int k, int lane) {
+  static TORCHLASS_HOST_DEVICE constexpr int further_row_offset(int first, int mn, int k) {
+    const int distance = Tile::offset(Tile::stored_at(mn, k));
+    const int in_row = distance % Tile::Swizzle::kBytes;
+    return (first ^ in_row) + (distance - in_row);
+  }
+
+  // `k` counts from the warp's first block. Along a tile's rows its extent must be a power of two.
+  template <class Tile>
+  static TORCHLASS_DEVICE void load_a(FragmentA& a, const char* tile, int first, int k) {
     TORCHLASS_UNROLL
     for (int i = 0; i < Map::kStrips; ++i) {
       a[i] = arch::ldmatrix<4, Tile::kTransposed>(
-          tile + matrix_row_offset<Tile, true>(row + i * Map::kStripDelta, k, lane));
+          tile + further_row_offset<Tile>(first, i * Map::kStripDelta, k));
     }
   }
 
   template <class Tile>
-  static TORCHLASS_DEVICE void load_b(FragmentB& b, const char* tile, int col, int k, int lane) {
+  static TORCHLASS_DEVICE void load_b(FragmentB& b, const char* tile, int first, int k) {
     TORCHLASS_UNROLL
-    for (int j = 0; j < kColumnPairs; ++j) {
-      b[j] = arch::ldmatrix<4, Tile::kTransposed>(
-          tile + matrix_row_offset<Tile, false>(col + j * 16, k, lane));
-    }
+    for (int j = 0; j < kColumnPairs; ++j)
+      b[j] =
+          arch::ldmatrix<4, Tile::kTransposed>(tile + further_row_offset<Tile>(first, j * 16, k));
   }
 
   static TORCHLASS_DEVICE void multiply(float* d, const FragmentA& a, const FragmentB& b) {
