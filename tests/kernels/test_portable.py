@@ -74,6 +74,13 @@ def test_a_block_that_has_its_sm_to_itself_gets_a_longer_ring():
     assert [plan.staging.stages for plan in plans] == [6, 3]
 
 
+def test_a_family_with_a_fixed_ring_keeps_it_though_another_has_its_tile(monkeypatch):
+    fixed = replace(MULTISTAGE[0], stages=4, most_stages=0)
+    monkeypatch.setitem(FAMILIES, "fixed", replace(FAMILIES["linear"], tilings=(fixed,)))
+    problem = Problem(1, 1, 512, 512, 512, family="fixed", outputs=1)
+    assert lower(base_config(fixed), problem, A100).staging.stages == 4
+
+
 @every_card
 def test_the_tile_follows_the_number_of_tokens(card):
     configs = [cost_model.choose(Problem(1, 1, m, 14336, 4096), card) for m in (8, 64, 8192)]

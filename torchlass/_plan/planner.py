@@ -22,6 +22,7 @@ from . import cost_model
 from .candidates import (
     MAX_CLUSTER_SIZE,
     cluster_splits,
+    find_tiling,
     is_left_out,
     refusal,
     staging_of,
@@ -149,7 +150,10 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
         # may then land unevenly, which costs a long kernel more than the prefetch gains.
         admit_next_steps=8 if config.schedule == "streaming" and steps <= 48 else 0,
         staging=with_longest_ring(
-            staging_of(config, problem), tiling, waves * config.split_k, device
+            staging_of(config, problem),
+            find_tiling(config, problem.family),
+            waves * config.split_k,
+            device,
         ),
         dynamic_tiles=(
             config.kernel == "hopper"

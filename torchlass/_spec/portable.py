@@ -29,8 +29,6 @@ SHORT_AND_WIDE = _multistage((96, 192, 64), (2, 4, 1), stages=(2, 4), blocks=1)
 MIDDLE = _multistage((64, 128, 64), (2, 2, 1), stages=(3, 6), blocks=3)
 SMALL = _multistage((32, 32, 128), (1, 1, 4), stages=(3, 6), blocks=4)
 FEW_ROWS = _multistage((16, 32, 128), (1, 2, 2), stages=(4, 6), blocks=4)
-# Groups need the staged epilogue, so their warps cannot partition K.
-FEW_GROUPED_ROWS = _multistage((16, 64, 128), (1, 4, 1), stages=(3, 5), blocks=3)
 
 
 def _halves(majors: tuple[Majors, ...], *tilings: PortableTiling) -> tuple[Tiling, ...]:
@@ -55,8 +53,6 @@ _FURTHER = {
     "gated": _FUSED,
     "products": _GRADIENT,
     "gated_gradient": _GRADIENT,
-    "grouped": _bfloat16((FORWARD,), MIDDLE, FEW_GROUPED_ROWS),
-    "gathered_gated": _bfloat16((FORWARD,), MIDDLE),
 }
 
 
@@ -70,7 +66,9 @@ def with_portable_tilings(name: str, family: Family) -> Family:
     return replace(family, tilings=tuple(sorted(tilings, key=lambda tiling: tiling.kernel)))
 
 
-def with_longest_ring(staging: Staging, tiling: Tiling, waves: float, device: Device) -> Staging:
+def with_longest_ring(
+    staging: Staging, tiling: Tiling | None, waves: float, device: Device
+) -> Staging:
     """As many stages as leave room for the blocks that share an SM. `waves` is blocks over SMs."""
     if not (isinstance(tiling, PortableTiling) and tiling.most_stages):
         return staging
