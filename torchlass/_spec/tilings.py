@@ -77,13 +77,24 @@ class PortableTiling:
     schedule: str
     tile: tuple[int, int, int]
     warps: tuple[int, int, int]
-    stages: int
+    stages: int  # the fewest, which fit on any card
     majors: tuple[Majors, ...] = ALL_MAJORS
     dtypes: tuple[str, ...] = HALVES
+    # For "multistage", whose ring grows into the shared memory that an SM's other blocks leave.
+    most_stages: int = 0
+    most_blocks: int = 2
 
     kernel = "portable"
     swap = False
-    blocks_per_sm = 2
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """As the cost model counts them."""
+        return min(self.most_blocks, 2)
+
+    def stage_bytes(self, dtype: str) -> int:
+        m, n, k = self.tile
+        return (m + n) * k * element_bytes(dtype)
 
 
 Tiling = HopperTiling | PortableTiling
