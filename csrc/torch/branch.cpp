@@ -122,8 +122,9 @@ class BranchBackward {
     const bool is_composed = std::ranges::any_of(grads, needs_composition);
     at::Tensor addend;
     if (settings_.forks) addend = std::move(grads.back()), grads.pop_back();
-    if (types_.if_needed(slot::kResidual))
-      (settings_.adds_input && !addend.defined() ? addend : found_[slot::kResidual]) = grads[0];
+    if (types_.if_needed(slot::kResidual)) found_[slot::kResidual] = grads[0];
+    if (settings_.adds_input && types_.if_needed(slot::kInput) && grads[0].defined())
+      accumulate(addend, grads[0]);
     if (std::ranges::none_of(grads, &at::Tensor::defined)) {
       found_[slot::kInput] = addend;
     } else if (is_composed) {
@@ -290,8 +291,10 @@ std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& re
   // A second derivative reaches the graph through the cast that is saved.
   if (!norm && input.scalar_type() != dtype) tensors[slot::kInput] = input.to(dtype);
   const auto given = [&](int position) { return if_defined(tensors[position]); };
+  // Compiled autograd needs a gradient along every edge, so one tensor gets one edge.
+  const OptionalTensor other = adds_input ? std::nullopt : residual;
   variable_list outputs =
-      is_recorded ? BranchNode::apply(OptionalTensor(input), residual, norm_weight, norm_bias,
+      is_recorded ? BranchNode::apply(OptionalTensor(input), other, norm_weight, norm_bias,
                                       given(slot::weight(0)), given(slot::bias(0)),
                                       given(slot::weight(1)), given(slot::bias(1)),
                                       given(slot::weight(2)), given(slot::bias(2)), &call)

@@ -295,3 +295,28 @@ def test_a_weight_subclass_gets_torchs_linear(model, device, name):
         layer._parameters["weight"] = (4 * layer.weight).as_subclass(Quantised)
     with torchlass.flags(strict=False):
         torch.testing.assert_close(model[1](x), stock(x), rtol=0.02, atol=0.01)
+
+
+class WithResidual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.gelu(self.up(self.norm(x))))
+
+
+@pytest.mark.parametrize("node", ["C++", "Python"])
+def test_compiled_autograd_with_the_input_as_the_residual(device, node, monkeypatch):
+    if node == "Python":
+        monkeypatch.setattr("torchlass._ops.block.branch._plain", lambda *_: [])
+    model = torchlass.convert(WithResidual().to(device, torch.bfloat16))
+    x, grad = tokens(3, 7, device=device).requires_grad_(), tokens(3, 7, device=device)
+    leaves = [x, *model.parameters()]
+    expected = torch.autograd.grad(model(x), leaves, grad)
+    loss = (model(x) * grad).sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    torch.testing.assert_close([leaf.grad for leaf in leaves], list(expected))

@@ -23,7 +23,7 @@ from ..._weights.dense import DENSE
 from ..._weights.dense_backward import may_join
 from ..._weights.few_rows import MAX_ROWS
 from ..._weights.format import FORMATS, Keep, Layer, Rotating, WeightFormat, as_layer
-from .branch_node import Parts, apply_node
+from .branch_node import THE_INPUT, Parts, apply_node
 from .nodes import define_operator, outside_transforms
 
 _NO_ROTATION = Rotating()
@@ -66,7 +66,8 @@ class Branch(Parts):
         if has_gradients:
             tensors = sum(rows, (input, residual, weight, bias))
             if any_requires_grad(*tensors):
-                outputs = apply_node(self, layers, *tensors)
+                addend = THE_INPUT if residual is input else residual
+                outputs = apply_node(self, layers, input, addend, *tensors[2:])
                 return (*outputs, input) if self.forks and not input.requires_grad else outputs
 
         format, is_mlp = self.format, bool(self.activation)

@@ -32,6 +32,10 @@ _OWN, _FIELDS = 4, len(Layer._fields)
 _WEIGHTS, _SCALES = slice(_OWN, None, _FIELDS), slice(_OWN + _FIELDS - 1, None, _FIELDS)
 _NO_TOTALS = [Layer(None)] * MAX_LAYERS
 
+# For a residual that is the input. Compiled autograd needs a gradient along every edge, so one
+# tensor gets one edge.
+THE_INPUT = object()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Parts(Settings):
@@ -83,6 +87,8 @@ class _BranchNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Parts, given: list[Layer], *arguments: Any) -> tuple[Tensor, ...]:
         input, residual, weight, bias = arguments[:_OWN]
+        ctx.adds_input = residual is THE_INPUT
+        residual = input if ctx.adds_input else residual
         format, is_mlp, wants = parts.format, bool(parts.activation), ctx.needs_input_grad[2:]
         norm, end = parts.norm and (weight, bias, *parts.norm), len(wants) - _FIELDS * is_mlp
 
@@ -137,7 +143,6 @@ class _BranchNode(torch.autograd.Function):
         ctx.parts, ctx.dtypes, ctx.shape = parts, gradient_dtypes(arguments, wants), input.shape
         ctx.keep, ctx.reads_input, ctx.has_input = keep, reads_input, has_input
         ctx.renormalizes, ctx.recomputes = renormalizes, recomputes
-        ctx.adds_input = residual is input
         if len(outputs) > 1 and not any(wants[:_OWN]):
             # A frozen layer's output depends on nothing that is trained.
             trained = map(any, _layers_in(wants))
@@ -161,8 +166,8 @@ class _BranchNode(torch.autograd.Function):
         grad_residual = grads[0] if ctx.dtypes[1] else None
         if ctx.parts.forks and ctx.dtypes[0]:
             grads, addend = grads[:-1], grads[-1]
-        if addend is None and ctx.adds_input:
-            addend, grad_residual = grad_residual, None
+        if ctx.adds_input and ctx.dtypes[0] and grads[0] is not None:
+            addend = grads[0] if addend is None else addend + grads[0]
         if grads[0] is None and all(grad is None for grad in grads):
             return None, None, addend, *[None] * (len(saved.arguments) - 1)
         backward = _composed_backward if is_composed else _backward
