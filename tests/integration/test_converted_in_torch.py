@@ -320,3 +320,19 @@ def test_compiled_autograd_with_the_input_as_the_residual(device, node, monkeypa
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         loss.backward()
     torch.testing.assert_close([leaf.grad for leaf in leaves], list(expected))
+
+
+def test_a_model_that_has_run_compiled_follows_convert_and_revert(device):
+    model, ran = nn.Sequential(WithResidual()).to(device, torch.bfloat16), []
+
+    def backend(graph, _):
+        is_converted = any("torchlass" in str(node.target) for node in graph.graph.nodes)
+        return lambda *inputs: ran.append(is_converted) or graph(*inputs)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda model, x: model(x), backend=backend, fullgraph=True)
+    for change in (lambda model: model), torchlass.convert, torchlass.revert:
+        change(model)
+        for _ in range(2):
+            compiled(model, tokens(3, 7, device=device))
+    assert ran == [False, False, True, True, False, False]

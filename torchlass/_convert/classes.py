@@ -189,7 +189,9 @@ def reverted_class(module: nn.Module) -> type[nn.Module]:
 def change_class(module: nn.Module, kind: type[nn.Module]) -> None:
     setters, previous = forward_setters(module), type(module).forward
     module.__class__ = kind
-    vars(module).pop(PLANS, None)
+    # torch 2.11's compiler checks a module's class again only if its attributes were written to.
+    vars(module)[PLANS] = None
+    del vars(module)[PLANS]
     for setter in setters:
         setter(MethodType(kind.forward, module))
     for library in LIBRARIES:
