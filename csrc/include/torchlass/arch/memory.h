@@ -84,16 +84,6 @@ TORCHLASS_HOST_DEVICE void load_if(bool valid, Chunk& x, const Chunk* global) {
 #endif
 }
 
-// For what no other thread wants.
-TORCHLASS_DEVICE Chunk load_once(const Chunk* global) {
-  Chunk x;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.b32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(x.words[0]), "=r"(x.words[1]), "=r"(x.words[2]), "=r"(x.words[3])
-               : "l"(global)
-               : "memory");
-  return x;
-}
-
 template <int kCount>
 TORCHLASS_DEVICE void store_if(bool valid, float* global, const Array<float, kCount>& x) {
   if constexpr (kCount == 4) {
