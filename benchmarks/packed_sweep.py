@@ -21,7 +21,7 @@ import torchlass
 from torchlass._ops.block.linears import frozen_linear
 from torchlass._plan import cost_model, packed_costs
 from torchlass._plan.candidates import find_tiling
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._plan.timing import ROTATION_BYTES, GraphStopwatch
 from torchlass._runtime.activations import activated
 from torchlass._spec.config import parse_config

@@ -7,7 +7,7 @@ import torch
 
 import torchlass
 from torchlass._plan import cost_model
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._plan.timing import time_calls
 from torchlass._runtime.native import binding
 from torchlass._spec.problem import Problem

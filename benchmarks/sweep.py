@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from torchlass._plan.contest import entrants, run_contest
 from torchlass._plan.cost_model import ranked
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._plan.timing import GraphStopwatch
 from torchlass._runtime.native import binding
 from torchlass._spec.families import FAMILIES

@@ -15,6 +15,7 @@ from ._ops.linear import addmm, configs, linear, matmul
 from ._ops.loss.function import linear_cross_entropy
 from ._ops.mlp import gated_mlp, mlp
 from ._ops.scaled_mm import scaled_mm
+from ._plan import planner as _planner  # noqa: F401
 from ._plan.tuning import tune
 from ._runtime import flops as _flops  # noqa: F401
 from ._runtime import inductor as _inductor  # noqa: F401

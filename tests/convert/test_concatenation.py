@@ -11,7 +11,7 @@ from support.checking import assert_rounded_once
 from support.converting import check_against_stock
 from support.passes import Operators
 from torchlass._convert.rules import concatenation
-from torchlass._plan.planner import has_every_family
+from torchlass._plan.device import has_every_family
 
 DEPTH, OUTPUTS = 112, 24
 # Each has the width of its first part, and whether the parts stay apart.

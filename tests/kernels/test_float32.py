@@ -21,7 +21,7 @@ from support.checking import (
     precision,
 )
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec.dtypes import DTYPES, FLOATS
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem

@@ -10,7 +10,7 @@ import torchlass
 from benchmarks.accuracy import error
 from support.checking import as_float64, base_config, embed, gradients, integers, preferring
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec.dtypes import DTYPES
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem

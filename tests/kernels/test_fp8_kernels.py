@@ -10,7 +10,7 @@ import torchlass
 from support.checking import assert_exact, assert_repeatable, integers
 from support.fp8 import E4M3, E5M2, as_kept, decoded, in_blocks, powers_of_two
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._runtime.activations import torch_activation
 from torchlass._spec.dtypes import DTYPES
 from torchlass._spec.family import resolve

@@ -20,7 +20,7 @@ from support.checking import (
     integers,
 )
 from torchlass._plan.candidates import all_configs, find_tiling, refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec.problem import Problem
 from torchlass._spec.tilings import ALL_MAJORS
 

@@ -9,7 +9,7 @@ from support.branches import Ending, few_rows, packed_product
 from support.checking import DTYPES, base_config, embed, integers
 from support.packing import SCHEMES, random_weight
 from torchlass._plan.candidates import refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec import dtypes
 from torchlass._spec.packed_families import PACKED_FAMILIES
 from torchlass._spec.problem import Problem

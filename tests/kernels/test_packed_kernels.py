@@ -12,7 +12,7 @@ from support.packing import SCHEMES, random_weight
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec import dtypes
 from torchlass._spec.packed_families import PACKED_FAMILIES
 from torchlass._spec.problem import Problem

@@ -7,7 +7,7 @@ import torch
 
 import torchlass
 from support.checking import MENU, assert_exact, embed, integers
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 
 pytestmark = pytest.mark.gpu
 

@@ -16,7 +16,7 @@ from support.checking import (
 )
 from tests.tools.launching import launches
 from torchlass._plan.candidates import refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec.config import parse_config
 from torchlass._spec.dtypes import DTYPES
 from torchlass._spec.families import BUILT_IN, FAMILIES

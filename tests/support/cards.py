@@ -4,20 +4,23 @@ import contextlib
 import unittest.mock
 
 from torchlass._plan import cost_model, planner
+from torchlass._plan.device import DATA_CENTRE_CAPABILITIES
 from torchlass._spec.problem import Device
 
 from .checking import choosing
 
 
-def _card(name, sms, shared_kb, is_data_centre):
-    return Device(name, False, sms, ((sms,), (2 * sms,)), is_data_centre, 1, shared_kb * 1024)
+def _card(name, capability, sms, shared_kb):
+    is_data_centre = capability in DATA_CENTRE_CAPABILITIES
+    resident = (sms,), (2 * sms,)
+    return Device(name, False, sms, resident, is_data_centre, 1, shared_kb * 1024, capability)
 
 
-A100 = _card("A100", 108, 164, True)
-L4 = _card("L4", 58, 100, False)
-RTX_4090 = _card("RTX 4090", 128, 100, False)
-RTX_5090 = _card("RTX 5090", 170, 100, False)
-B200 = _card("B200", 148, 228, True)
+A100 = _card("A100", (8, 0), 108, 164)
+L4 = _card("L4", (8, 9), 58, 100)
+RTX_4090 = _card("RTX 4090", (8, 9), 128, 100)
+RTX_5090 = _card("RTX 5090", (12, 0), 170, 100)
+B200 = _card("B200", (10, 0), 148, 228)
 CARDS = [A100, L4, RTX_4090, RTX_5090, B200]
 
 

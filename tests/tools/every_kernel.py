@@ -8,7 +8,7 @@ import torch
 
 import torchlass
 from torchlass._plan.candidates import kernel_key, refusal
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._spec.dtypes import DTYPES
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem

@@ -13,7 +13,7 @@ from torchlass._ops.experts.layer import gated_layer
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
 from torchlass._plan.candidates import find_tiling
-from torchlass._plan.planner import describe_device
+from torchlass._plan.device import describe_device
 from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
 from torchlass._spec.families import FAMILIES

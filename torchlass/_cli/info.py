@@ -7,7 +7,7 @@ import platform
 import torch
 
 from .._build.toolkit import can_run, find_toolkit
-from .._plan.planner import describe_device
+from .._plan.device import describe_device
 from .._runtime.native import architectures, binding, unavailable_reason
 
 

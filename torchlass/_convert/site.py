@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_modules
 from .._nn.fp8_selection import MARK
 from .._nn.linear import Linear
 from .._nn.quantized import QuantizedLinear
-from .._plan.planner import has_every_family
+from .._plan.device import has_every_family
 from .._runtime import flags
 from .._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES, kernel_obstacle
 from .._weights.dense import DENSE

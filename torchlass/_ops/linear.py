@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._plan import cost_model
-from .._plan.planner import describe_device
+from .._plan.device import describe_device
 from .._runtime.activations import torch_activation
 from .._runtime.flags import config_prefix
 from .._runtime.native import binding, operators

@@ -1,26 +1,21 @@
 """Answers the binding when it meets a problem that is not in its plan cache."""
 
-import functools
 from typing import Any, NamedTuple
-
-import torch
 
 from .._build import custom
 from .._runtime.flags import INVARIANT
-from .._runtime.native import architectures, binding
+from .._runtime.native import binding
 from .._runtime.record import note_kernel
 from .._spec.config import Config, parse_config
 from .._spec.copies import Copy, copies
-from .._spec.dtypes import DTYPES
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.portable import with_longest_ring
 from .._spec.problem import Device, Problem
 from .._spec.retired import successor
 from .._spec.staging import Staging
-from .._spec.tilings import FORWARD, kernel_name
+from .._spec.tilings import kernel_name
 from . import cost_model
 from .candidates import (
-    MAX_CLUSTER_SIZE,
     cluster_splits,
     find_tiling,
     is_left_out,
@@ -30,11 +25,10 @@ from .candidates import (
     tiling_of,
     workspace_slices,
 )
-from .cost_terms import tensor_core_rate
+from .device import describe_device
 from .invariance import is_invariant
 from .tuning import tuned_config
 
-DATA_CENTRE_CAPABILITIES = {(8, 0), (9, 0), (10, 0), (10, 3)}
 # A band's least width, which keeps a wave about square, and the bytes of it that L2 will hold.
 BAND = 2048, 12 * 2**20
 BAND_BESIDE_SOURCES = 1280, 4 * 2**20
@@ -66,47 +60,6 @@ class Plan(NamedTuple):
     admit_next_steps: int
     staging: Staging
     dynamic_tiles: bool
-
-
-@functools.cache
-def describe_device(index: int) -> Device:
-    properties = torch.cuda.get_device_properties(index)
-    sms = properties.multi_processor_count
-    capability = properties.major, properties.minor
-    is_hopper = capability == (9, 0) and "90" in architectures
-
-    def resident(blocks_per_sm: int) -> tuple[int, ...]:
-        if not is_hopper:
-            return (blocks_per_sm * sms,)
-        tiling = next(t for t in FAMILIES["linear"].tilings if t.blocks_per_sm == blocks_per_sm)
-        name = kernel_name("linear", tiling, DTYPES[0], FORWARD)
-        sizes = range(1, MAX_CLUSTER_SIZE + 1)
-        return tuple(binding.resident_clusters(name, index, size) for size in sizes)
-
-    with torch.cuda.device(index):
-        return Device(
-            properties.name,
-            is_hopper,
-            sms,
-            (resident(1), resident(2)),
-            capability in DATA_CENTRE_CAPABILITIES,
-            tensor_core_rate(properties.name),
-            properties.shared_memory_per_multiprocessor,
-        )
-
-
-_has_a_gpu = functools.cache(torch.cuda.is_available)
-
-
-def has_every_family(index: int) -> bool:
-    """Some are built for 16 bits on Hopper only. The host reference, at index -1, has them all.
-
-    A trace of fake tensors on a host with no GPU keeps to those that run anywhere.
-    """
-    return index < 0 or (_has_a_gpu() and describe_device(index).is_hopper)
-
-
-has_every_family._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _band(across: int, side: int, row_bytes: int, has_sources: bool) -> int:

@@ -61,3 +61,4 @@ class Device(NamedTuple):
     # What an SM's tensor cores do in a clock, as a share of an H100's.
     tensor_core_rate: float = 1
     sm_shared_bytes: int = 228 * 1024
+    capability: tuple[int, int] = (9, 0)

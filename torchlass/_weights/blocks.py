@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plan.planner import has_every_family
+from .._plan.device import has_every_family
 from .._runtime.flags import config_prefix
 from .._spec.float8_families import SCALE_BLOCK
 

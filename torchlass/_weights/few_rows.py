@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._plan.planner import has_every_family
+from .._plan.device import has_every_family
 from .._runtime import flags, record
 from .._spec.config import Config
 from .format import Layer

@@ -13,7 +13,7 @@ from ..._convert.wrapping import class_forward
 from ..._ops.block.nodes import autocast_dtype, is_recorded
 from ..._ops.experts.composed import Adapters, Experts, composed_layer
 from ..._ops.experts.layer import gated_layer
-from ..._plan.planner import has_every_family
+from ..._plan.device import has_every_family
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from . import packed_experts

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..._plan.planner import has_every_family
+from ..._plan.device import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.internals import any_requires_grad
 from ..._runtime.native import binding

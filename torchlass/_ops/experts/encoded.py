@@ -7,7 +7,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from ..._plan.planner import has_every_family
+from ..._plan.device import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.routing import fallback_reason
 from ..._weights.blocks import STRIPS, Blocks, has_fp8_kernels, hidden_to_fp8, to_fp8

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._plan.planner import has_every_family
+from ..._plan.device import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding
 from ..._runtime.routing import announce_fallback, fallback_reason

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._plan.planner import has_every_family
+from ..._plan.device import has_every_family
 from ..._runtime.native import binding
 from ..._spec.families import FAMILIES
 from .gradients import Factored, Plain
