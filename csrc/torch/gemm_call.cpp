@@ -117,7 +117,8 @@ static gemm::Arguments lower(const GemmCall& call, std::optional<Major> major_b,
     const at::Tensor& source = call.sources[i];
     if (!source.defined()) continue;
     const auto sizes = c10::asIntArrayRefUnchecked(call.sizes);
-    io.sources[i] = view(source.sizes() == sizes ? source : source.expand(sizes)).ref;
+    const auto expanded = view(source.sizes() == sizes ? source : source.expand(sizes));
+    io.sources[i] = as_major(expanded, Major::kK).view.ref;
   }
   for (int i = 0; i < call.row_vectors.kSize; ++i) {
     const at::Tensor& vector = call.row_vectors[i];

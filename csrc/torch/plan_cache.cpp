@@ -40,6 +40,16 @@ int count_given(const Refs& refs) {
   return std::ranges::count_if(refs.items, [](const auto& ref) { return bool(ref); });
 }
 
+// Rows that start on eight elements suit TMA in any type.
+bool has_aligned_tensors(const epilogue::Arguments& io) {
+  const auto all_suit = [&](const auto& refs, int cols) {
+    return std::ranges::all_of(refs.items, [&](const auto& ref) {
+      return !ref || epilogue::suits_tma(ref, cols, io.batches, sizeof(uint16_t));
+    });
+  };
+  return all_suit(io.outputs, io.writable_cols()) && all_suit(io.sources, io.extent.col);
+}
+
 }  // namespace
 
 // Like torch, each GEMM follows the precision that is set when it runs.
@@ -75,10 +85,7 @@ Problem describe(const GemmCall& call, const gemm::Arguments& first) {
       a_aligned &= is_aligned(args->operand(false, i), bytes);
       b_aligned &= is_aligned(args->operand(true, i), bytes);
     }
-    for (const auto& output : args->epilogue.outputs.items) {
-      if (output && bytes <= 2)
-        out_aligned &= args->epilogue.writable_cols() % 8 == 0 && output.rows_aligned_to(8, 2);
-    }
+    out_aligned &= has_aligned_tensors(args->epilogue);
   }
   // Groups are planned as equal batches. Uneven rows waste more of their tiles, so they count as
   // more.

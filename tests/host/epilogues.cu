@@ -63,7 +63,8 @@ void direct_epilogue_matches_the_reference(Coord extent, bool with_inputs) {
 // Each register must land in the buffer where its element of the output belongs.
 template <class Map, bool kTransposed, int kCols>
 void staging_puts_each_accumulator_in_place() {
-  using Traits = epilogue::StagedEpilogueTraits<PlainOp<float16>, Map, kCols, kTransposed, true>;
+  using Traits = epilogue::StagedEpilogueTraits<PlainOp<float16>, Map, kCols, kTransposed,
+                                                epilogue::Transport::kEither>;
   using Halves = typename Traits::template Packed<float16>;
   using Floats = typename Traits::template Packed<float>;
   CHECK(Traits::kSubtiles * Traits::kRegisters == Map::Accumulators::kSize);

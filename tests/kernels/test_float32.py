@@ -18,6 +18,7 @@ from support.checking import (
     embed,
     gradients,
     integers,
+    is_lean,
     precision,
 )
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
@@ -85,7 +86,11 @@ def test_clusters_and_splits(kernel):
 
 def test_unaligned_operands_bias_and_source(kernel):
     config, _ = kernel
-    m, n, k = 5 * config.tile[0] + 3, 3 * config.tile[1] + 7, 4 * config.tile[2] + 1
+    m, n, k = (
+        5 * config.tile[0] + 3,
+        3 * config.tile[1] + 7 + is_lean(config),
+        4 * config.tile[2] + 1,
+    )
     x, weight = (integers(rows, k, dtype=torch.float32) for rows in (m, n))
     product = x.double() @ weight.double().T
     for variant, shape in itertools.product(

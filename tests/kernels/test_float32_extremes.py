@@ -8,7 +8,15 @@ import torch.nn.functional as F
 
 import torchlass
 from benchmarks.accuracy import error
-from support.checking import as_float64, base_config, embed, gradients, integers, preferring
+from support.checking import (
+    as_float64,
+    base_config,
+    embed,
+    gradients,
+    integers,
+    is_lean,
+    preferring,
+)
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
 from torchlass._plan.device import describe_device
 from torchlass._spec.dtypes import DTYPES
@@ -46,7 +54,11 @@ def test_infinities_and_huge_values_in_every_layout_and_split(config, hopper):
     variants = [variant for variant in all_configs() if kernel_key(variant) == kernel_key(config)]
     checked = set()
     for variant, majors in zip(variants, itertools.cycle(ALL_MAJORS)):
-        m, n, k = 2 * tile_m - 3, 2 * tile_n - 4, (2 * variant.split_k + 1) * depth - 5
+        m, n, k = (
+            2 * tile_m - 3,
+            2 * tile_n - (8 if is_lean(config) else 4),
+            (2 * variant.split_k + 1) * depth - 5,
+        )
         if refusal(
             variant, Problem(DTYPES.index("float32"), 2, m, n, k, *majors), describe_device(0)
         ):

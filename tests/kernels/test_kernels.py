@@ -18,11 +18,12 @@ from support.checking import (
     embed,
     gradients,
     integers,
+    is_lean,
 )
 from torchlass._plan.candidates import all_configs, find_tiling, refusal
 from torchlass._plan.device import describe_device
 from torchlass._spec.problem import Problem
-from torchlass._spec.tilings import ALL_MAJORS
+from torchlass._spec.tilings import ALL_MAJORS, WGRAD
 
 pytestmark = pytest.mark.gpu
 
@@ -62,7 +63,8 @@ def test_sizes_around_a_tile_in_every_layout(config, dtype):
             (3 * tile_m + 8, 3 * tile_n - 8, 13 * depth + 8),
         ]:
             check_matmul(config, m, n, k, dtype=dtype, majors=majors)
-    check_matmul(config, 1, 1, 1, dtype=dtype)
+    if can_run(config, 1, 1, 1):
+        check_matmul(config, 1, 1, 1, dtype=dtype)
 
 
 def test_several_waves_of_batched_tiles(config):
@@ -82,18 +84,30 @@ def test_a_block_takes_many_tiles_with_a_short_k(config, steps):
 
 
 def test_unaligned_and_float32_outputs(config):
+    majors = layouts_for(config)[0]
     m, n, k = config.tile[0] + 9, 2 * config.tile[1] + 24, 72
     for (offset, pad), out_dtype in itertools.product(
         [(0, 0), (1, 0), (0, 1), (5, 3)], [None, torch.float32]
     ):
-        check_matmul(config, m, n, k, batch=(2,), out_dtype=out_dtype, offset=offset, pad=pad)
+        options = {"out_dtype": out_dtype, "offset": offset, "pad": pad}
+        check_matmul(config, m, n, k, majors=majors, batch=(2,), **options)
+
+
+@pytest.mark.parametrize("config", list(filter(is_lean, MENU))[:3], indirect=True, ids=str)
+def test_a_lean_tile_leaves_unaligned_tensors_to_another(config):
+    x, weight = integers(200, 72), integers(136, 72)
+    for width, addend in [(131, integers(131)), (136, embed(integers(200, 136), offset=1))]:
+        with torchlass.record() as calls:
+            y = torchlass.linear(x, weight[:width], addend, config=config)
+        assert not is_lean(calls[0].config)
+        assert_exact(y, x.double() @ weight[:width].double().T + addend)
 
 
 @every_dtype
 def test_operands_at_every_misalignment(config, dtype):
     """Most kernels get an aligned copy. The others read these rows in place, between NaNs."""
     tile_m, tile_n, depth = config.tile
-    m, n, k = tile_m + 3, tile_n + 5, 7 * depth + 13
+    m, n, k = tile_m + 3, tile_n + (8 if is_lean(config) else 5), 7 * depth + 13
     for offset, majors in zip(range(8), itertools.cycle(layouts_for(config))):
         a = embed(integers(2, m, k, dtype=dtype), transposed=not majors[0], offset=offset, pad=1)
         b = embed(
@@ -128,7 +142,9 @@ def test_clusters_and_splits(config):
 def test_bias_and_source(config, out_dtype):
     m, n, k = 30 * config.tile[0] + 3, 9 * config.tile[1] + 8, 4 * config.tile[2]
     splits = [config, replace(config, split_k=2), replace(config, split_k=3, reduction="cluster")]
-    x, weight = integers(m, k), integers(k, n).T.contiguous()
+    majors = layouts_for(config)[0]
+    x = embed(integers(m, k), transposed=not majors[0])
+    weight = embed(integers(n, k), transposed=not majors[1])
     product = x.double() @ weight.double().T
     addends = [
         integers(n),
@@ -138,7 +154,7 @@ def test_bias_and_source(config, out_dtype):
         embed(integers(m, n), offset=1, pad=1),
     ]
     for variant, addend in itertools.product(splits, addends):
-        if can_run(variant, m, n, k):
+        if can_run(variant, m, n, k, majors):
             options = {"out_dtype": out_dtype, "config": variant}
             assert_exact(torchlass.linear(x, weight, addend, **options), product + addend)
             scaled = torchlass.addmm(addend, x, weight.T, beta=-2, alpha=0.5, **options)
@@ -191,7 +207,9 @@ def test_bias_gradient_comes_out_of_the_weight_gradient(config):
         x, dy = integers(1000, k), integers(1000, n)
         weight = embed(integers(n, k), transposed=transposed).requires_grad_()
         bias = integers(n, grad=True)
-        if can_run(variant, 1000, n, k, (True, not transposed)):
+        # Forward goes to another tile, if this one lacks its layout.
+        is_left_out = layouts_for(config) == [WGRAD]
+        if is_left_out or can_run(variant, 1000, n, k, (True, not transposed)):
             dw, db = gradients(
                 torchlass.linear(x, weight, bias, config=variant), (weight, bias), dy
             )

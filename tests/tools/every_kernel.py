@@ -38,11 +38,12 @@ def exercise(name, tiling, dtype, many_tiles):
         (replace(config, split_k=2), edges, True),
         (replace(config, split_k=3, reduction="stream"), edges, True),
     ]
-    layouts = itertools.cycle(FAMILIES[name].majors)
+    layouts = itertools.cycle(x for x in FAMILIES[name].majors if x in tiling.majors)
     launched = 0
     for variant, size, with_inputs in cases:
         for majors in tiling.majors if is_built_per_major(tiling) else [next(layouts)]:
             problem = Problem(DTYPES.index(dtype), 1, *size, *majors, family=name)
+            problem = problem._replace(out_aligned=problem.n % 8 == 0)
             if refusal(variant, problem, device):
                 problem = problem._replace(a_k_major=True, b_k_major=FAMILIES[name].majors[0][1])
             if refusal(variant, problem, device) is None:

@@ -66,7 +66,8 @@ def every_case():
             depths = [MANY_STEPS] if has_tails else depths
             for steps in [rng.choice(depths)] if is_split else depths:
                 rows, cols = TAILED_GRID if has_tails else SPLIT_GRID if is_split else GRID
-                m, n = rows * config.tile[0], cols * config.tile[1] - rng.choice([0, 0, 2])
+                short = rng.choice([0, 0, 8 if getattr(tiling, "is_lean", False) else 2])
+                m, n = rows * config.tile[0], cols * config.tile[1] - short
                 size = m, n, steps * config.split_k * config.tile[2]
                 layouts = FAMILIES[name].majors
                 problems = [

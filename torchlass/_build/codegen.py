@@ -10,6 +10,7 @@ from .._spec.family import Family, Paths, resolve
 from .._spec.staging import staging, subtile_cols
 from .._spec.tilings import (
     FORWARD,
+    WGRAD,
     HopperTiling,
     Majors,
     PortableTiling,
@@ -151,6 +152,8 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
     if family.is_linear and (tiling.swap or tiling.schedule == "streaming"):
         # With few rows a residual is small, and the loop will do for it.
         paths &= ~Paths.SOURCES
+    if tiling.majors == (WGRAD,):
+        paths = Paths.VECTORS | Paths.SOURCES
     has_spare_registers = family.is_linear and is_half and family.operand_bytes(dtype) == 2
     members = {
         "ElementA": "uint8_t" if family.is_packed else _element(family, dtype),
@@ -169,6 +172,7 @@ def _hopper(name: str, family: Family, tiling: HopperTiling, dtype: str) -> str:
         **_ops(family, dtype),
         "Window": _window(family, tiling),
         "kSubtileCols": subtile_cols(family, tiling, dtype),
+        "kTransport": "Transport::kTma" if tiling.is_lean else "Transport::kEither",
         "kPaths": f"{int(paths)}u",
         # Ping-pong hides its stores already, and a larger tile has no registers to spare.
         "kDefersStores": has_spare_registers

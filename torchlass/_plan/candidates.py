@@ -25,7 +25,7 @@ VARIANTS = (
     *((cluster, 1, "workspace") for cluster in [(1, 1), (2, 1), (1, 2), (4, 1), (1, 4), (2, 2)]),
     *(((1, 1), parts, "cluster") for parts in (2, 3, 4, 5, 6, 8)),
     *((cluster, parts, "cluster") for cluster in [(2, 1), (1, 2)] for parts in (2, 4)),
-    *(((1, 1), parts, "workspace") for parts in (2, 4, 5, 7, 16, 32, 64)),
+    *(((1, 1), parts, "workspace") for parts in (2, 3, 4, 5, 7, 11, 16, 32, 64)),
     *((cluster, parts, "stream") for cluster in [(1, 1), (2, 1), (1, 2)] for parts in (2, 3, 5)),
 )
 
@@ -73,15 +73,24 @@ def cluster_size(config: Config) -> int:
     return config.cluster[0] * config.cluster[1] * cluster_splits(config)
 
 
+def _goes_direct(config: Config, problem: Problem) -> bool:
+    """The float32 outputs of 16-bit operands are not staged."""
+    has_float_output = problem.float_output and FAMILIES[problem.family].has_float_output
+    return problem.dtype in HALVES and (has_float_output or workspace_slices(config) > 1)
+
+
+def _needs_iterators(config: Config, problem: Problem) -> bool:
+    """Whether it stages a tensor that TMA cannot address. A workspace's rows are padded."""
+    is_sliced = workspace_slices(config) > 1
+    return not (problem.out_aligned or is_sliced or _goes_direct(config, problem))
+
+
 def staging_of(config: Config, problem: Problem) -> Staging:
     family, tiling = FAMILIES[problem.family], _tilings_of(problem.family)[kernel_key(config)]
     launch = problem.outputs, problem.sources
-    is_sliced = workspace_slices(config) > 1
-    if problem.dtype in HALVES and (
-        (problem.float_output and family.has_float_output) or is_sliced
-    ):
-        launch = 0, 0  # The float32 outputs of 16-bit operands are not staged.
-    elif is_sliced:
+    if _goes_direct(config, problem):
+        launch = 0, 0
+    elif workspace_slices(config) > 1:
         launch = 1, 0
     return staging(family, tiling, problem.dtype, *launch)
 
@@ -127,6 +136,8 @@ def _hopper_refusal(config: Config, tiling: HopperTiling, problem: Problem) -> s
         return "the Hopper kernel needs k > 0"
     if problem.dtype == FLOAT32 and problem.k >= 2**29:
         return "float32 in pieces needs k < 2**29"
+    if tiling.is_lean and _needs_iterators(config, problem):
+        return "that tile needs the output's rows, and the addend's, to start on eight elements"
     family, sharers = FAMILIES[problem.family], config.cluster[::-1]
     if family.gathers and sharers[0] > 1:
         return "blocks cannot share a gathered operand"
@@ -206,11 +217,14 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
 
 
 def is_left_out(config: Config, problem: Problem) -> bool:
-    """Whether its tile is built, but only without this dtype or layout, to keep the build short."""
+    """Whether its tile lacks this dtype, layout or kind of output, to keep the build short."""
     tiling = find_tiling(config, problem.family)
-    if not (isinstance(tiling, HopperTiling) and {problem.dtype, *tiling.dtypes} <= {*HALVES}):
+    if not isinstance(tiling, HopperTiling):
         return False
-    return problem.dtype not in tiling.dtypes or problem.majors not in tiling.majors
+    if problem.dtype not in tiling.dtypes:
+        return {problem.dtype, *tiling.dtypes} <= {*HALVES}
+    is_too_lean = tiling.is_lean and _needs_iterators(config, problem)
+    return is_too_lean or problem.majors not in tiling.majors
 
 
 def keeps_float_promises(config: Config, problem: Problem) -> bool:

@@ -23,7 +23,7 @@ from .menus import (
     hopper,
     prefill,
 )
-from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, in_bfloat16
+from .tilings import ALL_MAJORS, DGRAD, FORWARD, WGRAD, general, in_bfloat16
 
 # A second segment along K is a low-rank adapter.
 DENSE_FAMILIES = {
@@ -122,7 +122,8 @@ DENSE_FAMILIES = {
             *GRADIENT,
             *FEW_GATED,
             *in_bfloat16(*hopper("streaming", 128, 32, swap=True), *SOME_GATED),
-            *floats(128, 128, 256),
+            *general(*floats(128, 128)),
+            *floats(128, 256),
             *floats(256, 16, 64, swap=True),
             *PORTABLE_FLOAT,
             DOT,

@@ -7,6 +7,7 @@ from .loss_families import LOSS_FAMILIES
 from .menus import FEW_ROWS, MEDIUM, PORTABLE_FLOAT, SMALL, floats
 from .packed_families import PACKED_FAMILIES
 from .portable import with_portable_tilings
+from .tilings import general
 
 FAMILIES = DENSE_FAMILIES | LOSS_FAMILIES | GROUPED_FAMILIES | FLOAT8_FAMILIES | PACKED_FAMILIES
 FAMILIES = {name: with_portable_tilings(name, family) for name, family in FAMILIES.items()}
@@ -15,7 +16,7 @@ BUILT_IN = tuple(FAMILIES)
 # A user's Epilogue joins FAMILIES under this plus a digest of its code.
 CUSTOM_PREFIX = "custom_"
 # Its named inputs' gradients take many registers, so they get no large tile.
-CUSTOM_GRADIENT_TILINGS = (
+CUSTOM_GRADIENT_TILINGS = general(
     *MEDIUM,
     *SMALL,
     *FEW_ROWS,

@@ -18,6 +18,7 @@ class Problem(NamedTuple):
     b_k_major: bool = True
     a_aligned: bool = True
     b_aligned: bool = True
+    # Whether TMA can address the outputs and the sources.
     out_aligned: bool = True
     float_output: bool = False
     family: str = "linear"

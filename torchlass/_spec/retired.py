@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from .config import Config
+from .dtypes import FLOATS
 from .problem import Problem
 
 RETIRED_FAMILIES = (
@@ -28,7 +29,6 @@ MERGED_FAMILIES = {"pair": "products", **{f"adapted_{name}": name for name in _A
 # By tile, schedule and swap: the nearest tile that is built.
 _SUCCESSORS = {
     ((128, 112, 64), "cooperative", False): (128, 96, 64),
-    ((128, 128, 64), "cooperative", False): (192, 128, 64),
     ((128, 192, 64), "cooperative", False): (128, 224, 64),
     ((128, 192, 128), "cooperative", False): (192, 128, 128),
     ((64, 96, 64), "streaming", False): (64, 64, 64),
@@ -62,6 +62,9 @@ def earlier_keys(problem: Problem) -> list[Problem]:
             problem._replace(family=family, k=-(-problem.k // share), segments=1)
             for family, share in shares.items()
         ]
+    # Sources had no say in `out_aligned`, and it was always true in float32.
+    if not problem.out_aligned and (problem.sources or problem.dtype in FLOATS):
+        keys += [key._replace(out_aligned=True) for key in keys]
     # Version 1 has no field after the family. No launch has its default of zero outputs.
     later = Problem._fields[Problem._fields.index("family") + 1 :]
     defaults = {name: Problem._field_defaults[name] for name in later}

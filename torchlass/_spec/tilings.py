@@ -29,6 +29,9 @@ class HopperTiling:
     # Whether wgmma's A has a byte for each value, or less.
     is_packed: bool = False
     majors: tuple[Majors, ...] = ALL_MAJORS
+    # A lean kernel stages only outputs and sources that TMA can address, and compiles a quarter
+    # sooner for it.
+    is_lean: bool = False
 
     kernel = "hopper"
 
@@ -103,6 +106,11 @@ Tiling = HopperTiling | PortableTiling
 def in_bfloat16(*tilings: Tiling) -> tuple[Tiling, ...]:
     """float16 has a shorter menu, since every kernel lengthens the build."""
     return tuple(replace(tiling, dtypes=("bfloat16",)) for tiling in tilings)
+
+
+def general(*tilings: Tiling) -> tuple[Tiling, ...]:
+    """These Hopper tilings, for any output."""
+    return tuple(replace(t, is_lean=False) if isinstance(t, HopperTiling) else t for t in tilings)
 
 
 def is_built_per_major(tiling: Tiling) -> TypeGuard[PortableTiling]:

@@ -33,6 +33,14 @@ struct Arguments {
   int writable_cols() const { return padded_outputs ? round_up(extent.col, 8) : extent.col; }
 };
 
+// Whether a tensor map can describe an output or a source. It cannot broadcast.
+template <class Void>
+bool suits_tma(const TensorRef<Void>& ref, int cols, int batches, int element_bytes) {
+  return ref.rows_aligned_to(16 / element_bytes, element_bytes) &&
+         cols % (16 / element_bytes) == 0 && ref.stride.row >= cols &&
+         (batches == 1 || ref.stride.batch);
+}
+
 // How many subtiles each warp has room for in shared memory, on their way out and on their way in.
 struct StagingSlots {
   int stores = 2, sources = 2;

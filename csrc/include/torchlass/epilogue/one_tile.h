@@ -20,8 +20,8 @@ class OneTile {
 
   template <class AnyOp>
   using Direct = DirectEpilogueTensorOp<AnyOp, Map, false, kWarps, kPartitionsK>;
-  using Staged =
-      StagedEpilogue<StagedEpilogueTraits<Op, Map, Config::kSubtileCols, false, false, Window>>;
+  using Staged = StagedEpilogue<
+      StagedEpilogueTraits<Op, Map, Config::kSubtileCols, false, Transport::kIterators, Window>>;
   using Usual = std::conditional_t<(kPartitionsK > 1), Direct<Op>, Staged>;
   using Wide = Direct<std::conditional_t<kHasFloatOp, typename Config::FloatOp, Op>>;
 

@@ -7,13 +7,13 @@
 
 namespace torchlass::epilogue {
 
-// Config gives Op, FloatOp (for `float_output`, or void), Window, kSwap, kSubtileCols, kPaths and
-// kDefersStores.
+// Config gives Op, FloatOp (for `float_output`, or void), Window, kSwap, kSubtileCols, kTransport,
+// kPaths and kDefersStores.
 template <class Config, class Map>
 class Persistent {
   using Op = typename Config::Op;
-  using Traits = StagedEpilogueTraits<Op, Map, Config::kSubtileCols, Config::kSwap, true,
-                                      typename Config::Window>;
+  using Traits = StagedEpilogueTraits<Op, Map, Config::kSubtileCols, Config::kSwap,
+                                      Config::kTransport, typename Config::Window>;
   using Staged = StagedEpilogue<Traits, Config::kPaths>;
   static constexpr bool kHasFloatOp = !std::is_void_v<typename Config::FloatOp>;
   using Direct =

@@ -31,6 +31,9 @@ class StagedEpilogue {
   using Reducer = epilogue::Reducer<Op, Map, Traits::kTransposed, Window>;
   static constexpr int kRegisters = Traits::kRegisters;
   static constexpr bool kIsLargest = Traits::Accumulators::kSize > 128;
+  static constexpr bool kNeedsLoop = Traits::kHasIterators || Op::Reductions::kSize > 0 ||
+                                     !(kPaths & kWithVectors) ||
+                                     (Traits::kSources > 0 && !(kPaths & kWithSources));
   template <int kCount>
   using Run = Array<Array<float, kCount>, Op::kAccumulators>;
   template <int kCount>
@@ -95,10 +98,12 @@ class StagedEpilogue {
 
   TORCHLASS_DEVICE void run(Accumulators& d, int batch, Coord origin) {
     // Only the loop masks what a reduction must not see.
-    const bool is_unrolled =
+    [[maybe_unused]] const bool is_unrolled =
         Reducer::is_inside(params_, origin) &&
         with_path<kPaths>([&]<Path kPath>() { run_strips<kPath>(d, batch, origin); });
-    if (!is_unrolled) run_strips<kLooped>(d, batch, origin);
+    if constexpr (kNeedsLoop) {
+      if (!is_unrolled) run_strips<kLooped>(d, batch, origin);
+    }
   }
 
   // `run` in two steps, for a tile of one strip with no sources. The first says whether it can.

@@ -7,15 +7,21 @@
 
 namespace torchlass::epilogue {
 
+// How subtiles go between shared and global memory. With `kEither`, TMA moves those that it can.
+enum class Transport { kIterators, kTma, kEither };
+
 // What the staged driver derives from a warp's tile and its Op. It moves one subtile at a time:
-// `kCols` columns of one 16-row strip of accumulators. `kOnHopper` allows TMA and stmatrix.
-template <class Op_, class Map_, int kCols, bool kTransposed_, bool kOnHopper_,
+// `kCols` columns of one 16-row strip of accumulators.
+template <class Op_, class Map_, int kCols, bool kTransposed_, Transport kTransport,
           class Window_ = WholeOutput>
 struct StagedEpilogueTraits {
   using Op = Op_;
   using Map = Map_;
   using Window = Window_;
-  static constexpr bool kTransposed = kTransposed_, kOnHopper = kOnHopper_;
+  static constexpr bool kTransposed = kTransposed_;
+  // Where there is TMA, there is stmatrix too.
+  static constexpr bool kOnHopper = kTransport != Transport::kIterators;
+  static constexpr bool kHasIterators = kTransport != Transport::kTma;
   static_assert(Map::kCols % kCols == 0 && 64 % kCols == 0 && (kOnHopper || !kTransposed));
 
   // Each of the functor's accumulators in turn, in the map's order.

@@ -54,10 +54,9 @@ struct RingParams {
         refs[i].stride.batch = refs[i].stride.row;
         refs[i].data = static_cast<char*>(refs[i].data) - kWindowRows * refs[i].stride.row * bytes;
       }
-      // A tensor map cannot broadcast.
-      by_tma &= refs[i].rows_aligned_to(16 / bytes, bytes) && extent.col % (16 / bytes) == 0 &&
-                refs[i].stride.row >= extent.col && (batches == 1 || refs[i].stride.batch);
+      by_tma &= suits_tma(refs[i], extent.col, batches, bytes);
     }
+    require(by_tma || Traits::kHasIterators, "this kernel needs aligned outputs and sources");
     require(slot_bytes == 0 || (slots > 0 && slots <= kMaxSlots), "a ring has 1 to 4 slots");
     for (int i = 0; by_tma && i < kCount; ++i) {
       with_element(i, [&]<class Element, class Layout>(Element, Layout) {
@@ -163,7 +162,7 @@ struct StagingRing {
         }
       }
     }
-    if (!kByTma) __syncwarp();
+    if (!kByTma && Traits::kHasIterators) __syncwarp();
     if (with_sources && !by_tma(params.in))
       copy_sources(subtile + params.in.slots, now.source_slot);
     if (!by_tma(params.out)) copy_stores(at);
@@ -176,7 +175,7 @@ struct StagingRing {
 
  private:
   static TORCHLASS_DEVICE bool by_tma(const auto& ring) {
-    return Traits::kOnHopper && (kByTma || ring.by_tma);
+    return Traits::kOnHopper && (kByTma || !Traits::kHasIterators || ring.by_tma);
   }
 
   TORCHLASS_DEVICE char* sources_at(int slot) const {
