@@ -9,13 +9,13 @@ namespace {
 constexpr int kMostAttentionParts = 32;
 
 template <class Element>
-void launch_attention(const pass::CachedAttention& args, int sms, const Scratch& scratch,
-                      Stream stream) {
+void launch_attention(const pass::CachedAttention& args, const Scratch& scratch, Stream stream) {
   using Params = pass::AttentionParams;
   constexpr int kQueries = Params::kQueries;
   const pass::Rotation& rotation = args.rotation;
   Params params{args, pass::lanes_of_head(rotation.width), ceil_div(args.group(), kQueries)};
   const int units = rotation.batches * rotation.heads[1].count * params.units_per_key;
+  const int sms = card_of(stream.device).sms;
   // Rows differ in length, so it takes more than one wave to keep every SM busy.
   params.most_parts = smaller(ceil_div(2 * Params::kBlocksPerSm * sms, units), kMostAttentionParts);
   params.most_parts =
@@ -32,9 +32,8 @@ void launch_attention(const pass::CachedAttention& args, int sms, const Scratch&
 void attend(const pass::CachedAttention& args, const Scratch& scratch,
             std::optional<Stream> stream) {
   if (!stream) return reference::attend(args);
-  const int sms = device_attribute(cudaDevAttrMultiProcessorCount, stream->device);
   with_common_type({args.keys, args.values}, [&]<class Element>(Element) {
-    launch_attention<Element>(args, sms, scratch, *stream);
+    launch_attention<Element>(args, scratch, *stream);
   });
 }
 

@@ -24,9 +24,7 @@ inline int device_attribute(cudaDeviceAttr attribute, int device) {
   return value;
 }
 
-inline bool has_dependent_launch(Stream stream) {
-  return device_attribute(cudaDevAttrComputeCapabilityMajor, stream.device) >= 9;
-}
+inline bool has_dependent_launch(Stream stream) { return card_of(stream.device).major >= 9; }
 
 // For questions whose answers are kept, and so must describe all of the device.
 class WholeDevice {

@@ -60,15 +60,6 @@ void run_on_host(const gemm::NormedLayers& args, int layers) {
   }
 }
 
-// What an SM of the H100 has for each of two blocks.
-constexpr int kHalfSharedBytes = 113 * 1024;
-
-// For the ring and the input.
-template <class Weights>
-int most_dynamic_bytes(int device) {
-  return device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device) - Weights::kStaticBytes;
-}
-
 // Setting attributes takes host time, so it is done once for each device.
 template <class Weights>
 auto prepared_kernel(int device) {
@@ -78,9 +69,9 @@ auto prepared_kernel(int device) {
   const std::lock_guard lock(mutex);
   if (!prepared.contains(device)) {
     const WholeDevice whole_device(device);
+    const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
     for (const auto& [attribute, value] :
-         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize,
-                    most_dynamic_bytes<Weights>(device)},
+         {std::pair{cudaFuncAttributeMaxDynamicSharedMemorySize, most - Weights::kStaticBytes},
           std::pair{cudaFuncAttributePreferredSharedMemoryCarveout, 100}})
       check_cuda(cudaFuncSetAttribute(kernel, attribute, value), "reserving shared memory");
     prepared.insert(device);
@@ -94,16 +85,16 @@ void launch(const gemm::NormedLayers& args, Stream stream) {
   using Ring = gemm::WeightStream<Format>;
   bind_context(stream.device);
   gemm::NormedParams params = Ring::params_of(args);
+  const Card card = card_of(stream.device);
+  // For the ring and the input, with that many blocks on an SM.
+  const auto room = [&](int blocks) { return card.shared_bytes(blocks) - Weights::kStaticBytes; };
   const int input_bytes = params.rows * params.row_stride * Chunk::kBytes,
             stage_bytes = params.stage_size * Chunk::kBytes;
-  params.stages = smaller((most_dynamic_bytes<Weights>(stream.device) - input_bytes) / stage_bytes,
-                          int{Ring::kMaxStages});
+  params.stages = smaller((room(1) - input_bytes) / stage_bytes, int{Ring::kMaxStages});
   require(params.stages > 0, "the input does not fit in shared memory");
-  const int bytes = params.stages * stage_bytes + input_bytes,
-            sms = device_attribute(cudaDevAttrMultiProcessorCount, stream.device),
-            per_sm = bytes + Weights::kStaticBytes <= kHalfSharedBytes ? 2 : 1;
+  const int bytes = params.stages * stage_bytes + input_bytes, per_sm = bytes <= room(2) ? 2 : 1;
   gemm::launch(prepared_kernel<Weights>(stream.device), params,
-               {.blocks = smaller(params.units, sms * per_sm),
+               {.blocks = smaller(params.units, card.sms * per_sm),
                 .threads = Weights::kThreads,
                 .shared_bytes = bytes,
                 .start_early = has_dependent_launch(stream)},

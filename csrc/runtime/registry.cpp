@@ -43,8 +43,7 @@ std::vector<std::string> kernel_names() {
 std::string architectures() { return TORCHLASS_QUOTE_VALUE(TORCHLASS_ARCHITECTURES); }
 
 bool has_hopper_kernels(int device) {
-  return device_attribute(cudaDevAttrComputeCapabilityMajor, device) == 9 &&
-         architectures().find("90") != std::string::npos;
+  return card_of(device).major == 9 && architectures().find("90") != std::string::npos;
 }
 
 int resident_clusters(std::string_view kernel, int device, int cluster_size) {

@@ -40,9 +40,7 @@ void gate_rows(const pass::Gating& gating, std::optional<Stream> stream) {
 
 void zero_tail(const pass::Tail& tail, std::optional<Stream> stream) {
   if (!stream) return reference::zero_tail(tail);
-  launch_pass(pass::zero_tail, tail,
-              device_attribute(cudaDevAttrMultiProcessorCount, stream->device), pass::kTailThreads,
-              *stream);
+  launch_pass(pass::zero_tail, tail, card_of(stream->device).sms, pass::kTailThreads, *stream);
 }
 
 }  // namespace torchlass::runtime

@@ -19,7 +19,7 @@ int resident_blocks(void (*kernel)(Params), int threads, Stream stream) {
   int per_sm = 0;
   check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, threads, 0),
              "the occupancy query");
-  return per_sm * device_attribute(cudaDevAttrMultiProcessorCount, stream.device);
+  return per_sm * card_of(stream.device).sms;
 }
 
 // Puts a workspace with a row for each block in the place of a parameter's gradient.

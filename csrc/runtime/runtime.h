@@ -32,6 +32,20 @@ struct Stream {
   cudaStream_t handle;
 };
 
+// What a launch's shape depends on.
+struct Card {
+  // Of the compute capability.
+  int major;
+  int sms, sm_shared_bytes;
+
+  // What each of that many blocks on one SM may have. The hardware keeps 1 KB for each.
+  int shared_bytes(int blocks) const { return sm_shared_bytes / blocks - 1024; }
+};
+
+Card card_of(int device);
+// Has every device launch as that card would, or as itself again. No call may be under way.
+void set_stand_in(std::optional<Card> card);
+
 // A kernel that is ready on one device, with its run-time choices.
 struct Plan {
   const gemm::Kernel* kernel;

@@ -27,7 +27,7 @@ struct BranchSettings {
   std::optional<NormSettings> norm;
   std::string_view activation, config;
   at::ScalarType dtype;
-  bool has_every_family, forks, may_join, adds_input;
+  bool forks, may_join, adds_input;
 
   bool is_mlp() const { return !activation.empty(); }
   int first_layers() const { return layers - is_mlp(); }
@@ -35,8 +35,8 @@ struct BranchSettings {
   c10::IValue stored() const {
     const auto [epsilon, offset, centers] = norm.value_or(NormSettings());
     return c10::ivalue::Tuple::create({layers, norm.has_value(), epsilon, offset, centers,
-                                       std::string(activation), std::string(config), dtype,
-                                       has_every_family, forks, may_join, adds_input});
+                                       std::string(activation), std::string(config), dtype, forks,
+                                       may_join, adds_input});
   }
 
   static BranchSettings from(const c10::IValue& stored) {
@@ -45,8 +45,7 @@ struct BranchSettings {
     return {x[0].toInt(),        x[1].toBool() ? std::optional(norm) : std::nullopt,
             x[5].toStringView(), x[6].toStringView(),
             x[7].toScalarType(), x[8].toBool(),
-            x[9].toBool(),       x[10].toBool(),
-            x[11].toBool()};
+            x[9].toBool(),       x[10].toBool()};
   }
 
   TwoTensors normalize(const variable_list& tensors, bool for_backward) const {
@@ -173,8 +172,7 @@ class BranchBackward {
       if (layers[i].grad) operands.push_back(weight(i).t()), operands.push_back(*layers[i].grad);
     }
     std::swap(operands[0], operands[1]);
-    return dense::input_gradient(operands, false, dtype, addend, settings_.has_every_family,
-                                 settings_.config);
+    return dense::input_gradient(operands, false, dtype, addend, settings_.config);
   }
 
   void through_first(const variable_list& grads, const at::Tensor& addend) {
@@ -267,7 +265,7 @@ std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& re
                                const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
                                const dense::Tensors& weights, const dense::Biases& biases,
                                const BranchParts& parts, bool may_join) {
-  const auto& [norm, activation, dtype, config, has_every_family, forks] = parts;
+  const auto& [norm, activation, dtype, config, forks] = parts;
   const int layers = weights.size();
   TORCH_CHECK(layers > int(!activation.empty()) && layers <= slot::kLayers &&
                   biases.size() == weights.size(),
@@ -275,8 +273,8 @@ std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& re
               " biases");
   const bool adds_input = residual && residual->is_same(input);
   BranchForward call{
-      {layers, norm, activation, config, dtype, has_every_family, forks && input.requires_grad(),
-       may_join, adds_input},
+      {layers, norm, activation, config, dtype, forks && input.requires_grad(), may_join,
+       adds_input},
       {input, or_undefined(residual), or_undefined(norm_weight), or_undefined(norm_bias)}};
   variable_list& tensors = call.tensors;
   tensors.resize(slot::kPre);

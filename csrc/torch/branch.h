@@ -13,10 +13,9 @@ namespace torchlass::binding {
 // Epsilon, the offset of the weight, and whether it takes the mean away.
 using NormSettings = std::tuple<double, double, bool>;
 
-// The norm, the activation, the dtype, the config, whether the GPU has every family of kernels, and
-// whether it forks. See Python's `Parts`.
+// The norm, the activation, the dtype, the config, and whether it forks. See Python's `Parts`.
 using BranchParts =
-    std::tuple<std::optional<NormSettings>, std::string, at::ScalarType, std::string, bool, bool>;
+    std::tuple<std::optional<NormSettings>, std::string, at::ScalarType, std::string, bool>;
 
 // The outputs, and then an alias of the input if it forks. It returns nothing, with nothing done,
 // for a mix of frozen tensors of which less could be saved. See dense.h for `may_join`.

@@ -128,15 +128,14 @@ Tensors through_activation(const Tensors& operands, const Tensors& pre, std::str
 }
 
 at::Tensor input_gradient(const Tensors& operands, bool is_adapted, at::ScalarType dtype,
-                          const OptionalTensor& addend, bool has_every_family,
-                          std::string_view config) {
+                          const OptionalTensor& addend, std::string_view config) {
   const bool is_float = dtype == at::kFloat || promotes(addend);
   if (operands.size() == 2) {
     const bool widens = is_float && is_given(addend);
     return one_product(operands, {}, widens ? addend->to(at::kFloat) : addend, is_float, config);
   }
-  if (has_every_family && !is_float) return sum_of_products(operands, {}, addend, config);
-  // Two layers' segments run on every GPU.
+  if (operands[0].scalar_type() != at::kFloat && !is_float)
+    return sum_of_products(operands, {}, addend, config);
   const FusedGemm products{.family = "products",
                            .operands = operands,
                            .float_output = is_float && operands.size() == 4 && !is_adapted,

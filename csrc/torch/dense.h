@@ -28,8 +28,7 @@ Tensors through_activation(const Tensors& operands, const Tensors& pre, std::str
 
 // The sum of the products and the addend. The last product is the adapters', if it `is_adapted`.
 at::Tensor input_gradient(const Tensors& operands, bool is_adapted, at::ScalarType dtype,
-                          const OptionalTensor& addend, bool has_every_family,
-                          std::string_view config);
+                          const OptionalTensor& addend, std::string_view config);
 
 // The gradients of the weights, in one launch.
 Tensors weight_gradients(const Tensors& grads, const at::Tensor& input, bool as_float);

@@ -295,6 +295,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define_graphs(module);
 
   module.def("architectures", runtime::architectures);
+  py::class_<runtime::Card>(module, "Card", py::module_local()).def(py::init<int, int, int>());
+  module.def("set_stand_in", runtime::set_stand_in);
   module.def("kernel_names", runtime::kernel_names);
   module.def("resident_clusters", runtime::resident_clusters);
   module.def("clear_plans", clear_plans);

@@ -1,9 +1,12 @@
 """Which layers `convert` marks to run in FP8."""
 
+from typing import Any
+
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from .._nn.fp8_selection import FEWEST_TOKENS, MARK
+from .._plan.device import has_fp8_gemms
 from .assumptions import Assumptions
 from .classes import Converted, encoding_of, is_converted_layer, stock_class
 from .layers import is_layer, sizes_of
@@ -68,9 +71,11 @@ def unmark(module: nn.Module) -> None:
         vars(module).pop(name, None)
 
 
-def outcome(layer: nn.Module) -> str:
+def outcome(layer: Any) -> str:
     """Of a layer that is converted."""
-    if MARK in vars(layer):
-        return f"converted, in FP8 from {FEWEST_TOKENS} tokens on"
     reason = vars(layer).get(_REASON)
+    if MARK in vars(layer):
+        if has_fp8_gemms(layer.weight.get_device()):
+            return f"converted, in FP8 from {FEWEST_TOKENS} tokens on"
+        reason = "that needs a GPU of compute capability 9.0"
     return f"converted, but not in FP8, as {reason}" if reason else "converted"

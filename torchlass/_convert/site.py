@@ -11,7 +11,7 @@ from torch.nn.modules import module as torch_modules
 from .._nn.fp8_selection import MARK
 from .._nn.linear import Linear
 from .._nn.quantized import QuantizedLinear
-from .._plan.device import has_every_family
+from .._plan.device import has_fp8_gemms
 from .._runtime import flags
 from .._runtime.routing import KERNEL_DTYPES, PLAIN_TYPES, kernel_obstacle
 from .._weights.dense import DENSE
@@ -143,9 +143,9 @@ class Site:
         if not self.seen.decide(f"{code} is None"):
             raise Obstacle(self.seen.peek(code).replace("the input is", "the weights are"))
 
-    def has_every_family(self, dtype: torch.dtype) -> bool:
+    def has_fp8_gemms(self) -> bool:
         index = self.device.index if self.device and self.device.type == "cuda" else -1
-        return dtype is not torch.float32 and has_every_family(index or 0)
+        return self.seen.decide(f"{self.seen.scope.name_of(has_fp8_gemms)}({index or 0})")
 
     def tensor(self, code: str, label: str) -> Any:
         """None, or a tensor that a kernel can read. Its values are never assumed."""

@@ -122,7 +122,7 @@ def linear(
 def _fp8_linear(
     input: Tensor, layer: Layer, activation: Any, residual: Any, out_dtype: Any
 ) -> Tensor:
-    branch = branch_for(input, out_dtype or autocast_dtype(input) or input.dtype, format=FP8)
+    branch = branch_for(out_dtype or autocast_dtype(input) or input.dtype, format=FP8)
     if activation is None:
         return branch.run(input, residual, None, None, [layer])[0]
     output = torch_activation(activation)(branch.run(input, None, None, None, [layer])[0])

@@ -1,6 +1,5 @@
 """A transformer's MLP as one autograd node."""
 
-from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -121,15 +120,11 @@ def _run(
         dtype = autocast_dtype(input) or input.dtype
         if residual is not None and residual.dtype not in (dtype, torch.float32):
             residual = residual.to(torch.promote_types(residual.dtype, dtype))
-        is_empty = input.numel() * last.weight.numel() == 0
-        format = FP8 if fp8 and not is_empty and has_fp8_kernels(input) else DENSE
-        branch = branch_for(
-            input, dtype, format=format, activation=activation, recomputes=recompute
-        )
-        if is_empty:
-            # The families that only Hopper has take no empty operand.
-            branch = replace(branch, has_every_family=False)
-        return branch.run(input, residual, None, None, [*first, last])[0]
+        # The launches that layers share take no empty operand.
+        if input.numel() * last.weight.numel() > 0:
+            format = FP8 if fp8 and has_fp8_kernels(input) else DENSE
+            branch = branch_for(dtype, format, activation=activation, recomputes=recompute)
+            return branch.run(input, residual, None, None, [*first, last])[0]
 
     def layers() -> Tensor:
         hidden = linear(input, *first[0][:2], activation=activation)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._plan.device import sm_shared_bytes
+
 # How far a token sees to its left and to its right.
 Window = tuple[int, int]
 UNLIMITED = -1
@@ -155,6 +157,16 @@ def _one_at_a_time(
     return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
 
+def has_flash_kernel(width: int, dropout: float, index: int) -> bool:
+    """With 100 KB of shared memory, torch has no backward for most heads wider than 192.
+
+    Forward keeps to the same rule, so that a recomputation drops the same scores.
+    """
+    if width > 192 and sm_shared_bytes(index) <= 100 * 1024 and (width <= 224 or dropout > 0):
+        return False
+    return width % 8 == 0 and width <= _MOST_HEAD_WIDTH
+
+
 def attend(
     heads: Sequence[Tensor],
     sequences: Sequences,
@@ -165,7 +177,8 @@ def attend(
     """The queries, keys and values are `[1, heads, tokens, width]`, and the result is by token."""
     query, _, value = heads
     width = query.shape[3]
-    if not query.is_cuda or width % 8 or width > _MOST_HEAD_WIDTH or value.shape[3] != width:
+    is_usual = query.is_cuda and value.shape[3] == width
+    if not (is_usual and has_flash_kernel(width, dropout, query.get_device())):
         return _one_at_a_time(heads, sequences.lengths, window, dropout, scale)
     if torch.is_autocast_enabled("cuda"):
         heads = [x.to(torch.get_autocast_dtype("cuda")) for x in heads]

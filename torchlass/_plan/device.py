@@ -1,6 +1,8 @@
 """What the planner knows of a GPU."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import torch
 
@@ -13,10 +15,16 @@ from .candidates import MAX_CLUSTER_SIZE
 from .cost_terms import tensor_core_rate
 
 DATA_CENTRE_CAPABILITIES = {(8, 0), (9, 0), (10, 0), (10, 3)}
+# It takes the same ways as Hopper, so that those are tested without a GPU.
+_HOST_REFERENCE = Device("the host reference", True, 1, ((1,), (2,)))
+# A trace that is made without a GPU keeps to what runs on all of them.
+_ANY_GPU = Device("any GPU", False, 1, ((1,), (2,)), sm_shared_bytes=100 * 1024)
+
+_stand_in: Device | None = None
 
 
 @functools.cache
-def describe_device(index: int) -> Device:
+def _present_device(index: int) -> Device:
     properties = torch.cuda.get_device_properties(index)
     sms = properties.multi_processor_count
     capability = properties.major, properties.minor
@@ -43,15 +51,48 @@ def describe_device(index: int) -> Device:
         )
 
 
+def describe_device(index: int) -> Device:
+    return _stand_in or _present_device(index)
+
+
+@contextlib.contextmanager
+def described_as(card: Device) -> Iterator[None]:
+    """Every device gets the plans and launches of `card`, which tests one that is not at hand.
+
+    The GPU that runs them needs at least as much shared memory.
+    """
+
+    def switch(to: Device | None) -> None:
+        global _stand_in
+        _stand_in = to
+        binding.set_stand_in(to and binding.Card(to.capability[0], to.sms, to.sm_shared_bytes))
+        binding.clear_plans()
+
+    outer = _stand_in
+    switch(card)
+    try:
+        yield
+    finally:
+        switch(outer)
+
+
 _has_a_gpu = functools.cache(torch.cuda.is_available)
 
 
-def has_every_family(index: int) -> bool:
-    """Some are built for 16 bits on Hopper only. The host reference, at index -1, has them all.
+def _limits_of(index: int) -> Device:
+    """The host reference is at index -1. Without a GPU, any other tensor is fake."""
+    if index >= 0 and _has_a_gpu():
+        return describe_device(index)
+    return _stand_in or (_HOST_REFERENCE if index < 0 else _ANY_GPU)
 
-    A trace of fake tensors on a host with no GPU keeps to those that run anywhere.
-    """
-    return index < 0 or (_has_a_gpu() and describe_device(index).is_hopper)
+
+def has_fp8_gemms(index: int) -> bool:
+    return _limits_of(index).is_hopper
 
 
-has_every_family._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def sm_shared_bytes(index: int) -> int:
+    return _limits_of(index).sm_shared_bytes
+
+
+has_fp8_gemms._dynamo_marked_constant = True  # type: ignore[attr-defined]
+sm_shared_bytes._dynamo_marked_constant = True  # type: ignore[attr-defined]

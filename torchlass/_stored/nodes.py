@@ -14,7 +14,7 @@ from .._weights.scaled import SCALED, ScaledWeight
 
 
 def _run(input: Tensor, layers: list[Layer], residual: Any, dtype: Any = None, **parts: Any) -> Any:
-    branch = branch_for(input, dtype or autocast_dtype(input) or input.dtype, **parts)
+    branch = branch_for(dtype or autocast_dtype(input) or input.dtype, **parts)
     return branch.run_as_operator(input, residual, None, None, layers)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plan.device import has_every_family
+from .._plan.device import has_fp8_gemms
 from .._runtime.flags import config_prefix
 from .._spec.float8_families import SCALE_BLOCK
 
@@ -132,7 +132,7 @@ def sum_dtype(dtype: torch.dtype, residual: Tensor | None) -> torch.dtype:
 
 
 @functools.cache
-def _warn_once() -> None:
+def warn_of_no_fp8() -> None:
     warnings.warn(
         "torchlass has FP8 kernels only for compute capability 9.0, so this GPU multiplies in "
         "16 bits.",
@@ -142,7 +142,7 @@ def _warn_once() -> None:
 
 def has_fp8_kernels(input: Any) -> bool:
     """For a tensor on a device that has torchlass's other kernels."""
-    has_them = has_every_family(input.get_device())
+    has_them = has_fp8_gemms(input.get_device())
     if not has_them and not torch.compiler.is_compiling():
-        _warn_once()
+        warn_of_no_fp8()
     return has_them

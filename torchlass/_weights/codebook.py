@@ -105,8 +105,7 @@ class Codebook(Frozen):
     has_few_rows = True
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
-        is_half = settings.dtype is not torch.float32
-        return is_half and not this_thread.is_before_backward and fits_few_bits(input, ())
+        return settings.is_half and not this_thread.is_before_backward and fits_few_bits(input, ())
 
     def launch(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings

@@ -10,7 +10,7 @@ from .._runtime import record
 from .._runtime.native import binding, operators
 from .adapters import adapter_operands
 from .dense_backward import DenseBackward
-from .few_rows import MAX_ROWS, may_choose, note_call
+from .few_rows import SIXTEEN_BITS, note_call
 from .format import (
     ABSENT,
     Backward,
@@ -23,9 +23,6 @@ from .format import (
     as_layer,
     registered,
 )
-
-# Decoding's kernel keeps its input in shared memory, in whole steps.
-_STEP, _MOST_INPUTS = 512, 64 * 1024
 
 
 class Dense:
@@ -116,9 +113,7 @@ class Dense:
         activation: str,
         rotating: Rotating,
     ) -> Sequence[Tensor] | None:
-        depth = input.shape[-1]
-        most_rows = min(MAX_ROWS, _MOST_INPUTS // (depth + -depth % _STEP))
-        if not may_choose(input.numel() <= most_rows * depth):
+        if not SIXTEEN_BITS.holds(input):
             return None
         weights, biases, downs, _, _, _ = zip(*layers, strict=True)
         for weight, down in zip(weights, downs, strict=True):

@@ -57,9 +57,8 @@ class DenseBackward:
         return [operands[1], operands[0], *operands[2:], *self.to_input]
 
     def grad_input(self, dtype: torch.dtype, addend: Tensor | None) -> Tensor:
-        options = self.settings.has_every_family, self.settings.config
         total: Tensor = binding.input_gradient(
-            self._input_operands(), bool(self.to_input), dtype, addend, *options
+            self._input_operands(), bool(self.to_input), dtype, addend, self.settings.config
         )
         return total
 
@@ -73,7 +72,7 @@ class DenseBackward:
             is_transposed = bool(of_weight) and _is_transposed(self.layers[i].weight)
             layers.append((*grads, of_weight, of_bias, is_transposed, totals[i].weight))
         is_several = len(layers) > 1 and self.wanted[0].weight is not None
-        joins = is_several and self.settings.has_every_family and may_join(self.layers)
+        joins = is_several and self.settings.is_half and may_join(self.layers)
         found: list[tuple[Any, Any]] = binding.layer_gradients(layers, input, joins)
         return found
 

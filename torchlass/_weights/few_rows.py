@@ -1,22 +1,42 @@
 """What the formats that have decoding's kernel share."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._plan.device import has_every_family
+from .._plan.device import sm_shared_bytes
 from .._runtime import flags, record
 from .._spec.config import Config
 from .format import Layer
 
 MAX_ROWS = 8
-# For weights of few bits, the kernel keeps the input in shared memory in whole steps of this depth.
-# Beside its ring, Hopper has room for the first number of values, and any GPU for the second.
-_STEP, _MOST_INPUTS, _MOST_INPUTS_ANYWHERE = 2048, 64 * 1024, 28 * 1024
+# Every block reads the whole input, so it pays only up to this many values.
+_MOST_INPUTS = 64 * 1024
 _CONFIG = Config(kernel="normed", tile=(MAX_ROWS, 16, 64), schedule="direct", swap=True)
+
+
+class Footprint(NamedTuple):
+    """The kernel keeps its input in shared memory, in whole steps along K."""
+
+    step: int
+    # What a block needs besides: its sums, its padding and one stage of its ring.
+    other_bytes: int
+
+    def most_rows(self, depth: int, index: int) -> int:
+        """On the device with that index."""
+        room = min(_MOST_INPUTS, (sm_shared_bytes(index) - self.other_bytes) // 2)
+        return min(MAX_ROWS, room // (depth + -depth % self.step))
+
+    def holds(self, input: Tensor) -> bool:
+        depth = input.shape[-1]
+        return may_choose(input.numel() <= self.most_rows(depth, input.get_device()) * depth)
+
+
+# These follow from `gemm/normed_weights.h`.
+SIXTEEN_BITS, FEW_BITS = Footprint(512, 27 * 1024), Footprint(2048, 44 * 1024)
 
 
 def may_choose(by_size: Any) -> bool:
@@ -31,10 +51,7 @@ def may_choose(by_size: Any) -> bool:
 
 def fits_few_bits(input: Tensor, layers: Sequence[Layer]) -> bool:
     """Whether the kernel can take the input, and these layers' sizes."""
-    depth = input.shape[-1]
-    room = _MOST_INPUTS if has_every_family(input.get_device()) else _MOST_INPUTS_ANYWHERE
-    most_rows = min(MAX_ROWS, room // (depth + -depth % _STEP))
-    if depth % 32 or not may_choose(input.numel() <= most_rows * depth):
+    if input.shape[-1] % 32 or not FEW_BITS.holds(input):
         return False
     return not any([layer.weight.size(0) % 2 for layer in layers])
 

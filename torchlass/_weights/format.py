@@ -64,8 +64,11 @@ class Settings:
     # An MLP's, between its last layer and the others.
     activation: str = ""
     config: str = ""
-    # Whether the GPU and the dtype have the kernels that take several layers, or adapters.
-    has_every_family: bool = True
+
+    @property
+    def is_half(self) -> bool:
+        """float32 has no kernels that take several layers, adapters or packed weights."""
+        return self.dtype is not torch.float32
 
 
 class Keep(enum.Enum):

@@ -88,7 +88,7 @@ class Packed(Frozen):
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
         depth = input.shape[-1]
         has_many_rows = may_choose(input.numel() >= rows_to_unpack(depth) * depth)
-        return settings.has_every_family and not has_many_rows
+        return settings.is_half and not has_many_rows
 
     def launch(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings

@@ -34,11 +34,11 @@ class OfParts:
         (layer,), dim = self.layers.facts(site), self.dim
         dtype, device, depth = layer.dtype, site.device, layer.inputs
         if (
-            not (layer.is_plain and dtype and site.has_every_family(dtype))
+            not (layer.is_plain and dtype and dtype is not torch.float32)
             or site.autocast
             or site.config
         ):
-            raise Obstacle("that needs a plain 16-bit layer and a GPU of compute capability 9.0")
+            raise Obstacle("that needs a plain 16-bit layer")
         site.require_kernels(dtype)
 
         def run(first: Any, second: Any, weight: Any, bias: Any) -> Any:

@@ -37,8 +37,8 @@ class RotatedLayers:
         step, form, dtype, device = self.layers, self.rotate.form, torch.bfloat16, site.device
         layers = step.facts(site)
         branch = step.branches(site, layers[0]).get(dtype)
-        if branch is None or not branch.has_every_family or site.autocast or step.norm is None:
-            raise Obstacle("it is for bfloat16 on a GPU of compute capability 9.0")
+        if branch is None or not branch.is_half or site.autocast or step.norm is None:
+            raise Obstacle("it is for bfloat16")
         if site.config or any(layer.adapter is not None for layer in layers):
             raise Obstacle("it takes no adapter, and is not invariant to the batch")
         if not branch.format.has_few_rows:

@@ -145,7 +145,7 @@ def in_fp8(some: Branch, is_several: bool) -> Run:
     def launch(branch: Branch, input: Any, *others: Any) -> Any:
         if fp8_selection.has_enough_tokens(input):
             return rounding[branch.dtype].run(input, *others)
-        return None if is_several and not branch.has_every_family else branch.run(input, *others)
+        return None if is_several and not branch.is_half else branch.run(input, *others)
 
     rounding = {dtype: replace(some, format=FP8, dtype=dtype) for dtype in KERNEL_DTYPES}
     return launch

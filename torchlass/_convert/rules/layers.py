@@ -7,6 +7,7 @@ import torch
 from ..._ops.block.branch import Branch
 from ..._ops.block.composed import adapter_dtype
 from ..._runtime.routing import KERNEL_DTYPES
+from ..._weights.blocks import warn_of_no_fp8
 from ..._weights.dense import DENSE
 from ..assumptions import Obstacle
 from ..site import Launch, LayerFacts, Site
@@ -86,7 +87,6 @@ class Layers:
                 dtype=fixed or result,
                 activation=self.activation if self.last else "",
                 config=site.config,
-                has_every_family=site.has_every_family(fixed or result),
                 format=layer.format,
                 norm=self.norm.settings if self.norm else None,
                 forks=self.forks,
@@ -101,9 +101,8 @@ class Layers:
     ) -> str | None:
         """Why its layers and their adapters cannot share launches, if they cannot."""
         adapters = [layer.adapter for layer in layers if layer.adapter is not None]
-        needs_hopper = self.has_several_outputs or layers[0].is_marked_fp8
-        if not branch.has_every_family and (adapters or (needs_hopper and not in_fp8)):
-            return "that needs 16 bits and a GPU of compute capability 9.0"
+        if not branch.is_half and (adapters or (self.has_several_outputs and not in_fp8)):
+            return "that needs 16 bits"
         if adapters and in_fp8:
             return "an adapter stays in 16 bits, beside a layer in FP8"
         if any(adapter_dtype(branch.dtype, down) is not branch.dtype for down in adapters):
@@ -114,10 +113,12 @@ class Layers:
         if self.is_hidden and (self.norm or self.forks):
             raise Obstacle("no layer follows the activation")
         first, is_adapted = layers[0], any(layer.adapter is not None for layer in layers)
-        is_plain = first.format is DENSE and not (is_adapted or first.is_marked_fp8)
+        in_fp8 = first.is_marked_fp8 and site.has_fp8_gemms()
+        if first.is_marked_fp8 and not in_fp8:
+            warn_of_no_fp8()
+        is_plain = first.format is DENSE and not (is_adapted or in_fp8)
         if is_plain and (self.is_hidden or (self.is_lone and first.dtype is branch.dtype)):
             return launches.plain(self.activation, site.config)
-        in_fp8 = first.is_marked_fp8 and site.has_every_family(torch.bfloat16)
         launch = launches.in_fp8(branch, self.has_several_outputs) if in_fp8 else Branch.run
         if obstacle := self._joining_obstacle(layers, branch, in_fp8):
             if not (self.is_lone and is_adapted):

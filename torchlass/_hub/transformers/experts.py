@@ -13,7 +13,6 @@ from ..._convert.wrapping import class_forward
 from ..._ops.block.nodes import autocast_dtype, is_recorded
 from ..._ops.experts.composed import Adapters, Experts, composed_layer
 from ..._ops.experts.layer import gated_layer
-from ..._plan.device import has_every_family
 from ..._runtime.recomputation import as_in_forward
 from ..._runtime.routing import fallback_reason
 from . import packed_experts
@@ -120,10 +119,8 @@ def has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
     if getattr(module, "has_post_expert_norm", False) or fallback_reason(input, *experts):
         return False
     cast = autocast_dtype(input)
-    return (
-        (cast or input.dtype) is not torch.float32
-        and has_every_family(input.get_device())
-        and (cast is not None or experts.first_weight.dtype is input.dtype)
+    return (cast or input.dtype) is not torch.float32 and (
+        cast is not None or experts.first_weight.dtype is input.dtype
     )
 
 

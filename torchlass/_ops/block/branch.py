@@ -7,14 +7,13 @@ no last layer, and each of the first has an output.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from ..._plan.device import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.internals import any_requires_grad
 from ..._runtime.native import binding
@@ -55,9 +54,9 @@ class Branch(Parts):
             is_plain = (input.numel() > MAX_ROWS * input.shape[-1]) is True
         if is_plain:
             # In C++, which takes the host less time.
-            has_all, first = self.has_every_family, rows[:-1] if self.activation else rows
-            joins = has_gradients and has_all and len(first) > 1 and may_join(first)
-            parts = own, self.activation, self.dtype, self.config, has_all, self.forks
+            first = rows[:-1] if self.activation else rows
+            joins = has_gradients and len(first) > 1 and self.is_half and may_join(first)
+            parts = own, self.activation, self.dtype, self.config, self.forks
             outputs: Sequence[Tensor] = _plain(input, residual, weight, bias, rows, parts, joins)
             if outputs:
                 return outputs
@@ -102,21 +101,16 @@ class Branch(Parts):
         if (
             norm is None
             or norm[2]
-            or not (self.has_every_family and self.dtype is input.dtype is dtype)
+            or not (self.dtype is input.dtype is dtype)
             or (weight is not None and weight.dtype is not dtype)
         ):
             return None
         return self.format.few_rows(input, (weight, None, *norm), layers, self.activation, rotating)
 
 
-def branch_for(
-    input: Tensor, dtype: torch.dtype, format: WeightFormat = DENSE, **parts: Any
-) -> Branch:
-    """On the input's device, under the present flags."""
-    has_all = dtype is not torch.float32 and has_every_family(input.get_device())
-    return Branch(
-        dtype=dtype, format=format, config=config_prefix(), has_every_family=has_all, **parts
-    )
+def branch_for(dtype: torch.dtype, format: WeightFormat = DENSE, **parts: Any) -> Branch:
+    """Under the present flags."""
+    return Branch(dtype=dtype, format=format, config=config_prefix(), **parts)
 
 
 def _call_operator(
@@ -153,7 +147,7 @@ def _from_operator(
         rows.append((own, layer_bias, down, up, dropped, scale))
     norm = None if eps is None else (eps, offset, centers)
     parts = {"activation": activation, "forks": forks, "recomputes": recomputes}
-    branch = replace(branch_for(input, dtype, format=format, norm=norm, **parts), config=config)
+    branch = Branch(dtype=dtype, format=format, config=config, norm=norm, **parts)
     return branch.run_as_operator(input, residual, weight, bias, rows)
 
 

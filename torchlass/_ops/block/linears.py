@@ -22,7 +22,7 @@ def frozen_linear(input: Tensor, format: WeightFormat, layer: Layer) -> Tensor:
     ):
         # This also names what is wrong with the call.
         return linear(input, weight.decoded(dtype), bias if bias is None else bias.to(dtype))
-    return branch_for(input, dtype, format=format).run(input, None, None, None, [layer])[0]
+    return branch_for(dtype, format=format).run(input, None, None, None, [layer])[0]
 
 
 def linears(
@@ -39,8 +39,8 @@ def linears(
         raise ValueError(f"torchlass: there are {len(weights)} weights, but {len(biases)} biases")
     layers = [Layer(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     if not fallback_reason(input, *weights, *biases) and fit_each_other(input, layers):
-        branch = branch_for(input, autocast_dtype(input) or input.dtype)
-        if branch.has_every_family:
+        branch = branch_for(autocast_dtype(input) or input.dtype)
+        if branch.is_half:
             groups = [layers[i : i + MAX_LAYERS] for i in range(0, len(layers), MAX_LAYERS)]
             return tuple(y for rows in groups for y in branch.run(input, None, None, None, rows))
     return tuple(linear(input, *layer[:2]) for layer in layers)

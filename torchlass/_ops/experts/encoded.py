@@ -7,7 +7,6 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from ..._plan.device import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.routing import fallback_reason
 from ..._weights.blocks import STRIPS, Blocks, has_fp8_kernels, hidden_to_fp8, to_fp8
@@ -85,7 +84,7 @@ def encoded_layer(
         or input.dtype is torch.float32
         or input.size(1) % 8
         or indices.numel() == 0
-        or not (has_every_family(input.get_device()) if is_packed else has_fp8_kernels(input))
+        or not (is_packed or has_fp8_kernels(input))
     ):
         return decoded(input, weights)
     rows, ends, slots = rows_by_expert(input, indices, first.values.size(0))

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._plan.device import has_every_family
 from ..._runtime.flags import config_prefix
 from ..._runtime.native import binding
 from ..._runtime.routing import announce_fallback, fallback_reason
@@ -14,11 +13,6 @@ from ..block.nodes import autocast_dtype
 from ..linear import matmul
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-def has_grouped_kernels(tensor: Tensor) -> bool:
-    """For a tensor that has kernels, and is in the dtype of the GEMMs."""
-    return tensor.dtype in _HALVES and has_every_family(tensor.get_device())
 
 
 def _result_shape(a: Tensor, b: Tensor, ends: Tensor) -> tuple[int, ...]:
@@ -61,7 +55,7 @@ def _grouped(
     a: Tensor, b: Tensor, ends: Tensor, bias: Tensor | None, dtype: torch.dtype, config: str
 ) -> Tensor:
     """Only ragged rows take a bias, of `[groups, n]`."""
-    if not has_grouped_kernels(a) or a.numel() == 0 or b.numel() == 0:
+    if a.dtype is torch.float32 or a.numel() == 0 or b.numel() == 0:
         return (
             _one_by_one(a, b, ends, bias, dtype)
             if a.numel()

@@ -13,7 +13,6 @@ from .composed import NO_ADAPTERS, Adapters, Experts, composed_layer
 from .flops import register_formulas
 from .fused import fused_layer
 from .gate import Gate
-from .grouped import has_grouped_kernels
 
 register_formulas()
 
@@ -79,7 +78,7 @@ def gated_layer(
     factors = adapters.tensors()
     if (
         not fallback_reason(input, indices, weights, *experts, *factors)
-        and has_grouped_kernels(input)
+        and input.dtype is not torch.float32
         and all(factor.dtype is input.dtype for factor in factors)
         and weights.dtype in KERNEL_DTYPES
         and input.size(1) % 8 == 0

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._plan.device import has_every_family
 from ..._runtime.native import binding
 from ..._spec.families import FAMILIES
+from ..._spec.staging import STRIP_ROWS
+from ..._spec.tilings import PortableTiling, Tiling
 from .gradients import Factored, Plain
 from .objective import Objective, Statistics, centre_of
 from .stored import padded_matrix, statistics_of
@@ -23,6 +24,19 @@ _LARGEST_CAP = 1024.0
 _FEWEST_TOKENS, _FEWEST_CLASSES = 2048, 4096
 
 
+def _classes_of_a_warp(tiling: Tiling) -> int:
+    if isinstance(tiling, PortableTiling):
+        return tiling.tile[1] // tiling.warps[1]
+    return STRIP_ROWS if tiling.swap else tiling.cols
+
+
+# Each warp leaves a float for each token and reduction. This allows for any kernel, so that chunks
+# are the same on every GPU. Smoothing has a further sum, but stores no logits beside it.
+_EXPONENTIALS = FAMILIES["exponentials"]
+_PART_BYTES = 4 * len(_EXPONENTIALS.reductions)
+_CLASSES_OF_A_PART = min(map(_classes_of_a_warp, _EXPONENTIALS.tilings))
+
+
 class Head(NamedTuple):
     """`[tokens, features]`, `[classes, features]` and `[classes]`."""
 
@@ -32,8 +46,7 @@ class Head(NamedTuple):
 
     def has_epilogue(self, cap: float) -> bool:
         """Whether the GEMM can sum its own exponentials."""
-        is_half = self.input.dtype != torch.float32
-        return is_half and cap <= _LARGEST_CAP and has_every_family(self.input.get_device())
+        return self.input.dtype != torch.float32 and cap <= _LARGEST_CAP
 
     def stores_exponentials(self, smooths: bool, cap: float) -> bool:
         """float16 lacks the range, and smoothing's gradient is no multiple of them."""
@@ -65,9 +78,8 @@ class Head(NamedTuple):
         # A float32 GEMM may copy an operand to pieces. The rest is the warps' partial sums, and
         # later the copies of the token and of its gradient.
         logits = (classes + 64) * (10 if self.input.dtype == torch.float32 else 2)
-        return max(
-            1, (SCRATCH_BYTES - held_bytes) // (logits + max(classes // 10, 8 * features) + 256)
-        )
+        parts = classes * _PART_BYTES // _CLASSES_OF_A_PART
+        return max(1, (SCRATCH_BYTES - held_bytes) // (logits + max(parts, 8 * features) + 256))
 
     def fits_whole(self, trains_weight: bool) -> bool:
         """One chunk needs no fp32 sum of the weight's gradient, so it may take that room too."""
