@@ -1,8 +1,9 @@
 """Fine-tuning as people run it: a few padded rows at a time, with accumulation.
 
-python -m benchmarks.jobs [--sides SIDE ...] [--json PATH] [NAME ...]
+python -m benchmarks.jobs [--sides SIDE ...] [--card NAME] [--json PATH] [NAME ...]
 
-Both converted sides have keep_logits=False.
+Both converted sides have keep_logits=False. With --card, each runs again with the launches that
+this card would get. Those show its launches and its host time, and nothing of its speed.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 import torchlass
+from tests.support.cards import BY_NAME, planning_for
 
 from .flat import FLAT_ATTENTION, flattened
 from .model_builders import build
@@ -26,7 +28,8 @@ from .options import parse_with_names
 from .profiling import gpu_milliseconds
 
 STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048
-SIDES = "stock", "compiled_flat", "converted", "skip_padding"
+CONVERTED_SIDES = "converted", "skip_padding"
+SIDES = "stock", "compiled_flat", *CONVERTED_SIDES
 # From the first side's, as shares.
 _MOST_DIFFERENCES = {"loss": 0.002, "norm": 0.05}
 Batch = dict[str, Any]
@@ -90,15 +93,17 @@ class Training:
         self.batches = [draw_batch(job, vocabulary) for _ in range(STEPS * MICRO_BATCHES)]
 
     @contextlib.contextmanager
-    def side(self, side: str) -> Iterator[Callable[[], Tensor]]:
+    def side(self, side: str, card: str | None) -> Iterator[Callable[[], Tensor]]:
         batches = self.batches
         with contextlib.ExitStack() as undo:
+            if card:
+                undo.enter_context(planning_for(BY_NAME[card]))
             if side == "compiled_flat":
                 batches = [flattened(batch) for batch in batches]
                 self.inner.set_attn_implementation(FLAT_ATTENTION)
                 undo.callback(self.inner.set_attn_implementation, "sdpa")
                 undo.enter_context(compiled_blocks(self.inner, dynamic=True, with_loss=True))
-            elif side != "stock":
+            elif side in CONVERTED_SIDES:
                 torchlass.convert(
                     self.model, keep_logits=False, skip_padding=side == "skip_padding"
                 )
@@ -120,15 +125,19 @@ class Training:
 
 
 def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
-    times = []
+    times, host_times = [], []
     if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     for _ in range(1 + laps):
         synchronise()
         start = time.perf_counter()
-        loss, norm = run().tolist()
+        results = run()
+        # This includes any wait for the device, so it is the host's own only if the GPU has slack.
+        host_times.append(1000 * (time.perf_counter() - start))
+        loss, norm = results.tolist()
         times.append(1000 * (time.perf_counter() - start))
     found = {"first_ms": times[0], "ms": min(times[1:]), "loss": loss, "norm": norm}
+    found["host_ms"] = min(host_times[1:])
     if DEVICE != "cuda":
         return found | {"busy": 0.0, "launches": 0, "gib": 0.0}
     working, launches = gpu_milliseconds(run)
@@ -139,6 +148,7 @@ def measure(run: Callable[[], Tensor], laps: int) -> dict[str, Any]:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--card", choices=BY_NAME, help="to plan the converted sides for, too")
     parser.add_argument("--json", type=Path, help="where to write the results")
     parser.add_argument("--laps", type=int, default=2, help="after the first")
     parser.add_argument("--seed", type=int, default=0, help="of the rows' lengths")
@@ -155,21 +165,28 @@ def main() -> None:
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jobs": {}}
     print(f"{device}, torch {torch.__version__}")
-    print(f"{'':32}{'ms':>8}{'first lap':>11}{'GPU busy':>10}{'launches':>10}{'GiB':>7}{'loss':>9}")
+    times = f"{'ms':>8}{'host ms':>9}{'first lap':>11}"
+    print(f"{'':40}{times}{'GPU busy':>10}{'launches':>10}{'GiB':>7}{'loss':>9}")
+    runs: dict[str, tuple[str, str | None]] = {}
+    for side in options.sides:
+        runs[side] = side, None
+        if options.card and side in CONVERTED_SIDES:
+            runs[f"{side}, {options.card}"] = side, options.card
     failed = []
     for name in options.names:
         job = JOBS[name].tiny() if options.tiny else JOBS[name]
         training, row = Training(job, options.seed), report["jobs"].setdefault(name, {})
-        for side in options.sides:
-            with training.side(side) as run:
-                row[side] = found = measure(run, options.laps)
-            line = "{ms:8.0f}{first_ms:11.0f}{busy:10.0%}{launches:10}{gib:7.1f}{loss:9.4f}"
-            print(f"{name:18}{side:14}{line.format(**found)}", flush=True)
+        for label, (side, card) in runs.items():
+            with training.side(side, card) as run:
+                row[label] = found = measure(run, options.laps)
+            line = "{ms:8.0f}{host_ms:9.0f}{first_ms:11.0f}"
+            line += "{busy:10.0%}{launches:10}{gib:7.1f}{loss:9.4f}"
+            print(f"{name:18}{label:22}{line.format(**found)}", flush=True)
             first = row[options.sides[0]]
             if not all(
                 abs(found[x] / first[x] - 1) < most for x, most in _MOST_DIFFERENCES.items()
             ):
-                failed.append(f"{name} ({side})")
+                failed.append(f"{name} ({label})")
             if options.json:
                 options.json.write_text(json.dumps(report, indent=1) + "\n")
         del training, run

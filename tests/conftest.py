@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import torchlass
+from support.cards import BY_NAME, planning_for
 from support.converting import DEVICES, kernels_on
+from torchlass._plan.device import describe_device
 from torchlass._runtime import native, routing
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
@@ -23,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=40, help="for each property-based test")
     parser.addoption("--seed", type=int, default=0, help="of the property-based tests")
     parser.addoption("--kernels", help="a library whose kernels replace those of the same names")
+    parser.addoption("--card", choices=BY_NAME, help="GPU tests run as they would on this card")
 
 
 def load_kernels(library):
@@ -34,9 +37,13 @@ def pytest_configure(config):
     load_kernels(config.getoption("kernels"))
 
 
-def run_as_a_test(function, arguments, on_gpu):
+def as_card(name):
+    return planning_for(BY_NAME[name]) if name else contextlib.nullcontext()
+
+
+def run_as_a_test(function, arguments, on_gpu, card):
     torch.manual_seed(0)
-    with torchlass.flags(strict=on_gpu):
+    with torchlass.flags(strict=on_gpu), as_card(on_gpu and card):
         try:
             function(**arguments)
         except pytest.fail.Exception as failure:
@@ -54,7 +61,8 @@ def pytest_pyfunc_call(pyfuncitem):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torchlass", "pytest"])
     with context.Pool(1, load_kernels, [pyfuncitem.config.getoption("kernels")]) as pool:
-        pool.apply_async(run_as_a_test, (pyfuncitem.obj, arguments, on_gpu)).get(ISOLATED_SECONDS)
+        task = pyfuncitem.obj, arguments, on_gpu, pyfuncitem.config.getoption("card")
+        pool.apply_async(run_as_a_test, task).get(ISOLATED_SECONDS)
     return True
 
 
@@ -72,7 +80,10 @@ def seeded_and_strict(request):
     """A GPU test fails if any call goes to torch, so a fallback cannot pass for a kernel."""
     torch.manual_seed(0)
     on_gpu = request.node.get_closest_marker("gpu")
-    with torchlass.flags(strict=True) if on_gpu else contextlib.nullcontext():
+    with (
+        torchlass.flags(strict=True) if on_gpu else contextlib.nullcontext(),
+        as_card(on_gpu and request.config.getoption("card")),
+    ):
         yield
     # Workers share the GPU, and together their caches would fill it.
     if on_gpu and torch.cuda.memory_reserved() > 2**30:
@@ -87,8 +98,15 @@ def built():
 
 @pytest.fixture
 def hopper():
-    if torch.cuda.get_device_capability() != (9, 0) or "90" not in native.architectures:
+    if not describe_device(0).is_hopper:
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def other_gpu(request, built):
+    """See `on_other_gpus`."""
+    with planning_for(request.param) as card:
+        yield card
 
 
 @pytest.fixture(params=["reference", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -11,7 +11,6 @@ from support.checking import assert_rounded_once
 from support.converting import check_against_stock
 from support.passes import Operators
 from torchlass._convert.rules import concatenation
-from torchlass._plan.device import has_every_family
 
 DEPTH, OUTPUTS = 112, 24
 # Each has the width of its first part, and whether the parts stay apart.
@@ -40,8 +39,6 @@ class Joining(nn.Module):
 
 @pytest.fixture
 def x(device):
-    if not has_every_family(-1 if device == "cpu" else 0):
-        pytest.skip("needs a Hopper GPU")
     return torch.randn(2, concatenation.FEWEST_ROWS // 2, DEPTH, device=device).bfloat16()
 
 

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchlass
+from support.cards import A100, planning_for
 from support.converting import Gated, Gemms, small_model, tokens
 from support.language_models import labelled, language_model
-from torchlass._convert import site
+from torchlass._plan.device import has_fp8_gemms
+from torchlass._weights.blocks import warn_of_no_fp8
 
 
 def fused(model):
@@ -47,14 +49,18 @@ def test_in_float32_it_claims_only_what_runs():
         assert what_runs(model, "cuda").counts["linears"] and "one GEMM of" in fused(model)
 
 
-def test_off_hopper_it_claims_only_what_runs(device, monkeypatch):
-    monkeypatch.setattr(site, "has_every_family", lambda index: False)
-    monkeypatch.setattr("torchlass._convert.plan._plans", {})
-    model = torchlass.convert(language_model("llama", device))
-    ran = what_runs(model, device)
-    assert not ran.counts["linears"] and "one GEMM of" not in fused(model)
-    assert "compute capability 9.0" in left(model)
-    assert ran.passes["rotate"] == 1 and "RoPE" in fused(model)
+def test_off_hopper_it_claims_all_but_fp8(device, monkeypatch):
+    monkeypatch.setattr("torchlass._convert.fp8.LEAST_GAIN", 0)
+    monkeypatch.setattr("torchlass._nn.fp8_selection.FEWEST_TOKENS", 1)
+    model = torchlass.convert(language_model("llama", device), fp8=True)
+    # A plan that was made for FP8 must not outlast that.
+    assert bool(what_runs(model, device).counts["fp8"]) == has_fp8_gemms(-(device == "cpu"))
+    warn_of_no_fp8.cache_clear()
+    with planning_for(A100), pytest.warns(UserWarning, match="multiplies in 16 bits"):
+        ran = what_runs(model, device)
+        assert ran.counts["linears"] and not ran.counts["fp8"] and "one GEMM of" in fused(model)
+        said = str(torchlass.explain(model))
+    assert "not in FP8, as that needs a GPU" in said and "in FP8 from" not in said
 
 
 def test_it_quotes_the_rotation_that_is_left_to_torch(reference_kernels, monkeypatch):

@@ -14,6 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchlass
+from support.cards import kernels_in, on_other_gpus
+from support.checking import assert_rounded_once
 from support.converting import (
     HIDDEN,
     WIDTH,
@@ -37,6 +39,7 @@ from support.padding import padded
 from torchlass._convert.padding import blocks, tapes
 from torchlass._hub.bitsandbytes import _weight_of
 from torchlass._weights.codebook import CodebookWeight
+from torchlass._weights.few_rows import FEW_BITS
 
 bnb = pytest.importorskip("bitsandbytes")
 
@@ -397,6 +400,34 @@ def test_generate(has_adapters, loaded, device, monkeypatch):
     output = generate(ours, batch, 5)
     assert outcome(ours) == REPLAYED
     assert_as_stock(output, stock, batch, widened(stock))
+
+
+@on_other_gpus
+def test_generate_on_other_gpus(loaded, device, other_gpu, monkeypatch):
+    replay_on_the_host(monkeypatch)
+    stock = loaded().eval()
+    ours, batch = converted(stock), prompts(device)
+    with torchlass.record() as calls:
+        output = generate(ours, batch, 5)
+    assert outcome(ours) == REPLAYED
+    assert device == "cpu" or "normed" in kernels_in(calls, other_gpu)
+    assert_as_stock(output, stock, batch, widened(stock))
+
+
+@on_other_gpus
+def test_the_most_rows_that_fit_in_shared_memory(device, other_gpu):
+    """With 100 KB they leave room for one stage. A block then has several units of outputs."""
+    depth, outputs = 4096, 32 if device == "cpu" else 6000
+    layer = torchlass.convert(layer_on(device, depth, outputs, bias=False))
+    weight = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    most = FEW_BITS.most_rows(depth, layer.weight.get_device())
+    assert most == (7 if other_gpu.sm_shared_bytes == 100 * 1024 else 8)
+    for rows, kernel in [(most, "codebook_few_rows"), (most + 1, "plain")]:
+        x = torch.randn(rows, depth, device=device, dtype=BF16)
+        with torch.no_grad(), Gemms() as gemms:
+            found = layer(x)
+        assert gemms.counts == {kernel: 1}
+        assert_rounded_once(found, x.double() @ weight.double().T)
 
 
 def new_scales(layer):

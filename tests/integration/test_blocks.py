@@ -286,7 +286,7 @@ def test_at_decode_a_layer_is_four_gemms(name, device):
     [("llama", 4), ("qwen3", 5), ("phi3", 5), ("gemma3_text", 7), ("olmo2", 9)],
 )
 @torch.no_grad()
-def test_one_tokens_launches_replay_in_a_graph(name, launches, hopper):
+def test_one_tokens_launches_replay_in_a_graph(name, launches):
     model, ids = pair(name, "cuda")[0].eval(), torch.tensor([[7]], device="cuda")
     x = model.model.embed_tokens(ids)
     angles = model.model.rotary_emb(x, ids, *["sliding_attention"] * (name == "gemma3_text"))

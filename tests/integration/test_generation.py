@@ -114,9 +114,7 @@ def test_experts(name, device):
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int8", "fp8"])
-def test_quantised_weights(scheme, device, request):
-    if device == "cuda":
-        request.getfixturevalue("hopper")
+def test_quantised_weights(scheme, device):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
     ours = torchlass.convert(torchlass.quantize(pair(device, **sizes)[1], scheme))
     batch = prompts(device)

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import torchlass
-from support.cards import A100, B200, CARDS, RTX_4090, planning_for
+from support.cards import A100, B200, CARDS, RTX_4090, leaves_gemms_to_torch, planning_for
 from support.checking import H100, assert_exact, base_config, check_matmul, embed, integers
 from torchlass._cli.check import Case, Check, cases, run_case
 from torchlass._plan import cost_model
+from torchlass._plan.candidates import all_configs, refusal
 from torchlass._plan.planner import lower
 from torchlass._spec.dtypes import DTYPES, HALVES
 from torchlass._spec.families import BUILT_IN, FAMILIES
@@ -57,6 +58,16 @@ def test_every_family_has_plans_and_each_fits_the_card(name, card):
                 config.split_k > 1
                 or 2 * elements * buffers * tiling.warps[0] * tiling.warps[1] <= ring
             )
+
+
+@every_card
+def test_only_fp8_has_no_plan(card):
+    without = set()
+    for name in BUILT_IN:
+        problem = next(problems_of(name))
+        if all(refusal(config, problem, card) for config in all_configs(name)):
+            without.add(name)
+    assert without == {name for name in BUILT_IN if FAMILIES[name].scale_rows is not None}
 
 
 @every_card
@@ -134,7 +145,8 @@ def test_every_function_forward_and_backward(tokens, dtype, card):
         for case in cases(tokens, 4104, 264, "cuda"):
             outcome = run_case(case, dtype, "cuda")
             assert outcome.passed, (case.name, outcome)
-            assert outcome.ran_on == ("-" if case.name == "norm" else "portable"), case.name
+            allowed = {"portable", *["torch"] * leaves_gemms_to_torch(card)}
+            assert {*outcome.ran_on.split(", ")} <= ({"-"} if case.name == "norm" else allowed)
 
 
 def test_the_check_passes_what_is_right_and_nothing_else(device):

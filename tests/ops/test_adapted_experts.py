@@ -169,7 +169,7 @@ def test_second_derivatives(device):
 
 
 @pytest.mark.gpu
-def test_a_graph_replays_with_other_routings_and_the_same_bits(hopper):
+def test_a_graph_replays_with_other_routings_and_the_same_bits():
     indices, leaves = adapted_problem("cuda", tokens=1500, experts=16, width=264, hidden=136)
     grad, stream, graph = torch.randn_like(leaves[0]), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()

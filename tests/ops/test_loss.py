@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
+from support.cards import A100, planning_for
 from support.checking import assert_repeatable, base_config, embed, preferring
 from torchlass import linear_cross_entropy
 from torchlass._ops.loss import head, operators, stored
@@ -20,6 +21,7 @@ from torchlass._runtime.native import binding
 from torchlass._spec.families import FAMILIES
 
 BF16, FP16, FP32 = DTYPES = torch.bfloat16, torch.float16, torch.float32
+REAL_HEAD = head.Head(*(torch.empty(n, 256, dtype=BF16, device="meta") for n in (1, 120_001)), None)
 
 pytestmark = pytest.mark.usefixtures("float32_on_the_reference_too")
 
@@ -529,7 +531,25 @@ def test_a_graph_repeats_its_bits_and_follows_its_inputs(dtype):
     ],
 )
 def test_scratch_memory_at_a_real_vocabulary(tokens, reduction, trains, limit, hopper):
-    classes, features = 120_001, 256
+    check_scratch_memory(tokens, reduction, trains, limit)
+
+
+@pytest.mark.gpu
+def test_scratch_memory_with_the_portable_kernels_narrower_warps():
+    most = REAL_HEAD.tokens_that_fit(held_bytes=-4 * REAL_HEAD.weight.numel())
+    with planning_for(A100):
+        check_scratch_memory(most, "mean", True, 2.5e9)
+        check_scratch_memory(9000, "mean", False, 0.15e9)
+
+
+def test_a_chunk_has_room_for_the_partial_sums_of_warps_with_64_classes():
+    classes = len(REAL_HEAD.weight)
+    of_token = 2 * (classes + -classes % 64) + 2 * 4 * -(-classes // 64)
+    assert 0.99 < REAL_HEAD.tokens_that_fit() * of_token / head.SCRATCH_BYTES <= 1
+
+
+def check_scratch_memory(tokens, reduction, trains, limit):
+    classes, features = REAL_HEAD.weight.shape
     x, w = (
         torch.randn(rows, features, device="cuda", dtype=BF16).mul_(0.3).requires_grad_(trains)
         for rows in (tokens, classes)
@@ -557,7 +577,7 @@ def test_scratch_memory_at_a_real_vocabulary(tokens, reduction, trains, limit, h
 
 
 @pytest.mark.gpu
-def test_the_loss_can_be_tuned(tmp_path, hopper):
+def test_the_loss_can_be_tuned(tmp_path):
     tensors = layer("cuda", classes=1001)
     try:
         with torchlass.tune(tmp_path / "winners.json"):

@@ -1,11 +1,11 @@
 import warnings
-from unittest import mock
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchlass
+from support.cards import A100, planning_for
 from support.checking import assert_exact, integers
 from support.fp8 import E4M3, E5M2, decoded, error, powers_of_two
 from torchlass._weights import blocks
@@ -61,11 +61,8 @@ def test_on_the_cpu_it_is_torchs(kind):
 def test_a_gpu_without_the_kernels_says_so_once(device):
     arguments, exact = operands("squares", 5, 130, 200, device)
     x, weight = integers(3, 16, device=device), integers(8, 16, device=device) * 67
-    blocks._warn_once.cache_clear()
-    with (
-        mock.patch.object(blocks, "has_every_family", lambda _: False),
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    blocks.warn_of_no_fp8.cache_clear()
+    with planning_for(A100), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_exact(torchlass.scaled_mm(*arguments), exact)
         assert torch.equal(torchlass.linear(x, weight, fp8=True), torchlass.linear(x, weight))

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from support.cards import A100, L4, planning_for
 from support.converting import DEVICES
-from torchlass._ops.sequences import NotPackableError, attend, sequences_of
+from torchlass._ops.sequences import NotPackableError, attend, has_flash_kernel, sequences_of
 
 LENGTH = 150
 INDEX = torch.arange(LENGTH)
@@ -59,6 +60,16 @@ def test_attention_is_the_masked_one(pattern, side, device):
 def test_holes_and_any_width_of_head(width, device):
     real = torch.rand(4, LENGTH) < 0.7
     compare(mask_of(PATTERNS["causal"], real, device), real, width)
+
+
+@pytest.mark.parametrize(
+    ("width", "dropout", "fits"),
+    [(192, 0.1, True), (200, 0.0, False), (224, 0.0, False), (256, 0.0, True), (256, 0.1, False)],
+)
+def test_wide_heads_have_no_backward_in_100_kb(width, dropout, fits, built):
+    for card, expected in [(A100, True), (L4, fits)]:
+        with planning_for(card):
+            assert has_flash_kernel(width, dropout, -1) == expected
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -197,7 +197,7 @@ def test_a_float32_gemm_is_tuned_as_such_under_autocast():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_gradients_that_share_a_launch_are_tuned_and_stored(dtype, path, hopper):
+def test_gradients_that_share_a_launch_are_tuned_and_stored(dtype, path):
     x, weights = integers(2000, 512), [integers(n, 512, dtype=dtype, grad=True) for n in (900, 200)]
     with torchlass.tune(path):
         with torch.autocast("cuda", torch.bfloat16):

@@ -12,7 +12,7 @@ from torchlass._weights.packed_format import PACKED, packed_gemm
 
 def run_branch(x, layers, residual=None, weight=None, bias=None, **parts):
     format = DENSE if isinstance(layers[0].weight, torch.Tensor) else PACKED
-    branch = branch_for(x, x.dtype, **{"format": format} | parts)
+    branch = branch_for(x.dtype, **{"format": format} | parts)
     return branch.run(x, residual, weight, bias, layers)
 
 

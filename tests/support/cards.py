@@ -1,13 +1,13 @@
 """GPUs that are only described, from their makers' data sheets."""
 
 import contextlib
-import unittest.mock
 
-from torchlass._plan import cost_model, planner
-from torchlass._plan.device import DATA_CENTRE_CAPABILITIES
+import pytest
+import torch
+
+import torchlass
+from torchlass._plan.device import DATA_CENTRE_CAPABILITIES, described_as
 from torchlass._spec.problem import Device
-
-from .checking import choosing
 
 
 def _card(name, capability, sms, shared_kb):
@@ -22,14 +22,48 @@ RTX_4090 = _card("RTX 4090", (8, 9), 128, 100)
 RTX_5090 = _card("RTX 5090", (12, 0), 170, 100)
 B200 = _card("B200", (10, 0), 148, 228)
 CARDS = [A100, L4, RTX_4090, RTX_5090, B200]
+# For command lines.
+BY_NAME = {card.name.replace(" ", ""): card for card in CARDS}
+
+# A test then has both fixtures. The host reference plans nothing, so one card will do for it.
+on_other_gpus = pytest.mark.parametrize(
+    ("device", "other_gpu"),
+    [
+        pytest.param("cpu", L4, id="cpu"),
+        *(pytest.param("cuda", x, id=name, marks=pytest.mark.gpu) for name, x in BY_NAME.items()),
+    ],
+    indirect=True,
+)
+
+
+def leaves_gemms_to_torch(card):
+    """Those that are bound by arithmetic, since mma.sync has a fraction of its speed."""
+    return card.capability[0] in (10, 11)
+
+
+def can_stand_in(card):
+    """Whether the GPU that is present, or else the host, has room for that card's launches."""
+    if not torch.cuda.is_available():
+        return True
+    present = torch.cuda.get_device_properties(0)
+    return present.shared_memory_per_multiprocessor >= card.sm_shared_bytes
 
 
 @contextlib.contextmanager
 def planning_for(card):
-    """Each GEMM on the GPU that is present gets the plan that it would get on `card`."""
-    choose, lower = cost_model.choose, planner.lower
+    """The GPU that is present gets the ways, plans and launches that `card` would."""
+    if not can_stand_in(card):
+        pytest.skip(f"this GPU has less shared memory than the {card.name}")
+    is_lenient = leaves_gemms_to_torch(card)
     with (
-        unittest.mock.patch.object(planner, "lower", lambda *given: lower(*given[:2], card)),
-        choosing(lambda problem, _, invariant: choose(problem, card, invariant)),
+        described_as(card),
+        torchlass.flags(strict=False) if is_lenient else contextlib.nullcontext(),
     ):
-        yield
+        yield card
+
+
+def kernels_in(calls, card):
+    """Those that `record` lists. None is Hopper's, and torch runs only what `card` leaves to it."""
+    found = {call.config.kernel if call.config else "torch" for call in calls}
+    assert "hopper" not in found and ("torch" not in found or leaves_gemms_to_torch(card)), calls
+    return found

@@ -2,7 +2,8 @@
 
 Several processes share the GPU, so that blocks are stopped and resumed at any point. Each repeats
 launches into poisoned memory, and every repeat must give the same bits. Most processes walk through
-every kernel and cluster shape. The others run the launches with the most hand-overs between blocks.
+every kernel and cluster shape, and then through the rings and passes as other cards launch them.
+The others run the launches with the most hand-overs between blocks.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from torchlass._plan import planner
 from torchlass._plan.candidates import (
     all_configs,
     cluster_size,
+    find_tiling,
     kernel_key,
     refusal,
     stream_parts,
@@ -29,6 +31,7 @@ from torchlass._spec.dtypes import DTYPES, HALVES
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.problem import Problem
 
+from ..support.cards import CARDS, can_stand_in, planning_for
 from .launching import kernels, launches, pass_launches
 
 WALKERS, STORMERS = 4, 3
@@ -74,6 +77,16 @@ def every_case():
                 ]
                 if problems := [problem for problem in problems if runnable(config, problem)]:
                     yield rng.choice(problems), config, rng.random() < 0.5
+
+
+def ring_cases():
+    """The kernels whose ring has the length that the card allows, with several laps of it."""
+    for problem, config, with_inputs in every_case():
+        if (
+            find_tiling(config, problem.family).most_stages
+            and problem.k >= MANY_STEPS * config.tile[2]
+        ):
+            yield problem, config, with_inputs
 
 
 def storm_cases(seed, seconds):
@@ -127,13 +140,23 @@ def work(index, options):
         unread[count, case] = (sums != sums[0]).any()
         count += repeats
 
-    for case, launch in pass_launches().items() if is_walker else ():
-        repeat(launch, case)
-    for problem, config, with_inputs in cases:
-        paths = launches(problem, config, with_inputs, torch.randn)
-        for launch in paths if is_walker else paths[:1]:
-            repeat(launch, f"{config}: {problem}")
-        wrong += 0 if is_walker else read_back()
+    def walk(cases):
+        card = planner.describe_device(0).name
+        for case, launch in pass_launches().items():
+            repeat(launch, f"{case}, for {card}")
+        for problem, config, with_inputs in cases:
+            for launch in launches(problem, config, with_inputs, torch.randn):
+                repeat(launch, f"{config}: {problem}, for {card}")
+
+    if is_walker:
+        walk(cases)
+        for card in filter(can_stand_in, CARDS[index::WALKERS]):
+            with planning_for(card):
+                walk(ring_cases())
+    else:
+        for problem, config, with_inputs in cases:
+            repeat(launches(problem, config, with_inputs, torch.randn)[0], f"{config}: {problem}")
+            wrong += read_back()
     wrong += read_back()
     print(f"process {index}: {count} launches in {time.monotonic() - start:.0f} s", flush=True)
     sys.exit(bool(wrong))
