@@ -82,10 +82,8 @@ def every_case():
 def ring_cases():
     """The kernels whose ring has the length that the card allows, with several laps of it."""
     for problem, config, with_inputs in every_case():
-        if (
-            find_tiling(config, problem.family).most_stages
-            and problem.k >= MANY_STEPS * config.tile[2]
-        ):
+        tiling = find_tiling(config, problem.family)
+        if tiling.most_stages and problem.k >= MANY_STEPS * config.tile[2]:
             yield problem, config, with_inputs
 
 

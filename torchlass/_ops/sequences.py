@@ -114,7 +114,7 @@ def sequences_of(
     given = [mask.squeeze(1).expand(shape[0], -1, -1) for mask in masks if mask is not None]
     planes = [plane for mask in given for plane in _reach(mask)]
     planes += [] if needed is None else [needed]
-    on_host = torch.stack(planes).cpu().numpy() if planes else np.empty(0)
+    on_host: np.ndarray = torch.stack(planes).cpu().numpy() if planes else np.empty(0)
     reaches = [on_host[4 * i : 4 * i + 4] for i in range(len(given))]
     real = np.ones(shape, bool) if len(given) < len(masks) else reaches[0][0].astype(bool)
     if any((reach[0] != real).any() for reach in reaches) or not real.any():
