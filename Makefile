@@ -11,7 +11,7 @@ WITH_SCRIPTS = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path
 PYTEST = OMP_NUM_THREADS=1 $(PYTHON) -m pytest
 OLDEST = .venv-oldest/bin/python
 
-.PHONY: run test oldest stress fuzz sanitize faults bench lint build requirements
+.PHONY: run test oldest stress fuzz sanitize faults spills bench lint build requirements
 
 run: build
 	$(PYTHON) -m examples.train
@@ -41,6 +41,9 @@ sanitize: build
 
 faults: build
 	$(PYTHON) -m tests.tools.plant_faults
+
+spills: build
+	$(PYTHON) -m tests.tools.spills
 
 bench: build
 	$(PYTHON) -m benchmarks.gemm
