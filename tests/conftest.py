@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchlass
-from support.cards import BY_NAME, planning_for
+from support.cards import BY_NAME, running_as
 from support.converting import DEVICES, kernels_on
 from torchlass._plan.device import describe_device
 from torchlass._runtime import native, routing
@@ -38,7 +38,7 @@ def pytest_configure(config):
 
 
 def as_card(name):
-    return planning_for(BY_NAME[name]) if name else contextlib.nullcontext()
+    return running_as(BY_NAME[name]) if name else contextlib.nullcontext()
 
 
 def run_as_a_test(function, arguments, on_gpu, card):
@@ -105,8 +105,8 @@ def hopper():
 @pytest.fixture
 def other_gpu(request, built):
     """See `on_other_gpus`."""
-    with planning_for(request.param) as card:
-        yield card
+    with running_as(request.param):
+        yield request.param
 
 
 @pytest.fixture(params=["reference", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -7,7 +7,15 @@ import pytest
 import torch
 
 import torchlass
-from support.cards import A100, B200, CARDS, RTX_4090, leaves_gemms_to_torch, planning_for
+from support.cards import (
+    A100,
+    B200,
+    CARDS,
+    RTX_4090,
+    leaves_gemms_to_torch,
+    planning_for,
+    running_as,
+)
 from support.checking import H100, assert_exact, base_config, check_matmul, embed, integers
 from torchlass._cli.check import Case, Check, cases, run_case
 from torchlass._plan import cost_model
@@ -141,7 +149,7 @@ def test_a_part_of_k_may_begin_and_end_in_any_segment(parts):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("tokens", [5, 300, 2100])
 def test_every_function_forward_and_backward(tokens, dtype, card):
-    with planning_for(card):
+    with running_as(card):
         for case in cases(tokens, 4104, 264, "cuda"):
             outcome = run_case(case, dtype, "cuda")
             assert outcome.passed, (case.name, outcome)

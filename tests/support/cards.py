@@ -54,12 +54,16 @@ def planning_for(card):
     """The GPU that is present gets the ways, plans and launches that `card` would."""
     if not can_stand_in(card):
         pytest.skip(f"this GPU has less shared memory than the {card.name}")
-    is_lenient = leaves_gemms_to_torch(card)
-    with (
-        described_as(card),
-        torchlass.flags(strict=False) if is_lenient else contextlib.nullcontext(),
-    ):
-        yield card
+    with described_as(card):
+        yield
+
+
+@contextlib.contextmanager
+def running_as(card):
+    """The same, for a test that is strict only so far as `card` allows."""
+    strict = False if leaves_gemms_to_torch(card) else None
+    with planning_for(card), torchlass.flags(strict=strict):
+        yield
 
 
 def kernels_in(calls, card):
