@@ -58,10 +58,8 @@ def assert_same(actual, exact):
 def check(name, make, scheme, config="", **options):
     family, x = PACKED_FAMILIES[name], sparse_rows(ROWS, **options)
     sizes = [20, 0, ROWS - 20] if family.ragged else []
-    made = [
-        make(scheme, *[3] * bool(sizes), **options)
-        for _ in range(family.stacked * family.segments_n)
-    ]
+    count = family.stacked * (1 if "workspace" in config else family.segments_n)
+    made = [make(scheme, *[3] * bool(sizes), **options) for _ in range(count)]
     values, scales, zero_points, bits, _ = zip(*(weight for weight, _ in made), strict=True)
     ends = torch.tensor(sizes, device=x.device).cumsum(0).int() if sizes else None
     arguments = values, scales, zero_points, bits[0], [None] * len(made), None, ends, "relu", config
@@ -106,12 +104,16 @@ def test_any_scale_gives_the_decoded_product(device, scheme):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "tiling"), KERNELS)
-def test_every_kernel_whole_and_split(hopper, name, tiling):
+def test_every_kernel_whole_and_split(request, name, tiling):
+    if tiling.kernel == "hopper":
+        request.getfixturevalue("hopper")
     problem = Problem(
         dtypes.DTYPES.index("bfloat16"), 1, ROWS, WIDTH, DEPTH, family=name, outputs=1
     )
     whole = base_config(tiling)
-    split = replace(whole, split_k=2, reduction="cluster")
+    split = replace(
+        whole, split_k=2, reduction="cluster" if tiling.kernel == "hopper" else "workspace"
+    )
     for config in [whole] if refusal(split, problem, describe_device(0)) else [whole, split]:
         for dtype in DTYPES:
             check(name, with_nans, ("fp8", None, False), str(config), dtype=dtype)

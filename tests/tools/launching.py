@@ -12,7 +12,7 @@ from torchlass._ops.experts.gate import Gate
 from torchlass._ops.experts.layer import gated_layer
 from torchlass._ops.loss.objective import Settings
 from torchlass._ops.loss.stored import cross_entropy
-from torchlass._plan.candidates import find_tiling
+from torchlass._plan.candidates import find_tiling, workspace_slices
 from torchlass._plan.device import describe_device
 from torchlass._runtime.native import binding
 from torchlass._spec.dtypes import DTYPES, torch_dtype_name, torch_precision
@@ -58,7 +58,7 @@ def launches(problem, config, with_inputs, make=torch.empty):
         return new(length).float() if kind == "float32" else new(length)
 
     if family.is_packed:
-        return [_packed_launch(problem, text, with_inputs, new)]
+        return [_packed_launch(problem, config, with_inputs, new)]
     if family.scale_rows is not None:
         return [_scaled_launch(problem, text, with_inputs, new)]
     if family.ragged:
@@ -111,10 +111,9 @@ def _packed_launch(problem, config, with_inputs, new):
     """With inputs, it has small groups and zero points. Its depth picks its bits."""
     family, (m, n, k) = FAMILIES[problem.family], problem[2:5]
     batch, bits, k = (5,) * bool(family.ragged), 4 << k // 128 % 2, k + -k % 32 * with_inputs
-    groups, count = (
-        k // 32 if with_inputs else 1,
-        family.stacked * (1 if with_inputs else family.segments_n),
-    )
+    is_alone = with_inputs or workspace_slices(config) > 1
+    groups = k // 32 if with_inputs else 1
+    count = family.stacked * (1 if is_alone else family.segments_n)
 
     def words(rows, cols):
         return torch.randint(2**31, (*batch, rows, cols), device="cuda", dtype=torch.int32)
@@ -125,7 +124,7 @@ def _packed_launch(problem, config, with_inputs, new):
     bias = new(n) if with_inputs and not batch else None
     source = new(m, n) if with_inputs and family.sources else None
     lists = [[tensor] * count for tensor in (*weight, zero_points)]
-    arguments = new(m, k), *lists, bits, [bias] * count, source, ends, "gelu", config
+    arguments = new(m, k), *lists, bits, [bias] * count, source, ends, "gelu", str(config)
     return lambda: torch.ops.torchlass.packed_gemm(problem.family, *arguments)
 
 

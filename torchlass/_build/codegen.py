@@ -7,6 +7,7 @@ from typing import NamedTuple
 from .._spec.dtypes import DTYPES, FLOAT32, HALVES, torch_dtype_name
 from .._spec.families import BUILT_IN, FAMILIES
 from .._spec.family import Family, Paths, resolve
+from .._spec.packed_families import can_slice
 from .._spec.staging import staging, subtile_cols
 from .._spec.tilings import (
     FORWARD,
@@ -37,6 +38,8 @@ _HEADERS_BY_NAME = {
     "::Float8": "mainloop/promoting",
     "::BlockScaled": "mainloop/block_scaled",
     "::Unpacking": "mainloop/unpacking",
+    "::PackedMultistage": "mainloop/packed_multistage",
+    "::SliceableSegments": "scheduler/sliceable_segments",
 }
 # By the output's type: steps whose FP8 sums lose less than its own rounding does.
 _PROMOTION_STEPS = {"bfloat16": 4, "float16": 2, FLOAT32: 1}
@@ -129,7 +132,8 @@ def _scheduler(family: Family, tiling: Tiling) -> str:
     if family.ragged:
         return f"Ragged{family.ragged.title()}"
     if family.segments_n > 1:
-        return f"SideBySide<{family.segments_n}>"
+        name = "SliceableSegments" if can_slice(family, tiling) else "SideBySide"
+        return f"{name}<{family.segments_n}>"
     if family.segments_m > 1:
         return f"SideBySide<{family.segments_m}, true>"
     if family.leading == "rows" and not family.can_slice:
@@ -204,7 +208,13 @@ def _portable(name: str, family: Family, tiling: PortableTiling, dtype: str, maj
         return _struct(name, members)
     config = f"{name}_config"
     mainloop = f"mainloop::FloatMultistage<{config}>"
-    if dtype in HALVES:
+    if family.is_packed:
+        members["ElementB"] = "uint8_t"
+        if can_slice(family, tiling):
+            members["FloatOp"] = _op(family, dtype, True)
+        limits = tiling.most_stages, tiling.most_blocks, _window(family, tiling)
+        mainloop = _template("mainloop::PackedMultistage", (config, *limits))
+    elif dtype in HALVES:
         stream = "tile::GatheredStream" if family.gathers else "tile::AlignedStream"
         most_stages = max(tiling.stages, tiling.most_stages)
         mainloop = f"mainloop::Multistage<{config}, {most_stages}, {stream}>"

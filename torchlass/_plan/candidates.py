@@ -8,6 +8,7 @@ from .._spec.copies import Copy, copies, repacked_bytes
 from .._spec.dtypes import FLOAT32, FLOATS, HALVES
 from .._spec.families import FAMILIES
 from .._spec.family import Family
+from .._spec.packed_families import can_slice
 from .._spec.problem import Device, Problem
 from .._spec.staging import Staging, staging
 from .._spec.tilings import FMA_SCHEDULES, HopperTiling, Tiling
@@ -198,8 +199,10 @@ def refusal(config: Config, problem: Problem, device: Device) -> str | None:
         return "a GEMM whose length the device decides cannot split k in a cluster"
     if config.split_k > max(1, -(-problem.k // config.tile[2])):
         return f"each of {config.split_k} parts needs at least one tile of depth {config.tile[2]}"
-    if workspace_slices(config) > 1 and not FAMILIES[problem.family].can_slice:
+    if workspace_slices(config) > 1 and not can_slice(FAMILIES[problem.family], tiling):
         return "a fused epilogue cannot split k through a workspace"
+    if workspace_slices(config) > 1 and problem.second_n:
+        return "layers that share a launch cannot split k through a workspace"
     if (workspace := _workspace_bytes(config, problem)) > MAX_WORKSPACE_BYTES:
         return f"its workspace of {workspace} bytes is over the limit of {MAX_WORKSPACE_BYTES}"
     return None

@@ -16,6 +16,7 @@ from .multistage_costs import with_multistage_terms
 SM_CLOCKS = 1800
 DRAM_BYTES = 3e6
 SM_FLOPS = {"multistage": 6.8e6, "gather": 1.2e6, "thin": 0.3e6, "fma": 0.26e6, "dot": 0.1e6}
+SM_FLOPS["unpacking"] = SM_FLOPS["multistage"]
 FLOAT_GATHER_FLOPS = {FLOAT32: 0.36e6, TFLOAT32: 0.63e6}
 SM_LOAD_BYTES = 60e3
 SHORTEST_STEP = 0.12
@@ -27,6 +28,8 @@ LINE_REQUESTS, LATENCY = 37e3, 0.7
 FLOAT_STRIP_CLOCKS = {FLOAT32: 500, TFLOAT32: 250}
 # To decode 64 values of each of a strip's rows.
 UNPACKING_CLOCKS = 175
+# Longer than any GEMM, so that Hopper keeps to its own kernels for packed weights.
+LAST_RESORT = 1e12
 # Against their FMA units, a consumer card's tensor cores are this much slower.
 CONSUMER_HANDICAP = {FLOAT32: 4, TFLOAT32: 2}
 
@@ -86,6 +89,7 @@ def physical_terms(config: Config, problem: Problem, device: Device) -> dict[str
         + (max(needed) >= Copy.FLOAT_ROWS) * 1.5
         + (problem.dtype in FLOATS and slices > 1) * 2
         + (config.reduction == "stream") * 0.2
+        + (config.schedule == "unpacking" and device.is_hopper) * LAST_RESORT
         + hidden,
         "step": max(multiply, feed, SHORTEST_STEP * (config.schedule not in ("dot", "thin"))),
         "unaligned": waits * feed,

@@ -18,8 +18,8 @@ def is_invariant(config: Config, problem: Problem, device: Device) -> bool:
         return True
     if config.split_k > 1 or (isinstance(tiling, PortableTiling) and tiling.warps[2] > 1):
         return False
-    # The narrowest packed tiles use mma.sync, and take K in another order.
-    if FAMILIES[problem.family].is_packed and config.tile[0] <= 16:
+    # Hopper's narrowest packed tiles use mma.sync, and take K in another order.
+    if FAMILIES[problem.family].is_packed and config.kernel == "hopper" and config.tile[0] <= 16:
         return False
     if problem.dtype == FLOAT32 and (
         problem.k < MIN_DEPTH_IN_PIECES or not device.fast_tensor_cores

@@ -1,6 +1,7 @@
 """Estimates the time of the kernels for packed weights, which mostly go at their decoding's pace.
 
-`python -m benchmarks.packed_sweep --fit` fits each kernel's constants in packed_costs.json.
+`python -m benchmarks.packed_sweep --fit` fits each Hopper kernel's constants in packed_costs.json.
+The portable ones run on cards that no sweep has seen, so they go by the card's rates.
 """
 
 import functools
@@ -15,6 +16,7 @@ from .._spec.config import Config
 from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .candidates import cluster_size, tiling_of
+from .sm_rates import CLOCKS_PER_MICROSECOND, DECODING_CLOCKS, sm_rates
 
 COSTS_FILE = Path(__file__).with_suffix(".json")
 # What the busiest SM does, and the two limits of the whole chip.
@@ -22,6 +24,11 @@ _STEPS = "step", "shared_step", "multicast_step"
 _OF_AN_SM = "launch", *_STEPS, "tile", "shared_tile", "hand_over", "part", "restart"
 _OF_THE_CHIP = ("power", "unshared"), ("read",)
 TERMS = (*_OF_AN_SM, *(term for limit in _OF_THE_CHIP for term in limit))
+# The portable kernel's, in clocks: the wait at a step's barrier, a tile's start and end, and the
+# pass that adds the parts of a split K.
+_STEP_LATENCY, _TILE_LATENCY, _SECOND_PASS = 150, 1500, 4000
+# What an SM moves to or from L2 in a clock.
+_L2_BYTES = 16
 
 
 def covers(problem: Problem) -> bool:
@@ -79,6 +86,35 @@ def stored_costs() -> Mapping[str, Sequence[float]]:
     return costs
 
 
-def times_of(configs: Sequence[Config], problem: Problem, device: Device) -> Any:
+def _portable_time(config: Config, problem: Problem, device: Device) -> float:
+    (tile_m, tile_n, depth), rates = config.tile, sm_rates(device)
+    widths = [width * FAMILIES[problem.family].stacked for width in problem.widths]
+    tiles = -(-problem.m // tile_m) * sum(-(-width // tile_n) for width in widths)
+    blocks = -(-tiles * config.split_k // device.sms)
+    steps = -(-problem.k // (depth * config.split_k))
+    step = tile_n * depth * (2 * tile_m / rates.flops + DECODING_CLOCKS)
+    # Blocks that share an SM wait at the same time.
+    rounds = -(-blocks // tiling_of(config).blocks_per_sm)
+    busiest = blocks * steps * step + rounds * (steps * _STEP_LATENCY + _TILE_LATENCY)
+    # A problem does not say how many bits its weight has, so this is for four.
+    reading = sum(widths) * problem.k / 2 / (rates.dram_bytes * device.sms)
+    clocks: float = (busiest**6 + reading**6) ** (1 / 6)
+    if config.split_k > 1:
+        moved = 2 * 4 * config.split_k * problem.m * problem.n
+        clocks += _SECOND_PASS + moved / (_L2_BYTES * device.sms)
+    return clocks / CLOCKS_PER_MICROSECOND
+
+
+def _hopper_times(configs: Sequence[Config], problem: Problem, device: Device) -> Any:
     costs = np.array([stored_costs()[kernel_of(config)] for config in configs])
     return estimate(costs, np.array([count_work(c, problem, device) for c in configs], float))
+
+
+def times_of(configs: Sequence[Config], problem: Problem, device: Device) -> Any:
+    """Microseconds, but that the portable kernels come after all of Hopper's."""
+    times, is_hoppers = np.zeros(len(configs)), np.array([c.kernel == "hopper" for c in configs])
+    if hoppers := [config for config in configs if config.kernel == "hopper"]:
+        times[is_hoppers] = _hopper_times(hoppers, problem, device)
+    others = [_portable_time(c, problem, device) for c in configs if c.kernel != "hopper"]
+    times[~is_hoppers] = times.max() + np.array(others)
+    return times

@@ -17,7 +17,8 @@ class Config:
         tile: One block's tile: output rows, output columns, and depth along K.
         schedule: For Hopper, "cooperative", "pingpong" or "streaming". For the portable kernel,
             "multistage", or "gather" and "thin", which read any strides without an aligned copy.
-            float32 also has "fma" and "dot", which use no tensor cores.
+            float32 also has "fma" and "dot", which use no tensor cores. A packed weight has
+            "unpacking".
         swap: Whether the kernel computes the transpose, which allows tiles of few rows.
         cluster: Blocks along the output's rows and columns that share their loads.
         split_k: Parts that K is cut into. Their fp32 sums are added in a fixed order.

@@ -52,8 +52,8 @@ def _divide(
         room -= stages * stage
     else:
         # The epilogue takes over the ring.
-        warps, stages, (m, n, k) = tiling.warps[0] * tiling.warps[1], tiling.stages, tiling.tile
-        room = stages * (m + n) * k * element_bytes(dtype)
+        warps, stages = tiling.warps[0] * tiling.warps[1], tiling.stages
+        room = stages * tiling.stage_bytes(dtype)
     buffers = room // (warps * buffer)
     if stores * outputs + loads * sources > buffers:
         return None

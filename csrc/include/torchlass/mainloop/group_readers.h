@@ -13,8 +13,8 @@ template <class Map, int kStacked, int kSliceDepth, int kSliceCount>
 struct OwnRows {
   static constexpr int kCount = 2 * Map::kStrips, kParts = kStacked;
   static constexpr int kSlice = kSliceDepth, kSlices = kSliceCount, kStep = kSlices * kSlice;
-  static TORCHLASS_DEVICE int part_of(int row) { return kStacked > 1 ? row / 2 : 0; }
-  static TORCHLASS_DEVICE int distance_of(int row) {
+  static TORCHLASS_HOST_DEVICE int part_of(int row) { return kStacked > 1 ? row / 2 : 0; }
+  static TORCHLASS_HOST_DEVICE int distance_of(int row) {
     return row % 2 * 8 + (kStacked > 1 ? 0 : row / 2 * Map::kStripDelta);
   }
 };

@@ -93,7 +93,7 @@ struct Multistage : WarpGrid<Config> {
       filler.copy(stage, 0, 1);
       arch::cp_async_commit();
     }
-    wait_for_oldest_stage(stages);
+    wait_for_oldest_stage<kMinStages, kMaxStages>(stages);
     load_fragments(0);
 
     // Fragments are read one substep ahead of their use, across the stage boundary too.
@@ -106,7 +106,7 @@ struct Multistage : WarpGrid<Config> {
         if (substep == kSubsteps - 1) {
           // Even if no step was left to copy, so that the count of pending groups stays the same.
           arch::cp_async_commit();
-          wait_for_oldest_stage(stages);
+          wait_for_oldest_stage<kMinStages, kMaxStages>(stages);
           spent = current, current = current == last ? ring : current + kStageBytes;
         }
         load_fragments((substep + 1) % kSubsteps);
@@ -120,21 +120,6 @@ struct Multistage : WarpGrid<Config> {
     }
     if (summing) summer.store({work.output_plane}, lane);
     __syncthreads();
-  }
-
- private:
-  static TORCHLASS_DEVICE void wait_for_oldest_stage(int stages) {
-    wait_for_own_copies(stages);
-    __syncthreads();
-  }
-
-  // The instruction takes a constant, so each shorter ring adds a stricter wait.
-  template <int kStages = kMaxStages>
-  static TORCHLASS_DEVICE void wait_for_own_copies(int stages) {
-    arch::cp_async_wait<kStages - 2>();
-    if constexpr (kStages > kMinStages) {
-      if (stages < kStages) wait_for_own_copies<kStages - 1>(stages);
-    }
   }
 };
 

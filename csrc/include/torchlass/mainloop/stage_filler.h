@@ -7,6 +7,22 @@
 
 namespace torchlass::mainloop {
 
+// For a ring of `stages`, each filled by one group of copies. The instruction takes a constant, so
+// each shorter ring adds a stricter wait.
+template <int kMinStages, int kMaxStages>
+TORCHLASS_DEVICE void wait_for_own_copies(int stages) {
+  arch::cp_async_wait<kMaxStages - 2>();
+  if constexpr (kMaxStages > kMinStages) {
+    if (stages < kMaxStages) wait_for_own_copies<kMinStages, kMaxStages - 1>(stages);
+  }
+}
+
+template <int kMinStages, int kMaxStages>
+TORCHLASS_DEVICE void wait_for_oldest_stage(int stages) {
+  wait_for_own_copies<kMinStages, kMaxStages>(stages);
+  __syncthreads();
+}
+
 // One stream for each tile of a stage.
 template <class Grid, class A, class B>
 struct Streams {

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "torchlass/mainloop/group_readers.h"
-#include "torchlass/mainloop/recompute.h"
+#include "torchlass/mainloop/packed_slices.h"
 #include "torchlass/mainloop/tiling.h"
 #include "torchlass/tile/packed_loader.h"
 
@@ -26,83 +25,32 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
 
   struct Params : T::Params {
     Decoder decoder;
-    // For `mend`.
-    TensorView<const Element> input;
-    Array<TensorRef<const uint8_t>, T::kStacked> weights;
+    PackedOperands<Element, T::kStacked> in_memory;
 
     Params() = default;
     Params(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord cluster)
-        : T::Params(args, schedule, cluster),
-          decoder(args.b.packing.format),
-          input(args.a.view.as<const Element>()) {
-      for (int i = 0; i < weights.kSize; ++i)
-        weights[i] = args.operand(true, i).view.ref.template as<const uint8_t>();
-    }
+        : T::Params(args, schedule, cluster), decoder(args.b.packing.format), in_memory(args) {}
   };
 
   // Every segment along N has the first's format and groups.
   static TORCHLASS_DEVICE void multiply(typename T::Accumulators& d, const Params& params,
                                         typename T::Ring ring, Cursor& cursor, int steps, int warp,
                                         Consumer auto& consumer) {
-    const bool is_narrow = params.a.is_narrow();
-    if constexpr (std::is_same_v<Element, bfloat16>) {
-      if (Centred<4>::suits(consumer.tile().operands.a)) {
-        return is_narrow ? run<Centred<4>>(d, params, ring, cursor, steps, warp, consumer)
-                         : run<Centred<8>>(d, params, ring, cursor, steps, warp, consumer);
-      }
-    }
-    if (!is_narrow) {
-      run<Any<8, !kUsesWarps>>(d, params, ring, cursor, steps, warp, consumer);
-    } else if (!kUsesWarps && 1 << params.a.packings[0].group_bits < Config::Tile::kK) {
-      run<Any<4, !kUsesWarps>>(d, params, ring, cursor, steps, warp, consumer);
-    } else {
-      run<Any<4, false>>(d, params, ring, cursor, steps, warp, consumer);
-    }
+    Slices::template with_groups<Element, !kUsesWarps>(
+        params.a, consumer.tile().operands.a,
+        [&]<class Groups>() { run<Groups>(d, params, ring, cursor, steps, warp, consumer); });
   }
 
-  // The decoders of bfloat16 cannot take every scale. Rows with such a one have no finite sums.
   static TORCHLASS_DEVICE void mend(auto& sums, const Params& params, const auto&,
                                     const auto& target) {
-    if constexpr (std::is_same_v<Element, bfloat16>) {
-      using Window = typename Config::Window;
-      const auto is_stored = [&](Coord at) {
-        return at.row < params.input.extent.row & at.col < params.a.extent &
-               Window::holds(target.batch, at.row);
-      };
-      const auto product = [&](int part, Coord at, bool is_wanted) {
-        const int batch = Window::vector_plane(target.batch);
-        const uint8_t* const row = params.weights[part].pointer(batch, {at.col, 0});
-        const Packing& packing = params.a.packings[part];
-        return add_products<1>(
-            0, is_wanted, 0, packing.depth,
-            [&](int k) { return to_float(params.input.at(0, {at.row, k})); },
-            [&](int k) { return packing.value<Element>(row, batch, {at.col, k}); });
-      };
-      recompute_non_finite<typename T::OutputMap, true>(sums, target.origin, is_stored, product);
-    }
+    params.in_memory.template recompute<typename T::OutputMap, true, typename Config::Window>(
+        sums, params.a, target.batch, target.origin);
   }
 
  private:
   using TileB = typename T::LoaderB::template Tile<Major::kK>;
   using Rows = OwnRows<Map, T::kStacked, kSlice, kSlices>;
-  template <int kBits, bool kSharesGroups>
-  using Any = AnyGroups<Rows, typename T::LoaderA::Params, kBits, kSharesGroups>;
-  template <int kBits>
-  using Centred = CentredGroups<Rows, typename T::LoaderA::Params, kBits>;
-
-  // One slice of a row. `own` is where the thread's first row starts. The others lie in the same
-  // phase of the swizzle.
-  template <int kBits>
-  static TORCHLASS_DEVICE auto read(const char* stage, int own, int row, int slice) {
-    Array<Chunk, kBits / 4> chunks;
-    TORCHLASS_UNROLL
-    for (int i = 0; i < chunks.kSize; ++i) {
-      chunks[i] = *reinterpret_cast<const Chunk*>(
-          stage + (own ^ (slice * chunks.kSize + i) * Chunk::kBytes) +
-          T::LoaderA::template offset<kBits>(Rows::part_of(row), Rows::distance_of(row)));
-    }
-    return bit_cast<Array<uint32_t, kBits>>(chunks);
-  }
+  using Slices = PackedSlices<Rows, typename T::LoaderA::Layout>;
 
   // With wgmma. Two sets of registers take turns, so that one is decoded while the tensor cores
   // read the other. It calls `release` when the previous step is over.
@@ -121,7 +69,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     const auto read_set = [&](int first) {
       TORCHLASS_UNROLL
       for (int i = 2 * first; i < 2 * smaller(first + kPieces, kSlices * kStrips); ++i)
-        words[i] = read<kBits>(stage, own, i % Rows::kCount, i / Rows::kCount);
+        words[i] = Slices::template read<kBits>(stage, own, i % Rows::kCount, i / Rows::kCount);
     };
     if (kReadsAhead) read_set(0);
     TORCHLASS_UNROLL
@@ -135,8 +83,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
         const auto decode = decoder_of(at % Rows::kCount, at / Rows::kCount);
         TORCHLASS_UNROLL
         for (int j = 0; j < 4; ++j)
-          a[i / 2 * 8 + 2 * j + i % 2] =
-              decode(words[at][j * kBits / 4], words[at][j * kBits / 4 + kBits / 8], in_quad);
+          a[i / 2 * 8 + 2 * j + i % 2] = Slices::pair(decode, words[at], j, in_quad);
       }
       arch::pin_registers(a);
       arch::wgmma_fence();
@@ -165,8 +112,8 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     Array<uint32_t, kBits> words[Rows::kCount];
     TORCHLASS_UNROLL
     for (int row = 0; row < Rows::kCount; ++row) {
-      const auto stored =
-          read<kBits>(stage, kBits == 8 ? own ^ start / 2 * Chunk::kBytes : own, row, slice);
+      const auto stored = Slices::template read<kBits>(
+          stage, kBits == 8 ? own ^ start / 2 * Chunk::kBytes : own, row, slice);
       TORCHLASS_UNROLL
       for (int i = 0; i < kBits; ++i)
         words[row][i] = kBits == 4 && start ? stored[i ^ 2] : stored[i];
@@ -178,10 +125,9 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       TORCHLASS_UNROLL
       for (int row = 0; row < Rows::kCount; ++row) {
         const auto decode = decoder_of(row, 0);
-        const uint32_t* const from = &words[row][part * kBits / 4];
         TORCHLASS_UNROLL
         for (int i = 0; i < 4; ++i)
-          a[row / 2][2 * i + row % 2] = decode(from[0], from[kBits / 8], i);
+          a[row / 2][2 * i + row % 2] = Slices::pair(decode, words[row], part, i);
       }
       TORCHLASS_UNROLL
       for (int token = 0; token < Config::Tile::kN; token += 8) {
@@ -204,17 +150,14 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
                                    Consumer auto& consumer) {
     const int lane = arch::lane_index(), in_quad = lane % 4;
     const int row = T::first_row(warp) + warp % arch::kWarpgroupWarps * Map::kStripRows + lane / 4;
-    const int own = T::LoaderA::template offset<kBits>(0, row);
+    const int own = T::LoaderA::Layout::template offset<kBits>(0, row);
     const auto target = consumer.tile().target;
     Groups groups(consumer.tile().operands.a, Config::Window::vector_plane(target.batch),
                   target.origin.row + lane / 4, consumer.tile().first_step);
     consumer.prepare_epilogue();
     const int release_to = consumer.rank_to_release();
     int previous = -1;
-    // A bit for each row in which e4m3 has a NaN. Each lane of a quad looks at one slice.
-    unsigned nan_rows = 0;
-    const bool is_float =
-        kBits == 8 && !Groups::kIsLean && params.a.packings[0].format == Packing::kE4m3;
+    typename Slices::template Faults<Groups> faults(params.a.packings[0]);
     d = {};
     // With few sums, every other mma.sync adds to these, so that it need not wait for the last.
     constexpr bool kHasFewSums = T::Accumulators::kSize <= 8;
@@ -224,11 +167,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       const auto decoder_of = groups.next(params.decoder, steps > 1);
       ring.wait_full(cursor);
       const char* const stage = ring.stage(cursor);
-      if (is_float) {
-        TORCHLASS_UNROLL
-        for (int i = 0; i < Rows::kCount; ++i)
-          nan_rows |= Numeric<e4m3>::has_nan(read<kBits>(stage, own, i, in_quad % kSlices)) << i;
-      }
+      faults.look(stage, own, in_quad);
       const auto release = [&] {
         if (previous >= 0) ring.release(previous, release_to);
       };
@@ -241,10 +180,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
       previous = cursor.stage;
       ring.advance(cursor);
     } while (--steps > 0);
-    if (is_float) {
-      nan_rows |= __shfl_xor_sync(~0u, nan_rows, 1);
-      nan_rows |= __shfl_xor_sync(~0u, nan_rows, 2);
-    }
+    faults.share_in_quad();
     if constexpr (kUsesWarps) {
       TORCHLASS_UNROLL
       for (int i = 0; i < d.kSize * kHasFewSums; ++i) d[i] += odd[i];
@@ -256,7 +192,7 @@ struct Unpacking : Tiling<Config, arch::Wgmma<typename Config::ElementB, Config:
     TORCHLASS_UNROLL
     for (int i = 0; i < d.kSize; ++i) {
       const int of_row = i / Map::kStripRegisters * 2 + i / 2 % 2;
-      d[i] *= groups.was_exact(of_row) && !(nan_rows >> of_row & 1) ? Groups::kShortfall : NAN;
+      d[i] *= faults.factor(groups, of_row);
     }
     arch::pin_registers<T::Accumulators::kSize>(&d[0]);
   }

@@ -29,11 +29,11 @@ struct WarpGrid {
   using WarpShape = Shape<Tile::kM / Warps::kM, Tile::kN / Warps::kN, Tile::kK / Warps::kK>;
 
   // A stage holds A's tile, and then B's.
-  static constexpr int kRowBytes = Tile::kK * sizeof(typename Config::ElementA);
-  static_assert(std::is_same_v<typename Config::ElementA, typename Config::ElementB>);
-  static constexpr int kStageBytes = (Tile::kM + kTilesB * Tile::kN) * kRowBytes;
+  static constexpr int kBytesA = Tile::kM * Tile::kK * sizeof(typename Config::ElementA);
+  static constexpr int kBytesB = Tile::kN * Tile::kK * sizeof(typename Config::ElementB);
+  static constexpr int kStageBytes = kBytesA + kTilesB * kBytesB;
   static_assert(kMinStages * kStageBytes <= 99 * 1024, "consumer cards have 99 KB");
-  static TORCHLASS_DEVICE int offset_of_b(int i) { return (Tile::kM + i * Tile::kN) * kRowBytes; }
+  static TORCHLASS_DEVICE int offset_of_b(int i) { return kBytesA + i * kBytesB; }
 
   static TORCHLASS_DEVICE WarpPlace own_place() {
     const int index = arch::warp_index();

@@ -15,9 +15,9 @@ class SideBySide : public Dense {
 
   SideBySide(const gemm::Arguments& args, const gemm::Schedule& schedule, Coord tile,
              int tile_depth, bool swap)
-      : SideBySide(starts_of(args, tile.transposed_if(swap != kAlongM).col *
-                                       schedule.cluster.transposed_if(kAlongM).col),
-                   args, schedule, tile, tile_depth, swap) {}
+      : SideBySide(starts_of(args, schedule, tile, swap), args, schedule, tile, tile_depth, swap) {
+    require(schedule.slices == 1, "segments side by side cannot split K through a workspace");
+  }
 
   static TORCHLASS_HOST_DEVICE int segment_of(int plane) { return plane; }
   static TORCHLASS_HOST_DEVICE int batch_of(int) { return 0; }
@@ -34,7 +34,7 @@ class SideBySide : public Dense {
     return tile;
   }
 
- private:
+ protected:
   // Each segment's first column, and then the total.
   using Starts = Array<int, kSegments + 1>;
 
@@ -43,7 +43,10 @@ class SideBySide : public Dense {
     return Coord{args.a.view.extent.row, args.b.view.extent.row}.transposed_if(kAlongM);
   }
 
-  static Starts starts_of(const gemm::Arguments& first, int multiple) {
+  static Starts starts_of(const gemm::Arguments& first, const gemm::Schedule& schedule, Coord tile,
+                          bool swap) {
+    const int multiple =
+        tile.transposed_if(swap != kAlongM).col * schedule.cluster.transposed_if(kAlongM).col;
     Starts starts{};
     const gemm::Arguments* args = &first;
     for (int i = 0; i < kSegments; ++i, args = args ? args->beside : nullptr) {
@@ -65,10 +68,9 @@ class SideBySide : public Dense {
       : Dense(Coord{extent_of(args).row, starts[kSegments]}.transposed_if(kAlongM), 1,
               args.steps(tile_depth), schedule, tile, swap),
         starts_(starts),
-        along_rows_(swap != kAlongM) {
-    require(schedule.slices == 1, "segments side by side cannot split K through a workspace");
-  }
+        along_rows_(swap != kAlongM) {}
 
+ private:
   Starts starts_;
   // Of the accumulators.
   bool along_rows_;

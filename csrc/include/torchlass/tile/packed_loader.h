@@ -1,12 +1,11 @@
 #pragma once
 
-#include "torchlass/core/packing.h"
+#include "torchlass/tile/packed_tile.h"
 #include "torchlass/tile/tma_loader.h"
 
 namespace torchlass::tile {
 
-// Loads a packed weight's tiles as they are. A stage has room for 8 bits a value, and with 4 each
-// stacked part fills the first half of its room.
+// Loads a packed weight's tiles as they are, by TMA.
 template <class Byte, int kExtent, int kDepth, Majors kMajors, int kSegments, int kStacked>
 class PackedLoader : public TmaLoader<Byte, kExtent, kDepth, kMajors, kSegments, kStacked> {
   using Wide = TmaLoader<Byte, kExtent, kDepth, kMajors, kSegments, kStacked>;
@@ -15,12 +14,9 @@ class PackedLoader : public TmaLoader<Byte, kExtent, kDepth, kMajors, kSegments,
 
  public:
   using Packings = Array<Packing, kStacked>;
+  using Layout = PackedTile<kExtent, kDepth>;
 
-  struct Params : Wide::Params {
-    Packings packings;
-    // The places of the last scale and of the last word of zero points.
-    int last_scale, last_word;
-
+  struct Params : Wide::Params, PackedGroups<kStacked> {
     Params() = default;
     // A view's columns are bytes. The two loaders' Params differ only in their maps.
     Params(const typename Wide::Views& views, const Packings& packings, int sharers,
@@ -29,15 +25,10 @@ class PackedLoader : public TmaLoader<Byte, kExtent, kDepth, kMajors, kSegments,
                            ? bit_cast<typename Wide::Params>(
                                  typename Narrow::Params(views, Major::kK, 1, hint))
                            : typename Wide::Params(views, Major::kK, 1, hint)),
-          packings(packings) {
+          PackedGroups<kStacked>(packings, views[0].extent.row) {
       require(packings[0].depth > 0 && sharers == 1,
               "this kernel needs a packed weight, which cannot be multicast");
-      const int rows = views[0].extent.row, groups = packings[0].scales.stride.row;
-      last_scale = rows * groups - 1;
-      last_word = ceil_div(rows, 32 / packings[0].bits()) * groups - 1;
     }
-
-    TORCHLASS_DEVICE bool is_narrow() const { return packings[0].format == Packing::kInt4; }
   };
 
   class Stream : public Wide::Stream {
@@ -67,13 +58,6 @@ class PackedLoader : public TmaLoader<Byte, kExtent, kDepth, kMajors, kSegments,
    private:
     int is_narrow_;
   };
-
-  // Where a row's first 16 bytes lie in a stage.
-  template <int kBits>
-  static TORCHLASS_DEVICE int offset(int part, int row) {
-    return part * kExtent * kDepth +
-           SharedTile<Byte, kExtent, kDepth * kBits / 8>::offset({row, 0});
-  }
 };
 
 }  // namespace torchlass::tile
