@@ -6,16 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plan.packed_ways import few_rows_are_quicker, rows_to_unpack
+from .._plan.packed_ways import few_rows_are_quicker, limits_at, rows_to_unpack
 from .._runtime import record
 from .._runtime.native import operators
 from .few_rows import fits_few_bits, may_choose, note_call
 from .format import Keep, Layer, NormArguments, Rotating, Saved, Settings, registered
 from .frozen import Frozen
 from .packed import PackedWeight
-
-# The gated kernels' tiles have up to this many rows.
-_GATED_ROWS = 64
 
 
 def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
@@ -36,8 +33,8 @@ def _takes_few_rows(input: Tensor, layers: Sequence[Layer], passes: int = 0) -> 
     if not (is_bare and fits_few_bits(input, layers) and _can_share_a_launch(layers)):
         return False
     weight, outputs = layers[0].weight, sum([layer.weight.size(0) for layer in layers])
-    rows = input.numel() // weight.depth
-    return may_choose(few_rows_are_quicker(rows, outputs, weight.depth, weight.bits, passes))
+    sizes = input.numel() // weight.depth, outputs, weight.depth, weight.bits
+    return may_choose(few_rows_are_quicker(*sizes, passes, limits_at(input.get_device())))
 
 
 def _operands(input: Tensor, layers: Sequence[Layer]) -> tuple[Any, ...]:
@@ -86,8 +83,8 @@ class Packed(Frozen):
     has_few_rows = True
 
     def has_kernels(self, input: Tensor, settings: Settings) -> bool:
-        depth = input.shape[-1]
-        has_many_rows = may_choose(input.numel() >= rows_to_unpack(depth) * depth)
+        depth, limits = input.shape[-1], limits_at(input.get_device())
+        has_many_rows = may_choose(input.numel() >= rows_to_unpack(depth, limits) * depth)
         return settings.has_every_family and not has_many_rows
 
     def launch(
@@ -107,7 +104,8 @@ class Packed(Frozen):
             activation, config = settings.activation, settings.config
             if _takes_few_rows(operand, layers):
                 return few_rows_gemm(operand, layers, activation)[0], ()
-            is_tall = may_choose(operand.numel() > _GATED_ROWS * operand.shape[-1])
+            most_rows = limits_at(operand.get_device()).gated_rows
+            is_tall = may_choose(operand.numel() > most_rows * operand.shape[-1])
             if _can_share_a_launch(layers) and not is_tall:
                 family = "packed_gated"
                 return packed_gemm(family, operand, layers, config, activation=activation)[0], ()
