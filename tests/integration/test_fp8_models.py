@@ -19,6 +19,8 @@ from torchlass._convert import plan, rules
 from torchlass._convert.classes import Converted
 from torchlass._convert.rules.projection import join_norms
 from torchlass._nn import fp8_selection as selection
+from torchlass._ops.experts import encoded
+from torchlass._weights import scaled
 
 transformers = pytest.importorskip("transformers")
 
@@ -300,3 +302,44 @@ def test_fp8_experts(device, tmp_path):
             wide = x.float(), indices % 4, weights.float() * (indices < 4)
             exact = truth.model.layers[0].mlp.experts(*wide).double()
             assert error(experts(x, indices, weights), exact) < 0.08
+
+
+@pytest.fixture
+def without_fp8_gemms(monkeypatch):
+    for module in (scaled, encoded):
+        monkeypatch.setattr(module, "has_fp8_kernels", lambda _: False)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, 128), None], ids=str)
+def test_without_fp8_gemms_a_checkpoint_runs_as_packed(device, tmp_path, without_fp8_gemms, block):
+    model, truth = checkpoint(language_model("llama", **WIDE), tmp_path, device, block=block)
+    ids = labelled(device)["input_ids"]
+    exact = truth(ids).logits.double()
+    with torch.no_grad(), Gemms() as gemms:
+        assert error(model(ids).logits, exact) < 0.02
+    # The last layer's 320 inputs are not whole blocks, so it is decoded.
+    assert gemms.counts == Counter(packed=2, packed_gated=1, plain=2)
+    with torch.no_grad(), Gemms() as gemms:
+        assert error(model(ids[:1, :1]).logits, exact[:1, :1]) < 0.02
+    assert gemms.counts["packed_few_rows"] == 3
+
+    torch.compiler.reset()
+    model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert error(model(ids).logits, exact) < 0.02
+
+
+def test_without_fp8_gemms_adapters_train_on_a_checkpoint(device, tmp_path, without_fp8_gemms):
+    test_adapters_train_on_a_checkpoint(device, tmp_path)
+
+
+def test_without_fp8_gemms_experts_run_as_packed(device, tmp_path, without_fp8_gemms):
+    stock = mixture_of_experts("qwen3_moe", **WIDE, moe_intermediate_size=256)
+    model, truth = (x.model.layers[0].mlp.experts for x in checkpoint(stock, tmp_path, device))
+    x, weights = (torch.randn(9, n, device=device).bfloat16() for n in (256, 2))
+    indices = torch.randint(4, (9, 2), device=device)
+    with torch.no_grad():
+        exact = truth(x.float(), indices, weights.float()).double()
+        with Gemms() as gemms:
+            assert error(model(x, indices, weights), exact) < 0.02
+    assert gemms.counts == {"packed_grouped": 2}

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._plan.device import has_every_family
 from .._runtime.flags import config_prefix
 from .._spec.float8_families import SCALE_BLOCK
+from .packed import PackedWeight
 
 # How many rows share a scale, which serves 128 values of each. With none, a copy is not made.
 NO_COPY, STRIPS, SQUARES = 0, 1, SCALE_BLOCK
@@ -46,6 +47,19 @@ class Blocks(NamedTuple):
         blocks = cols // SCALE_BLOCK
         wide.unflatten(-1, (blocks, SCALE_BLOCK)).mul_(scales[..., :blocks, None])
         return wide
+
+    def can_pack(self, dtype: torch.dtype) -> bool:
+        """Scales need float32's range, which float16 lacks, and groups must be whole."""
+        is_e4m3, cols = self.values.dtype is torch.float8_e4m3fn, self.values.size(-1)
+        return dtype is torch.bfloat16 and is_e4m3 and cols > 0 and cols % SCALE_BLOCK == 0
+
+    def packed(self) -> PackedWeight:
+        """The same values, with a scale for each row's groups, which is rounded to bfloat16."""
+        rows, cols = self.values.shape[-2:]
+        scales = self.scales[..., : -(-rows // self.scale_rows), None, : blocks_in(cols)]
+        spread = scales.expand(*scales.shape[:-2], self.scale_rows, -1)
+        rounded = spread.to(torch.bfloat16, memory_format=torch.contiguous_format)
+        return PackedWeight(self.values, rounded.flatten(-3, -2)[..., :rows, :], None, 8, cols)
 
 
 def blocks_in(size: int) -> int:

@@ -1,4 +1,7 @@
-"""The weights of an FP8 checkpoint, which are multiplied in FP8 with their own scales."""
+"""The weights of an FP8 checkpoint, which are multiplied in FP8 with their own scales.
+
+A GPU without FP8 GEMMs takes them as packed weights, and leaves its input in 16 bits.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,6 +22,7 @@ from .blocks import (
 )
 from .format import Keep, Layer, Saved, Settings, registered
 from .frozen import Frozen
+from .packed_format import PACKED
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
@@ -71,6 +75,22 @@ class Scaled(Frozen):
     def has_kernels(self, input: Any, settings: Settings) -> bool:
         return isinstance(input, Blocks) or has_fp8_kernels(input)
 
+    def _as_packed(
+        self, input: Any, layers: Sequence[Layer], settings: Settings
+    ) -> list[Layer] | None:
+        if self.has_kernels(input, settings):
+            return None
+        if not all([layer.weight.blocks.can_pack(settings.dtype) for layer in layers]):
+            return None
+        return [Layer(layer.weight.blocks.packed(), *layer[1:]) for layer in layers]
+
+    def project(
+        self, operand: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
+    ) -> tuple[Sequence[Tensor], Saved]:
+        if packed := self._as_packed(operand, layers, settings):
+            return PACKED.project(operand, packed, residual, settings)
+        return super().project(operand, layers, residual, settings)
+
     def multiply(
         self, input: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> Sequence[Tensor]:
@@ -88,6 +108,8 @@ class Scaled(Frozen):
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
     ) -> tuple[Any, Saved]:
+        if packed := self._as_packed(operand, layers, settings):
+            return PACKED.activate(operand, packed, last, settings, keep)
         is_rounded_here = keep is Keep.NOTHING and last.down is None and _share_a_launch([last])
         if not (is_rounded_here and self.has_kernels(operand, settings)):
             return super().activate(operand, layers, last, settings, keep)

@@ -80,6 +80,9 @@ def encoded_layer(
             decoded, input, weights, use_reentrant=False
         )
         return output
+    can_pack = not is_packed and first.can_pack(input.dtype) and last.can_pack(input.dtype)
+    if can_pack and not has_fp8_kernels(input):
+        first, last, is_packed = first.packed(), last.packed(), True
     if (
         fallback_reason(input, first.values, last.values, indices, weights)
         or input.dtype is torch.float32
