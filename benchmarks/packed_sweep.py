@@ -103,6 +103,7 @@ def race(
 
 def _ways(x: Tensor, problem: Problem, device: Device) -> dict[str, Callable[[Any], Any]]:
     is_gated, ranked = problem.family != "packed", cost_model.ranked(problem, device)
+    ranked = [config for config in ranked if config.kernel == ranked[0].kernel]
     activation, configs = "silu" * is_gated, ranked[:OF_ALL]
     for tile in {config.tile for config in ranked if config.tile[0] <= 2 * max(problem.m, 16)}:
         if 4 * tile[0] >= min(problem.m, 512):

@@ -1,14 +1,17 @@
 """The kernels that decode a weight in registers, and the pass that writes one out."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 
 import torchlass
 from support.branches import Ending, few_rows, multiply, packed_product, rotating
-from support.checking import DTYPES, assert_exact, assert_repeatable, embed, integers
+from support.cards import A100, RTX_4090, planning_for
+from support.checking import DTYPES, assert_exact, assert_repeatable, base_config, embed, integers
 from support.packing import SCHEMES, random_weight
+from torchlass._cli.check import packed_cases, run_case
 from torchlass._ops.block.norm import Norm
 from torchlass._ops.block.rope import Rotation
 from torchlass._plan.candidates import all_configs, kernel_key, refusal
@@ -17,6 +20,7 @@ from torchlass._spec import dtypes
 from torchlass._spec.packed_families import PACKED_FAMILIES
 from torchlass._spec.problem import Problem
 from torchlass._weights.format import Layer
+from torchlass._weights.packed_format import packed_gemm
 
 KERNELS = [
     pytest.param(name, tiling, dtype, id=f"{name}-{dtype}-{tiling.tile}-{tiling.schedule}")
@@ -24,6 +28,7 @@ KERNELS = [
     for tiling in family.tilings
     for dtype in tiling.dtypes
 ]
+PORTABLE = [kernel for kernel in KERNELS if kernel.values[1].kernel == "portable"]
 
 
 def check(name, scheme, m, n, k, *, dtype=torch.bfloat16, device="cuda", adds=False, config=""):
@@ -59,7 +64,9 @@ def check(name, scheme, m, n, k, *, dtype=torch.bfloat16, device="cuda", adds=Fa
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "tiling", "dtype"), KERNELS)
-def test_every_config_is_exact(hopper, name, tiling, dtype):
+def test_every_config_is_exact(request, name, tiling, dtype):
+    if tiling.kernel == "hopper":
+        request.getfixturevalue("hopper")
     (rows, cols, _), schemes, ran = tiling.tile, itertools.cycle(SCHEMES), set()
     sizes = [(1, 8, 32), (rows + 1, cols - 7, 131), (3 * rows - 1, 3 * cols + 8, 15 * 128 + 40)]
     sizes += [(9 * rows + 2, 31 * cols, 3 * 128)]
@@ -68,6 +75,8 @@ def test_every_config_is_exact(hopper, name, tiling, dtype):
             problem = Problem(
                 dtypes.DTYPES.index(dtype), 1, m, n, k, family=name, sources=adds, outputs=1
             )
+            if not adds and PACKED_FAMILIES[name].segments_n > 1:
+                problem = problem._replace(n=2 * n + 72, second_n=72, third_n=n)
             if kernel_key(config) != kernel_key(tiling) or refusal(
                 config, problem, describe_device(0)
             ):
@@ -78,6 +87,39 @@ def test_every_config_is_exact(hopper, name, tiling, dtype):
             assert [call.config for call in calls] == [config]
             ran.add(config)
     assert ran
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", [RTX_4090, A100], ids=lambda card: card.name)
+@pytest.mark.parametrize(("name", "tiling", "dtype"), PORTABLE)
+def test_every_scheme_at_depths_around_each_length_of_the_ring(name, tiling, dtype, card):
+    (rows, cols, depth), whole = tiling.tile, base_config(tiling)
+    cases = [(whole, 40), (whole, 2 * depth), (whole, 5 * depth + 3), (whole, 14 * depth)]
+    # Parts of unequal length, of which one starts inside a group.
+    cases += [(replace(whole, split_k=3), 14 * depth - 8)] * tiling.can_slice
+    with planning_for(card):
+        for scheme, (config, k) in itertools.product(SCHEMES, cases):
+            options = {"dtype": getattr(torch, dtype), "config": str(config)}
+            with torchlass.record() as calls:
+                check(name, scheme, rows + 5, 2 * cols - 7, k, adds=k > 5 * depth, **options)
+            assert [call.config for call in calls] == [config]
+        # With many tiles, blocks share an SM and have shorter rings.
+        options["config"] = str(whole)
+        check(name, SCHEMES[0], 20 * rows, 30 * cols, 8 * depth, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_the_portable_tiles_decode_and_sum_to_the_same_bits(dtype, scheme):
+    weight, exact = random_weight(scheme, 70, 256, dtype=dtype, exact=False)
+    x = torch.cat([torch.eye(256), torch.randn(50, 256)]).to("cuda", dtype)
+    tilings = [t for t in PACKED_FAMILIES["packed"].tilings if t.kernel == "portable"]
+    first, second = (
+        packed_gemm("packed", x, [Layer(weight)], str(base_config(tiling)))[0] for tiling in tilings
+    )
+    assert_exact(first[:256].T, exact)
+    assert torch.equal(first, second)
 
 
 @pytest.mark.parametrize("name", PACKED_FAMILIES)
@@ -171,25 +213,58 @@ def test_a_norm_and_a_rotation_fold_as_for_the_decoded_weights(device, scheme, i
     ("n", "k", "group"), [(1440, 10944, 64), (2048, 7392, 32), (50257, 768, 128)]
 )
 @pytest.mark.parametrize("m", [1, 40, 700])
-def test_the_sizes_that_other_kernels_refuse(hopper, m, n, k, group):
+def test_the_sizes_that_other_kernels_refuse(m, n, k, group):
     check("packed", ("int4", group, True), m, n, k, adds=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [2, 3, 64, 1000])
-def test_a_thousand_calls_agree(hopper, m):
+def test_a_thousand_calls_agree(m):
     weight, _ = random_weight(("int4", 64, True), 4096, 2048, exact=False)
     x = torch.randn(m, 2048, device="cuda").bfloat16()
     assert_repeatable(lambda: packed_product(x, weight))
 
 
 @pytest.mark.gpu
-def test_batch_invariance(hopper):
+@pytest.mark.parametrize(("m", "n"), [(16, 1024), (64, 14336), (300, 4096)])
+def test_a_thousand_calls_agree_on_the_portable_kernel(m, n):
+    weight, _ = random_weight(("int4", 64, True), n, 4096, exact=False)
+    x = torch.randn(m, 4096, device="cuda").bfloat16()
+    with planning_for(A100):
+        assert_repeatable(lambda: multiply("packed", x, [Layer(weight)])[0])
+
+
+@pytest.mark.gpu
+def test_batch_invariance():
     weight, _ = random_weight(("int4", 128, False), 1024, 4096, exact=False)
     x = torch.randn(3100, 4096, device="cuda").bfloat16()
     with torchlass.flags(batch_invariant=True):
         whole, *parts = (packed_product(x[:m], weight) for m in (3100, 700, 1, 60))
     assert all(torch.equal(part, whole[: len(part)]) for part in parts)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [5, 150])
+def test_the_checks_packed_cases_pass(device, dtype, tokens):
+    for case in packed_cases(tokens, 72, device):
+        assert run_case(case, dtype, device).passed, case.name
+        wrong = case._replace(ours=lambda x, ours=case.ours: ours(x) * 1.05)
+        assert not run_case(wrong, dtype, device).passed, case.name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_check_reaches_every_portable_kernel(dtype):
+    with planning_for(A100):
+        outcomes, configs = [], set()
+        for case in (case for tokens in (5, 2100) for case in packed_cases(tokens, 4104, "cuda")):
+            outcomes.append(run_case(case, dtype, "cuda"))
+            with torchlass.record() as calls:
+                case.ours(integers(*case.shapes[0], dtype=dtype))
+            configs |= {call.config for call in calls}
+    assert all(outcome.passed and outcome.ran_on == "portable" for outcome in outcomes)
+    assert {config.tile for config in configs} == {kernel.values[1].tile for kernel in PORTABLE}
+    assert any(config.split_k > 1 for config in configs)
 
 
 def test_tensors_that_disagree_are_named(device):

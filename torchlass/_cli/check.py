@@ -17,6 +17,9 @@ from .._ops.loss.function import linear_cross_entropy
 from .._ops.mlp import gated_mlp, mlp
 from .._runtime.record import record
 from .._spec.dtypes import FLOAT32, HALVES
+from .._weights.format import Layer
+from .._weights.packed import PackedWeight
+from .._weights.packed_format import packed_gemm
 from .bench import COLUMNS, layer_rows
 
 # Tokens, outputs and inputs: decoding, prefill, and training a small and a large model.
@@ -46,13 +49,18 @@ def _gated(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
 
+def _groups_of_rows(m: int, device: str) -> tuple[list[int], Tensor]:
+    """For each expert, its size and its end."""
+    sizes = [m // 5, 0, m // 2, m - m // 5 - m // 2]
+    return sizes, torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
+
+
 def cases(m: int, n: int, k: int, device: str) -> list[Case]:
     """For `m` tokens of `k` features, and layers of `n` outputs."""
     tokens = torch.arange(m, device=device)
     target = torch.where(tokens % 3 == 1, -100, tokens * 7 % n)
     choices = (tokens[:, None] * tokens[:, None] + torch.arange(TOP_K, device=device)) % EXPERTS
-    sizes = [m // 5, 0, m // 2, m - m // 5 - m // 2]
-    ends = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
+    sizes, ends = _groups_of_rows(m, device)
 
     def loss(x: Tensor, weight: Tensor, **options: Any) -> Tensor:
         logits = F.linear(x, weight).to(torch.promote_types(x.dtype, torch.float32))
@@ -101,9 +109,62 @@ def cases(m: int, n: int, k: int, device: str) -> list[Case]:
     ]
 
 
+def packed_cases(m: int, n: int, device: str) -> list[Case]:
+    """The tiles that decode a weight, in 16 bits. They have no gradients."""
+    generator, (sizes, ends) = torch.Generator(device).manual_seed(0), _groups_of_rows(m, device)
+
+    def integers(bits: int, *shape: int) -> Tensor:
+        half = 1 << bits - 1
+        return torch.randint(-half, half, shape, device=device, generator=generator)
+
+    def weight(bits: int, groups: int, *shape: int, has_zeros: bool = False) -> PackedWeight:
+        # With powers of two as scales, every dtype holds the decoded values exactly.
+        scales = 2.0 ** (integers(2, *shape[:-1], groups) - bits - 3)
+        zeros = integers(bits, *scales.shape) if has_zeros else None
+        return PackedWeight.from_signed(integers(bits, *shape), scales, zeros, bits)
+
+    def case(
+        name: str, family: str, formula: Callable[..., Tensor], *weights: PackedWeight
+    ) -> Case:
+        def ours(x: Tensor) -> Tensor:
+            layers, given = list(map(Layer, weights)), ends if family == "packed_grouped" else None
+            return torch.cat(packed_gemm(family, x.detach(), layers, "", None, given, "silu"), 1)
+
+        def theirs(x: Tensor) -> Tensor:
+            return formula(x.detach(), *(w.decoded(torch.float32).to(x.dtype) for w in weights))
+
+        return Case(name, ours, theirs, [(m, weights[0].depth)])
+
+    in_e4m3 = weight(8, 1, n, 264)._replace(values=integers(8, n, 264).to(torch.float8_e4m3fn))
+    return [
+        case("int4, few outputs", "packed", F.linear, weight(4, 64, 72, 8192)),
+        case(
+            "int4, three layers",
+            "packed",
+            lambda x, *weights: F.linear(x, torch.cat(weights)),
+            *(weight(4, 9, width, 288, has_zeros=True) for width in (n, 72, 72)),
+        ),
+        case("e4m3", "packed", F.linear, in_e4m3),
+        case(
+            "int8, gated",
+            "packed_gated",
+            lambda x, gate, up: F.silu(F.linear(x, gate)) * F.linear(x, up),
+            *(weight(8, 1, n, 264) for _ in range(2)),
+        ),
+        case(
+            "int4, experts",
+            "packed_grouped",
+            lambda x, weights: torch.cat(list(map(F.linear, x.split(sizes), weights))),
+            weight(4, 5, EXPERTS, n, 320),
+        ),
+    ]
+
+
 def _with_gradients(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.detach().requires_grad_() for tensor in tensors]
     output = function(*leaves)
+    if not output.requires_grad:
+        return [output]
     # Every dtype holds these exactly.
     grad = torch.arange(output.numel(), device=output.device).view(output.shape) % 7 / 4 - 0.5
     return [output.detach(), *torch.autograd.grad(output, leaves, grad.to(output.dtype))]
@@ -146,7 +207,8 @@ class Check:
         for dtype in (*HALVES, FLOAT32):
             # Few tokens have kernels of their own. No size is a whole number of tiles.
             for tokens in (5, 2100):
-                for case in cases(tokens, 4104, 264, "cuda"):
+                packed = packed_cases(tokens, 4104, "cuda") if dtype in HALVES else []
+                for case in cases(tokens, 4104, 264, "cuda") + packed:
                     error, theirs, passed, ran_on = run_case(case, getattr(torch, dtype), "cuda")
                     self.failures += not passed
                     figures = f"{dtype:10}{tokens:7}{error:10.1e}{theirs:10.1e}"
