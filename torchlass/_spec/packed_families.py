@@ -36,7 +36,7 @@ def _portable(
 
 
 def can_slice(family: Family, tiling: Tiling) -> bool:
-    """Hopper's packed kernels split K in a cluster, so the family's word is not the last."""
+    """Whether this kernel can split K through a workspace. Hopper's packed ones use a cluster."""
     return family.can_slice or (isinstance(tiling, PortablePackedTiling) and tiling.can_slice)
 
 

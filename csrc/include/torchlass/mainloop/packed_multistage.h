@@ -44,7 +44,7 @@ struct PackedMultistage : WarpGrid<Config> {
   template <int kBits>
   using Filler = AlignedFiller<Grid, tile::AlignedStream<Element, TileA, kThreads>, StreamB<kBits>>;
 
-  struct Weight : tile::PackedGroups<kTilesB> {
+  struct Weight : tile::PackedGroups<Grid::kTilesB> {
     int extent;
   };
 

@@ -36,7 +36,8 @@ struct PackedSlices {
   }
 
   // Calls `body.operator()<Groups>()` with the quickest group reader for the weight. Without
-  // `kSharesGroups`, a lane must decode only the slice whose group it reads.
+  // `kSharesGroups`, a lane must decode only the slice whose group it reads. `first` is the
+  // weight of any segment along N, all of which have the same format and groups.
   template <class Element, bool kSharesGroups, class Weight>
   static TORCHLASS_DEVICE void with_groups(const Weight& first, const Weight& own, auto body) {
     const bool is_narrow = first.is_narrow();
