@@ -88,18 +88,24 @@ def _table(device: Device, kind: Problem, invariant: bool) -> tuple[list[Config]
     return configs, columns
 
 
-def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[Config]:
-    configs, columns = _table(device, _kind_of(problem), invariant)
+def _times_of(columns: Mapping[str, Any], problem: Problem) -> Any:
     counts = count_work(columns, problem)
     times = estimate(columns, counts)
     times += max(counts["read"] - LONG_READ_ELEMENTS, 0) * columns["crowding"]
     # Stream-K that finds nothing to cut is the plain config with a workspace.
     times *= np.where(counts["hand_over"], 1 + EVENING_MARGIN, 1 + (columns["stream_parts"] > 1))
+    return times
+
+
+def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[Config]:
+    configs, columns = _table(device, _kind_of(problem), invariant)
     if packed_costs.covers(problem):
         times = packed_costs.times_of(configs, problem, device)
-    # Usually only the first is wanted, so nothing is sorted.
+    else:
+        times = _times_of(columns, problem)
     # No sweep has shown "multistage" to win on Hopper, so there it comes first only if it is alone.
     handicap = columns["is_multistage"] * device.is_hopper * times.max()
+    # Usually only the first is wanted, so nothing is sorted.
     for _ in configs:
         best = (times + handicap).argmin()
         times[best] = np.inf
