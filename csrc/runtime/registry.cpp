@@ -61,8 +61,7 @@ int resident_clusters(std::string_view kernel, int device, int cluster_size) {
 }
 
 void run_reference(std::string_view family, DType dtype, const gemm::Arguments& args) {
-  constexpr const char* kNames[] = {"_float16", "_bfloat16", "_float32", "_float32"};
-  find_kernel("reference_" + std::string(family) + kNames[int(dtype)]).launch(args, {}, 0, nullptr);
+  find_kernel("reference_" + std::string(family) + suffix_of(dtype)).launch(args, {}, 0, nullptr);
 }
 
 Plan make_plan(std::string_view kernel, int device, const gemm::Schedule& schedule,

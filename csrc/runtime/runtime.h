@@ -12,6 +12,7 @@
 #include "torchlass/launch/arguments.h"
 #include "torchlass/launch/attention.h"
 #include "torchlass/launch/chosen_experts.h"
+#include "torchlass/launch/finisher.h"
 #include "torchlass/launch/logits.h"
 #include "torchlass/launch/normed.h"
 #include "torchlass/launch/placements.h"
@@ -26,6 +27,12 @@ namespace torchlass::runtime {
 
 // In the order of Python's DTYPES.
 enum class DType { kFloat16, kBFloat16, kFloat32, kTFloat32 };
+
+// How the names of references and finishers end. TF32 shares float32's.
+inline const char* suffix_of(DType dtype) {
+  constexpr const char* kSuffixes[] = {"_float16", "_bfloat16", "_float32", "_float32"};
+  return kSuffixes[int(dtype)];
+}
 
 struct Stream {
   int device;
@@ -69,6 +76,8 @@ void run(const Launch& launch, void* workspace, Stream stream);
 
 // The same on the host.
 void run_reference(std::string_view family, DType dtype, const gemm::Arguments& args);
+
+const pass::Finisher& find_finisher(std::string_view family, DType dtype);
 
 // Copies a float32 operand, MN by K, to K-major rows of `repacked_row_bytes`. Hopper only.
 int64_t repacked_row_bytes(int depth, bool in_pieces);

@@ -15,9 +15,14 @@ namespace torchlass::binding {
 // A prefix asks for batch invariance. As an argument it reaches backward and compiled graphs too.
 inline constexpr std::string_view kInvariantPrefix = "invariant ";
 
+// In a Config's place, these ask for torch's GEMM, and for the planner's choice among the kernels.
+inline constexpr std::string_view kTorch = "torch", kAnyKernel = "any kernel";
+
 struct ConfigRequest {
   std::string_view text;
   bool required = true;
+  // Unlike kAnyKernel it is not part of a plan's key, so it costs nothing where no plan is torch's.
+  bool may_go_to_torch = true;
 };
 
 // `a` is [..., m, k]. `b` is [n, k], or both have one batch dimension. Sources broadcast to

@@ -105,6 +105,8 @@ std::vector<at::Tensor> grouped_gemm(
     call.scalars.beta = 1;
   }
   call.config = {config}, call.activation = activation;
+  // A finisher does not know a row's group, and so has no bias for it.
+  call.config.may_go_to_torch = std::ranges::none_of(row_vectors, is_given);
   if (!activation.empty()) call.scalars.activation = parse_activation(activation);
   std::ranges::transform(outputs, call.outputs.items, or_undefined);
   std::ranges::transform(row_vectors, call.row_vectors.items, or_undefined);
@@ -118,7 +120,11 @@ std::vector<at::Tensor> grouped_gemm(
   std::vector<at::Tensor> reductions;
   for (size_t i = 0; i < call.family->reductions.size(); ++i)
     reductions.push_back(call.reductions[i] = allocate(a, {call.sizes[0]}, at::kFloat));
-  a.is_cuda() ? run_on_cuda(calls) : run_groups_on_cpu(call);
+  if (a.is_cuda()) {
+    run_on_cuda(calls);
+  } else {
+    config == kTorch ? run_on_cpu(calls) : run_groups_on_cpu(call);
+  }
   return reductions;
 }
 

@@ -35,6 +35,7 @@ void head_gemm(std::string_view family, const at::Tensor& input, const at::Tenso
   std::ranges::copy(column_vectors, call.column_vectors.items);
   std::ranges::copy(scalars, call.scalars.user.items);
   std::ranges::copy(reductions, call.reductions.items);
+  call.config.may_go_to_torch = reductions.size() == call.family->reductions.size();
   execute(calls);
 }
 

@@ -19,6 +19,9 @@ const Element* dense_data(const char* name, const at::Tensor& tensor, const at::
 
 // Runs a family on `input @ weight.T`, and writes the first of its reductions. Past the first
 // `count` rows, which is an int32 on the device, those and `padded_out` hold anything.
+//
+// A launch that leaves reductions out corrects an earlier one, and its count is nearly always zero.
+// It never goes to torch, which would compute every row again.
 void head_gemm(std::string_view family, const at::Tensor& input, const at::Tensor& weight,
                const std::vector<OptionalTensor>& row_vectors,
                const std::vector<at::Tensor>& column_vectors, const std::vector<double>& scalars,
@@ -26,7 +29,7 @@ void head_gemm(std::string_view family, const at::Tensor& input, const at::Tenso
                const OptionalTensor& count);
 
 // `out = a @ b.T`, or `out +=` that, for the first `count` tokens. Those are a's rows, or lie along
-// K.
+// K. There both operands are transposes of padded matrices, whose later tokens may be set to zero.
 void leading_gemm(const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
                   const at::Tensor& count, bool along_k, bool adds);
 

@@ -27,8 +27,16 @@ namespace {
 namespace py = pybind11;
 
 // Never released, since Python may be gone by the time that statics are destroyed.
-py::handle python_plan, python_note;
+py::handle python_plan, python_note, python_announce;
 
+// cuBLAS is slow on 16-bit rows that are not aligned, so it gets the same copies as a kernel.
+ChosenPlan plan_in_torch(const Problem& problem, std::string reason) {
+  const runtime::DType dtype{std::get<0>(problem)};
+  const Copy copy = dtype < runtime::DType::kFloat32 ? Copy::kAlign : Copy::kNone;
+  return {{}, copy, copy, std::move(reason), &runtime::find_finisher(std::get<11>(problem), dtype)};
+}
+
+// The planner answers with a Plan, or with its reason for going to torch.
 ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest config) {
   using Pair = std::pair<int, int>;
   using Caching = std::pair<int, bool>;
@@ -37,9 +45,10 @@ ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest co
                           Caching, int, std::tuple<int, int, int>, bool>;
 
   const py::gil_scoped_acquire gil;
+  const py::object answer = python_plan(device, problem, config.text, config.required);
+  if (py::isinstance<py::str>(answer)) return plan_in_torch(problem, answer.cast<std::string>());
   const auto [text, kernel, copies, cluster, cluster_splits, slices, stream_parts, band,
-              column_bands, a, b, admit_next_steps, staging, dynamic_tiles] =
-      python_plan(device, problem, config.text, config.required).cast<Plan>();
+              column_bands, a, b, admit_next_steps, staging, dynamic_tiles] = answer.cast<Plan>();
   const auto [stages, store_slots, source_slots] = staging;
   const gemm::Schedule schedule{.cluster = {cluster.first, cluster.second},
                                 .cluster_splits = cluster_splits,
@@ -58,11 +67,11 @@ ChosenPlan choose_in_python(int device, const Problem& problem, ConfigRequest co
 
 void observe_in_python(const Problem& problem, const ChosenPlan& plan) {
   const py::gil_scoped_acquire gil;
-  python_note(problem, plan.config);
+  (plan.finisher ? python_announce : python_note)(problem, plan.config);
 }
 
-void set_planner(py::object plan, py::object note) {
-  python_plan = plan.release(), python_note = note.release();
+void set_planner(py::object plan, py::object note, py::object announce) {
+  python_plan = plan.release(), python_note = note.release(), python_announce = announce.release();
   set_python_hooks({choose_in_python, observe_in_python});
 }
 

@@ -35,6 +35,12 @@ bool environment_forbids_tf32() {
   return forbids;
 }
 
+// With that setting torch sums in float16, and refuses to give float32.
+bool torch_sums_in_fp32(const Problem& problem) {
+  return runtime::DType{std::get<0>(problem)} != runtime::DType::kFloat16 ||
+         !at::globalContext().allowFP16AccumulationCuBLAS();
+}
+
 template <class Refs>
 int count_given(const Refs& refs) {
   return std::ranges::count_if(refs.items, [](const auto& ref) { return bool(ref); });
@@ -132,7 +138,10 @@ std::shared_ptr<const ChosenPlan> find_plan(int device, const Problem& problem,
     if (plans.size() == kMaxPlans) plans.clear();
     plans.emplace(key, plan);
   }
-  if (recording) python.observe(problem, *plan);
+  if (plan->finisher && !(config.may_go_to_torch && torch_sums_in_fp32(problem)))
+    return find_plan(device, problem, {kAnyKernel});
+  // Python knows whether `strict` is set.
+  if (recording || plan->finisher) python.observe(problem, *plan);
   return plan;
 }
 

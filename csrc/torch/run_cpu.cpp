@@ -2,6 +2,7 @@
 // kernels can be tested without a GPU; users' CPU tensors go to torch.
 #include "gemm_call.h"
 #include "plan_cache.h"
+#include "run_in_torch.h"
 
 namespace torchlass::binding {
 
@@ -9,6 +10,11 @@ void run_on_cpu(const GemmCalls& calls) {
   const std::string& family = calls[0].family->name;
   TORCH_CHECK(!family.starts_with(kCustomPrefix), "torchlass: an Epilogue runs only on a GPU");
   LoweredCalls lowered(calls);
+  if (calls[0].config.text == kTorch) {
+    const pass::Finisher& finisher = runtime::find_finisher(family, kernel_dtype(calls[0]));
+    for (const gemm::Arguments& args : lowered.segments) run_in_torch(calls[0], args, finisher);
+    return;
+  }
   gemm::Arguments& args = lowered.segments[0];
   if (args.leading_rows) {
     if (*args.leading_rows == 0) return;

@@ -5,6 +5,7 @@
 
 #include "plan_cache.h"
 #include "row_classes.h"
+#include "run_in_torch.h"
 #include "torchlass/core/numeric.h"
 
 namespace torchlass::binding {
@@ -70,6 +71,10 @@ void plan_and_launch(const GemmCall& call, std::span<gemm::Arguments> segments,
       prepare(args.more_a[i], chosen->copy_a), prepare(args.more_b[i], chosen->copy_b);
       prepare(args.more_stacked_b[i], chosen->copy_b);
     }
+  }
+  if (chosen->finisher) {
+    for (const gemm::Arguments& args : segments) run_in_torch(call, args, *chosen->finisher);
+    return;
   }
   const runtime::Launch launch{chosen->plan, runtime::DType{std::get<0>(problem)}, first,
                                call.family->reductions};

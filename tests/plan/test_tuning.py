@@ -24,7 +24,7 @@ def no_winners():
     tuning._winners.clear()
     yield
     tuning._winners.clear()
-    tuning._plan_afresh()
+    tuning.plan_afresh()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._spec.families import CUSTOM_GRADIENT_TILINGS, CUSTOM_PREFIX, FAMILIES
 from .._spec.family import OPERAND, OUTPUT, Paths, Reduction
-from . import codegen
+from . import codegen, finishers
 from .cache import MissingToolkit, cached_library, compile_library, digest
 from .toolkit import NVCC_FLAGS, target_flags
 
@@ -124,7 +124,8 @@ def _explain(definition: Definition, log: str) -> str:
 
 def compile_family(family: str, target: str, dtype: str, functor: str) -> Path:
     """Makes its kernels for one target available, building them if no process has."""
-    kernels = codegen.kernels(family, target, dtype)
+    generator = finishers if target == finishers.TARGET else codegen
+    kernels = generator.kernels(family, target, dtype)
     jobs = min(len(os.sched_getaffinity(0)), len(kernels))
     # 940 is a missing return, which would otherwise be only a warning.
     flags = [*NVCC_FLAGS, *target_flags(target), "--diag-error=940"]
@@ -133,7 +134,7 @@ def compile_family(family: str, target: str, dtype: str, functor: str) -> Path:
         sources = [folder / f"kernels_{i}.cu" for i in range(jobs)]
         for i, source in enumerate(sources):
             source.write_text(
-                codegen.source_file(target, kernels[i::jobs], functor), encoding="utf-8"
+                generator.source_file(target, kernels[i::jobs], functor), encoding="utf-8"
             )
         return compile_library(folder.name, sources, folder, extra_cuda_cflags=flags)
 

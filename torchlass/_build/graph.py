@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import codegen
+from . import codegen, finishers
 from .toolkit import (
     BINDING_NAME,
     CXX_FLAGS,
@@ -93,9 +93,14 @@ def build_libraries(
     runtime = source_root() / "runtime"
     objects = [compile(source, "runtime", built_for) for source in sorted(runtime.glob("*.cpp"))]
     objects.append(compile(_write(folder / "runtime.cu", joined_source("runtime/*.cu"))))
-    for target in ["hopper"] * ("90" in architectures) + ["portable", "reference"]:
+    for target in ["hopper"] * ("90" in architectures) + [
+        "portable",
+        finishers.TARGET,
+        "reference",
+    ]:
         suffix = ".cpp" if target == "reference" else ".cu"
-        for stem, text in codegen.source_files(target):
+        generator = finishers if target == finishers.TARGET else codegen
+        for stem, text in generator.source_files(target):
             objects.append(compile(_write(folder / f"{stem}{suffix}", text), target))
 
     search = [f"-L{path}" for path in (*described.library_dirs, toolkit / "lib64", toolkit / "lib")]

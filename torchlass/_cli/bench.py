@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._ops.linear import matmul
 from .._plan.timing import ROTATION_BYTES, time_calls
+from .._plan.to_torch import own_kernels
 from .._runtime.flags import flags
 from .._runtime.record import record
 from .._spec.dtypes import element_bytes, torch_dtype_name, torch_precision
@@ -16,13 +17,19 @@ COLUMNS = f"{'':16}{'torch us':>10}{'torchlass us':>14}{'speed-up':>9}  config"
 
 
 def _row(label: str, sets: list[tuple[Tensor, Tensor]]) -> str:
+    """It times the kernel, even where a call would go to torch."""
     with record() as calls:
-        matmul(*sets[0])
-    theirs, ours = time_calls(
-        [lambda i: torch.matmul(*sets[i % len(sets)]), lambda i: matmul(*sets[i % len(sets)])],
-        len(sets),
-    )
-    return f"{label:16}{theirs:10.1f}{ours:14.1f}{theirs / ours:9.2f}  {calls[0].config}"
+        with own_kernels(), flags(strict=True):
+            matmul(*sets[0])
+        with flags(strict=False):
+            matmul(*sets[0])
+    with own_kernels():
+        theirs, ours = time_calls(
+            [lambda i: torch.matmul(*sets[i % len(sets)]), lambda i: matmul(*sets[i % len(sets)])],
+            len(sets),
+        )
+    config = f"{calls[0].config}" + " (a call goes to torch)" * bool(calls[-1].fallback)
+    return f"{label:16}{theirs:10.1f}{ours:14.1f}{theirs / ours:9.2f}  {config}"
 
 
 def layer_rows(m: int, n: int, k: int, dtype: str) -> list[str]:
@@ -41,10 +48,9 @@ def layer_rows(m: int, n: int, k: int, dtype: str) -> list[str]:
         "weight gradient": (m * n + m * k, lambda: (normal(m, n).T, normal(m, k))),
     }
     rows = []
-    with flags(strict=True):
-        for label, (elements, operands) in gemms.items():
-            count = min(MAX_SETS, math.ceil(ROTATION_BYTES / (elements * element_bytes(dtype))))
-            rows.append(_row(label, [operands() for _ in range(count)]))
+    for label, (elements, operands) in gemms.items():
+        count = min(MAX_SETS, math.ceil(ROTATION_BYTES / (elements * element_bytes(dtype))))
+        rows.append(_row(label, [operands() for _ in range(count)]))
     return rows
 
 

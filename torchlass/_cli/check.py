@@ -15,6 +15,7 @@ from .._ops.experts.layer import moe
 from .._ops.linear import linear
 from .._ops.loss.function import linear_cross_entropy
 from .._ops.mlp import gated_mlp, mlp
+from .._plan.to_torch import own_kernels
 from .._runtime.record import record
 from .._spec.dtypes import FLOAT32, HALVES
 from .bench import COLUMNS, layer_rows
@@ -109,7 +110,7 @@ def _with_gradients(function: Callable[..., Tensor], tensors: Sequence[Tensor]) 
     return [output.detach(), *torch.autograd.grad(output, leaves, grad.to(output.dtype))]
 
 
-def run_case(case: Case, dtype: torch.dtype, device: str) -> Outcome:
+def judge(case: Case, dtype: torch.dtype, device: str) -> Outcome:
     """It passes with up to 1.5 times torch's error, or up to two roundings."""
     generator = torch.Generator(device).manual_seed(0)
     # Weights are scaled so that their outputs are as large as their inputs.
@@ -133,6 +134,12 @@ def run_case(case: Case, dtype: torch.dtype, device: str) -> Outcome:
     worst = max(errors, key=excess)
     kernels = sorted({call.config.kernel if call.config else "torch" for call in calls})
     return Outcome(*worst, excess(worst) <= 1, ", ".join(kernels) or "-")
+
+
+def run_case(case: Case, dtype: torch.dtype, device: str) -> Outcome:
+    """Judges the kernels, even on a card where GEMMs of this size would go to torch."""
+    with own_kernels():
+        return judge(case, dtype, device)
 
 
 class Check:

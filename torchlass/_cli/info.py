@@ -8,6 +8,7 @@ import torch
 
 from .._build.toolkit import can_run, find_toolkit
 from .._plan.device import describe_device
+from .._plan.to_torch import has_quicker_gemm
 from .._runtime.native import architectures, binding, unavailable_reason
 
 
@@ -34,7 +35,9 @@ def _gpu(index: int) -> str:
         cause = "it is older than 8.0" if capability < (8, 0) else "this build has no code for it"
         runs = f"runs torch's ops, since {cause}"
     else:
-        runs = f"runs the {'Hopper' if describe_device(index).is_hopper else 'portable'} kernels"
+        device = describe_device(index)
+        runs = f"runs the {'Hopper' if device.is_hopper else 'portable'} kernels"
+        runs += ", and torch's GEMM where arithmetic is the limit" * has_quicker_gemm(device)
     return (
         f"{properties.name}, compute capability {properties.major}.{properties.minor}, "
         f"{properties.multi_processor_count} SMs: {runs}"

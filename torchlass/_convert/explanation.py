@@ -11,12 +11,15 @@ from torch import nn
 
 from .._nn.packed_module import NOT_QUANTIZED
 from .._ops.block.nodes import autocast_dtype
+from .._plan import to_torch
+from .._plan.device import describe_device
+from .._runtime import flags
 from .._runtime.import_hook import failures
 from .._runtime.routing import kernel_obstacle
 from . import classes, fp8, patches
 from .assumptions import Assumptions
 from .candidates import conversion_obstacle, is_candidate, options_for, planning_obstacle
-from .layers import is_layer, is_layer_or_wrapper
+from .layers import is_layer, is_layer_or_wrapper, sizes_of
 from .padding.finding import stacks_in
 from .plan import Reading, make_plan, reading_of
 from .registry import LIBRARIES, Report
@@ -46,6 +49,8 @@ class Explanation(list[Row]):
         )
         if count("unfused"):
             words.append("Weights that have no kernel run on torch's ops.")
+        if count("multiplied"):
+            words.append("Large GEMMs go to torch.")
         return " ".join(words)
 
     def __str__(self) -> str:
@@ -193,18 +198,44 @@ def _rank(outcome: str) -> int:
     return 0 if outcome.startswith("converted") else 1 if outcome.startswith("fused") else 2
 
 
+def _kind_of_weight(layer: nn.Module) -> Iterator[tuple[torch.device, torch.dtype]]:
+    """Its device, and the dtype in which it is multiplied, if the layer has a parameter."""
+    for weight in itertools.islice(layer.parameters(), 1):
+        is_encoded = classes.encoding_of(layer) is not None
+        yield (
+            weight.device,
+            autocast_dtype(weight) or (torch.bfloat16 if is_encoded else weight.dtype),
+        )
+
+
 def _without_kernels(model: nn.Module) -> dict[str, list[str]]:
     """The layers whose weights have no kernel for now. If that is all of them, the model."""
     layers = [(name, module) for name, module in _listed_modules(model) if is_layer(module)]
     found = defaultdict(list)
     for name, layer in layers:
-        for weight in itertools.islice(layer.parameters(), 1):
-            is_encoded = classes.encoding_of(layer) is not None
-            dtype = autocast_dtype(weight) or (torch.bfloat16 if is_encoded else weight.dtype)
-            if why := kernel_obstacle(weight.device, dtype):
+        for device, dtype in _kind_of_weight(layer):
+            if why := kernel_obstacle(device, dtype):
                 why = why.replace("the input", "the weight")
                 found[f"unfused on torch's ops, as {why}"].append(name)
     return {why: [""] if len(names) == len(layers) else names for why, names in found.items()}
+
+
+def _multiplied_by_torch(model: nn.Module) -> dict[str, list[str]]:
+    """The layers with plain weights whose large GEMMs go to torch on their card."""
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    if flags.current.batch_invariant or not torch.cuda.is_available():
+        return found
+    for name, layer in _listed_modules(model):
+        if not classes.is_converted_layer(layer) or classes.encoding_of(layer):
+            continue
+        for device, dtype in _kind_of_weight(layer):
+            if device.type != "cuda" or kernel_obstacle(device, dtype):
+                continue
+            card = describe_device(device.index)
+            if tokens := to_torch.fewest_tokens(*sizes_of(layer), dtype, card):
+                why = to_torch.slowness(card)
+                found[f"multiplied by torch from about {tokens} tokens on, as {why}"].append(name)
+    return found
 
 
 def _other_tools(model: nn.Module) -> Iterator[str]:
@@ -230,5 +261,5 @@ def explain(model: nn.Module) -> Explanation:
     """
     check_model("explain", model)
     advice = {line: [""] for line in _other_tools(model)}
-    rows = _without_kernels(model) | advice | outcomes_of(model)
+    rows = _without_kernels(model) | advice | outcomes_of(model) | _multiplied_by_torch(model)
     return Explanation(Row(*item) for item in rows.items())

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._spec.config import Config
+from .._spec.config import Choice, Config
 from .._spec.dtypes import HALVES, torch_dtype_name
 from .._spec.families import FAMILIES
 from .._spec.family import resolve
@@ -121,7 +121,7 @@ def _run(problem: Problem, tensors: list[Tensor], config: str) -> object:
 
 def run_contest(
     problem: Problem,
-    configs: Sequence[Config],
+    configs: Sequence[Choice],
     stopwatch: Stopwatch[Any],
     rival: Callable[[Tensor, Tensor], object] | None = None,
     final_rounds: int = 8,
@@ -132,7 +132,7 @@ def run_contest(
         problem = problem._replace(n=problem.n + -problem.n % 8)
     sets = stand_ins(problem)
 
-    def call_with(config: Config) -> Call:
+    def call_with(config: Choice) -> Call:
         text = str(config)
         return lambda i: _run(problem, sets[i % len(sets)], text)
 

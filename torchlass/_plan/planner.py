@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from .._build import custom
+from .._build import custom, finishers
 from .._runtime.flags import INVARIANT
 from .._runtime.native import binding
 from .._runtime.record import note_kernel
-from .._spec.config import Config, parse_config
+from .._runtime.routing import announce_torch_gemm
+from .._spec.config import ANY_KERNEL, TORCH, Choice, Config, parse_config
 from .._spec.copies import Copy, copies
 from .._spec.families import CUSTOM_PREFIX, FAMILIES
 from .._spec.portable import with_longest_ring
@@ -14,7 +15,7 @@ from .._spec.problem import Device, Problem
 from .._spec.retired import successor
 from .._spec.staging import Staging
 from .._spec.tilings import kernel_name
-from . import cost_model
+from . import cost_model, to_torch
 from .candidates import (
     cluster_splits,
     find_tiling,
@@ -27,7 +28,7 @@ from .candidates import (
 )
 from .device import describe_device
 from .invariance import is_invariant
-from .tuning import tuned_config
+from .tuning import tuned_config, winner_of
 
 # A band's least width, which keeps a wave about square, and the bytes of it that L2 will hold.
 BAND = 2048, 12 * 2**20
@@ -119,7 +120,16 @@ def lower(config: Config, problem: Problem, device: Device) -> Plan:
     )
 
 
-def _choose(index: int, problem: Problem, device: Device, requested: str, required: bool) -> Config:
+def _choose(index: int, problem: Problem, device: Device, requested: str, required: bool) -> Choice:
+    if requested == TORCH:
+        if rule := to_torch.refusal(problem, device):
+            raise ValueError(f"torchlass: this GEMM cannot go to torch, since {rule}")
+        return TORCH
+    if requested == ANY_KERNEL:
+        # The same problem has just been planned, and so timed if it is to be.
+        winner = winner_of(problem, device)
+        return winner if isinstance(winner, Config) else cost_model.choose(problem, device, False)
+    may_go_to_torch = not requested
     invariant, requested = requested.startswith(INVARIANT), requested.removeprefix(INVARIANT)
     if requested:
         config = parse_config(requested)
@@ -137,18 +147,24 @@ def _choose(index: int, problem: Problem, device: Device, requested: str, requir
                 f"k={problem.k}: {rule}. torchlass.configs(input, other) lists those that can."
             )
     tuned = tuned_config(index, problem, device)
-    if tuned and (not invariant or is_invariant(tuned, problem, device)):
+    if isinstance(tuned, Config) and (not invariant or is_invariant(tuned, problem, device)):
         return tuned
+    if may_go_to_torch and (tuned == TORCH or to_torch.is_quicker(problem, device)):
+        return TORCH
     return cost_model.choose(problem, device, invariant)
 
 
-def plan(index: int, fields: tuple[Any, ...], requested: str, required: bool) -> Plan:
+def plan(index: int, fields: tuple[Any, ...], requested: str, required: bool) -> Plan | str:
+    """A kernel's plan, or the reason for going to torch."""
     problem, device = Problem(*fields), describe_device(index)
-    config = _choose(index, problem, device, requested, required)
+    choice = _choose(index, problem, device, requested, required)
     if problem.family.startswith(CUSTOM_PREFIX):
-        custom.load(problem.family, config.kernel, problem.dtype)
-    return lower(config, problem, device)
+        target = choice.kernel if isinstance(choice, Config) else finishers.TARGET
+        custom.load(problem.family, target, problem.dtype)
+    if isinstance(choice, Config):
+        return lower(choice, problem, device)
+    return to_torch.reason(problem, device)
 
 
 if binding is not None:
-    binding.set_planner(plan, note_kernel)
+    binding.set_planner(plan, note_kernel, announce_torch_gemm)

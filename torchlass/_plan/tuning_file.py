@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from .._spec.config import Config, parse_config
+from .._spec.config import Choice, Config, parse_choice
 from .._spec.dtypes import DTYPES
 from .._spec.problem import Problem
 from .._spec.retired import RETIRED_FAMILIES, successor
@@ -32,7 +32,7 @@ def _decode(gpu: str, entry: dict[str, Any]) -> tuple[tuple[str, Problem], str]:
     for name, kind in Problem.__annotations__.items():
         if type(getattr(problem, name)) is not kind:
             raise ValueError(f"{name} is {getattr(problem, name)!r}, not of type {kind.__name__}")
-    parse_config(config)
+    parse_choice(config)
     return (gpu, problem), config
 
 
@@ -67,16 +67,17 @@ def _read(path: Path) -> Entries:
     )
 
 
-def load(path: Path) -> dict[tuple[str, Problem], Config]:
+def load(path: Path) -> dict[tuple[str, Problem], Choice]:
     winners = {}
     for key, text in _read(path).items():
         # No launch can ask for these, so nothing is lost.
         if key[1].family in RETIRED_FAMILIES:
             continue
-        config = parse_config(text)
-        config = successor(config) or config
-        if is_on_menu(config):
-            winners[key] = config
+        choice = parse_choice(text)
+        if isinstance(choice, Config):
+            choice = successor(choice) or choice
+        if not isinstance(choice, Config) or is_on_menu(choice):
+            winners[key] = choice
         else:
             warnings.warn(
                 f"torchlass: skipping '{text}' in {path}, since that kernel no longer exists",
@@ -99,7 +100,7 @@ def _replace(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def save(path: Path, winners: dict[tuple[str, Problem], Config]) -> None:
+def save(path: Path, winners: dict[tuple[str, Problem], Choice]) -> None:
     """Adds to the file. The lock, which any user may take, keeps other ranks' entries."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

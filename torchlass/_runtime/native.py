@@ -78,6 +78,11 @@ def define_families(names: Iterable[str]) -> None:
 define_families(BUILT_IN)
 
 
+def plan_afresh() -> None:
+    if binding is not None:
+        binding.clear_plans()
+
+
 def operators() -> Any:
     """The same operators either way: pybind11 is quicker, and torch.ops can be traced."""
     return torch.ops.torchlass if is_compiling() else binding

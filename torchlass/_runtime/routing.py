@@ -5,6 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, strided
@@ -12,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .._build.toolkit import can_run
+from .._spec.problem import Problem
 from . import flags, record
 from .internals import (
     FakeTensor,
@@ -134,12 +136,24 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"torchlass is running on torch's own ops: {reason}", stacklevel=4)
 
 
+def _refuse_if_strict(reason: str) -> None:
+    if flags.current.strict:
+        raise RuntimeError(f"torchlass: strict=True forbids going to torch's op, but {reason}")
+
+
+def announce_torch_gemm(fields: tuple[Any, ...], reason: str) -> None:
+    """The binding calls this before each GEMM whose plan is torch's."""
+    _refuse_if_strict(reason)
+    if record.active:
+        p = Problem(*fields)
+        record.note(record.Call(batch=p.batch, m=p.m, n=p.n, k=p.k, dtype=p.dtype, fallback=reason))
+
+
 def announce_fallback(
     reason: str, input: Tensor, other: Tensor, *, is_weight: bool = False
 ) -> None:
     """Raises, warns or records, as the user asked. `other` is `[n, k]` if it is a weight."""
-    if flags.current.strict:
-        raise RuntimeError(f"torchlass: strict=True forbids going to torch's op, but {reason}")
+    _refuse_if_strict(reason)
     if torch.compiler.is_compiling():
         return
     if unavailable_reason:

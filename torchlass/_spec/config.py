@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Final, Literal
 
 _TEXT = re.compile(
     r"(\w+) (\d+)x(\d+)x(\d+) (\w+)( swap)?(?: cluster=(\d+)x(\d+))?(?: split_k=(\d+) in (\w+))?"
@@ -42,6 +43,17 @@ class Config:
         if self.split_k != 1:
             text += f" split_k={self.split_k} in {self.reduction}"
         return text
+
+
+# In a config's place, these ask for torch's GEMM, and for the planner's choice among the kernels.
+TORCH: Final = "torch"
+ANY_KERNEL: Final = "any kernel"
+# How one GEMM is run.
+Choice = Config | Literal["torch"]
+
+
+def parse_choice(text: str) -> Choice:
+    return TORCH if text == TORCH else parse_config(text)
 
 
 def parse_config(text: str) -> Config:
