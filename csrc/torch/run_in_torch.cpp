@@ -200,7 +200,8 @@ class TorchGemm {
   at::Tensor ends_within(const pass::BlockSums& block) const {
     const at::Tensor rising = std::get<0>(call_.group_ends.cummax(0));
     if (!has_groups_of_rows()) return rising.clamp(0, args_.depth());
-    return rising.clamp(block.origin.row, block.origin.row + block.extent.row) - block.origin.row;
+    const int first = block.origin.row;
+    return rising.clamp(first, first + block.extent.row).sub(first);
   }
 
   at::Tensor sums_of_groups(const pass::BlockSums& block, int accumulator,

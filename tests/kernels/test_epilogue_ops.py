@@ -9,6 +9,7 @@ import torch
 from support.checking import assert_exact, assert_repeatable, base_config, embed, integers
 from torchlass._build.custom import compile_family
 from torchlass._runtime.native import define_families
+from torchlass._spec.config import TORCH
 from torchlass._spec.families import FAMILIES
 from torchlass._spec.family import OUTPUT, Family, Paths, Reduction
 from torchlass._spec.tilings import HopperTiling, PortableTiling
@@ -47,7 +48,11 @@ PROBE = Family(
 
 
 @pytest.fixture(
-    params=["reference", *(pytest.param(t, marks=pytest.mark.gpu) for t in ("hopper", "portable"))]
+    params=[
+        "reference",
+        "finisher",
+        *(pytest.param(t, marks=pytest.mark.gpu) for t in ("hopper", "portable")),
+    ]
 )
 def target(request, built, monkeypatch, tmp_path):
     if request.param == "hopper":
@@ -60,11 +65,13 @@ def target(request, built, monkeypatch, tmp_path):
 
 
 def test_typed_loads_optional_stores_and_reductions(target):
-    device = "cpu" if target == "reference" else "cuda"
+    device = "cuda" if target in ("hopper", "portable") else "cpu"
     configs = [base_config(t) for t in PROBE.tilings if t.kernel == target]
     configs += [replace(c, split_k=2, reduction="cluster") for c in configs if c.swap]
     for config, (m, n), skipped in itertools.product(
-        configs or [""], [(300, 264), (77, 203)], [0, 0b000011, 0b101101]
+        configs or [TORCH * (target == "finisher")],
+        [(300, 264), (77, 203)],
+        [0, 0b000011, 0b101101],
     ):
         x, weight, source = (
             embed(integers(*shape, device=device)) for shape in [(m, 136), (n, 136), (m, n)]

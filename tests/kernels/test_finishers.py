@@ -203,3 +203,26 @@ def test_groups_of_k(adds, device):
     exact = torch.stack([a[i:j].double().T @ b[i:j].double() for i, j in bounds]) + sum(totals)
     (found,) = grouped("grouped_depth", [a.T, b.T], [exact.shape], TORCH, device, sources=totals)
     assert_exact(found, exact)
+
+
+@pytest.mark.parametrize("name", ["grouped", "grouped_depth"])
+def test_blocks_of_large_groups_join_up(name, device):
+    """Each has more than 64 million sums."""
+    of_rows = name == "grouped"
+    groups, length, shape = (3, 66_000, (66_000, 1000)) if of_rows else (500, 1000, (500, 264, 520))
+    ends = torch.arange(1, groups + 1, dtype=torch.int32, device=device) * (length // groups)
+    a = integers(length, 8 if of_rows else 264, device=device)
+    b = (
+        integers(groups, 1000, 8, device=device)
+        if of_rows
+        else integers(length, 520, device=device)
+    )
+    out = a.new_empty(shape)
+    operands = [a, b] if of_rows else [a.T, b.T]
+    binding.grouped_gemm(name, operands, ends, None, [out], [], [], [], "", TORCH)
+    if of_rows:
+        rows = a.view(groups, -1, 8)[:, ::500]
+        assert_exact(out.view(groups, -1, 1000)[:, ::500], rows.double() @ b.double().mT)
+    else:
+        left, right = (x.view(groups, 2, -1)[::99].double() for x in (a, b))
+        assert_exact(out[::99], left.mT @ right)
