@@ -1,6 +1,6 @@
 """`generate` of 128 tokens, beside transformers' static cache, which it compiles.
 
-python -m benchmarks.generation [--sides SIDE ...] [NAME ...]
+python -m benchmarks.generation [--sides SIDE ...] [--json PATH] [NAME ...]
 
 Each side runs in a process of its own, so that its first call is a user's first.
 """
@@ -9,6 +9,7 @@ import argparse
 import multiprocessing
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from .model_sides import synchronise
 from .model_zoo import DEVICE, MODELS, Entry, shrunk
 from .options import parse_with_names
 from .profiling import gpu_milliseconds
+from .reports import write_row
 
 TOKENS = 128
 SIDES = "stock", "static", "converted"
@@ -84,16 +86,20 @@ def measure(case: Case, side: str) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    parser.add_argument("--json", type=Path, help="where to write the results")
     options = parse_with_names(parser, "case", CASES)
     print(f"{'':20}{'first ms':>10}{'later ms':>10}{'GPU ms a token':>16}")
     for name in options.names:
-        case = CASES[name]
+        case, row = CASES[name], {}
         if options.tiny:
             case = case._replace(model=shrunk(case.model, tiny=True), median_length=8)
         for side in options.sides:
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 first, later, token = pool.apply(measure, (case, side))
             print(f"{name:10}{side:10}{first:10.0f}{later:10.0f}{token:16.2f}", flush=True)
+            row[side] = {"first_ms": first, "ms": later}
+            if options.json:
+                write_row(options.json, "generation", name, row)
 
 
 if __name__ == "__main__":

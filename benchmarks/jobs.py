@@ -7,7 +7,6 @@ Both converted sides have keep_logits=False.
 
 import argparse
 import contextlib
-import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,6 +23,7 @@ from .model_sides import compiled_blocks, synchronise
 from .model_zoo import DEVICE, MODELS, Entry, shrunk, sizes_of
 from .options import parse_with_names
 from .profiling import gpu_milliseconds
+from .reports import write_row
 
 STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048
 SIDES = "stock", "compiled_flat", "converted", "skip_padding"
@@ -153,13 +153,12 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jobs": {}}
     print(f"{device}, torch {torch.__version__}")
     print(f"{'':32}{'ms':>8}{'first lap':>11}{'GPU busy':>10}{'launches':>10}{'GiB':>7}{'loss':>9}")
     failed = []
     for name in options.names:
         job = JOBS[name].tiny() if options.tiny else JOBS[name]
-        training, row = Training(job, options.seed), report["jobs"].setdefault(name, {})
+        training, row = Training(job, options.seed), {}
         for side in options.sides:
             with training.side(side) as run:
                 row[side] = found = measure(run, options.laps)
@@ -171,7 +170,7 @@ def main() -> None:
             ):
                 failed.append(f"{name} ({side})")
             if options.json:
-                options.json.write_text(json.dumps(report, indent=1) + "\n")
+                write_row(options.json, "jobs", name, row)
         del training, run
         torch.compiler.reset()
     if failed:
