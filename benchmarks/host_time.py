@@ -9,19 +9,28 @@ import torch.nn.functional as F
 
 import torchlass
 
+from .model_sides import synchronise
+
 CALLS, ROUNDS = 200, 25
 
 
-def microseconds(*calls: Callable[[], object]) -> list[float]:
-    """The median round of each call. Rounds are short enough that the launch queue never fills."""
+def microseconds(
+    *calls: Callable[[], object], count: int = CALLS, rounds: int = ROUNDS, waits: bool = False
+) -> list[float]:
+    """The median round of each call. Rounds are short enough that the launch queue never fills.
+
+    Only the host's time counts, unless each round `waits` for the GPU to finish.
+    """
     laps: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for call, times in zip(calls, laps, strict=True):
-            torch.cuda.synchronize()
+            synchronise()
             start = time.perf_counter()
-            for _ in range(CALLS):
+            for _ in range(count):
                 call()
-            times.append((time.perf_counter() - start) * 1e6 / CALLS)
+            if waits:
+                synchronise()
+            times.append((time.perf_counter() - start) * 1e6 / count)
     return [statistics.median(times) for times in laps]
 
 
