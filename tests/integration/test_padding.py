@@ -36,6 +36,15 @@ def test_results_and_gradients(name, side, device):
     assert outcome(ours) == "fused as blocks that skip padding"
 
 
+@pytest.mark.parametrize(("name", "outputs", "trains"), [("gpt2", 96, True), ("phi3", 64, False)])
+def test_a_packed_layer_that_stays_whole_gets_only_the_real_tokens(name, outputs, trains, device):
+    """With few rows or no gradient, Q, K and V are one GEMM. `tokens_in_blocks` forbids that."""
+    (ours, _), batch = pair(name, device), padded(device=device)
+    with BlockTokens() as seen, torch.set_grad_enabled(trains):
+        ours(**batch)
+    assert seen.in_layers[outputs] == [*REAL] * 2 and not seen.counts
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
 def test_a_backbone_by_itself_gives_zeros_for_padding(name, device):
     (ours, stock), batch = pair(name, device), padded("left", device)

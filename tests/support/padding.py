@@ -1,6 +1,7 @@
 """Padded batches, and how many tokens a model's blocks really get."""
 
 import copy
+from collections import defaultdict
 
 import pytest
 import torch
@@ -44,11 +45,13 @@ class BlockTokens(TorchDispatchMode):
     """`counts` has each number of tokens for which Q, K and V were computed.
 
     `in_loss` has those of the fused loss, and `weights` the id of each lone layer's that ran.
+    `in_layers` has the tokens of each plain GEMM, by its number of outputs.
     """
 
     def __init__(self):
         super().__init__()
         self.counts, self.in_loss, self.weights = set(), set(), set()
+        self.in_layers = defaultdict(list)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if any(kind.__name__ == "DTensor" for kind in types):
@@ -59,7 +62,10 @@ class BlockTokens(TorchDispatchMode):
             self.in_loss.add(len(args[0]))
         elif func.name() == "torchlass::gemm" and args[3:] and args[3] is not None:
             self.weights.add(id(args[1]))
-        return func(*args, **(kwargs or {}))
+        output = func(*args, **(kwargs or {}))
+        if func.name() == "torchlass::gemm":
+            self.in_layers[output.size(-1)].append(output.shape[:-1].numel())
+        return output
 
 
 def pair(name="llama", device="cpu", dtype=torch.bfloat16, keep_logits=True, **settings):
