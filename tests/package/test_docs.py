@@ -9,9 +9,11 @@ import pytest
 import torch
 
 import torchlass
-from support.converting import Gemms
+from support.converting import Gemms, without_cudnn_attention
+from support.generating import REPLAYED
 
 ROOT = Path(__file__).parents[2]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 EXAMPLES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -54,9 +56,39 @@ def test_the_small_gpt_learns(device):
 
 def test_make_run_trains_both_models_alike(device):
     example = runpy.run_path(str(ROOT / "examples" / "train.py"))
-    stock, converted = example["train_both"](30, device)
+    assert any((ids == 0).any() for ids in example["padded_batches"](30, device))
+    # cuDNN would plan attention for every length.
+    with without_cudnn_attention():
+        stock, converted = example["train_both"](30, device)
+    assert "blocks that skip padding" in converted.explanation
+    assert REPLAYED in converted.explanation
     assert converted.losses == pytest.approx(stock.losses, rel=0.03)
     assert converted.losses[-1] < 0.9 * converted.losses[0]
+    assert converted.text.startswith(example["PROMPT"]) and converted.text != example["PROMPT"]
+
+
+def test_make_run_says_when_the_kernels_did_not_run(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sys.argv", ["train", "--steps", "2", "--plot", "losses.png"])
+    # This puts back the choice of attention, which the example changes.
+    with without_cudnn_attention():
+        runpy.run_path(str(ROOT / "examples" / "train.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("kernels did not run") == 1
+    assert Path("losses.png").stat().st_size
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose_of(page)):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", prose_of(file).lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
 
 
 @pytest.mark.filterwarnings("ignore:torchlass is running on torch's own ops")
