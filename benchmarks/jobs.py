@@ -8,7 +8,6 @@ this card would get. Those show its launches and its host time, and nothing of i
 
 import argparse
 import contextlib
-import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -26,6 +25,7 @@ from .model_sides import compiled_blocks, synchronise
 from .model_zoo import DEVICE, MODELS, Entry, shrunk, sizes_of
 from .options import parse_with_names
 from .profiling import gpu_milliseconds
+from .reports import write_row
 
 STEPS, MICRO_BATCHES, LONGEST = 2, 4, 2048
 CONVERTED_SIDES = "converted", "skip_padding"
@@ -163,7 +163,6 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
-    report: dict[str, Any] = {"device": device, "torch": torch.__version__, "jobs": {}}
     print(f"{device}, torch {torch.__version__}")
     times = f"{'ms':>8}{'host ms':>9}{'first lap':>11}"
     print(f"{'':40}{times}{'GPU busy':>10}{'launches':>10}{'GiB':>7}{'loss':>9}")
@@ -175,7 +174,7 @@ def main() -> None:
     failed = []
     for name in options.names:
         job = JOBS[name].tiny() if options.tiny else JOBS[name]
-        training, row = Training(job, options.seed), report["jobs"].setdefault(name, {})
+        training, row = Training(job, options.seed), {}
         for label, (side, card) in runs.items():
             with training.side(side, card) as run:
                 row[label] = found = measure(run, options.laps)
@@ -188,7 +187,7 @@ def main() -> None:
             ):
                 failed.append(f"{name} ({label})")
             if options.json:
-                options.json.write_text(json.dumps(report, indent=1) + "\n")
+                write_row(options.json, "jobs", name, row)
         del training, run
         torch.compiler.reset()
     if failed:
