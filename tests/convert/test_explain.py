@@ -1,6 +1,8 @@
 """`explain` says what runs, and an option that has no effect warns."""
 
 import functools
+import gc
+import linecache
 import sys
 import types
 import warnings
@@ -149,6 +151,18 @@ def test_the_fused_loss_stays(change, when, reference_kernels):
     torch.testing.assert_close(output.loss, expected, rtol=0.01, atol=0)
     output.loss.backward()
     assert all(p.grad is not None for p in model.parameters() if p.requires_grad)
+
+
+def test_explaining_again_keeps_no_more_source(reference_kernels):
+    model = torchlass.convert(language_model("llama", "cpu"))
+
+    def kept():
+        torchlass.explain(model)
+        gc.collect()
+        return sum(name.startswith("<torchlass") for name in linecache.cache)
+
+    first = kept()
+    assert 0 < kept() <= first
 
 
 def test_keep_logits_warns_when_the_head_is_hooked_later(reference_kernels):

@@ -420,7 +420,7 @@ def test_the_most_rows_that_fit_in_shared_memory(device, other_gpu):
     depth, outputs = 4096, 32 if device == "cpu" else 6000
     layer = torchlass.convert(layer_on(device, depth, outputs, bias=False))
     weight = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-    most = FEW_BITS.most_rows(depth, layer.weight.get_device())
+    most = sum(FEW_BITS.holds(torch.empty(rows, depth, device=device)) for rows in range(1, 9))
     assert most == (7 if other_gpu.sm_shared_bytes == 100 * 1024 else 8)
     for rows, kernel in [(most, "codebook_few_rows"), (most + 1, "plain")]:
         x = torch.randn(rows, depth, device=device, dtype=BF16)

@@ -122,10 +122,10 @@ def test_the_largest_inputs_of_decodings_kernel(scheme, device, other_gpu):
     """They leave the shortest ring, and small groups have the largest stages."""
     footprint = FEW_BITS if scheme else SIXTEEN_BITS
     # On a GPU, a block has several units of outputs.
-    index, outputs = (-1, 16) if device == "cpu" else (0, 6000)
+    outputs = 16 if device == "cpu" else 6000
     depths = range(footprint.step, 2**16, footprint.step)
     for rows in (7, 8):
-        depth = max(depth for depth in depths if footprint.most_rows(depth, index) >= rows)
+        depth = max(k for k in depths if footprint.holds(torch.empty(rows, k, device=device)))
         x = integers(rows, depth, device=device)
         weight = exact = integers(outputs, depth, device=device)
         if scheme:

@@ -11,7 +11,7 @@ from support.cards import A100, RTX_4090
 from support.checking import H100
 from torchlass._build.codegen import kernels
 from torchlass._plan import cost_model
-from torchlass._plan.candidates import all_configs, refusal
+from torchlass._plan.candidates import all_configs, find_tiling, refusal
 from torchlass._plan.cost_terms import tensor_core_rate
 from torchlass._plan.planner import _choose, lower
 from torchlass._runtime import native
@@ -71,8 +71,7 @@ def test_configs_survive_as_text():
 @pytest.mark.parametrize(
     ("stored", "nearest"),
     [
-        ("128x112x64 cooperative cluster=2x1", (128, 96, 64)),
-        ("128x128x64 cooperative cluster=1x2 split_k=2 in cluster", (192, 128, 64)),
+        ("128x112x64 cooperative cluster=1x2 split_k=2 in cluster", (128, 96, 64)),
         ("128x192x64 cooperative split_k=7 in workspace", (128, 224, 64)),
         ("64x96x64 streaming", (64, 64, 64)),
         ("112x64x64 cooperative swap", (128, 64, 64)),
@@ -86,7 +85,7 @@ def test_a_config_of_a_retired_tile_runs_on_the_nearest(stored, nearest):
 
 
 def test_it_still_runs_if_the_nearest_cannot_have_its_cluster():
-    problem, stored = Problem(1, 1, 512, 512, 4096), "hopper 128x128x64 cooperative cluster=1x16"
+    problem, stored = Problem(1, 1, 512, 512, 4096), "hopper 128x112x64 cooperative cluster=1x16"
     assert _choose(0, problem, H100, stored, required=True) == cost_model.choose(problem, H100)
 
 
@@ -203,7 +202,7 @@ def test_an_invariant_choice_keeps_one_instruction_and_no_split(device, dtype):
 
 def test_a_last_wave_that_is_nearly_empty_is_streamed():
     assert (
-        cost_model.choose(Problem(1, 1, 3840, 1280, 22789, False, False), H100).reduction
+        cost_model.choose(Problem(1, 1, 3456, 1536, 22789, False, False), H100).reduction
         == "stream"
     )
 
@@ -220,3 +219,16 @@ def test_an_h20_multiplies_float32_on_its_fma_units():
     problem = Problem(DTYPES.index("float32"), 1, 1024, 1024, 1024)
     assert cost_model.choose(problem, H100).kernel == "hopper"
     assert cost_model.choose(problem, h20).schedule in FMA_SCHEDULES
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_an_unaligned_output_has_a_kernel_wherever_an_aligned_one_has(name):
+    family = FAMILIES[name]
+    dtypes = {dtype for tiling in family.tilings for dtype in tiling.dtypes}
+    for dtype, majors in itertools.product(dtypes, family.majors):
+        problem = Problem(DTYPES.index(dtype), 1, 300, 203, 512, *majors, family=name)
+        for invariant in (False, True):
+            config = cost_model.choose(problem._replace(out_aligned=False), H100, invariant)
+            is_staged = config.kernel == "hopper" and "in workspace" not in str(config)
+            assert not (is_staged and find_tiling(config, name).is_lean)
+            assert config.schedule != "multistage"

@@ -138,6 +138,16 @@ def test_a_winner_whose_tile_is_retired_loads_as_the_nearest(path):
     assert tiles == [(128, 128, 32), (128, 224, 64)]
 
 
+def test_a_stored_float32_winner_serves_its_unaligned_output(path):
+    launch = Problem(2, 1, 512, 50257, 768, outputs=1)
+    config = "hopper 128x128x32 cooperative cluster=2x1"
+    entries = [tuning_file._encode(launch, config)]
+    path.write_text(json.dumps({"version": 2, "gpus": {H100.name: entries}}))
+    with torchlass.tune(path):
+        pass
+    assert str(tuning.tuned_config(0, launch._replace(out_aligned=False), H100)) == config
+
+
 def test_a_version_1_winner_serves_every_launch_of_its_shape():
     with torchlass.tune(VERSION_1):
         pass

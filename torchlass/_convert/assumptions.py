@@ -8,6 +8,7 @@ import itertools
 import linecache
 import math
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -92,6 +93,8 @@ class Scope:
         namespace = dict(self.constants)
         exec(compile("".join(lines), file, "exec"), namespace)
         function: FunctionType = namespace[name]
+        # The code outlives the function wherever another is made from it.
+        weakref.finalize(function.__code__, linecache.cache.pop, file, None)
         return function
 
 

@@ -118,7 +118,8 @@ def _give_plans(model: nn.Module, keep_logits: bool, skip_padding: bool, is_load
         # Children come first, since a reading rests on their classes.
         if reading is not None and (reading.gains or options.skips_padding or had):
             classes.change_class(module, planned_class(stock, options))
-    # Wrapping policies take a name to mean one class. torch's own names are too general for them.
+    # FSDP's wrapping policies look a class up by its name, and then match that one class.
+    # So if some modules of a class were converted, all are. No policy names one of torch's classes.
     for (stock, options), modules in by_class.items():
         if not stock.__module__.startswith("torch.") and any(type(x) is not stock for x in modules):
             for module in modules:

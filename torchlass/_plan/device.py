@@ -15,10 +15,12 @@ from .candidates import MAX_CLUSTER_SIZE
 from .cost_terms import tensor_core_rate
 
 DATA_CENTRE_CAPABILITIES = {(8, 0), (9, 0), (10, 0), (10, 3)}
+# Of an SM, on any card that has kernels.
+LEAST_SHARED_BYTES = 100 * 1024
 # It takes the same ways as Hopper, so that those are tested without a GPU.
 _HOST_REFERENCE = Device("the host reference", True, 1, ((1,), (2,)))
 # A trace that is made without a GPU keeps to what runs on all of them.
-_ANY_GPU = Device("any GPU", False, 1, ((1,), (2,)), sm_shared_bytes=100 * 1024)
+_ANY_GPU = Device("any GPU", False, 1, ((1,), (2,)), sm_shared_bytes=LEAST_SHARED_BYTES)
 
 _stand_in: Device | None = None
 

@@ -1,6 +1,7 @@
-"""What one SM of a card does in a clock, for the estimates about packed weights off Hopper.
+"""What one SM of a card does in a clock, for the choices that no sweep of it supports.
 
-These are from the makers' data sheets, for a usual card of each compute capability.
+These are from the makers' data sheets, for a usual card of each compute capability. From 10.0 on
+they give no rate for mma.sync, which is taken to be an A100's.
 """
 
 from typing import NamedTuple
@@ -25,8 +26,9 @@ _BY_CAPABILITY = {
     (8, 6): SmRates(512, 512, 6),
     (8, 9): SmRates(512, 512, 3),
     (9, 0): SmRates(2560, 2560, 13),
-    (10, 0): SmRates(2048, 8192, 24),
-    (10, 3): SmRates(2048, 8192, 24),
+    (10, 0): SmRates(2048, 8192, 30),
+    (10, 3): SmRates(2048, 8192, 30),
+    (11, 0): SmRates(2048, 8192, 8),
 }
 _ANY_OTHER = SmRates(512, 512, 4)
 

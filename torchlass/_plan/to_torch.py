@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 
@@ -12,19 +11,8 @@ from .._spec.dtypes import DTYPES, FLOAT32, HALVES, TFLOAT32, element_bytes
 from .._spec.families import FAMILIES
 from .._spec.problem import Device, Problem
 from .cost_terms import FLOAT_GATHER_FLOPS
+from .sm_rates import CLOCKS_PER_MICROSECOND, SmRates, sm_rates
 
-
-class Rates(NamedTuple):
-    """For each SM and microsecond. The flops are those of 16-bit operands."""
-
-    flops: float
-    dram_bytes: float
-
-
-# By major compute capability, from the data sheets of the B200 and of Jetson Thor.
-_RATES = {10: Rates(2250e6 / 148, 8e6 / 148), 11: Rates(258e6 / 20, 273e3 / 20)}
-# What mma.sync is taken to reach of those flops: an A100's 1,024 products a clock.
-_MMA_SYNC_SHARE = 0.25
 # cuBLAS multiplies float32 on an SM's 128 FMA units.
 _FMA_FLOPS = 0.48e6
 # What each of torch's products, or a pass, costs beyond the kernel's one launch.
@@ -72,20 +60,24 @@ def own_kernels() -> Iterator[None]:
 
 
 def has_quicker_gemm(device: Device) -> bool:
-    return device.capability[0] in _RATES
+    rates = sm_rates(device)
+    return rates.plain_flops > rates.flops
 
 
-def _flops_of_kernel_and_torch(dtype: str, rates: Rates) -> tuple[float, float]:
+def _flops_of_kernel_and_torch(dtype: str, rates: SmRates) -> tuple[float, float]:
+    """For each SM and microsecond."""
+    peak = rates.plain_flops * CLOCKS_PER_MICROSECOND
     if dtype in HALVES:
-        return _MMA_SYNC_SHARE * rates.flops, rates.flops
-    return FLOAT_GATHER_FLOPS[dtype], {FLOAT32: _FMA_FLOPS, TFLOAT32: rates.flops / 2}[dtype]
+        return rates.flops * CLOCKS_PER_MICROSECOND, peak
+    return FLOAT_GATHER_FLOPS[dtype], {FLOAT32: _FMA_FLOPS, TFLOAT32: peak / 2}[dtype]
 
 
 def is_quicker(problem: Problem, device: Device) -> bool:
     """Each way takes as long as its arithmetic or its bytes do, whichever is slower."""
     if not has_quicker_gemm(device) or refusal(problem, device):
         return False
-    p, family, rates = problem, FAMILIES[problem.family], _RATES[device.capability[0]]
+    p, family, rates = problem, FAMILIES[problem.family], sm_rates(device)
+    bandwidth = rates.dram_bytes * CLOCKS_PER_MICROSECOND
     size, sums = element_bytes(p.dtype), p.batch * p.m * p.n * family.stacked
     rows_of_a = p.m * (1 if p.a_broadcast else p.batch)
     rows_of_b = p.n * family.stacked * (1 if p.b_broadcast else p.batch)
@@ -94,8 +86,8 @@ def is_quicker(problem: Problem, device: Device) -> bool:
     kernel_flops, torch_flops = _flops_of_kernel_and_torch(p.dtype, rates)
 
     def time(flops: float, moved: float, moved_later: float = 0) -> float:
-        overlapped = max(2 * sums * p.k / flops, moved / rates.dram_bytes)
-        return (overlapped + moved_later / rates.dram_bytes) / device.sms
+        overlapped = max(2 * sums * p.k / flops, moved / bandwidth)
+        return (overlapped + moved_later / bandwidth) / device.sms
 
     launches = len(p.widths) * p.segments * family.stacked
     if family.is_linear and p.segments == 1 and p.out_aligned and not family.ragged:

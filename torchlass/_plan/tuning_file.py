@@ -74,7 +74,7 @@ def load(path: Path) -> dict[tuple[str, Problem], Choice]:
         if key[1].family in RETIRED_FAMILIES:
             continue
         choice = parse_choice(text)
-        if isinstance(choice, Config):
+        if isinstance(choice, Config) and not is_on_menu(choice):
             choice = successor(choice) or choice
         if not isinstance(choice, Config) or is_on_menu(choice):
             winners[key] = choice

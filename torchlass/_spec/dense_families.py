@@ -8,8 +8,8 @@ from .menus import (
     FLOAT_GRADIENT,
     FUSED,
     FUSED_FLOAT,
+    GENERAL_LARGE,
     GRADIENT,
-    LARGE,
     MEDIUM,
     NARROW,
     PLAIN,
@@ -53,7 +53,7 @@ DENSE_FAMILIES = {
     # Their weights' gradients, where one alone has too few tiles.
     "weight_gradients": Family(
         "Biased",
-        (*LARGE, *NARROW, *in_bfloat16(*MEDIUM, *WIDE)),
+        (*GENERAL_LARGE, *NARROW, *in_bfloat16(*MEDIUM, *WIDE)),
         header="experts",
         majors=(WGRAD,),
         row_vectors=(OPERAND,),

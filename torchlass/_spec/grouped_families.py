@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .dense_families import DENSE_FAMILIES
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
-from .menus import FEW_GATED, FEW_ROWS, LARGE, MEDIUM, SMALL, SOME_GATED, SOME_ROWS, WIDE
+from .menus import FEW_GATED, FEW_ROWS, GENERAL_LARGE, MEDIUM, SMALL, SOME_GATED, SOME_ROWS, WIDE
 from .tilings import (
     DGRAD,
     FORWARD,
@@ -14,7 +14,7 @@ from .tilings import (
 
 _GROUPED = Family(
     "Biased",
-    (*LARGE, *SMALL, *FEW_ROWS, *in_bfloat16(*MEDIUM, *WIDE, *SOME_ROWS)),
+    (*GENERAL_LARGE, *SMALL, *FEW_ROWS, *in_bfloat16(*MEDIUM, *WIDE, *SOME_ROWS)),
     header="experts",
     majors=(FORWARD, DGRAD),
     row_vectors=(OPERAND,),
@@ -24,7 +24,7 @@ _GROUPED = Family(
 )
 _GROUPED_DEPTH = replace(
     _GROUPED,
-    tilings=(*LARGE, *in_bfloat16(*SMALL, *MEDIUM, *WIDE)),
+    tilings=(*GENERAL_LARGE, *in_bfloat16(*SMALL, *MEDIUM, *WIDE)),
     majors=(WGRAD,),
     ragged="depth",
     paths=Paths.BARE,
@@ -48,7 +48,7 @@ GROUPED_FAMILIES = {
         header="experts",
         row_vectors=(),
         paths=Paths.BARE,
-        tilings=(*LARGE, *in_bfloat16(*WIDE, *SMALL)),
+        tilings=(*GENERAL_LARGE, *in_bfloat16(*WIDE, *SMALL)),
         ragged="rows",
     ),
     # Its last result is the gradient of the row's routing weight.
@@ -65,7 +65,7 @@ GROUPED_FAMILIES = {
 # It reads an expert's rows from the tokens', by index.
 GROUPED_FAMILIES["gathered_gated"] = replace(
     GROUPED_FAMILIES["grouped_gated"],
-    tilings=(*LARGE, *FEW_GATED, *in_bfloat16(*SMALL, *SOME_GATED)),
+    tilings=(*GENERAL_LARGE, *FEW_GATED, *in_bfloat16(*SMALL, *SOME_GATED)),
     segments_k=1,
     gathers=True,
 )

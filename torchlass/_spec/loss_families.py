@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .dense_families import DENSE_FAMILIES
 from .family import OPERAND, OUTPUT, Family, Paths, Reduction
-from .menus import LARGE, MEDIUM, WIDE
+from .menus import GENERAL_LARGE, MEDIUM, WIDE
 from .tilings import (
     DGRAD,
     WGRAD,
@@ -15,7 +15,7 @@ LOSS_FAMILIES = {
     # The logits' exponentials, their sum, and the largest logit.
     "exponentials": Family(
         "Exponentials",
-        tuple(LARGE),
+        GENERAL_LARGE,
         header="exponentials",
         row_vectors=(OPERAND,),
         column_vectors=("float32", "int64_t"),
@@ -42,21 +42,21 @@ _LEADING = replace(DENSE_FAMILIES["linear"], sums_operand=False, paths=Paths.BAR
 LOSS_FAMILIES |= {
     "leading_rows": replace(
         _LEADING,
-        tilings=in_bfloat16(*WIDE, *LARGE),
+        tilings=in_bfloat16(*WIDE, *GENERAL_LARGE),
         majors=(DGRAD,),
         leading="rows",
         paths=Paths(0),
     ),
     "leading_depth": replace(
         _LEADING,
-        tilings=in_bfloat16(*WIDE, *LARGE),
+        tilings=in_bfloat16(*WIDE, *GENERAL_LARGE),
         majors=(WGRAD,),
         has_float_output=False,
         leading="depth",
     ),
     "leading_depth_float": replace(
         DENSE_FAMILIES["float_linear"],
-        tilings=in_bfloat16(*LARGE),
+        tilings=in_bfloat16(*GENERAL_LARGE),
         majors=(WGRAD,),
         segments_k=1,
         leading="depth",

@@ -60,7 +60,7 @@ FUSED_FLOAT = (
 # Backward seldom has few rows.
 FLOAT_GRADIENT = (
     HopperTiling("cooperative", 128, 128, dtypes=(FLOAT32,)),
-    *floats(128, 256),
+    *general(*floats(128, 256)),
     *floats(128, 128, swap=True),
     *PORTABLE_FLOAT,
 )
@@ -116,6 +116,8 @@ PLAIN = (
 )
 LARGE, SMALL = hopper("pingpong", 128, 192), hopper("cooperative", 64, 128)
 MEDIUM, WIDE = general(*hopper("pingpong", 128, 128)), hopper("cooperative", 128, 256)
+# For a family that lacks MEDIUM in some dtype, since each needs a large tile for any output.
+GENERAL_LARGE = general(*LARGE)
 # Only ping-pong can hide an epilogue that waits for its sources.
 GRADIENT = (*LARGE, *MEDIUM, *SMALL)
 FUSED = (*GRADIENT, *in_bfloat16(*WIDE))

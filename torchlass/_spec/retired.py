@@ -29,6 +29,8 @@ MERGED_FAMILIES = {"pair": "products", **{f"adapted_{name}": name for name in _A
 # By tile, schedule and swap: the nearest tile that is built.
 _SUCCESSORS = {
     ((128, 112, 64), "cooperative", False): (128, 96, 64),
+    # Only the plain GEMM has this one.
+    ((128, 128, 64), "cooperative", False): (192, 128, 64),
     ((128, 192, 64), "cooperative", False): (128, 224, 64),
     ((128, 192, 128), "cooperative", False): (192, 128, 128),
     ((64, 96, 64), "streaming", False): (64, 64, 64),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._plan.device import sm_shared_bytes
+from .._plan.device import LEAST_SHARED_BYTES, sm_shared_bytes
 from .._runtime import flags, record
 from .._spec.config import Config
 from .format import Layer
@@ -25,14 +25,17 @@ class Footprint(NamedTuple):
     # What a block needs besides: its sums, its padding and one stage of its ring.
     other_bytes: int
 
-    def most_rows(self, depth: int, index: int) -> int:
-        """On the device with that index."""
-        room = min(_MOST_INPUTS, (sm_shared_bytes(index) - self.other_bytes) // 2)
-        return min(MAX_ROWS, room // (depth + -depth % self.step))
-
     def holds(self, input: Tensor) -> bool:
-        depth = input.shape[-1]
-        return may_choose(input.numel() <= self.most_rows(depth, input.get_device()) * depth)
+        """Also whether the kernel may be chosen for it, as `may_choose` says."""
+        depth, room = input.shape[-1], (LEAST_SHARED_BYTES - self.other_bytes) // 2
+        padded = depth + -depth % self.step
+        # Each decoded token comes here for every layer, and most need not ask the card.
+        if MAX_ROWS * padded > room:
+            room = min(_MOST_INPUTS, (sm_shared_bytes(input.get_device()) - self.other_bytes) // 2)
+        fits = input.numel() <= min(MAX_ROWS, room // padded) * depth
+        if is_dynamo_compiling() or type(fits) is not bool:
+            return may_choose(fits)
+        return fits and not flags.current.batch_invariant
 
 
 # These follow from `gemm/normed_weights.h`.
