@@ -80,7 +80,8 @@ def test_several_waves_of_batched_tiles(config):
 def test_a_block_takes_many_tiles_with_a_short_k(config, steps):
     """The producer then runs several tiles ahead, and ping-pong's turns come quickly."""
     tile_m, tile_n, depth = config.tile
-    check_matmul(config, 2 * tile_m, 4 * tile_n, steps * depth, batch=(2 * describe_device(0).sms,))
+    options = {"majors": layouts_for(config)[0], "batch": (2 * describe_device(0).sms,)}
+    check_matmul(config, 2 * tile_m, 4 * tile_n, steps * depth, **options)
 
 
 def test_unaligned_and_float32_outputs(config):
