@@ -146,8 +146,8 @@ def test_a_norm_keeps_its_pass_if_its_rows_do_not_fit(device, other_gpu):
 def test_the_description_reaches_the_launches(hopper):
     x, weight = integers(8, 8192), integers(16, 8192)
     with planning_for(L4):
-        with pytest.raises(RuntimeError, match="does not fit in shared memory"):
+        with pytest.raises(ValueError, match="does not fit in shared memory"):
             few_rows(x, None, [Layer(weight)], Ending())
-        with pytest.raises(RuntimeError, match="FP8 needs a GPU"):
+        with pytest.raises(ValueError, match="FP8 needs a GPU"):
             torch.ops.torchlass.to_fp8([x], False, 1, 128, False)
     assert_exact(few_rows(x, None, [Layer(weight)], Ending())[0], x.double() @ weight.double().T)
