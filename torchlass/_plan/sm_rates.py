@@ -1,7 +1,7 @@
 """What one SM of a card does in a clock, for the choices that no sweep of it supports.
 
-These are from the makers' data sheets, for a usual card of each compute capability. From 10.0 on
-they give no rate for mma.sync, which is taken to be an A100's.
+These are nominal rates of a usual card of each compute capability, and no card but Hopper has been
+timed. From 10.0 on, mma.sync is taken to have an A100's rate.
 """
 
 from typing import NamedTuple
