@@ -166,6 +166,13 @@ def test_small_outputs_with_long_k_still_fill_the_gpu(device, size):
     assert blocks(config, *size[:2]) >= device.sms // 3
 
 
+@pytest.mark.parametrize("tokens", [400, 830])
+def test_off_hopper_a_split_has_to_repay_its_second_launch(tokens):
+    gradient_of_down = Problem(1, 1, 16, 2048, tokens, False, False, float_output=True)
+    assert cost_model.choose(gradient_of_down, A100).split_k == 1
+    assert cost_model.choose(Problem(1, 1, tokens, 16, 11008), A100).split_k > 1
+
+
 @pytest.mark.parametrize(
     ("device", "dtype", "schedule"),
     [

@@ -29,6 +29,9 @@ CROWDING = 0.5 / DRAM_BYTES
 # What evening out the waves must gain. At the power limit idle SMs give the others a higher clock,
 # which a sweep's races are too short to show.
 EVENING_MARGIN = 0.02
+# The microseconds that splitting K must gain off Hopper, where it always takes a second launch.
+# Sweeps run in a graph, so they do not see what that costs the host.
+SECOND_LAUNCH_MARGIN = 2
 
 
 def estimate(terms: Mapping[str, Any], counts: Mapping[str, Any]) -> Any:
@@ -84,6 +87,7 @@ def _table(device: Device, kind: Problem, invariant: bool) -> tuple[list[Config]
         columns[term] *= correction
     crowding = CROWDING * (not FAMILIES[kind.family].is_packed)
     columns["crowding"] = np.array([crowding * (c.schedule == "streaming") for c in configs])
+    columns["margin"] = SECOND_LAUNCH_MARGIN * (columns["slices"] > 1) * (not device.is_hopper)
     columns["is_multistage"] = np.array([c.schedule == "multistage" for c in configs])
     return configs, columns
 
@@ -94,7 +98,7 @@ def _times_of(columns: Mapping[str, Any], problem: Problem) -> Any:
     times += max(counts["read"] - LONG_READ_ELEMENTS, 0) * columns["crowding"]
     # Stream-K that finds nothing to cut is the plain config with a workspace.
     times *= np.where(counts["hand_over"], 1 + EVENING_MARGIN, 1 + (columns["stream_parts"] > 1))
-    return times
+    return times + columns["margin"]
 
 
 def _best_first(problem: Problem, device: Device, invariant: bool) -> Iterator[Config]:
