@@ -78,22 +78,22 @@ def described_as(card: Device) -> Iterator[None]:
         switch(outer)
 
 
-_has_a_gpu = functools.cache(torch.cuda.is_available)
+has_a_gpu = functools.cache(torch.cuda.is_available)
 
 
-def _limits_of(index: int) -> Device:
+def _device_at(index: int) -> Device:
     """The host reference is at index -1. Without a GPU, any other tensor is fake."""
-    if index >= 0 and _has_a_gpu():
+    if index >= 0 and has_a_gpu():
         return describe_device(index)
     return _stand_in or (_HOST_REFERENCE if index < 0 else _ANY_GPU)
 
 
 def has_fp8_gemms(index: int) -> bool:
-    return _limits_of(index).is_hopper
+    return _device_at(index).is_hopper
 
 
 def sm_shared_bytes(index: int) -> int:
-    return _limits_of(index).sm_shared_bytes
+    return _device_at(index).sm_shared_bytes
 
 
 has_fp8_gemms._dynamo_marked_constant = True  # type: ignore[attr-defined]

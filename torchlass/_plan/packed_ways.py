@@ -8,11 +8,9 @@ they are scaled by what is known of each.
 import functools
 from typing import Any, NamedTuple
 
-import torch
-
 from .._spec.packed_families import PACKED_FAMILIES
 from .._spec.problem import Device
-from .device import describe_device
+from .device import describe_device, has_a_gpu
 from .sm_rates import CLOCKS_PER_MICROSECOND, DECODING_CLOCKS, sm_rates
 
 # Times are in femtoseconds. These are for one value of a weight, by its bits, on this many SMs.
@@ -73,10 +71,9 @@ def limits_of(device: Device) -> Limits:
 
 def limits_at(index: int) -> Limits:
     """The host reference, at index -1, takes Hopper's ways, as does a trace without a GPU."""
-    return limits_of(describe_device(index)) if index >= 0 and _has_a_gpu() else HOPPER
+    return limits_of(describe_device(index)) if index >= 0 and has_a_gpu() else HOPPER
 
 
-_has_a_gpu = functools.cache(torch.cuda.is_available)
 limits_at._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

@@ -17,17 +17,18 @@ from .sm_rates import CLOCKS_PER_MICROSECOND, SmRates, sm_rates
 _FMA_FLOPS = 0.48e6
 # What each of torch's products, or a pass, costs beyond the kernel's one launch.
 _LAUNCH_MICROSECONDS = 5
-# Those that prepare the ends of groups.
+# The launches that make the groups' ends fit for torch.
 _LAUNCHES_FOR_GROUPS = 4
 _MOST_TOKENS = 2**20
-# That torch's grouped GEMM takes.
+# The limit of torch's grouped GEMM.
 _MOST_GROUPS = 1023
 
-_blocks_without_torch: list[None] = []
+# One item for each `own_kernels` that is open, on any thread.
+_open_requests: list[None] = []
 
 
 def _suits_grouped_mm(problem: Problem, device: Device) -> bool:
-    """On other cards it may wait for the host, and run one group at a time."""
+    """Off 10.0, torch's grouped GEMM may wait for the host, and run one group at a time."""
     whole_chunks = problem.n, problem.k if FAMILIES[problem.family].ragged == "rows" else problem.m
     is_aligned = problem.a_aligned and problem.b_aligned and not any(x % 8 for x in whole_chunks)
     return device.capability == (10, 0) and is_aligned and problem.batch <= _MOST_GROUPS
@@ -44,18 +45,18 @@ def refusal(problem: Problem, device: Device) -> str | None:
         return "torch's grouped GEMM needs compute capability 10.0, and sizes in multiples of 8"
     if problem.k == 0:
         return "there is nothing to multiply"
-    return "only torchlass's kernels were asked for" if _blocks_without_torch else None
+    return "only torchlass's kernels were asked for" if _open_requests else None
 
 
 @contextlib.contextmanager
 def own_kernels() -> Iterator[None]:
     """No GEMM goes to torch for the sake of speed, on any thread, until the block ends."""
-    _blocks_without_torch.append(None)
+    _open_requests.append(None)
     plan_afresh()
     try:
         yield
     finally:
-        _blocks_without_torch.pop()
+        _open_requests.pop()
         plan_afresh()
 
 

@@ -10,7 +10,7 @@ import torch
 from .native import binding
 
 # Freeing a graph's memory waits for the device, which would spoil another's capture.
-_turn = threading.RLock()
+_capture_lock = threading.RLock()
 
 
 class Graph:
@@ -19,7 +19,7 @@ class Graph:
     def __init__(self, function: Callable[[], Any], device: torch.device) -> None:
         self.result: Any = None
         self._device, self._stream = device, torch.cuda.Stream(device)
-        with _turn:
+        with _capture_lock:
             try:
                 self._graph = self._capture(function)
             except torch.OutOfMemoryError:
@@ -51,7 +51,7 @@ class Graph:
     def close(self) -> None:
         self.join()
         torch.cuda.current_stream(self._device).synchronize()
-        with _turn:
+        with _capture_lock:
             self.result = None
             self._graph = None
 

@@ -1,6 +1,6 @@
-"""Has Inductor call each of our operators as it is, before it would work that out for itself.
+"""Registers our operators as Inductor's fallbacks, before it does so implicitly.
 
-On its own way there, torch 2.11 prints the operands with their whole history. For an operator that
+For an implicit fallback, torch 2.11 prints the operands with their whole history. If the operator
 first comes late in a residual network, that takes time exponential in the depth.
 """
 

@@ -24,8 +24,8 @@ class Staging(NamedTuple):
     source_slots: int
 
 
-def _goes_direct(tiling: Tiling) -> bool:
-    """A tile whose warps partition K is too small to gain from staging."""
+def _partitions_k(tiling: Tiling) -> bool:
+    """Such a tile is too small to gain from staging, and takes the direct epilogue."""
     return not isinstance(tiling, HopperTiling) and tiling.warps[2] > 1
 
 
@@ -67,7 +67,7 @@ def _divide(
 @functools.cache
 def subtile_cols(family: Family, tiling: Tiling, dtype: str) -> int:
     """What a warp stages at a time is as wide as registers allow, if that loses no stage."""
-    if _goes_direct(tiling):
+    if _partitions_k(tiling):
         return 0
     size = _element_bytes(family, dtype)
     if isinstance(tiling, HopperTiling):
@@ -102,7 +102,7 @@ def subtile_cols(family: Family, tiling: Tiling, dtype: str) -> int:
 @functools.cache
 def staging(family: Family, tiling: Tiling, dtype: str, outputs: int, sources: int) -> Staging:
     """For a launch that stages this many outputs and sources."""
-    if _goes_direct(tiling):
+    if _partitions_k(tiling):
         return Staging(0, 0, 0)
     size = _element_bytes(family, dtype)
     buffer = STRIP_ROWS * subtile_cols(family, tiling, dtype) * size
