@@ -18,7 +18,7 @@ def has_finisher(family: Family, dtype: str) -> bool:
 
 
 def kernels(label: str, target: str, dtype: str) -> list[Kernel]:
-    """As in codegen. The code is an item of a list. float32 and TF32 share theirs."""
+    """A family's finisher, as an entry of the registry. float32 and TF32 share one."""
     family, element = FAMILIES[label], torch_dtype_name(dtype)
     if not has_finisher(family, dtype):
         return []

@@ -13,7 +13,7 @@ import torch
 # Inputs rotate through more memory than L2 holds, as a model's weights do.
 ROTATION_BYTES = 200e6
 GRAPH_MICROSECONDS = 2000
-# Half as long again as the host needs, at 2 GHz.
+# At 2 GHz, the GPU then sleeps 1.5 times as long as the host takes to queue a lap.
 SLEEP_CLOCKS_PER_HOST_SECOND = 3e9
 
 # A call that is told its number, so that it can rotate over sets of inputs.

@@ -25,6 +25,6 @@ def torch_activation(name: str) -> Callable[[Tensor], Tensor]:
 
 
 def activated(name: str, pre: Sequence[Tensor]) -> Tensor:
-    """Of an MLP's first layers' outputs: gate and up, or up alone."""
+    """An MLP's hidden layer, from its first layers' outputs: gate and up, or up alone."""
     first = torch_activation(name)(pre[0])
     return first * pre[1] if len(pre) > 1 else first

@@ -39,7 +39,7 @@ class Graph:
         return binding.capture(self._device.index, torch.cuda.graph_pool_handle(), launches)
 
     def start(self) -> None:
-        """After all that the current stream has been given so far."""
+        """Replays, after all the work that the current stream has been given so far."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             self._graph.replay()

@@ -1,4 +1,4 @@
-"""Tells torch.compile's partitioner that our GEMMs are as dear to recompute as `aten.mm`."""
+"""Tells torch.compile's partitioner that our GEMMs are as costly to recompute as `aten.mm`."""
 
 import functools
 from typing import Any

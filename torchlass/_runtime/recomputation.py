@@ -20,7 +20,7 @@ _CHECKPOINT = "torch.utils.checkpoint"
 
 
 def _notes() -> tuple[dict[Any, Any], dict[Any, Any] | None] | None:
-    """Those of a checkpoint's forward, and those of its recomputation if that is running."""
+    """The choices noted in a checkpoint's forward, and in its recomputation if that is running."""
     hooks = innermost_saving_hooks(True)
     if hooks is not None and getattr(hooks[0], "__module__", None) == _CHECKPOINT:
         # Failing this, recomputation chooses afresh, and torch checks the shapes that it saves.

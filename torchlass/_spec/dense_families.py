@@ -62,7 +62,7 @@ DENSE_FAMILIES = {
         has_float_output=True,
         paths=Paths.BARE,
     ),
-    # Their input's gradient, with that of their adapters. Also one adapted layer, either way.
+    # A sum of products: several layers' input gradient, or one layer with its adapter.
     "products": Family(
         "LinearCombination",
         (*FUSED, *NARROW, *in_bfloat16(*FEW_ROWS), *FLOAT_GRADIENT),
@@ -75,7 +75,7 @@ DENSE_FAMILIES = {
         general_segments_k=2,
         paths=Paths.BARE | Paths.SOURCES,
     ),
-    # Unlike the float32 outputs of "linear", its own go by TMA, as do its sources.
+    # For float32 outputs and sources that are staged by TMA. "linear" stores them directly.
     "float_linear": Family(
         "LinearCombination",
         GRADIENT,

@@ -10,7 +10,7 @@ SCALE_BLOCK = 128
 
 
 def _tilings(strips: int, *shapes: tuple[str, int, int]) -> tuple[Tiling, ...]:
-    """This many operands bring their scales into the stage. Few rows are swapped."""
+    """`strips` operands have scales of 1x128, which a stage holds. Streaming tiles are swapped."""
     return tuple(
         HopperTiling(*shape, swap=shape[0] == "streaming", scale_bytes=1024 * strips)
         for shape in shapes
@@ -18,7 +18,7 @@ def _tilings(strips: int, *shapes: tuple[str, int, int]) -> tuple[Tiling, ...]:
 
 
 def _in_float32(family: Family, *shapes: tuple[str, int, int]) -> Family:
-    """No tensor has the dtype, so one stands for both."""
+    """With float32 outputs. No tensor is then in 16 bits, so one kernel serves both dtypes."""
     strips = {0: 0, SCALE_BLOCK: 1, 1: 2}[family.scale_rows or 0]
     return replace(
         family,

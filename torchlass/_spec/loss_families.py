@@ -25,7 +25,7 @@ LOSS_FAMILIES = {
         paths=Paths.VECTORS,
         cost=1.2,
     ),
-    # Those two, and the sum of the logits that label smoothing needs.
+    # That sum and maximum, and the sum of the logits that label smoothing needs.
     "smoothed_exponentials": Family(
         "SmoothedExponentials",
         tuple(MEDIUM),

@@ -116,7 +116,7 @@ PLAIN = (
 )
 LARGE, SMALL = hopper("pingpong", 128, 192), hopper("cooperative", 64, 128)
 MEDIUM, WIDE = general(*hopper("pingpong", 128, 128)), hopper("cooperative", 128, 256)
-# For a family that lacks MEDIUM in some dtype, since each needs a large tile for any output.
+# Each dtype needs a large tile for unaligned outputs. This one serves where MEDIUM is left out.
 GENERAL_LARGE = general(*LARGE)
 # Only ping-pong can hide an epilogue that waits for its sources.
 GRADIENT = (*LARGE, *MEDIUM, *SMALL)

@@ -19,8 +19,8 @@ class HopperTiling:
     """One Hopper kernel per dtype, which takes those of its family's layouts that it lists."""
 
     schedule: str
-    rows: int  # wgmma's side of 64s
-    cols: int  # wgmma's side of 8s
+    rows: int  # along wgmma's M, a multiple of 64
+    cols: int  # along wgmma's N, a multiple of 8
     swap: bool = False
     dtypes: tuple[str, ...] = HALVES
     row_bytes: int = 128  # along K, in one stage
@@ -69,7 +69,7 @@ class HopperTiling:
         )
 
     def is_through_registers(self, dtype: str) -> bool:
-        """Whether wgmma's A is. TF32's ping-pong takes only K-major operands, to do without."""
+        """Whether wgmma reads A from registers. TF32's ping-pong need not, being K-major."""
         return dtype not in HALVES and self.schedule != "pingpong"
 
 
