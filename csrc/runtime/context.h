@@ -26,7 +26,8 @@ inline int device_attribute(cudaDeviceAttr attribute, int device) {
 
 inline bool has_dependent_launch(Stream stream) { return card_of(stream.device).major >= 9; }
 
-// For questions whose answers are kept, and so must describe all of the device.
+// Makes the device's primary context current for a while. Answers that are cached must describe all
+// of the device, and a caller's green context has only some of its SMs.
 class WholeDevice {
  public:
   explicit WholeDevice(int device) { check_cuda(cudaSetDevice(device), "selecting the device"); }

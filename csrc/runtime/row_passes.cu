@@ -47,7 +47,7 @@ void sum_shares(pass::ShareParams params, int width, Stream stream, int samples 
               smaller(threads, params.kThreads), stream);
 }
 
-// Of the teams, which are one for each row, it keeps no more than `most`, or one for each sample.
+// `teams` has one for each row. This cuts them down to `most`, but leaves each sample at least one.
 pass::Turns turns_of(pass::Teams teams, int samples, int most) {
   const int sample_rows = teams.count / samples,
             sample_teams = std::clamp(most / samples, 1, sample_rows);
@@ -80,7 +80,7 @@ void with_type_of_residual(const pass::Residual& residual, auto body) {
                    body);
 }
 
-// Empty, if the fusion is another.
+// The fusion's Params if it is of this kind, and otherwise empty ones.
 template <class Params>
 Params part_of(const NormFusion& fusion) {
   return std::holds_alternative<Params>(fusion) ? std::get<Params>(fusion) : Params{};

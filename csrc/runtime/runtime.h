@@ -50,7 +50,8 @@ struct Card {
 };
 
 Card card_of(int device);
-// Has every device launch as that card would, or as itself again. No call may be under way.
+// Makes every device launch as that card would. Given none, each launches as itself again. No call
+// may be under way.
 void set_stand_in(std::optional<Card> card);
 
 // A kernel that is ready on one device, with its run-time choices.
@@ -63,7 +64,7 @@ struct Plan {
 
 std::vector<std::string> kernel_names();
 
-// The GPUs that they were built for, such as "80,90,PTX".
+// The GPUs that the kernels were built for, such as "80,90,PTX".
 std::string architectures();
 bool has_hopper_kernels(int device);
 

@@ -74,7 +74,7 @@ std::vector<at::Tensor> running_totals(const std::vector<OptionalDType>& wanted)
     const auto is_same = [&](const at::Tensor& other) {
       return other.defined() && other.const_data_ptr() == total.const_data_ptr();
     };
-    // One launch may add to several.
+    // One launch may add to several totals at once, so a `.grad` that two edges share is left out.
     if (total.defined() && total.scalar_type() == wanted[i] &&
         std::ranges::count_if(by_edge, is_same) == 1) {
       totals[i] = total;

@@ -10,7 +10,8 @@
 
 namespace torchlass::binding {
 
-// Undefined, unless nothing could tell that the gradient along this edge never came.
+// The total of the leaf at this edge. It is undefined if there is none, or if anything, such as a
+// hook, could notice that no gradient came along the edge.
 at::Tensor total_behind(torch::autograd::Node& node, size_t edge);
 
 // The same for a C++ function's backward, whose node may not be the one that autograd is running.
@@ -21,8 +22,8 @@ at::Tensor total_behind(torch::autograd::AutogradContext* ctx, size_t edge) {
   return own && &own->ctx_ == ctx ? total_behind(*own, edge) : at::Tensor();
 }
 
-// Of the running node, given the dtype of each argument's gradient, if it takes one. No two are the
-// same tensor. It is empty if no argument has a total.
+// The total of each of the running node's arguments. `wanted` has the dtype of each one's gradient,
+// if it takes one. No two totals are the same tensor. The result is empty if no edge has one.
 std::vector<at::Tensor> running_totals(const std::vector<OptionalDType>& wanted);
 
 // Whether the running node's gradients, but for its first `skipped`, all go unseen into a `.grad`.
@@ -38,7 +39,7 @@ inline constexpr Operator<add_gemm_with_sums_kernel> add_gemm_with_sums{
     "torchlass::add_gemm_with_sums"};
 }  // namespace ops
 
-// That a GEMM of these operands can read and write it in place.
+// Checks that a GEMM of these operands can read and write the total in place.
 void check_total(const at::Tensor& total, c10::SymIntArrayRef sizes, at::TensorList operands);
 
 }  // namespace torchlass::binding

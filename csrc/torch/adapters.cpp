@@ -63,7 +63,7 @@ class Placer {
   int count_ = 0;
 };
 
-// The new tensors alone, in order.
+// Cuts out each adapter's gradients. The result has an entry for each of `joined` that is given.
 std::vector<at::Tensor> cut_gradients(const std::vector<OptionalTensor>& joined,
                                       at::IntArrayRef ranks, at::ArrayRef<double> scales,
                                       at::ScalarType dtype, at::ArrayRef<OptionalTensor> totals) {

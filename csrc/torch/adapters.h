@@ -7,7 +7,8 @@
 
 namespace torchlass::binding {
 
-// The downs one above the other, and then each up times its scale, with zeros in the others' slots.
+// Returns the down matrices, stacked as one. Each up matrix follows, times its scale, and widened
+// with zeros in the other adapters' slots.
 std::vector<at::Tensor> join_adapters_kernel(at::TensorList downs, at::TensorList ups,
                                              at::ArrayRef<double> scales, at::ScalarType dtype);
 

@@ -4,7 +4,7 @@
 namespace torchlass::binding {
 namespace {
 
-// It is written in place, so no copy can stand for it.
+// A cache is written in place, so an aligned copy cannot stand in for it.
 void check_cache(const char* name, const at::Tensor& cache, const at::Tensor& key,
                  int64_t capacity) {
   check_beside(key, name, cache, {key.size(0), key.size(1), capacity, key.size(3)});
@@ -20,7 +20,7 @@ Value* counts(const char* name, const at::Tensor& tensor, const at::Tensor& like
   return static_cast<Value*>(tensor.data_ptr());
 }
 
-// The heads are [batch, heads, 1, width], and the result is by token.
+// The heads are [batch, heads, 1, width], and the result is [batch, 1, heads, width].
 at::Tensor attend_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const at::Tensor& keys, const at::Tensor& values, int64_t first_position,
                          const at::Tensor& position, const at::Tensor& mask,

@@ -1,5 +1,5 @@
-// Python's `Branch`, for plain weights with no adapter. The node that Python has for all the others
-// takes the host longer than the launches do.
+// Python's `Branch` as a C++ node, for plain weights with no adapter. Python's own node takes all
+// other weights, but costs more host time than the launches do.
 //
 //     residual + last(activation(first(norm(input))))
 #pragma once
@@ -17,8 +17,8 @@ using NormSettings = std::tuple<double, double, bool>;
 using BranchParts =
     std::tuple<std::optional<NormSettings>, std::string, at::ScalarType, std::string, bool>;
 
-// The outputs, and then an alias of the input if it forks. It returns nothing, with nothing done,
-// for a mix of frozen tensors of which less could be saved. See dense.h for `may_join`.
+// Returns the outputs, and then an alias of the input if it forks. It does nothing and returns
+// nothing where frozen tensors would let Python's node save less. See dense.h for `may_join`.
 std::vector<at::Tensor> branch(const at::Tensor& input, const OptionalTensor& residual,
                                const OptionalTensor& norm_weight, const OptionalTensor& norm_bias,
                                const dense::Tensors& weights, const dense::Biases& biases,

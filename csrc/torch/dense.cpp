@@ -19,7 +19,8 @@ at::Tensor one_product(const Tensors& operands, const OptionalTensor& bias,
       .run();
 }
 
-// That launch sums no bias's gradient on its way, and writes one dtype and one layout.
+// Whether `weight_gradients` can take these layers. It sums no bias's gradient on its way, and
+// writes one dtype and one layout.
 bool can_join(const std::vector<LayerBackward>& layers) {
   return std::ranges::all_of(layers, [&](const LayerBackward& layer) {
     return layer.of_weight && layer.of_weight == layers[0].of_weight && !layer.of_bias &&

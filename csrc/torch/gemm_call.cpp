@@ -75,7 +75,7 @@ static gemm::Arguments lower(const GemmCall& call, std::optional<Major> major_b,
   args.b = classify(matrix_view(call.b), sums ? Major::kMN : major_b, bytes);
   if (call.stacked_b.defined())
     args.stacked_b = classify(matrix_view(call.stacked_b), args.b.major, bytes);
-  // An aligned copy would have none.
+  // An operand that is not aligned gets copied, and the copy has no spare rows.
   if (call.spare_rows && is_aligned(args.a, bytes)) args.a.spare_rows = call.spare_rows;
   if (call.picks.defined()) {
     args.a.view.extent.row = checked_extent(call.picks.size(0));

@@ -14,8 +14,8 @@ class Graph {
  public:
   using Pool = std::pair<c10::CaptureId_t, c10::CaptureId_t>;
 
-  // Nothing that `launches` queues on the current stream runs yet. The pool must be a new one.
-  // Captures and destructions take turns, which is up to the caller.
+  // Captures what `launches` queues on the current stream, and runs none of it. The pool must be a
+  // new one. The caller must keep captures and destructions from overlapping.
   Graph(c10::DeviceIndex device, Pool pool, const std::function<void()>& launches);
   Graph(const Graph&) = delete;
   // No replay may still be running. The memory goes back to the device.

@@ -30,7 +30,7 @@ std::vector<at::Tensor> grouped_gemm(
     const std::vector<OptionalTensor>& row_vectors, const std::vector<at::Tensor>& column_vectors,
     const std::vector<at::Tensor>& sources, std::string_view activation, std::string_view config);
 
-// For a matrix that was just allocated.
+// Zeroes the rows after the last group. The matrix must be contiguous and start on 16 bytes.
 void zero_rows_past(const at::Tensor& matrix, const at::Tensor& ends);
 
 // The results of pass::Sorting, in its order.

@@ -35,7 +35,7 @@ bool environment_forbids_tf32() {
   return forbids;
 }
 
-// With that setting torch sums in float16, and refuses to give float32.
+// If float16 accumulation is allowed, torch sums in float16, and refuses to give float32.
 bool torch_sums_in_fp32(const Problem& problem) {
   return runtime::DType{std::get<0>(problem)} != runtime::DType::kFloat16 ||
          !at::globalContext().allowFP16AccumulationCuBLAS();

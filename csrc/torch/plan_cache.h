@@ -24,7 +24,7 @@ enum class Copy { kNone, kAlign, kFloatRows, kPieces };
 struct ChosenPlan {
   runtime::Plan plan;
   Copy copy_a, copy_b;
-  // Or the reason for going to torch.
+  // The Config as text, or the reason for going to torch.
   std::string config;
   // If it is set, torch multiplies, and `plan` is empty.
   const pass::Finisher* finisher = nullptr;

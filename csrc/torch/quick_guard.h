@@ -1,5 +1,5 @@
-// The commonest assumptions of a plan, checked without running Python. A yes implies the conditions
-// that `_convert/site.py` writes out, and after a no those are asked.
+// Checks the commonest assumptions of a plan without running Python. If it says yes, the conditions
+// that `_convert/site.py` writes out hold. If it says no, Python evaluates those.
 #pragma once
 
 #include <torch/csrc/autograd/python_variable.h>

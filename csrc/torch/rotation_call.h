@@ -12,7 +12,7 @@ struct RotationCall {
   double epsilon, weight_offset;
   bool interleaved;
 
-  // Only a rotation by itself takes wider heads than a warp holds.
+  // For RoPE outside attention. If it has no norm, its heads may be wider than a warp holds.
   void check_alone() const {
     const bool has_norm = is_given(query_weight) || is_given(key_weight);
     check(has_norm ? pass::kMaxHeadWidth : pass::kMaxRowWidth);

@@ -26,7 +26,8 @@ class RowPass {
  public:
   explicit RowPass(const at::Tensor& input) : input_(input), guard_(input.device()) {}
 
-  // Leading dimensions stay apart. An output is always fit to be used in place.
+  // Keeps a stride for each leading dimension. It copies a tensor whose rows are not aligned, which
+  // never happens to an output that was just allocated.
   pass::Rows strided(const OptionalTensor& given) {
     if (!is_given(given) || given->numel() == 0) return {};
     const at::Tensor& tensor = *given;

@@ -18,7 +18,7 @@
 namespace torchlass::binding {
 namespace {
 
-// Blocks of less would have too few tiles for a B200's SMs.
+// The limit on one block's sums. A smaller block would have too few tiles for a B200's SMs.
 constexpr int64_t kMostBytesOfSums = 256'000'000;
 
 // The length of equal parts, each of whole units and no longer than `most`.

@@ -74,7 +74,7 @@ void prepare_operands(GemmCall& call, const GemmCall& first) {
   prepare(call.b, call.b_scales, call.family->scale_rows == 1, call.b.size(-2));
 }
 
-// They still lack their outputs.
+// Checks the tensors, and makes a call for each of `bs`. The caller adds the outputs.
 GemmCalls scaled_calls(std::string_view name, const at::Tensor& a, const at::Tensor& a_scales,
                        at::TensorList bs, at::TensorList b_scales,
                        const c10::List<OptionalTensor>& biases, const OptionalTensor& source,

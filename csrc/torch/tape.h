@@ -49,7 +49,8 @@ struct Tape {
   Tensors replay(const Tensors& given) const;
 };
 
-// All about the tensors that a tape depends on. None if one of them, or a mode, needs real calls.
+// A key of everything about the tensors that a tape depends on, such as their shapes and strides.
+// There is none if a tensor, such as a subclass, or anomaly mode rules a tape out.
 std::optional<std::string> layouts(const Tensors& given);
 
 at::Tensor view_of(c10::Storage storage, int64_t start, const Tape::View& view);

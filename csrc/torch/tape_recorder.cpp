@@ -141,7 +141,8 @@ class Recorder {
     return view_of(storage, 0, {0, 0, {int64_t(storage.nbytes())}, {1}, options.dtype(), keys});
   }
 
-  // The operators that it calls are recorded in its place, since backward may need their results.
+  // Whether the operator is a composite, or autocast's wrapper. Those that it calls are then
+  // recorded in its place, since backward may need their results.
   bool only_calls_others(const c10::OperatorHandle& op) const {
     using c10::DispatchKey;
     const DispatchKey autocast = at::autocast::get_autocast_dispatch_key_from_device_type(device_);
@@ -179,7 +180,7 @@ class Recorder {
   const Tensors& given_;
   c10::DeviceType device_;
   std::vector<int64_t> versions_;
-  // These free their memory as usual, but no later storage can take their address.
+  // Weak references let a storage free its memory, but keep a later one from taking its address.
   std::vector<WeakStorage> made_;
   std::multimap<const c10::StorageImpl*, int> slots_;
   // The operator that is being recorded. What it calls is its own business.
@@ -188,7 +189,7 @@ class Recorder {
   Tape tape_;
 };
 
-// A backward inside another stays on its thread.
+// Backward is recorded too: when it is started inside another backward, it stays on that thread.
 thread_local Recorder* active = nullptr;
 
 // torch would swallow an exception, and go on.

@@ -20,7 +20,7 @@ std::tuple<at::Tensor, at::Tensor> token_factors(const TokenFields& tokens,
                                                  const at::Tensor& class_counts,
                                                  const at::Tensor& stored);
 
-// Returns `again`.
+// See pass::TokenShifts. It returns `again`, which is zero if no shift was raised.
 at::Tensor raise_shifts(const at::Tensor& shifts, const at::Tensor& largest, double headroom,
                         const OptionalTensor& count);
 

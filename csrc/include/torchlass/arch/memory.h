@@ -28,7 +28,7 @@ TORCHLASS_DEVICE void cp_async(void* shared, const void* global, int bytes) {
   }
 }
 
-// 16 bytes, or nothing. A count of bytes that varies costs several more instructions.
+// Copies 16 bytes if they are `wanted`. `cp_async`'s varying count costs several more instructions.
 TORCHLASS_DEVICE void cp_async_if(bool wanted, void* shared, const void* global) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::128B [%0], [%1], 16; "
@@ -51,8 +51,8 @@ TORCHLASS_DEVICE void cp_async_wait(int pending) {
   if (pending < 1) cp_async_wait<0>();
 }
 
-// One or four floats, under a predicate. Written in C++, the access would get a branch, and its
-// address would be worked out afresh inside it.
+// Loads one or four floats, under a predicate. Written in C++, the access would get a branch, and
+// its address would be worked out afresh inside it.
 template <int kCount>
 TORCHLASS_DEVICE void load_if(bool valid, Array<float, kCount>& x, const float* global) {
   if constexpr (kCount == 4) {
@@ -97,7 +97,7 @@ TORCHLASS_DEVICE void store_if(bool valid, float* global, const Array<float, kCo
   }
 }
 
-// A release and an acquire. It returns what was there, or else `expected`.
+// Both a release and an acquire. It returns what was there, or `expected` if it is not `wanted`.
 TORCHLASS_DEVICE uint64_t compare_and_swap_if(bool wanted, uint64_t* global, uint64_t expected,
                                               uint64_t value) {
   asm volatile(
@@ -108,7 +108,7 @@ TORCHLASS_DEVICE uint64_t compare_and_swap_if(bool wanted, uint64_t* global, uin
   return expected;
 }
 
-// Of 16 or 32 bits. It stays where it is written, however much later its value is used.
+// Loads 16 or 32 bits. The compiler cannot move the load down to its use, so it can run ahead.
 template <class Word>
 TORCHLASS_DEVICE void load_word_if(bool valid, uint32_t& x, const Word* global) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u%3 %0, [%1]; }"

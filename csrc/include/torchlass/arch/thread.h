@@ -10,7 +10,7 @@ namespace torchlass::arch {
 // Tells the compiler that all lanes hold the same value, so that it can use uniform registers.
 TORCHLASS_DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-// For a value that only lane 0 has.
+// Gives every lane the value of lane 0.
 TORCHLASS_DEVICE uint64_t of_first_lane(uint64_t value) { return __shfl_sync(~0u, value, 0); }
 
 TORCHLASS_DEVICE char* uniform_shared(char* pointer) {
@@ -39,7 +39,7 @@ TORCHLASS_HOST_DEVICE float opaque_copy(float value) {
   return value;
 }
 
-// One that it cannot move out of a loop.
+// A copy that the compiler cannot move out of a loop.
 TORCHLASS_DEVICE int opaque_copy(int value) {
   asm volatile("mov.b32 %0, %1;" : "=r"(value) : "r"(int{value}));
   return value;
@@ -63,8 +63,8 @@ TORCHLASS_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// A kernel that was launched early may not read or write global memory before this. It may
-// prefetch into L2, which is only a hint.
+// Waits until the stream's previous kernel has ended. Before this, a kernel that was launched early
+// may prefetch, but may not write global memory or rely on what a running kernel could write.
 TORCHLASS_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -49,7 +49,7 @@ TORCHLASS_DEVICE void bulk_load(void* shared, const void* global, int bytes, Mba
       : "memory");
 }
 
-// Into L2, but for what lies outside whole units of 16 bytes.
+// Prefetches into L2. It leaves out the bytes at either end that fill no aligned unit of 16.
 TORCHLASS_DEVICE void bulk_prefetch(const void* global, int bytes) {
   const int skipped = -reinterpret_cast<uintptr_t>(global) & 15, rest = (bytes - skipped) & ~15;
   if (rest > 0)
@@ -77,7 +77,7 @@ TORCHLASS_DEVICE void tma_store_commit() {
 }
 
 // Waits until all but the calling thread's last `pending` groups have read their shared memory. The
-// count is part of the instruction, so two counts as one.
+// instruction takes a constant, so a `pending` of two waits as one does.
 TORCHLASS_DEVICE void tma_store_wait(int pending) {
   if (pending == 0) {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

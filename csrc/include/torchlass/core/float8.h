@@ -34,7 +34,7 @@ struct Numeric<e4m3> {
     return 256 * to_float(bit_cast<float16>(uint16_t((x.bits & 0x80) << 8 | (x.bits & 0x7f) << 7)));
   }
 
-  // Of words that have four each. Adding one changes the top bit of a NaN alone.
+  // Whether any byte of the words is a NaN. Adding one flips a byte's top bit only if it is a NaN.
   template <class Words>
   static TORCHLASS_HOST_DEVICE bool has_nan(const Words& words) {
     uint32_t changes = 0;

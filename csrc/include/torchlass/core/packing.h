@@ -24,12 +24,13 @@ struct Packing {
     return format == kInt4 ? 0x88888888 : format == kInt8 ? 0x80808080 : 0;
   }
 
-  // The one of `word` that has this index in its row, or in its column for zero points.
+  // Extracts a value, given its column, or a zero point, given its row, from the word that holds
+  // it.
   TORCHLASS_HOST_DEVICE uint32_t field(uint32_t word, int index) const {
     return word >> (index * bits() & 31) & ((1 << bits()) - 1);
   }
 
-  // The scales have 16 bits. What is left out has no strides, and stays so.
+  // One batch's packing. Zero points that are left out have no strides, and so stay null.
   TORCHLASS_HOST_DEVICE Packing of_batch(int batch) const {
     Packing one = *this;
     one.scales.data = scales.as<const uint16_t>().pointer(batch, {});
@@ -37,7 +38,7 @@ struct Packing {
     return one;
   }
 
-  // For the values of one group.
+  // Returns a function that decodes the values of the group that `at` lies in.
   template <class Element>
   TORCHLASS_HOST_DEVICE auto decoder(int batch, Coord at) const {
     const int group = at.col >> group_bits;

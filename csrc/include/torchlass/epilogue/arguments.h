@@ -29,7 +29,7 @@ struct Arguments {
   // Whether the outputs' rows may be overwritten up to the next multiple of eight columns.
   bool padded_outputs = false;
 
-  // TMA stores whole 16 bytes, so it needs this to be a multiple of them.
+  // The columns that a store may write. TMA needs them to fill whole units of 16 bytes.
   int writable_cols() const { return padded_outputs ? round_up(extent.col, 8) : extent.col; }
 };
 

@@ -66,7 +66,7 @@ struct Exponentials {
   }
 };
 
-// The last two of those, and the shifted logit times its class's weight.
+// For label smoothing: the exponential, the logit, and the shifted logit times its class's weight.
 struct SmoothedExponentials : Exponentials {
   static TORCHLASS_HOST_DEVICE auto apply(auto logit_of, const Place<4>& place, Fragment<4> sum,
                                           Fragment<4> bias, Fragment<4> class_weight,

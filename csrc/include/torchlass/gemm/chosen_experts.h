@@ -1,5 +1,6 @@
 // An expert layer as two launches of dot products. Where choices seldom share an expert, sorting
-// them saves no read of the weights. Blocks that could share one are neighbours, and meet in L2.
+// them saves no read of the weights. Neighbouring blocks have the same columns, so choices that do
+// share an expert find its weights in L2.
 #pragma once
 
 #include "torchlass/gemm/few_rows.h"
@@ -73,7 +74,7 @@ struct HiddenWeights : PlainWeights {
   }
 };
 
-// The second has a row for each token, whose K runs through all of its choices.
+// The second launch has a row for each token, whose K runs through all of its choices.
 template <class Element>
 class OutputWeights : public PlainWeights {
  public:
@@ -133,7 +134,7 @@ class OutputWeights : public PlainWeights {
       for (int j = 0; j < kCols; ++j)
         rows_[i][j].load(weight, weight.offset(experts_[i], col + j) + k, experts_[i] >= 0);
     }
-    // These are widened as they come, which would hold up any load after them.
+    // Routing weights come last: converting one waits for its load, and would delay later loads.
     TORCHLASS_UNROLL
     for (int i = 0; i < kInFlight; ++i)
       factors_[i] = experts_[i] >= 0 ? args.routing_weight(token, place(first, i) / args.width) : 0;

@@ -1,5 +1,5 @@
-// The kernel for a few rows. It has no use for a weight twice, so threads load their own weights,
-// with as many loads in flight as possible, and meet only to add their parts of K.
+// The kernel for a few rows. It uses each weight only once, so threads load their own weights, with
+// as many loads in flight as possible, and meet only to add their parts of K.
 //
 // A unit of work is a small tile of the output. `Weights` multiplies it, and `Finish` writes it.
 #pragma once
@@ -35,11 +35,11 @@ concept FewRowsWeights =
       { Weights::kUnitsAtOnce } -> std::convertible_to<int>;
       // Whether it admits the next kernel itself, some time after `start` is called.
       { Weights::kAdmitsLate } -> std::convertible_to<bool>;
-      // Once the previous kernel has ended. It may have a barrier.
+      // Called once the previous kernel has ended. All threads call it, so it may have a barrier.
       weights.start(params);
-      // Between them, the threads put each of this unit's sums once.
+      // Multiplies one unit. Together, the threads write each element of `sums` once.
       weights.multiply(params, 0, sums);
-      // What can only be done to a finished total. One thread calls it.
+      // Adjusts a finished total, such as by a norm's factor. One thread calls it for each.
       weights.correct(params, params.target(0, Coord{}), totals);
     };
 

@@ -52,7 +52,7 @@ class PartSums {
   float sums_[kAccumulators][kPartsPerLane][kAdders + (kLanes > 1 ? kLanes : 0)];
 };
 
-// A warp's sums of eight rows by 16 of the weight's, which are on mma.sync's side of 16. Lane `l`
+// A warp's sums for eight rows of the input and 16 of the weight, which is mma.sync's A. Lane `l`
 // brings chunks of the input's row `l / 4`, and of the weight's rows `l / 4` and `l / 4 + 8`.
 template <class Element>
 struct WarpSums {
@@ -67,7 +67,7 @@ struct WarpSums {
     }
   }
 
-  // Each warp has one part of K.
+  // Writes the sums to a PartSums, in which each warp has one part of K.
   TORCHLASS_HOST_DEVICE void put(auto& parts, unsigned thread) const {
     TORCHLASS_UNROLL
     for (int i = 0; i < 4; ++i)

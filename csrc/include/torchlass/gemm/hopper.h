@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(H::kThreads, H::Mainloop::kBlocksPerSm)
     Mainloop::LoaderA::prefetch_maps(params.operands[0].a);
     Mainloop::LoaderB::prefetch_maps(params.operands[0].b);
   }
-  // Each role comes here by itself, so the producer is ready to go when the barriers are.
+  // Each role waits in its own branch, so the producer's set-up overlaps that of the barriers.
   const auto wait_for_barriers = [=] {
     arch::block_sync();
     if (cluster_size > 1) arch::cluster_sync_relaxed();
@@ -81,7 +81,7 @@ constexpr Kernel hopper_kernel(const char* name) {
              cudaStream_t stream) {
             const typename H::Params params(args, schedule);
             const int units = params.scheduler.units, size = params.scheduler.cluster_size();
-            // Nothing keeps a second unit's sums from landing on the first's.
+            // A cluster that splits K takes one unit, or the next's sums could overwrite its own.
             const int clusters =
                 schedule.cluster_splits > 1 ? units : smaller(units, resident_clusters);
             launch(hopper<H>, params,

@@ -1,4 +1,4 @@
-// The Hopper kernel's other warpgroups, which multiply tiles and run the epilogue.
+// The Hopper kernel's consumer warpgroups, which multiply tiles and run the epilogue.
 #pragma once
 
 #include "torchlass/epilogue/persistent.h"
@@ -63,7 +63,7 @@ class HopperConsumer : public H::Block {
 
   TORCHLASS_DEVICE bool is_partial() const { return H::Reduction::is_partial(scheduler, target_); }
 
-  // Whether this warp is the one that gets all of the tile's sums.
+  // Adds up the parts of a split K, and returns whether this warp now holds the total.
   TORCHLASS_DEVICE bool completes_tile(typename Mainloop::Accumulators& d) {
     epilogue_.drain();
     if (!params.reduction.meet(d, target_, scheduler, ring.memory, control.reduction, warp_))
@@ -88,8 +88,8 @@ class HopperConsumer : public H::Block {
     return work.steps;
   }
 
-  // In ping-pong, the ring's cursor goes with the turn. Lane 0 passes turns, so it reads and
-  // writes.
+  // Waits for this consumer's turn in ping-pong, and returns the ring's cursor, which comes with
+  // it. Only lane 0 reads that, since its arrival is what lets the other consumer write it again.
   TORCHLASS_DEVICE Cursor take_tile_turn() const {
     const unsigned warp = arch::warp_index(), self = warp / arch::kWarpgroupWarps;
     const bool is_first = arch::lane_index() == 0;

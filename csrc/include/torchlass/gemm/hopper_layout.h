@@ -35,7 +35,7 @@ struct Hopper {
     typename Reduction::Barriers reduction;
     typename Epilogue::Barriers epilogue[kConsumerWarps];
     mainloop::Turns turns;
-    // For ping-pong, whose largest tiles have no register to count in.
+    // Ping-pong's state. It lies here because the largest tiles have no register to spare for it.
     mainloop::Cursor next_cursor[2];
     int turns_taken[kConsumerWarps];
   };
@@ -107,8 +107,8 @@ struct Hopper {
               arch::uniform(work.steps)};
     }
 
-    // A lane tells each block that shares these loads when the warp is done with a stage. Lane 0
-    // tells its own.
+    // The block that this lane tells when the warp is done with a stage, or -1. Each block that
+    // shares the loads gets one lane, and lane 0 has the warp's own.
     TORCHLASS_DEVICE int rank_to_release() const {
       const int lane = arch::lane_index(), sharers = scheduler.blocks_per_split();
       const int rank = arch::cluster_rank() + lane, end = (own_split() + 1) * sharers;

@@ -41,7 +41,7 @@ class HopperProducer : H::Block {
   }
 
  private:
-  // Outputs side by side have the same ones.
+  // The segments along K, which are the same for all outputs side by side.
   TORCHLASS_DEVICE const auto& segments() const { return params.operands[0].segments; }
 
   TORCHLASS_DEVICE void produce() const {

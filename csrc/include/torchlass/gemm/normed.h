@@ -1,6 +1,6 @@
 // Decoding's RMSNorm, the layers after it, and their rotation or gate, as one launch.
 //
-// The norm's factor is one number for each row, so it waits for the totals.
+// The norm divides a whole row by one number, so that is applied to the finished sums.
 #pragma once
 
 #include "torchlass/gemm/few_rows.h"
@@ -10,9 +10,8 @@
 
 namespace torchlass::gemm {
 
-// Each row of the input has a team of warps, which writes it times the norm's weight, padded with
-// zeros. Returns this warp's sum of squares. It calls `meanwhile` when its first loads are under
-// way.
+// Writes the input times the norm's weight to shared memory, padded with zeros, with a team of
+// warps for each row. Returns this warp's sum of squares. Calls `meanwhile` after its first loads.
 template <class Format, class Element = typename Format::Element>
 TORCHLASS_DEVICE float weigh_rows(const NormedParams& params, Chunk* rows, auto meanwhile) {
   using Stream = WeightStream<Format>;
@@ -75,7 +74,7 @@ class NormedWeights {
   }
 
   TORCHLASS_DEVICE void start(const Params& params) {
-    // Behind the ring's loads, the input's would take longer.
+    // The ring starts after the input's loads, which would otherwise queue behind it.
     const float sum = weigh_rows<Format>(params, input(params, 0), [&] { stream_.start(); });
     if (threadIdx.x % kWarpSize == 0) squares(threadIdx.x / kWarpSize) = sum;
     __syncthreads();

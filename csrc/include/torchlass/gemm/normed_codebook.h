@@ -15,8 +15,8 @@ class CodebookFormat : public PlainFormat {
   using Element = Element_;
   static constexpr int kBits = 4;
 
-  // One row's. The words are a scale's and its outer scale's. The tag has the layer, above the
-  // shift of a quantised scale in its word.
+  // Finds one row's scales. A source's first word holds the scale, and its second the outer scale.
+  // The tag is 32 times the layer, plus the shift of a quantised scale in its word.
   class Scales {
    public:
     Scales() = default;
@@ -39,7 +39,8 @@ class CodebookFormat : public PlainFormat {
     uint64_t first_;
   };
 
-  // Each half of a warp holds the table, so a shuffle needs no mask on its code.
+  // Each lane holds one level of the table, and a shuffle looks a code up. Both halves of a warp
+  // hold all 16, so the bits above a code need no mask.
   TORCHLASS_DEVICE explicit CodebookFormat(const P& params)
       : PlainFormat(params),
         level_(params.layers[0].codebook.level(threadIdx.x % Codebook::kLevels)) {

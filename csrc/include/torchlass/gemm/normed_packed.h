@@ -15,8 +15,8 @@ class PackedFormat {
   using Element = Element_;
   static constexpr int kBits = kValueBits;
 
-  // One row's. The words are a scale's and a zero point's. The tag has the zero point's shift, and
-  // above it kIsUpper and kIsCentred.
+  // Finds one row's scales. A source's first word holds the scale, and its second the zero point.
+  // The tag has the zero point's shift in its word, and above that kIsUpper and kIsCentred.
   class Scales {
    public:
     Scales() = default;
@@ -51,7 +51,7 @@ class PackedFormat {
     return WideFormat::row(params, place);
   }
 
-  // With the zero point in the lower half.
+  // Returns the scale in the upper half, and the zero point in the lower.
   static TORCHLASS_DEVICE uint32_t scale(const P& params, uint32_t scales, uint32_t zero_points,
                                          uint32_t tag) {
     const uint32_t middle = is_float(params) ? 0 : 1 << (kBits - 1);

@@ -14,18 +14,18 @@
 
 namespace torchlass::gemm {
 
-// Decoding's Finish.
+// The parameter of decoding's kernel, and its FewRowsFinish (few_rows.h).
 struct NormedParams : NormedLayers {
   static constexpr int kWarps = 8, kThreads = kWarps * kWarpSize, kPairs = 8;
 
-  // The stride is of the input in shared memory, in chunks. Its padding keeps two rows on other
-  // banks.
+  // `row_stride` is that of the input in shared memory, in chunks. Its padding keeps neighbouring
+  // rows on different banks.
   int units = 0, steps, row_stride;
   // A row of the input is read by 2**team_bits warps.
   int team_bits = 0;
   // A quad's four chunks of a row fall into this many equal spans, each with one scale.
   int spans = 0;
-  // Of the ring. A stage's size is in chunks.
+  // The ring's length, and the size of one stage in chunks.
   int stages = 0, stage_size = 0;
 
   NormedParams(const NormedLayers& args, int step_depth)
@@ -80,16 +80,16 @@ concept NormedFormat = requires(const Format format, const NormedParams params,
   { Format::row(params, place) } -> std::same_as<const Chunk*>;
   // Takes a chunk and its scale, and gives a function from 0, 1 and so on to its values, in eights.
   { format.decoder(params, chunk, 0u)(0) } -> std::same_as<Chunk>;
-  // Which of eight neighbours it decodes to each place.
+  // A decoder may reorder each eight values along K. This says which of them comes at a place.
   { Format::neighbour_at(0) } -> std::same_as<int>;
-  // Gives the true product of a weight's row and the input's, from the sum that was found.
+  // Returns the sum, or computes it again from the input if the decoder has overflowed.
   { Format::mend(0.f, params, place, static_cast<float (*)(int)>(nullptr)) } -> std::same_as<float>;
   requires Format::kBits == 16 || requires(typename Format::Scales scales) {
     // How many values of a row are sure to share a scale, if its depth is a multiple of that.
     { Format::group_size(params) } -> std::same_as<int>;
     scales = {params, place};
     { scales.source(params, 0) } -> std::same_as<ScaleSource>;
-    // From a source's words and tag.
+    // Turns a ScaleSource's two words and its tag into the scale that `decoder` takes.
     { Format::scale(params, 0u, 0u, 0u) } -> std::same_as<uint32_t>;
   };
 };
@@ -124,7 +124,7 @@ struct WideFormat : PlainFormat {
 template <class Format>
 class WeightStream {
   using P = NormedParams;
-  // A chunk meets this many of the input's.
+  // A chunk of the weight is multiplied by `kRun` chunks of the input.
   static constexpr int kRun = 16 / Format::kBits, kValues = kRun * Chunk::kElements, kChunks = 4;
   static constexpr bool kHasScales = Format::kBits < 16;
 
@@ -140,7 +140,7 @@ class WeightStream {
   // With scales, a longer ring is slower.
   static constexpr int kMaxStages = kHasScales ? 2 : 4;
 
-  // All but the number of stages.
+  // Fills in all but the number of stages, which depends on the card.
   static P params_of(const NormedLayers& args) {
     P params(args, kStep);
     if constexpr (kHasScales) {
@@ -151,7 +151,7 @@ class WeightStream {
     return params;
   }
 
-  // The input's chunks that a quad reads at once lie side by side.
+  // Where a chunk of the input lies in shared memory. Those that a quad reads at once are adjacent.
   static TORCHLASS_DEVICE int slot_of(unsigned chunk) {
     return chunk - chunk % (4 * kRun) + chunk % kRun * 4 + chunk / kRun % 4;
   }
@@ -182,8 +182,8 @@ class WeightStream {
     for (int stage = 0; stage < params_.stages; ++stage) request();
   }
 
-  // Takes the lane's row of the input and the next step, and asks for another. Each of a row's two
-  // chunks has sums of its own, so that its products need not wait for the other's.
+  // Multiplies the oldest stage by the lane's row of the input, and refills that stage. Each of a
+  // row's two chunks has sums of its own, so that its products need not wait for the other's.
   TORCHLASS_DEVICE void multiply(Array<WarpSums<Element>, 2>& sums, const Chunk* input, int step) {
     arch::cp_async_wait<kMaxStages - 1>();
     if (params_.stages < kMaxStages) arch::cp_async_wait<0>();
@@ -270,7 +270,7 @@ class WeightStream {
     } while (++span < params_.spans);
   }
 
-  // Those of the lane's four chunks.
+  // The scales of the lane's four chunks.
   TORCHLASS_DEVICE Array<uint32_t, kChunks> read_scales() const {
     Array<uint32_t, kChunks> scales{};
     if constexpr (kHasScales) {

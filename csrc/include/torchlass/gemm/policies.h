@@ -9,8 +9,9 @@
 namespace torchlass::gemm {
 
 // Which tiles are loaded, and how a consumer multiplies them. `mainloop::Tiling` has all of this
-// but `multiply(d, params, ring, cursor, steps, warp, consumer)`. That sums `steps` stages into
-// `d`, releases each, and leaves the cursor after the last. It is given a `mainloop::Consumer`.
+// but kTakesTurns and `multiply(d, params, ring, cursor, steps, warp, consumer)`. That sums `steps`
+// stages into `d`, releases each, and leaves the cursor after the last. It is given a
+// `mainloop::Consumer`.
 template <class M>
 concept MainloopPolicy = requires(const Arguments& args, const Schedule& schedule, Coord cluster) {
   { typename M::Params(args, schedule, cluster) };

@@ -101,7 +101,7 @@ void launch_block_per_tile(void (*kernel)(Params), const Params& params, int thr
          stream);
 }
 
-// The most that a block may have on the current device.
+// The most shared memory that a block may have on the current device.
 inline int shared_limit() {
   int device = 0, bytes = 0;
   check_cuda(cudaGetDevice(&device), "finding the device");

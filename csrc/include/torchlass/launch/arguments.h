@@ -63,8 +63,8 @@ struct Arguments {
   const int* group_ends = nullptr;
   int groups = 0;
 
-  // Counts through the segments along K, in each of which a stacked B follows B. A missing segment
-  // is the first.
+  // The A or B with this index, counting through the segments along K. In each, a stacked B follows
+  // B. For a segment that is not there, it returns the first segment's.
   const Operand& operand(bool is_b, int index) const {
     const int each = is_b && stacked_b.view.extent.row > 0 ? 2 : 1, segment = index / each;
     if (segment == 0 || segment >= segments) return !is_b ? a : index % each ? stacked_b : b;
@@ -126,11 +126,11 @@ struct Caching {
 struct StreamSchedule {
   // A tile may be cut into this many parts of K. With one, the rest is not needed.
   int most_parts = 1;
-  // That run at once.
+  // The clusters that run at once.
   int clusters = 1;
   // The kernel's `stream_bytes` for each of their blocks.
   void* workspace = nullptr;
-  // Random but for its low byte, which is zero.
+  // Tells a live count from a workspace's old contents. It is random, but its low byte is zero.
   uint64_t token = 0;
 };
 
@@ -149,7 +149,7 @@ struct Schedule {
   // The next kernel is admitted this many K tiles before a block's first tile ends. Zero is at
   // once.
   int admit_next_steps = 0;
-  // The length of the Hopper kernel's ring, and the room that the staged epilogue has beside it.
+  // The length of the kernel's ring, and the room that the staged epilogue has for its slots.
   int stages = 0;
   epilogue::StagingSlots slots;
   // Whether a portable kernel overlaps its launch with the stream's previous one, as Hopper's

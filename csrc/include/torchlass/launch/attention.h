@@ -18,17 +18,17 @@ struct CachedAttention {
   int capacity, first_position;
   // The new token's position, padding included.
   const int* position;
-  // Whether each row's earlier positions are tokens, and the first that is.
+  // `mask` is false at each row's padding, and `starts` has each row's first position that is not.
   const bool* mask;
   int64_t mask_stride;
   const int* starts;
-  // The positions that a token sees, with its own. Zero is no limit, as it is for the cap.
+  // How many positions a token sees, its own included. Zero means no limit, as it does for the cap.
   int window;
   float scale, softcap;
   // One for each row and head of queries. They are zero before and after a launch.
   unsigned* counters;
 
-  // The slots that a row's new token may see. The end is its own.
+  // The earlier slots that a row's new token may see. `end` is the slot that it is written to.
   struct Past {
     int begin, end;
   };

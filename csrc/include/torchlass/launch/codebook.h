@@ -12,11 +12,12 @@ struct Codebook {
   enum Table { kFp4, kNf4 } table;
   // A block has 2**block_bits values, and at least 32.
   int block_bits;
-  // They start on 16 bytes, with the whole weight's first row.
+  // The whole weight's codes, from its first row on. They start on 16 bytes.
   const uint8_t* codes = nullptr;
   // The index of the first value that is wanted.
   int64_t first;
-  // Floats, or with outer scales bytes, which stand for scale_table[byte] * outer scale + offset.
+  // Floats. If there are outer scales, they are bytes instead, each of which stands for
+  // scale_table[byte] * outer scale + scale_offset.
   const void* scales;
   const float *outer_scales, *scale_table;
   Rows scale_offset;
@@ -72,7 +73,7 @@ struct Codebook {
     return found;
   }
 
-  // Before it is rounded.
+  // One value of the weight, not yet rounded to 16 bits.
   TORCHLASS_HOST_DEVICE float value(int64_t index) const {
     return level(codes[index / 2] >> (index % 2 ? 0 : 4) & 15) * scale(stored_scale(index));
   }

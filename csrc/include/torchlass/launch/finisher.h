@@ -23,8 +23,7 @@ struct BlockSums {
   int first_batch, batches;
   // If given, in device memory: how many of the block's rows to finish.
   const int* wanted_rows = nullptr;
-  // If given, in device memory: where each batch's part of K ends. One with none has zeros for
-  // sums.
+  // If given, in device memory: where each batch's part of K ends. An empty part's sums are zeros.
   const int* depth_ends = nullptr;
 };
 

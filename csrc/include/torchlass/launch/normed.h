@@ -12,7 +12,7 @@ inline constexpr int kMaxNormedRows = 8;
 
 // Its outputs are computed in pairs that lie `distance` apart, within runs of twice that.
 struct NormedLayer {
-  // A packed weight's rows are counted in 16 bits too.
+  // A packed weight's stride is in units of 16 bits too.
   pass::Rows weight, bias, output;
   int pairs, distance = 1;
   // If not zero, each pair is rotated, and this is the width of a head.

@@ -51,7 +51,7 @@ struct Placement {
   }
 };
 
-// Both matrices of three adapters. Those past the last have no elements.
+// Enough for both matrices of three adapters. Unused ones have no elements.
 using Placements = Array<Placement, 6>;
 
 }  // namespace torchlass::pass

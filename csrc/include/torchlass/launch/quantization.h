@@ -16,9 +16,9 @@ struct Float8Copy {
   // As [block along the row, row / scale_rows], for whole blocks of rows.
   float* scales;
   int64_t stride, scale_stride;
-  // These many are written. Those past the matrix's own are zeros.
+  // This many rows are written. Those past the matrix's own are zeros.
   int rows;
-  // 1 or kScaleBlock.
+  // The rows that share a scale: 1 ("in strips") or kScaleBlock ("in squares").
   int scale_rows;
 };
 
@@ -69,7 +69,7 @@ struct HiddenLayer {
   Coord extent;
   epilogue::Activation activation;
   Rows pre, up;
-  // If given, where those two are kept.
+  // If given, where `pre` and `up` are kept for backward.
   Array<KeptMatrix, 2> keeps;
   Float8Copy result;
 };
@@ -81,7 +81,7 @@ struct HiddenGradients {
   Rows gradient;
   KeptMatrix pre, up;
   Rounded of_pre, of_up;
-  // The layer again, in squares.
+  // Gets the transpose of forward's result, computed again, in squares.
   Float8Copy transposed_layer;
 };
 

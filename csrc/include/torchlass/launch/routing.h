@@ -40,14 +40,15 @@ struct Gating {
   // Whether a row of `pre` has gate and up in turn, or else each as one half.
   bool interleaved;
   Rows pre, hidden;
-  // Only backward has these. `hidden` then comes as its own gradient but for the row's routing
-  // weight, and leaves as itself times that weight.
+  // Only backward has these. `hidden` then comes in holding its gradient, not yet multiplied by the
+  // row's routing weight. It is overwritten with forward's `hidden` times that weight.
   const float* weights;
   Rows pre_gradient;
   float* weight_gradients;
 };
 
-// Zeroes the rows that come after the last group. They are contiguous, and may lie anywhere.
+// Zeroes the rows that come after the last group. The matrix is contiguous and starts on 16 bytes.
+// A row has `row_halves` units of 16 bits, which may be any number.
 struct Tail {
   int rows, groups;
   int64_t row_halves;

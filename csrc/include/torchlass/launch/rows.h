@@ -68,8 +68,8 @@ struct Statistics {
 // finds only the statistics.
 struct Norm {
   int rows, width;
-  // The rows are this many equal runs. The weight, the bias and their gradients have a row for
-  // each.
+  // The rows divide equally among this many samples. The weight, the bias and their gradients have
+  // a row for each sample.
   int samples = 1;
   Rows input, weight, bias, addend, output;
   Statistics* statistics;

@@ -46,8 +46,8 @@ struct TokenFactors {
   float *lone, *factors;
 };
 
-// Raises each shift that lies more than `headroom` under its token's largest logit. If there is
-// one, it sets `again` to the number of tokens that are wanted, which `count` gives if it is there.
+// Raises each shift that lies more than `headroom` under its token's largest logit to that logit.
+// If it raises any, it sets `again` to the number of tokens, or to `*count` if that is given.
 struct TokenShifts {
   const float* largest;
   float* shifts;

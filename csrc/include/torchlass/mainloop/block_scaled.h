@@ -16,7 +16,7 @@ struct BlockScaled : Tiling<Config, arch::Wgmma<e4m3, Config::Tile::kN>, 1, By> 
   using Map = typename T::Mma::Map;
   static_assert(!T::kPingPong && T::kStacked == 1);
   static constexpr bool kTakesTurns = false;
-  // It loads strips too.
+  // The producer loads the strips of scales too, and needs more registers for that.
   static constexpr int kProducerRegisters = 56;
 
   // The usual formats have a loop with no branch for them.

@@ -17,7 +17,7 @@ class ClusterSplit {
   using Partial = epilogue::PartialSums<Accumulators>;
 
  public:
-  // Of the ring.
+  // The ring's length, after any stages that are set aside for the sums.
   int stages;
 
   ClusterSplit(const gemm::Schedule& schedule, int steps) : splits_(schedule.cluster_splits) {

@@ -7,8 +7,8 @@
 
 namespace torchlass::mainloop {
 
-// What a warp knows of the tile that it multiplies. `first_step` does not count K's slices in a
-// workspace.
+// What a warp knows of the tile that it multiplies. `first_step` allows for a split of K in a
+// cluster, but not for one through a workspace.
 template <class Operands>
 struct CurrentTile {
   const Operands& operands;
@@ -23,12 +23,12 @@ concept StepObserver = requires(C& consumer, int step) {
   { consumer.rank_to_release() } -> std::same_as<int>;
   // Every mainloop calls this once for each tile, as early as it can afford to.
   consumer.prepare_epilogue();
-  // Deferred stores and ping-pong need these two: a step's wgmmas are queued, and the last step's.
+  // Called once a step's wgmmas are queued, for deferred stores, and the last's, for ping-pong.
   consumer.after_step(step);
   consumer.after_last_step();
 };
 
-// Facts are asked for where they are needed, since the largest tiles have no register to keep them.
+// A mainloop asks for these where it needs them, since the largest tiles have no spare register.
 template <class C>
 concept Consumer = StepObserver<C> && requires(C& consumer) {
   { consumer.tile().target } -> std::convertible_to<epilogue::Target>;

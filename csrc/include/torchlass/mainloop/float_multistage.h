@@ -141,7 +141,8 @@ struct FloatMultistage : WarpGrid<Config> {
       }
       if (const int next = step + kStages - 1; next < work.steps) {
         const int k = first_k + next * Tile::kK;
-        // With segments, what follows from the thread's index has no register to stay in.
+        // With segments, addresses that follow from the thread's index would spill if they were
+        // kept across steps, so the index is read afresh.
         const int thread =
             kSegmentsK > 1 ? threadIdx.x / kWarpSize * kWarpSize + arch::lane_index() : threadIdx.x;
         params.a[segment].load(stage(next), work.batch, {work.origin.row, k}, thread);

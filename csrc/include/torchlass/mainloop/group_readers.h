@@ -1,5 +1,6 @@
-// Read the scales of a consumer's rows of a packed weight, a step ahead. A row past the edge gets
-// any. Each step gives a function of a row and a slice, whose result decodes that piece's words.
+// Classes that read the scales of a thread's rows of a packed weight, a step ahead. A row past the
+// edge gets another row's. For each step, `next` returns a function that takes a row and a slice,
+// and gives the decoder of that slice's words.
 #pragma once
 
 #include "torchlass/arch/memory.h"

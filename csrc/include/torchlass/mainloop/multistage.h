@@ -19,7 +19,7 @@ struct Multistage : WarpGrid<Config> {
   using Grid::kMinStages, Grid::kStageBytes, Grid::kThreads, Grid::kTilesB, Grid::offset_of_b;
   using typename Grid::Tile, typename Grid::WarpShape;
   static constexpr int kMaxStages = kMostStages;
-  // Admitted at once, its blocks would crowd into the SMs that this kernel has left idle.
+  // Were the next kernel admitted at once, its blocks would crowd into the SMs that are left idle.
   static constexpr bool kAdmitsLate = Config::kAligned;
   // Loads that pass through registers have only other warps to hide behind.
   static constexpr int kBlocksPerSm =

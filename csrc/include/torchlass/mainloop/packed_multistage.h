@@ -126,7 +126,7 @@ struct PackedMultistage : WarpGrid<Config> {
   }
 
  private:
-  // They are read only one step ahead, which would not hide DRAM.
+  // The main loop reads scales only one step ahead, which is too late if they come from DRAM.
   static TORCHLASS_DEVICE void prefetch_scales(const Weight& weight,
                                                const scheduler::WorkTile& work) {
     constexpr int kScalesInRequest = 32;

@@ -9,7 +9,7 @@
 
 namespace torchlass::mainloop {
 
-// A thread's `OwnRows` of a `tile::PackedTile`.
+// Reads and decodes a thread's `OwnRows` of a `tile::PackedTile`.
 template <class Rows, class Tile>
 struct PackedSlices {
   // One slice of a row. `own` is where the thread's first row starts. The others lie in the same
@@ -80,7 +80,7 @@ struct PackedSlices {
       nan_rows_ |= __shfl_xor_sync(~0u, nan_rows_, 2);
     }
 
-    // What a row's sums must be multiplied by.
+    // What a row's sums must be multiplied by. It is NaN for a row that was decoded wrongly.
     TORCHLASS_DEVICE float factor(const Groups& groups, int row) const {
       return groups.was_exact(row) && !(nan_rows_ >> row & 1) ? Groups::kShortfall : NAN;
     }

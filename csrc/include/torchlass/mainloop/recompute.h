@@ -39,7 +39,7 @@ TORCHLASS_DEVICE void recompute_non_finite(Array<float, kCount>& d, Coord origin
   for (int i = 0; i < kCount; i += 2) probes[i / 2 % 2] = fmaf(d[i], d[i + 1], probes[i / 2 % 2]);
   if (__all_sync(~0u, isfinite(probes[0] + probes[1]))) return;
 
-  // So may the sums past an edge, which can hold anything.
+  // Sums past an edge can hold anything, so look again at only those that are stored.
   constexpr int kEach = Map::Accumulators::kSize;
   const Coord first = origin + Map::coord(arch::lane_index(), 0);
   const auto place = [&](int i) {

@@ -25,7 +25,7 @@ class Reduction {
     require(stream.most_parts == 1 || Scheduler::kCutsTiles, "this kernel has no stream-K");
   }
 
-  // Those that it leaves to the ring.
+  // The ring's length, after any stages that are set aside for a cluster's sums.
   int stages() const { return in_cluster_.stages; }
 
   // Whether this block has only a part of the tile's K.
@@ -49,7 +49,7 @@ class Reduction {
     return in_cluster_.meet(d, ring, barriers[warp], scheduler, warp);
   }
 
-  // For every other thread, when it is done.
+  // Every thread that is not a consumer calls this when it is done, since `meet` may wait for all.
   TORCHLASS_DEVICE void stand_by() const { in_cluster_.give_up_ring(); }
 
   gemm::StreamSchedule stream;

@@ -71,7 +71,7 @@ class Turns {
   arch::Mbarrier issued_[2];
 };
 
-// One warp's side of those.
+// One warp's handle on its block's Turns.
 struct Turn {
   Turns& turns;
   int consumer;

@@ -108,7 +108,7 @@ class AlignedFiller {
   const Params& params_;
   scheduler::WorkTile work_;
   Streams<Grid, A, B> streams_;
-  // The step after this run, and those that it has after the present one.
+  // The first step after this run, and how many of the run's steps follow the present one.
   int next_, left_in_run_ = 0;
 };
 

@@ -78,7 +78,8 @@ struct Tiling : Config {
     return kPingPong ? 0 : warp / arch::kWarpgroupWarps * (OutputTile::kM / kConsumers);
   }
 
-  // Sees a warp's finished sums, with their Params, scheduler and target, before the epilogue.
+  // A mainloop whose sums can overflow replaces this, to compute those again before the epilogue.
+  // It gets a warp's sums, and their Params, scheduler and target.
   static TORCHLASS_DEVICE void mend(auto&, const auto&...) {}
 
  private:

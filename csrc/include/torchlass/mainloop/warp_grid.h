@@ -42,8 +42,8 @@ struct WarpGrid {
             Warps::kK > 1 ? index / (Warps::kM * Warps::kN) * WarpShape::kK : 0};
   }
 
-  // Sees a warp's finished sums before the epilogue, with the Params, the scheduler, and the sums'
-  // plane and origin.
+  // A mainloop whose sums can overflow may replace this, to compute those again before the
+  // epilogue. It gets a warp's sums, the Params, the scheduler, and the sums' plane and origin.
   static TORCHLASS_DEVICE void mend(auto&, const auto&...) {}
 };
 

@@ -37,12 +37,14 @@ struct AttentionParams : CachedAttention {
   static constexpr int kThreads = 256, kBlocksPerSm = 2;
   // The heads of queries that a block has. More would leave registers for only one block an SM.
   static constexpr int kQueries = 2;
-  // Each team has this many keys in a part at least, since handing a part over takes as long.
+  // A row gets one part for every this many keys of each team. Handing a part over takes as long as
+  // those keys do.
   static constexpr int kFewestKeys = 16;
 
-  // A unit is a block's heads. Each head of keys has this many, and each unit this many blocks.
+  // A team has `lanes` lanes. A unit is the heads that one block takes: a head of keys has
+  // `units_per_key` of them, and each is launched as `most_parts` blocks.
   int lanes, units_per_key, most_parts;
-  // For each block and each of its columns. The last of the four floats is not used.
+  // A PartialSoftmax for each block and each of its columns. The fourth float is not used.
   float4* parts;
 
   TORCHLASS_HOST_DEVICE int parts_of(int keys) const {
@@ -95,7 +97,8 @@ class AttentionLane : HeadLane {
 
   TORCHLASS_DEVICE bool has_columns() const { return col_ < rotation_.width; }
 
-  // The counts are read past L1, where a hint could have left an old one.
+  // This block's part of the row. The counts are read past L1, where `prefetch` may have left
+  // values from before the previous kernel ended.
   TORCHLASS_DEVICE Span own_span() const {
     const auto [begin, end] = params_.past(__ldcg(params_.position), __ldcg(params_.starts + row_));
     const int parts = params_.parts_of(end - begin), each = ceil_div(end - begin, parts);
@@ -124,7 +127,7 @@ class AttentionLane : HeadLane {
     return sum(dot(query, key)) * params_.scale;
   }
 
-  // In units of log 2.
+  // Applies the soft cap, and scales the scores for exp2.
   template <int kCount>
   TORCHLASS_DEVICE void cap(Array<float, kCount>& scores) const {
     if (params_.softcap) {
@@ -164,7 +167,7 @@ class AttentionLane : HeadLane {
     cap(tops_);
     TORCHLASS_UNROLL
     for (int q = 0; q < kQueries; ++q) {
-      // Were its score not finite, its weight would not be either.
+      // The new token's weight is exp2(0), or NaN if its score is not finite.
       totals_[q] = has_token ? 1 + 0 * tops_[q] : 0;
       tops_[q] = has_token ? tops_[q] : -FLT_MAX;
       sums_[q] = has_token ? value : Floats{};

@@ -25,7 +25,8 @@ class Finishing : epilogue::Tensors<Op> {
 
  public:
   static constexpr int kThreads = 256;
-  // Few rows make many warps, which hide the loads. But each warp leaves a row of a column's parts.
+  // Fewer rows for each warp mean more warps, which hide the loads. But for a reduction of columns
+  // each warp writes a row of partial results, so it then takes more.
   static constexpr int kRows = reduces_columns() ? 16 : 4, kCols = 4 * kWarpSize;
   static_assert(BlockSums::kUnit % kRows == 0 && BlockSums::kUnit % kCols == 0);
 

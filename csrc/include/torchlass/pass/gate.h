@@ -57,8 +57,8 @@ class GatedRow {
   }
 
  private:
-  // Backward is given the gradient in `value`, and leaves theirs in `gate` and `up`. As in torch, a
-  // NaN passes a clamp, and a value at the limit has a gradient.
+  // Backward is given the gradient in `value`, and replaces `gate` and `up` with their gradients.
+  // As in torch, a NaN passes a clamp, and a value at the limit has a gradient.
   TORCHLASS_HOST_DEVICE void run(auto activation, float& gate, float& up, float& value) {
     const float limit = gating_.limit, weighted = value * weight_;
     const float factor = (up > limit ? limit : up < -limit ? -limit : up) + gating_.offset;

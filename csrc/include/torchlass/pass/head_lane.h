@@ -44,7 +44,7 @@ class HeadLane {
     return found;
   }
 
-  // After the head's RMSNorm, if it has a weight.
+  // Applies the head's RMSNorm, if it has a weight, and then the rotation.
   TORCHLASS_DEVICE Floats rotated(Floats x, const Rows& weight, const Coefficients& by) const {
     if (weight) {
       const float scale = rsqrtf(mean(dot(x, x)) + rotation_.epsilon);

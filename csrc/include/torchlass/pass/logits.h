@@ -120,7 +120,8 @@ class LogitRow {
     }
   }
 
-  // They are rounded, so that the largest less itself is zero however large it is.
+  // Scales and caps the values. The products are rounded, and not fused with the later subtraction,
+  // so that the largest logit less itself is zero however large it is.
   TORCHLASS_HOST_DEVICE Pack as_logits(Pack pack) const {
     TORCHLASS_UNROLL
     for (int i = 0; i < kWidth; ++i)

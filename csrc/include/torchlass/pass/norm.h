@@ -14,7 +14,7 @@ struct NormParams {
   Teams teams;
 };
 
-// A team has one row. All tensors have this type.
+// A team has one row. `Element` is the type of all the tensors, or AnyType.
 template <class Element, class Fusion>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     normalize(const __grid_constant__ NormParams<Fusion> params) {
@@ -79,7 +79,7 @@ struct NormGradientParams : NormGradient {
   Turns turns;
 };
 
-// `of_weight` and `of_bias` get a row from each team, as its Shares.
+// Each team writes its partial sums to a row of `of_weight` and of `of_bias`. See Shares.
 template <class Element, class Fusion>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     normalize_backward(const __grid_constant__ NormGradientParams<Fusion> params) {

@@ -9,7 +9,7 @@ namespace torchlass::pass {
 template <class Element>
 struct Alone {
   struct Params {};
-  // A fusion that loads another tensor has no registers for a second pack.
+  // The packs of a row that a thread holds. A fusion that loads another tensor has room for one.
   static constexpr int kPacks = kRowPacks;
   static constexpr bool kHasSamples = false;
 

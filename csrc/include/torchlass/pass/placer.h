@@ -10,7 +10,7 @@ struct PlacerParams {
   static constexpr int kThreads = 256, kInFlight = 8, kElementsPerBlock = kInFlight * kThreads;
 
   Placements placements;
-  // Of each placement's blocks.
+  // Where each placement's blocks end in the grid.
   Array<int, Placements::kSize> ends;
 };
 

@@ -45,8 +45,8 @@ class Squares {
   int count_;
 };
 
-// The largest size in each row of a square of one copy, or in all of it. Sizes compare as their
-// bits do.
+// The largest magnitude in each row of a square of one copy, or in all of it. Floats that are not
+// negative compare as their bits do, so an integer atomic finds it.
 template <bool kTransposed>
 class CopyMaxima {
  public:

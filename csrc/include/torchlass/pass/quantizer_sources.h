@@ -76,7 +76,7 @@ class HiddenSource {
   struct Stage {
     typename DensePatch<Element>::Stage pre, up;
   };
-  // Two stages of float32 do not fit in an SM.
+  // With float32 inputs, two blocks' stages do not fit in an SM.
   static constexpr int kResults = 1, kBlocksPerSm = std::is_same_v<Element, AnyType> ? 1 : 2;
 
   static TORCHLASS_DEVICE void fetch(const Work& work, PatchPlace place, Stage& stage) {

@@ -62,7 +62,7 @@ struct ResidualGradientParams {
   Turns turns;
 };
 
-// `of_scale` gets a row from each team, as its Shares.
+// Each team writes its partial sums to a row of `of_scale`. See Shares.
 template <class Element>
 __global__ void __launch_bounds__(kMaxBlockThreads)
     add_residual_backward(const __grid_constant__ ResidualGradientParams params) {

@@ -13,7 +13,7 @@ namespace torchlass::pass {
 struct RopeParams {
   static constexpr int kThreads = 256;
 
-  // In backward, each `of_weight` gets a row from each of its blocks, as its Shares.
+  // In backward, each block writes its partial sums to a row of its `of_weight`. See Shares.
   Rotation rotation;
   int lanes;
   // For queries, and then for keys. A task is one team's heads.

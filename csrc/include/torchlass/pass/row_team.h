@@ -11,7 +11,7 @@ namespace torchlass::pass {
 inline constexpr int kRowPacks = kMaxRowWidth / (kMaxBlockThreads * kPackWidth);
 static_assert(kMaxFusedWidth == kMaxBlockThreads * kPackWidth);
 
-// Those of a launch.
+// The teams of a launch.
 struct Teams {
   static constexpr int kNarrowBlockThreads = 128;
   int size, per_block = 1, count;
@@ -75,7 +75,7 @@ TORCHLASS_DEVICE void for_each_pack(const Teams& teams, int64_t row, int width, 
   }
 }
 
-// Each sample has as many of the teams, which take its rows in turn.
+// Teams that take several rows each. Every sample has `sample_teams`, which take its rows in turn.
 struct Turns : Teams {
   int sample_rows, sample_teams;
 
@@ -86,7 +86,7 @@ struct Turns : Teams {
   TORCHLASS_DEVICE uint32_t end(int sample) const { return (sample + 1) * sample_rows; }
 };
 
-// This team's share in a vector's gradient.
+// Writes this team's partial sums of a vector's gradient to its own row.
 template <int kPacks>
 TORCHLASS_DEVICE void write_share(const Teams& teams, const Rows& partials, int width,
                                   const Floats (&sums)[kPacks]) {

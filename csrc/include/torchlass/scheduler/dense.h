@@ -41,7 +41,7 @@ class Dense {
   static constexpr int kMaxClusterSize = 8, kSegments = 1;
   // Whether it reads what the previous kernel may have written.
   static constexpr bool kReadsMemory = false;
-  // Whether the producer of a wide tile would spill with its usual share.
+  // Whether the producer of a wide tile needs more than its usual registers, or else would spill.
   static constexpr bool kWantsRegisters = false;
   // Whether some tiles may come in pieces, which blocks add up in a workspace.
   static constexpr bool kCutsTiles = false;
@@ -109,7 +109,7 @@ class Dense {
   // The operands as the loaders are to see them.
   static const gemm::Arguments& for_loaders(const gemm::Arguments& args) { return args; }
 
-  // For a launch that draws them from a counter.
+  // The number of units, for a launch that draws them from a counter.
   TORCHLASS_HOST_DEVICE int count_units() const { return units; }
 
   // Whether the unit exists.

@@ -43,7 +43,7 @@ class RaggedRows : public Dense {
     require_groups(args, schedule);
     require(!schedule.tile_counter, "the number of tiles is not known, so they cannot be counted");
     require(tile_.row <= epilogue::GroupWindow<false>::kRows, "a tile must fit in the window");
-    // At most, which only sizes the grid.
+    // An upper bound, which only sizes the grid.
     const int64_t most = int64_t{rows_ / unit_.row + smaller(groups_, rows_)} * unit_cols_;
     require(most < INT_MAX / 2 && band_ * unit_cols_ < 1 << 20,
             "a GEMM may have at most 2**30 tiles");
@@ -101,7 +101,7 @@ class RaggedRows : public Dense {
  private:
   static constexpr int kBandRows = 2048, kPrefetchedGroups = 512, kStride = 8;
 
-  // The next `kStride` groups. At decode most experts have no rows.
+  // Whether the next `kStride` groups have no rows. At decode most experts have none.
   TORCHLASS_DEVICE bool are_empty(const Progress& now) const {
     int end = 0;
     TORCHLASS_UNROLL

@@ -21,7 +21,7 @@ class LeadingRows : public Dense {
         band_(larger(kBandRows / unit_.row, 1)) {
     require(args.a.view.batches == 1 && cluster_splits == 1 && !swap,
             "this kernel has no batches, and cannot split K in a cluster");
-    // At most, which only sizes the grid.
+    // An upper bound, which only sizes the grid.
     units = Dense(args, schedule, tile, tile_depth, swap).units;
   }
 

@@ -72,7 +72,7 @@ class SideBySide : public Dense {
 
  private:
   Starts starts_;
-  // Of the accumulators.
+  // Whether the segments lie along the accumulators' rows, which a swap makes the output's columns.
   bool along_rows_;
 };
 

@@ -4,8 +4,8 @@
 
 namespace torchlass::scheduler {
 
-// Segments along N, or else one whose K is split through a workspace. A tile's plane is then its
-// slice.
+// SideBySide along N, in which a lone segment may split K through a workspace. A tile's plane is
+// then its slice of K, and not its segment.
 template <int kMaxSegments>
 class SliceableSegments : public SideBySide<kMaxSegments> {
   using Base = SideBySide<kMaxSegments>;

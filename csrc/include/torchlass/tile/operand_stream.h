@@ -50,8 +50,9 @@ class AlignedStream {
     left_ = params.load.extent.transposed_if(Layout::kTransposed).row - mn - own_mn;
   }
 
-  // One of `parts` shares of a tile that ends inside K. The last moves on to the next tile. Past
-  // the edge of M or N the stage may hold anything, which reaches only sums that are not stored.
+  // Copies one of `parts` shares of a tile that lies wholly inside K. The last share moves on to
+  // the next tile. Past the edge of M or N the stage may hold anything, which reaches only sums
+  // that are not stored.
   template <class Displacement = InPlace>
   TORCHLASS_DEVICE void copy(char* tile, int part, int parts, Displacement displacement = {}) {
     const Store to({tile}, threadIdx.x);

@@ -118,8 +118,8 @@ class TmaLoader {
     // What one stage receives from all the sharers together.
     TORCHLASS_DEVICE int bytes() const { return kStacked * bytes_; }
 
-    // Calls `body` with the first argument of `load`. A multicast to one block would be slow. Only
-    // a small tile cannot afford to ask at every step.
+    // Calls `body` with the Form that `load` takes. A multicast to one block would be slow, so
+    // `load` has two instructions. A small tile chooses here, as it has no time to at every step.
     template <bool kIsSmall, class Body>
     TORCHLASS_DEVICE void with_form(Body body) const {
       with_tile(params_.major, [&]<class Layout>(Layout) {

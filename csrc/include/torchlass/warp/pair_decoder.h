@@ -45,7 +45,7 @@ class PairDecoder {
     }
   }
 
-  // From a zero point, with the scale in the upper half.
+  // `both` has the zero point in its lower half, and the scale in its upper.
   TORCHLASS_DEVICE Group group(uint32_t both) const {
     return {arch::multiply_pairs<Element>((both & 0xff) * ones_ | exponent_, unit_ ^ 0x80008000),
             arch::multiply_pairs<Element>(arch::permute(both, 0, 0x3232), rest_)};
