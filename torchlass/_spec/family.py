@@ -82,6 +82,9 @@ class Family:
     # What the functor adds to the epilogue of a 128 x 128 tile, in microseconds.
     cost: float = 0
 
+    def __post_init__(self) -> None:
+        assert not self.gathers or self.segments_k == 1, "a gathered A has only one segment"
+
     @property
     def is_linear(self) -> bool:
         return self.functor in ("LinearCombination", "Biased", "Scaled")

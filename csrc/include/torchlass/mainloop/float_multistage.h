@@ -63,6 +63,7 @@ struct FloatMultistage : WarpGrid<Config> {
   using typename Grid::Tile, typename Grid::WarpShape;
   static constexpr int kStages = Config::kStages;
   static constexpr int kBlocksPerSm = Config::kTensorCores ? 1 : 2;
+  static_assert(kSegmentsK == 1 || kTilesB == 1, "B may have segments or be stacked, not both");
 
   using TileA = tile::OperandTile<float, Tile::kM, Tile::kK, Config::kMajorA>;
   using TileB = tile::OperandTile<float, Tile::kN, Tile::kK, Config::kMajorB>;

@@ -29,7 +29,7 @@ struct RopeParams {
     for (int side = 0; side < 2; ++side) {
       const int per_token = ceil_div(rotation.heads[side].count, heads_per_task);
       const int64_t tasks = int64_t{rotation.batches} * rotation.positions * per_token;
-      require(tasks < 1 << 30, "a rotation may have fewer than 2**31 heads in all");
+      require(tasks < 1 << 30, "a rotation may have fewer than 2**30 heads in all");
       params.tasks[side] = tasks, params.tasks_per_token[side] = Divisor(per_token);
       params.blocks[side] = ceil_div<int>(tasks, kThreads / params.lanes);
     }
