@@ -11,7 +11,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -46,8 +46,7 @@ class Reading:
     body: Block | None
     obstacle: str | None = None
     inlined: tuple[str, ...] = ()
-    # Why some children are called and not inlined, and why the model's loss is not fused.
-    refusals: dict[str, str] = field(default_factory=dict)
+    # Why the model's loss is not fused.
     loss_obstacle: str | None = None
     # Keywords that a child's decorator renames. A call that has one runs the module's own code.
     old_keywords: frozenset[str] = frozenset()
@@ -145,7 +144,7 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
     for node in graph.body.walk():
         for value in (*node.inputs, *node.outputs):
             value.known = None
-    found = graph.body, None, tuple(dict.fromkeys(graph.inlined)), graph.refusals, loss_obstacle
+    found = graph.body, None, tuple(dict.fromkeys(graph.inlined)), loss_obstacle
     return Reading(seen.guard(), seen.scope, dict(seen.conditions), forward, *found, old)
 
 

@@ -81,8 +81,6 @@ class Calls:
     # Whether code is inlined even if no rule could gain from that.
     inlines_all: bool = False
     inlined: list[str] = field(default_factory=list)
-    # Why each child that has layers, or looks like a norm, is still called.
-    refusals: dict[str, str] = field(default_factory=dict)
     keywords: dict[Value, Keywords] = field(default_factory=dict)
     _depth: int = 0
 
@@ -329,18 +327,13 @@ class Calls:
         if hasattr(kind, "_stock_class"):
             condition += f" and {name_of(kind._stock_class)}.forward is {name_of(forward)}"
         arguments = [(None, callee), *arguments]
-        result = self._try_inlining(forward, arguments, variable, condition, is_forward=True)
+        result = self._try_inlining(forward, arguments, variable, condition)
         if result is not None:
             self.inlined.append(variable)
         return result
 
     def _try_inlining(
-        self,
-        function: Any,
-        arguments: list[Argument],
-        module: str,
-        condition: str,
-        is_forward: bool = False,
+        self, function: Any, arguments: list[Argument], module: str, condition: str
     ) -> Value | None:
         """Code is inlined if it calls a layer, or if all of it is understood."""
         build, trial = self.build, Block()
@@ -359,17 +352,13 @@ class Calls:
             renamed = frozenset[str]().union(*(decorator.renamed for decorator in decorators))
             with build.inside(trial):
                 result = self.read_body(function, self._bind(function, arguments, renamed), module)
-            trial_nodes = [*trial.walk()]
-            if not (self.inlines_all or _is_worth_inlining(trial_nodes)):
-                unknown = next(node for node in trial_nodes if node.effect is Effect.ANY)
-                raise Obstacle(f"`{unknown.place.line}` is not understood")
-        except Obstacle as obstacle:
+            if not (self.inlines_all or _is_worth_inlining([*trial.walk()])):
+                raise Obstacle("it calls no layer, and part of it is not understood")
+        except Obstacle:
             for node in trial.nodes:
                 node.discard()
             # The assumptions stay, so that the refusal does not outlast its cause.
             self.inlined, build.changed_to = inlined, changed_to
-            if is_forward:
-                self.refusals[module] = str(obstacle)
             return None
         finally:
             self._depth -= 1

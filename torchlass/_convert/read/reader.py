@@ -41,9 +41,8 @@ class Graph:
     body: Block
     parameters: dict[str, Value]
     seen: Assumptions
-    # The variables of the children whose forwards are part of it, and why others' are not.
+    # The variables of the children whose forwards are part of it.
     inlined: list[str]
-    refusals: dict[str, str]
 
 
 def read(
@@ -84,7 +83,7 @@ def read(
     frame = _Frame(calls, function, dict(parameters), "self", is_inlined=False)
     frame.statements(frame.source.body)
     build.block.drop_unused()
-    return Graph(build.block, parameters, seen, calls.inlined, calls.refusals)
+    return Graph(build.block, parameters, seen, calls.inlined)
 
 
 def _unbound(name: str) -> NoReturn:
