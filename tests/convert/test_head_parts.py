@@ -104,7 +104,7 @@ def both(model, device):
 
 
 def operators_of(ours, stock, x):
-    """Those of forward and backward, whose results are checked."""
+    """Checks the results, and counts the operators of forward and backward."""
     check_against_stock(ours, stock, lambda model: model(x.to(model.layer.bias)))
     with Operators() as ran:
         output_and_gradients(ours, lambda model: model(x))

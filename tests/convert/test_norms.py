@@ -92,7 +92,7 @@ def passes_of(stock, run):
 @pytest.mark.parametrize("name", SPELLINGS | NEAR_MISSES)
 def test_spellings_of_a_norm(name, device):
     stock = Computing((SPELLINGS | NEAR_MISSES)[name]).to(device, torch.bfloat16)
-    # So small, the values show which epsilon is used.
+    # Values this small show which epsilon is used.
     x = torch.randn(5, WIDTH, device=device) * torch.logspace(-3.5, 0, 5, device=device)[:, None]
     assert passes_of(stock, on(x)) == (name in SPELLINGS)
 

@@ -21,7 +21,8 @@ from support.language_models import (
 from torchlass._convert import plan
 
 MOST_FRAMES = 40
-# transformers' choice of attention, that itself and the cache, and then what stands in for a GPU.
+# Not counted: transformers' lookup of attention, attention itself, the cache, and the function that
+# stands in for a GPU.
 NOT_COUNTED = (
     *("__getattribute__", "get_interface", "sdpa_attention_forward", "update"),
     "_missing_kernel_but_for_the_device",
@@ -87,7 +88,7 @@ def test_a_deep_model_is_read_and_planned_as_often_as_a_shallow_one(reference_ke
         seconds = time.process_time() - start
         model(**labelled())
         counts.append([sum(map(len, table.values())) for table in (plan._readings, plan._plans)])
-    # It takes a fraction of this, which leaves room for a busy machine.
+    # `convert` takes a fraction of this limit, which leaves room for a busy machine.
     assert counts[0] == counts[1] and seconds < 1.5
 
 

@@ -374,7 +374,7 @@ CHANGES_TO_A_LAYER = {
 
 
 def assert_same_results(ours, stock):
-    """In float16, which is precise enough for a plain tolerance."""
+    """Compares outputs and gradients in float16, which is precise enough for a plain tolerance."""
     x = tokens(dtype=torch.float16).requires_grad_()
     results = []
     for model in (ours, stock):

@@ -94,7 +94,7 @@ class Block(nn.Module):
 
 
 def compare(ours, stock, run):
-    """All draw the same masks. Returns the converted model's passes."""
+    """Checks the converted model against the stock one, with one seed. Returns its fused passes."""
 
     def seeded(model):
         torch.manual_seed(1)
@@ -240,7 +240,7 @@ def test_a_diffusion_transformer_on_two_samples(make, gates, modulations, device
     stock, shapes = make()
     stock = nn.Module.to(stock, device, torch.bfloat16)
     inputs = {name: torch.randn(shape, device=device).bfloat16() for name, shape in shapes.items()}
-    # Flux multiplies a timestep by 1000, which these survive in 16 bits.
+    # Flux multiplies a timestep by 1000, and these stay exact in 16 bits.
     inputs["timestep"] = torch.randint(3, shapes["timestep"], device=device) / 8
 
     def run(model):

@@ -13,7 +13,7 @@ Monomial = frozenset[tuple[Hashable, int]]
 
 # Models spell out constants such as sqrt(2 / pi). This many digits is all that float32 holds.
 SIGNIFICANT_DIGITS = 7
-# An MLP has a handful. A product of sums doubles them, so a long forward would never finish.
+# An MLP's formula has a few terms. Products of sums multiply their number, so it needs a limit.
 MAX_TERMS = 32
 
 
@@ -39,6 +39,7 @@ class Formula:
         )
 
     def through(self, function: str) -> "Formula":
+        """`function(self)`, as a new opaque factor."""
         return variable((function, self.rounded()))
 
 

@@ -24,7 +24,8 @@ _MODULE = re.compile(r"\b_m\d+\b")
 # The names that generated code gives to constants, submodules, values and a temporary.
 RESERVED = re.compile(r"_c\d+_\w*|_[mv]\d+|_t")
 _file_numbers = itertools.count()
-# Each with code for its module or tensor, if it asks only what `csrc/torch/quick_guard.h` can tell.
+# Maps each condition to its subject: code for the module or tensor that it is about, if
+# `csrc/torch/quick_guard.h` can check it in C++. Otherwise the subject is None.
 Conditions = Mapping[str, str | None]
 
 
@@ -50,6 +51,7 @@ class Scope:
         return Scope(dict(self.constants), dict(self.children))
 
     def name_of(self, value: object) -> str:
+        """Code for a constant: a literal if it has one, or else a variable."""
         if value is None or value is ... or type(value) in (bool, str):
             return "..." if value is ... else repr(value)
         if type(value) in (int, float) and math.isfinite(value):  # type: ignore[arg-type]
@@ -57,7 +59,7 @@ class Scope:
         return self.variable_of(value)
 
     def variable_of(self, value: object) -> str:
-        """A name that is never a literal."""
+        """The variable that holds a constant, even one that has a literal."""
         for name, known in self.constants.items():
             is_plain = type(value) in (tuple, torch.device) and type(known) is type(value)
             if known is value or (is_plain and repr(known) == repr(value) and known == value):
@@ -86,7 +88,7 @@ class Scope:
         ]
 
     def function(self, name: str, parameters: str, body: list[str]) -> FunctionType:
-        """Its source is registered, so that tracebacks and `inspect.getsource` show it."""
+        """Compiles a function in this scope. Tracebacks and `inspect.getsource` show its source."""
         lines = [f"def {name}({parameters}):\n", *(f"    {line}\n" for line in body)]
         file = f"<torchlass {name} {next(_file_numbers)}>"
         linecache.cache[file] = sum(map(len, lines)), None, lines, file
@@ -99,7 +101,7 @@ class Scope:
 
 
 class Assumptions:
-    """Those made so far about one module. Only `scope` and `conditions` outlive the planning."""
+    """What a plan assumes of one module. Only `scope` and `conditions` outlive the planning."""
 
     def __init__(
         self, module: nn.Module, scope: Scope | None = None, conditions: Conditions | None = None
@@ -123,21 +125,21 @@ class Assumptions:
         return ".".join(self.scope.path_of(module)) or "it"
 
     def peek(self, code: str) -> Any:
-        """Its value now, of which nothing is assumed."""
+        """Evaluates the code now, and assumes nothing of its value."""
         return eval(code, dict(self.scope.constants), self.modules)
 
     def require(self, condition: str, subject: str | None = None) -> None:
-        """For one that holds now. See `Conditions` for its subject."""
+        """Adds a condition that is known to hold now. See `Conditions` for `subject`."""
         self.conditions[condition] = subject
 
     def decide(self, code: str) -> bool:
-        """Its truth, which is assumed from here on."""
+        """Evaluates the code as a bool, and assumes that answer from here on."""
         outcome = bool(self.peek(code))
         self.require(code if outcome else f"not ({code})")
         return outcome
 
     def fix(self, code: str) -> Any:
-        """Its value, which is assumed from here on."""
+        """Evaluates the code, and assumes that value from here on."""
         value = self.peek(code)
         self.require_value(code, value)
         return value
@@ -152,7 +154,7 @@ class Assumptions:
         else:
             self.require(f"{code} is {name}")
 
-    def _quickly(self, subjects: list[str]) -> str:
+    def _quick_check(self, subjects: list[str]) -> str:
         """Code that is true only if the conditions on these modules and tensors hold."""
         modules = [code for code in subjects if code in self.modules]
         tensors = [code for code in subjects if code not in self.modules]
@@ -161,7 +163,7 @@ class Assumptions:
         return "{}(({}), ({}))".format(holds, *lists)
 
     def guard(self) -> Callable[[nn.Module], bool]:
-        """Whether all the conditions hold for a module."""
+        """Generates the function that says whether all the conditions hold for a module."""
         checks, usual, subjects = list[str](), list[str](), list[str]()
         for condition, subject in self.conditions.items():
             (usual if subject and binding else checks).append(f"if not ({condition}): return False")
@@ -169,7 +171,10 @@ class Assumptions:
         if usual:
             # The compiler has to trace the conditions themselves.
             compiles = self.scope.name_of(is_dynamo_compiling)
-            checks += [f"if not {compiles}() and {self._quickly(subjects)}: return True", *usual]
+            checks += [
+                f"if not {compiles}() and {self._quick_check(subjects)}: return True",
+                *usual,
+            ]
         body = [f"    {line}" for line in (*self.scope.lookups(checks), *checks, "return True")]
         # A child or an attribute may be gone, or a setting may now be a zero to divide by.
         ending = ["except Exception:", "    return False"]

@@ -40,12 +40,12 @@ class Converted(nn.Module):
     _stock_class: ClassVar[type[nn.Module]]
     # The forward that it was made with. Other code may patch the class later.
     _own_forward: ClassVar[Any]
-    # A layer has the first, and a module with a plan has the second.
+    # A converted layer has `_kind`, and a module with a plan has `_options`.
     _kind: ClassVar[LayerKind]
     _options: ClassVar[Any] = None
-    # `convert` itself, which puts itself here since it is built on this module.
+    # `convert`, for pickles to call. model.py sets it, since importing it here would be a cycle.
     _convert: ClassVar[Callable[..., Any]]
-    # What it needs to be told to give this class again.
+    # The keyword arguments with which `convert` gives this class again.
     _convert_options: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -61,7 +61,8 @@ class Converted(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds the stock module and a call of `convert`, so it names nothing private."""
-        # As a filter, `is_` refuses every layer. Those that were converted see to themselves.
+        # As a filter, `is_` refuses every layer. Converted children have their own call of
+        # `convert`.
         layer_filter = operator.is_ if self._modules else None
         options = self._convert_options | {"module_filter_fn": layer_filter}
         steps = (
@@ -94,12 +95,12 @@ def derive(stock: type[nn.Module], forward: Callable[..., Any], **members: Any) 
 def layer_kinds() -> dict[type[nn.Module], LayerKind]:
     """The classes that are converted, each before its bases."""
     kinds = {stock: kind for library in LIBRARIES for stock, kind in library.layer_kinds().items()}
-    # The first is `nn.MultiheadAttention`'s, and differs only in its name.
+    # `nn.MultiheadAttention` uses this subclass of `nn.Linear`, which differs only in its name.
     return kinds | dict.fromkeys([NonDynamicallyQuantizableLinear, nn.Linear], LayerKind())
 
 
 def encoding_of(layer: Any) -> Encoding | None:
-    """None for any module but a converted layer of few bits."""
+    """How to read a converted layer's quantised weight. None for any other module."""
     if isinstance(layer, QuantizedLinear):
         return _PACKED
     is_layer = isinstance(layer, Converted) and layer._options is None
@@ -107,7 +108,7 @@ def encoding_of(layer: Any) -> Encoding | None:
 
 
 def holders_in(modules: Iterable[nn.Module]) -> list[Any]:
-    """See `Encoding.holders_of`."""
+    """The objects that hold parts of these modules' quantised weights: `Encoding.holders_of`."""
     encodings = ((x, encoding_of(x)) for x in modules)
     return [holder for x, encoding in encodings if encoding for holder in encoding.holders_of(x)]
 
@@ -172,7 +173,7 @@ def class_owner(module: nn.Module) -> str | None:
 
 
 def reverted_class(module: nn.Module) -> type[nn.Module]:
-    """Keeps the class of a `class_owner` on top, but over the stock class."""
+    """The class that `revert` gives. A `class_owner`'s class is rebuilt over the stock one."""
 
     def rebuild(kind: type) -> Any:
         if stock_class(kind) is not kind:

@@ -22,7 +22,7 @@ class _Writer:
         return value.code or self.names[value]
 
     def block(self, block: Block) -> list[str]:
-        """A value is deleted after its last use, so that its memory is freed at once."""
+        """A block's lines. Each value is deleted after its last use, to free its memory at once."""
         results = block.owner.outputs if block.owner else ()
         last = {
             value: node
@@ -74,7 +74,7 @@ class _Writer:
         return [*comment, code if is_statement else f"{outputs[0]} = {code}"]
 
 
-def _way_out(
+def _keyword_fallback(
     original: FunctionType, parameters: list[Parameter], keywords: Collection[str], scope: Scope
 ) -> list[str]:
     """Lines that call the original, if one of these keywords is among its `**kwargs`."""
@@ -92,14 +92,19 @@ def emit(
     launches: dict[Node, Launch],
     refused: Collection[str] = (),
 ) -> FunctionType:
-    """It takes the original's arguments, and leaves a call with a `refused` keyword to that."""
+    """Writes the graph as a function with the original's signature.
+
+    A call that has a `refused` keyword in its `**kwargs` goes to the original.
+    """
     signature = inspect.signature(original, follow_wrapped=False)
     first, *others = (
         parameter.replace(annotation=parameter.empty, default=parameter.empty)
         for parameter in signature.parameters.values()
     )
     parameters = str(inspect.Signature([first.replace(name="self"), *others]))[1:-1]
-    lines = _way_out(original, others, refused, scope) + _Writer(scope, launches).block(body)
+    lines = _keyword_fallback(original, others, refused, scope) + _Writer(scope, launches).block(
+        body
+    )
     function = scope.function("forward", parameters, [*scope.lookups(lines), *lines])
     function.__defaults__, function.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
     function.__qualname__ = original.__qualname__

@@ -27,7 +27,7 @@ from .report import arithmetic_left, report_of
 from .wrapping import replacement_of_forward
 
 _NOT_CONVERTED = "convert has not been applied to it"
-_PACKED = "blocks that skip padding"
+_SKIPPING_PADDING = "blocks that skip padding"
 # A module without children that has one of these is probably a norm.
 _REDUCTIONS = {"mean", "var", "std", "norm", "rsqrt", "normalize", "layer_norm", "rms_norm"}
 
@@ -80,7 +80,7 @@ def check_filter(function: object) -> None:
 
 
 def listing(names: list[str]) -> list[str]:
-    """Names that differ only in their numbers are given once, with their count."""
+    """Groups names that differ only in their numbers, as in `layers.*.mlp (32)`."""
     groups = defaultdict(list)
     for name in names:
         groups[re.sub(r"\b\d+\b", "*", name)].append(name or "the model")
@@ -111,7 +111,7 @@ def _of_layer(layer: nn.Module, reason: str | None) -> str:
 
 
 def _of_planned(module: Any, gathers: bool, covered: set[nn.Module]) -> Iterator[str]:
-    """It adds the children whose forwards are part of the plan to `covered`."""
+    """The outcomes of a module that has a plan. Adds the children that it inlines to `covered`."""
     kind = type(module)
     if replacement := replacement_of_forward(module):
         yield f"not fused, as {replacement}"
@@ -133,7 +133,7 @@ def _of_planned(module: Any, gathers: bool, covered: set[nn.Module]) -> Iterator
 
 
 def _own_arithmetic(reading: Reading) -> list[str]:
-    """The children of a module with no plan speak for themselves."""
+    """The lines of unfused arithmetic in the module's own code. Children get their own rows."""
     return [line for path, line in arithmetic_left(reading) if not path]
 
 
@@ -164,7 +164,7 @@ def _of_unplanned(module: nn.Module) -> Iterator[str]:
 
 
 def _listed_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """An adapter's parts go with its wrapper."""
+    """The named modules, without those inside a wrapper, such as an adapter's matrices."""
     modules = list(model.named_modules())
     parts = {part for _, module in modules for each in LIBRARIES for part in each.own_parts(module)}
     return [(name, module) for name, module in modules if module not in parts]
@@ -179,7 +179,7 @@ def outcomes_of(model: nn.Module, reasons: dict[str, str] | None = None) -> dict
     for name, module in _listed_modules(model):
         found = [f"not quantised, as {why}" for why in [vars(module).get(NOT_QUANTIZED)] if why]
         if stack := stacks.get(module):
-            found += _outcomes(iter([(_PACKED, stack.present_obstacle())]))
+            found += _outcomes(iter([(_SKIPPING_PADDING, stack.present_obstacle())]))
         elif is_layer(module):
             found.append(_of_layer(module, (reasons or {}).get(name)))
         elif not is_candidate(module):
@@ -239,7 +239,7 @@ def _multiplied_by_torch(model: nn.Module) -> dict[str, list[str]]:
 
 
 def _other_tools(model: nn.Module) -> Iterator[str]:
-    """Advice on those that give no sign of a clash with `convert`."""
+    """Advice on other tools that clash with `convert` and would not say so themselves."""
     layers = [layer for _, layer in _listed_modules(model) if classes.is_converted_layer(layer)]
     if not layers:
         return

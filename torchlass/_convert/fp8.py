@@ -22,7 +22,7 @@ _REASON = "_not_in_fp8_as"
 
 
 def _joint_outputs(model: nn.Module) -> dict[nn.Module, int]:
-    """Layers that share their input also share its rounding."""
+    """For layers that share an input, the sum of their outputs: they round that input once."""
     found: dict[nn.Module, int] = {}
     for module in model.modules():
         if not isinstance(module, Converted) or module._options is None:
@@ -59,7 +59,10 @@ def _obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
 
 
 def mark(model: nn.Module) -> bool:
-    """Returns whether any is marked. Those that are left out note why, for `explain`."""
+    """Marks the layers that gain from FP8, and returns whether there are any.
+
+    The others get the reason why not, for `explain`.
+    """
     obstacles = _obstacles(model)
     for layer, obstacle in obstacles.items():
         vars(layer)[_REASON if obstacle else MARK] = obstacle or True
@@ -72,7 +75,7 @@ def unmark(module: nn.Module) -> None:
 
 
 def outcome(layer: Any) -> str:
-    """Of a layer that is converted."""
+    """What `explain` says of a converted layer with a plain weight."""
     reason = vars(layer).get(_REASON)
     if MARK in vars(layer):
         if has_fp8_gemms(layer.weight.get_device()):

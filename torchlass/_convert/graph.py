@@ -40,7 +40,7 @@ class Value:
 
     @property
     def users(self) -> list["Node"]:
-        """A step stands for the nodes inside it."""
+        """The nodes that read it. A step is listed in the place of the nodes inside it."""
         return list(dict.fromkeys(node.outermost for node in self._users))
 
     @property
@@ -152,7 +152,7 @@ class Block:
         return (node for node in self.each("step") if isinstance(node.step, kind))
 
     def holder_of(self, node: Node) -> Node | None:
-        """The one of its own nodes that is, or has inside it, this node."""
+        """The node of this block that is `node`, or that contains it at any depth."""
         inner: Node | None = node
         while inner is not None and inner.block is not self:
             inner = inner.block.owner
@@ -187,7 +187,7 @@ def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Node] | 
 
     derived = set(inputs)
     for node in span:
-        # What is asked of an input can stay outside, if other code needs the answer too.
+        # A query of an input's shape or dtype can stay outside, if other code needs it too.
         asks_input = node.op in _QUERIES and node.inputs[0] in inputs
         if not (asks_input or derived.isdisjoint(node.reads())):
             derived.update(node.outputs)
@@ -252,7 +252,7 @@ def fuse(step: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> Nod
 def enclose(
     step: object, inputs: Sequence[Value], outputs: Sequence[Value], nodes: list[Node]
 ) -> Node:
-    """The step's node, which the caller puts where those nodes were."""
+    """Makes a step's node with `nodes` inside. The caller puts it where they were."""
     effect, block = max(node.effect for node in nodes), nodes[0].block
     fused = Node("step", list(inputs), "", effect, nodes[-1].place, (), list(outputs), (), step)
     fused.block, fused.blocks = block, (Block(nodes, fused),)
@@ -274,7 +274,7 @@ def wrap(node: Node, step: object, inputs: Sequence[Value], *added: Node) -> Nod
 
 
 def new_node(op: str, code: str, inputs: Iterable[Value], beside: Node) -> Node:
-    """A pure one with one output, which is in no block yet."""
+    """Makes a pure node with one output, which is in no block yet."""
     node = Node(op, list(inputs), code, Effect.NONE, beside.place)
     node.outputs.append(Value(node))
     return node

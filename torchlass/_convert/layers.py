@@ -9,12 +9,12 @@ from .registry import ask
 
 
 def is_layer(module: Any) -> bool:
-    """Of a kind that can be converted, whether or not it was."""
+    """Whether it is a linear layer of a known kind, converted or not."""
     return isinstance(module, tuple(layer_kinds()))
 
 
 def is_wrapper(module: Any) -> bool:
-    """Another library's module around a layer, such as one that adds an adapter."""
+    """Whether it is another library's module around a layer, such as one that adds an adapter."""
     return isinstance(module, nn.Module) and bool(ask(lambda library: library.wraps_layer(module)))
 
 
@@ -28,6 +28,6 @@ def is_fusable_layer(module: Any) -> bool:
 
 
 def sizes_of(layer: Any) -> tuple[int, int]:
-    """Its outputs and inputs. A sharded weight may have another shape."""
+    """A layer's numbers of outputs and inputs, from attributes, since its weight may be sharded."""
     kind = next(kind for stock, kind in layer_kinds().items() if isinstance(layer, stock))
     return getattr(layer, kind.outputs), getattr(layer, kind.inputs)

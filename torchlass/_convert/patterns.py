@@ -24,11 +24,12 @@ _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloa
 
 
 def maker(value: Value, *ops: str) -> Node | None:
+    """The node that computes the value, if its operation is one of `ops`."""
     return value.node if value.node is not None and value.node.op in ops else None
 
 
 def followers(value: Value, most: int) -> Iterator[Node]:
-    """Pure nodes, each of which is the first use of the one before it."""
+    """A chain of up to `most` pure nodes from the value, each the first user of the one before."""
     for _ in range(most):
         node = next(iter(value.users), None)
         if node is None or node.effect or node.blocks or len(node.outputs) != 1:
@@ -55,12 +56,12 @@ def is_same(a: Value, b: Value) -> bool:
 
 
 def without_list(value: Value) -> Value:
-    """A list's items as a tuple, if it has one use. Any other could have changed it."""
+    """The tuple of a list's items, unless the list has a second use, which could change it."""
     return node.inputs[0] if (node := maker(value, "list")) and len(value._users) == 1 else value
 
 
 def item_of(value: Value, count: int) -> tuple[Value, int] | None:
-    """If it is unpacked from `count` items, or picked from as many: those, and its index."""
+    """If the value is unpacked or indexed from `count` items: their sequence, and its index."""
     if (node := maker(value, "unpack")) and len(node.outputs) == count and "*" not in node.code:
         return node.inputs[0], node.outputs.index(value)
     index = (node := maker(value, "getitem")) and node.inputs[1].known
@@ -175,13 +176,13 @@ def match(
 
 
 def assume(known: Known, seen: Assumptions) -> Any:
-    """Its value, which is assumed from here on."""
+    """Returns a known value, and assumes from here on that it stays so."""
     if not known.is_constant:
         seen.require_value(known.code, known.value)
     return known.value
 
 
 def number(value: Value, seen: Assumptions) -> Any:
-    """None unless it is a number that the module's settings give."""
+    """The value as a number, which is then assumed. None unless it is a known int or float."""
     known = value.known
     return assume(known, seen) if known and type(known.value) in (int, float) else None

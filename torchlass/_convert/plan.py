@@ -30,9 +30,10 @@ from .rules.loss import Head, warn_of_kept_logits
 from .site import Launch, Site, require_no_global_hook, require_unhooked
 from .wrapping import class_forward, undecorated, with_decorators_of
 
-# For each class. Older ones are made again if they are needed.
+# The most readings, or plans, for one class and its options. Older ones are made again if needed.
 MOST_KEPT = 64
-# On each module: training and evaluation, with and without autocast, and packed or not.
+# How many plans a module remembers: for training and evaluation, with and without autocast, and
+# packed or not.
 _RECENT = 6
 
 
@@ -42,7 +43,7 @@ class Reading:
     scope: Scope
     conditions: Conditions
     forward: Any
-    # None if the source cannot be followed, and then why.
+    # None if the source cannot be followed, in which case `obstacle` says why.
     body: Block | None
     obstacle: str | None = None
     inlined: tuple[str, ...] = ()
@@ -113,7 +114,10 @@ def _renamed_by(forward: Any) -> frozenset[str]:
 
 
 def _old_keywords(module: nn.Module) -> frozenset[str]:
-    """A child that is given `**kwargs` can be inlined only if none of these is among them."""
+    """The keywords that children's decorators rename.
+
+    A child that is given `**kwargs` can be inlined only if none of these is among them.
+    """
     found = frozenset[str]()
     for child in module.children():
         if any(map(is_layer_or_wrapper, child.children())):
@@ -153,7 +157,7 @@ def reading_of(module: nn.Module, options: rules.Options) -> Reading:
 
 
 def _resolve(block: Block, site: Site, plan: Plan) -> None:
-    """The nodes inside a step are resolved too, since they run whenever the step does not."""
+    """Resolves each step, and the steps inside it, which run whenever the outer one does not."""
     for node in block.each("step"):
         try:
             plan.launches[node] = node.step.resolve(site)
@@ -163,7 +167,7 @@ def _resolve(block: Block, site: Site, plan: Plan) -> None:
 
 
 def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) -> Plan:
-    """See `Site` for `gathers`."""
+    """Resolves the module's reading and emits its function. See `Site` for `gathers`."""
     reading = reading_of(module, options)
     seen = Assumptions(module, reading.scope, reading.conditions)
     plan = Plan(reading.holds, reading.forward, options, reading, seen.scope, {}, {})
@@ -196,7 +200,7 @@ def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) 
 
 
 def plan_of(module: nn.Module, options: rules.Options) -> Plan:
-    """It warns of what the user would otherwise not notice."""
+    """Finds or makes the module's plan, and warns of a patch or an option that has no effect."""
     plan = _cached(_plans, (_stock_of(module), options), module, lambda: make_plan(module, options))
     patches.warn_if_bypassed()
     if not options.keep_logits and module.training and (why := plan.loss_obstacle):
@@ -205,7 +209,7 @@ def plan_of(module: nn.Module, options: rules.Options) -> Plan:
 
 
 def untraced(function: Callable[..., Result]) -> Callable[..., Result]:
-    """After a graph break, the compiler would trace whatever function runs next."""
+    """Hides a function from torch.compile, which would trace it after a graph break."""
     return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 

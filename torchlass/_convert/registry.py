@@ -11,7 +11,7 @@ from .assumptions import Assumptions
 from .graph import Node
 
 Answer = TypeVar("Answer")
-# What is fused, each with what keeps it from being so right now, if anything does.
+# Pairs of a fusion's description and its obstacle, which is None if it runs right now.
 Report = Iterator[tuple[str, str | None]]
 
 
@@ -58,7 +58,7 @@ class LayerKind(NamedTuple):
     # Whether its weight is `[inputs, outputs]`.
     is_transposed: bool = False
     encoding: Encoding | None = None
-    # For a converted layer that is called, in the place of the usual one.
+    # The converted class's forward, if it needs another than the usual one.
     forward: Callable[..., Any] | None = None
 
 
@@ -93,7 +93,7 @@ class Conventions(Protocol):
         """Whether it takes rows, and their choices and weights, and computes each row by itself."""
 
     def check_argument(self, model: nn.Module, name: str, value: Any) -> None:
-        """Of a block's call."""
+        """Raises `Obstacle` if this argument of a block's call rules out packing."""
 
     def __hash__(self) -> int: ...
 
@@ -102,14 +102,17 @@ class Conventions(Protocol):
     def counted_positions(
         self, model: nn.Module, arguments: dict[str, Any], hidden: Tensor
     ) -> Tensor | None:
-        """Those of the hidden states that the model's loss or its pooling reads in this call."""
+        """Marks the positions that the model's loss or its pooling reads in this call."""
 
     def with_hidden_states(self, output: Any, change: Callable[[Tensor], Tensor]) -> Any:
         """A backbone's output, with its last hidden states changed."""
 
 
 class Library:
-    """Every method has a default that knows nothing. Modules are given by their variables."""
+    """Answers `convert`'s questions about one library. Each default is for "not mine".
+
+    A module that is passed as a `str` is its variable in `seen.modules`.
+    """
 
     def decorator(self, function: Any) -> Decorator | None:
         return None
@@ -121,7 +124,7 @@ class Library:
         """The class of the module that a table makes for a key, if it makes one at each lookup."""
 
     def mask_makers(self, forward: Any) -> dict[str, Callable[..., Any]]:
-        """Stand-ins for the globals with which a stack makes masks. See `expects_packing`."""
+        """Replacements for the global functions that make masks. See `stack.expects_packing`."""
         return {}
 
     def cached_attention(self, call: Node) -> Callable[..., Any] | None:
@@ -178,11 +181,11 @@ class Library:
         return False
 
     def conventions(self, module: nn.Module) -> Conventions | None:
-        """If it is such a model, of text."""
+        """The conventions for skipping padding, if the module is a text model of this library."""
         return None
 
     def output_layers(self, model: nn.Module) -> Iterator[nn.Module]:
-        """Those whose outputs are choices, and so are kept out of FP8."""
+        """The model's output layers, which are kept out of FP8 since their results are choices."""
         return iter(())
 
     def loss_functions(self, attribute: str) -> tuple[Callable[..., Any], ...]:
@@ -205,11 +208,11 @@ class Library:
         return False
 
     def class_members(self, stock: type[nn.Module]) -> dict[str, Any]:
-        """For the class that `convert` derives from this one."""
+        """Further attributes for the class that `convert` derives from `stock`."""
         return {}
 
     def manages(self, module: nn.Module) -> bool:
-        """Whether the methods below see to it, so that it is not read, and keeps its class."""
+        """Whether `convert` leaves it to the methods below, and neither reads nor subclasses it."""
         return False
 
     def layer_obstacle(self, layer: nn.Module) -> str | None:
@@ -228,7 +231,7 @@ class Library:
         return []
 
     def report(self, module: nn.Module) -> Report:
-        """For `explain`, of a module that it manages."""
+        """What `explain` says of a module that the library manages."""
         return iter(())
 
     def advice(self, model: nn.Module) -> Iterator[str]:

@@ -9,14 +9,15 @@ from .registry import Report
 
 
 def _report(block: Block, plan: Plan, said: frozenset[str]) -> Report:
-    """A step that cannot run is followed by the smaller ones that run in its place."""
+    """Lists the steps. One that cannot run is followed by the smaller ones that run instead."""
     for node in block.each("step"):
         launch, obstacle = plan.launches.get(node), plan.obstacles.get(node)
         is_shortcut = getattr(node.step, "is_shortcut", False)
         if launch is None and obstacle is None:
             continue
         if launch is None or is_shortcut:
-            # A lone layer is listed by itself, unless it has an adapter.
+            # An outer step's obstacle is not repeated. A shortcut's is given only if nothing at all
+            # is fused.
             is_news = obstacle and obstacle not in said and not (is_shortcut and plan.launches)
             if is_news:
                 yield str(getattr(node.step, "layers", node.step)), obstacle

@@ -95,7 +95,7 @@ def _forward_of(stock: type[nn.Module], options: Options) -> Callable[..., Any]:
 
 @functools.cache
 def planned_class(stock: type[nn.Module], options: Options) -> type[nn.Module]:
-    """One for each stock class, since wrapping policies take a name to mean one class."""
+    """The subclass that runs plans. It is cached, as wrapping policies expect one class a name."""
     members = {
         name: member for each in LIBRARIES for name, member in each.class_members(stock).items()
     }

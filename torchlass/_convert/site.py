@@ -39,10 +39,21 @@ class Launch(NamedTuple):
 
 
 class Step(Protocol):
-    """What a rule puts in the place of some nodes. Its text is what `explain` calls it."""
+    """What a rule puts in the place of some nodes. Its text is what `explain` calls it.
+
+    A step may also have these attributes:
+
+    `is_incidental`: it does not by itself justify giving the module a plan.
+
+    `is_shortcut`: it is an optional improvement on the nodes inside it. `explain` lists the steps
+    among those too, and `padding/` examines those nodes in its place.
+
+    `copies_input`: rules/saving.py sets it if other code may change one of the step's first
+    `saved_inputs` inputs (one by default) before backward reads them.
+    """
 
     def resolve(self, site: "Site") -> Launch:
-        """It raises `Obstacle` if the nodes that it replaces have to run instead."""
+        """Makes its launch for one module, or raises `Obstacle` if its nodes must run instead."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,8 @@ class LayerFacts:
     inputs: int
     # What it multiplies in without autocast. Most frozen formats have None, for their input's.
     dtype: torch.dtype | None
-    # Code for each field of its `Layer`, with the adapter's dropout in the place of its result.
+    # Code for each field of its `Layer`. `dropped` has the adapter's dropout itself, as a
+    # probability or a module, which `launches.dropping` applies.
     fields: tuple[str, ...]
     is_marked_fp8: bool = False
     adapter: Tensor | None = None
@@ -71,7 +83,7 @@ class LayerFacts:
 
 
 def require_unhooked(module: str, seen: Assumptions) -> None:
-    """That nothing but its class's forward would run if it were called."""
+    """Assumes that calling the module runs only its class's forward, or raises `Obstacle`."""
     label, is_hooked = seen.label(module), " or ".join(f"{module}._{name}" for name in HOOKS)
     is_compiled = f"{module}._compiled_call_impl is not None"
     is_replaced = f"'forward' in {module}.__dict__"
@@ -105,7 +117,7 @@ class Site:
     def __init__(self, seen: Assumptions, gathers: bool = False) -> None:
         """With `gathers`, sharded weights count as the whole ones that they will be in a call."""
         self.seen, self.gathers, name_of = seen, gathers, seen.scope.name_of
-        # Those of its first parameter.
+        # The device and the dtype of the module's first parameter.
         self.device: torch.device | None = None
         self.usual_dtype = torch.bfloat16
         parameters = seen.modules["self"].named_parameters()
@@ -148,7 +160,10 @@ class Site:
         return self.seen.decide(f"{self.seen.scope.name_of(has_fp8_gemms)}({index or 0})")
 
     def tensor(self, code: str, label: str) -> Any:
-        """None, or a tensor that a kernel can read. Its values are never assumed."""
+        """Evaluates the code, which must give None or a tensor that a kernel can read.
+
+        The tensor's type, dtype, device, shape and layout are assumed, but never its values.
+        """
         seen = self.seen
         if (tensor := seen.peek(code)) is None:
             return seen.fix(code)
@@ -168,7 +183,7 @@ class Site:
 
     def parameter(self, module: str, name: str) -> tuple[str, Any]:
         label = f"the {name} of {self.seen.label(module)}"
-        # Where it is there, the assumptions about it imply that.
+        # If the parameter exists, the assumptions about its tensor already check that.
         if name not in self.seen.modules[module]._parameters:
             self.seen.require(f"{name!r} not in {module}._parameters")
             raise Obstacle(f"{label} is computed")

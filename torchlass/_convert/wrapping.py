@@ -13,12 +13,15 @@ from .registry import Decorator, ask
 
 
 def class_forward(kind: type[nn.Module]) -> Any:
-    """None for a TorchScript class, whose Python code, if it has any, need not be what runs."""
+    """The class's forward. None for TorchScript, whose Python code need not be what runs."""
     return None if issubclass(kind, jit.ScriptModule) else kind.forward
 
 
 def is_own_forward(value: Any, module: nn.Module) -> bool:
-    """A stock class's counts without its decorators too, which accelerate takes off."""
+    """Whether the value is the class's forward, bound to this module.
+
+    A stock class's forward counts without its decorators too, since accelerate takes them off.
+    """
     if not isinstance(value, MethodType) or value.__self__ is not module:
         return False
     kind, function = type(module), value.__func__
@@ -28,7 +31,7 @@ def is_own_forward(value: Any, module: nn.Module) -> bool:
 
 
 def _cells_in(function: Any, seen: set[int]) -> Iterator[CellType]:
-    """Those of its closure, and of the functions in that."""
+    """The filled cells of a function's closure, and of the functions in those cells."""
     if isinstance(function, FunctionType) and id(function) not in seen:
         seen.add(id(function))
         for cell in function.__closure__ or ():
@@ -38,7 +41,7 @@ def _cells_in(function: Any, seen: set[int]) -> Iterator[CellType]:
 
 
 def forward_setters(module: nn.Module) -> list[Callable[[MethodType], None]]:
-    """One for each place where a wrapper keeps the class's forward.
+    """A setter for each place where a wrapper on this module keeps the class's forward.
 
     That is an attribute for accelerate, and a closure for transformers' parallelism.
     """
@@ -58,7 +61,7 @@ def forward_setters(module: nn.Module) -> list[Callable[[MethodType], None]]:
 
 
 def replacing_library(module: nn.Module) -> str | None:
-    """The one that gave the module a forward of its own, if that does not lead to its class's."""
+    """The library that has put a forward on the module, unless that calls the class's own."""
     forward = vars(module).get("forward")
     if forward is None or is_own_forward(inspect.unwrap(forward), module):
         return None
@@ -72,7 +75,7 @@ def replacing_library(module: nn.Module) -> str | None:
 
 
 def replacement_of_forward(module: nn.Module) -> str | None:
-    """Words for that."""
+    """`replacing_library`, worded as an obstacle."""
     return (library := replacing_library(module)) and f"{library} has replaced its forward"
 
 
@@ -104,7 +107,7 @@ def is_outermost(function: Any) -> bool:
 
 
 def with_decorators_of(original: Any, function: FunctionType) -> FunctionType:
-    """All but those that act only as the class's own forward."""
+    """Puts copies of the original's decorators around the function, but for outermost ones."""
     if not hasattr(original, "__wrapped__"):
         return function
     inner = with_decorators_of(original.__wrapped__, function)
@@ -112,9 +115,10 @@ def with_decorators_of(original: Any, function: FunctionType) -> FunctionType:
 
 
 def in_place_of(stock: Any) -> Callable[[Any], Callable[..., Any]]:
-    """`functools.wraps`, and TorchScript then compiles the stock method.
+    """Like `functools.wraps(stock)`, but TorchScript can then compile the stock method.
 
-    It takes the source from the wrapped function, but looks its names up in the wrapper's globals.
+    TorchScript takes the source from the wrapped function, but looks its names up in the wrapper's
+    globals. So the wrapper gets the stock method's globals too.
     """
 
     def decorate(method: Any) -> Any:

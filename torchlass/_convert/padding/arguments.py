@@ -16,7 +16,7 @@ from .loop import Call
 
 @functools.cache
 def parameters_of(forward: Any) -> dict[str, inspect.Parameter]:
-    """Those after the module."""
+    """A function's parameters after the first, which for a forward is the module."""
     return dict([*inspect.signature(forward).parameters.items()][1:])
 
 
@@ -26,7 +26,7 @@ def by_name(call: Call) -> dict[str, Any]:
 
 
 def _checked(call: Call, conventions: Conventions) -> dict[str, Any]:
-    """A packed block's plan takes some parameters to be None, so they have to be."""
+    """The call's arguments by name. Raises `Obstacle` for one that the plan takes to be None."""
     parameters = parameters_of(call.block._stock_class.forward)
     named = by_name(call)
     for name, value in named.items():

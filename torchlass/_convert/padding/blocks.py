@@ -18,12 +18,15 @@ from .tapes import Tapes
 
 # The keyword by which a block is told that its tokens are packed. Its value is the plan's options.
 PACKED = "_torchlass_packed"
-# The first and the last of such blocks may both run in Python.
+# Tapes pay from this many blocks with one plan, since the first and the last may run in Python.
 _FEWEST_ALIKE = 3
 
 
 def packed_plan(call: Call, index: int, conventions: Conventions) -> Plan | None:
-    """None if the block has to be called, and then finds its plan. Raises `Obstacle` for none."""
+    """The block's plan for packed tokens. Raises `Obstacle` if it can have none.
+
+    It returns None for a block that must go through `__call__`, and finds its plan there.
+    """
     block, kind = call.block, type(call.block)
     if not isinstance(block, Converted) or stock_forward(kind) is not kind._stock_class.forward:
         raise Obstacle(f"its block {index} is a {kind.__name__} that has no plan")
@@ -48,7 +51,7 @@ def _nothing(_: nn.Module) -> None:
 
 
 def _one_node(call: Call, plan: Plan, tapes: Tapes, is_last: bool, hidden: Tensor) -> Tensor | None:
-    """None if the block is better left to its own nodes."""
+    """Runs the block as one autograd node, or returns None if its own nodes are better."""
     listers, is_checkpointed = listers_of(plan, call.block), plan.options.is_recomputed
     if listers.parameters is None or not (is_checkpointed or tapes.are_usable):
         return None
@@ -70,7 +73,7 @@ def _one_node(call: Call, plan: Plan, tapes: Tapes, is_last: bool, hidden: Tenso
 def run_blocks(
     calls: list[Call], plans: list[Plan | None], hidden: Tensor, conventions: Conventions
 ) -> Tensor:
-    """All of the calls' arguments are keywords."""
+    """Runs the blocks in turn on packed tokens. The calls must have only keyword arguments."""
     kinds = [
         (plan, *x.kwargs, *map(id, x.kwargs.values())) for x, plan in zip(calls, plans, strict=True)
     ]

@@ -22,7 +22,7 @@ class Stack(NamedTuple):
 
     module: nn.Module
     blocks: nn.ModuleList
-    # Those around it, from the outermost on. The last may be the stack itself.
+    # The text models around it, from the outermost on. The last may be the stack itself.
     models: tuple[nn.Module, ...]
     conventions: Conventions
 
@@ -31,14 +31,17 @@ class Stack(NamedTuple):
         return isinstance(self.module, Converted) and self.module._options.skips_padding
 
     def class_obstacle(self) -> str | None:
-        """A model that kept its class could not tell the stack which positions its loss reads."""
+        """Why it, or a model around it, cannot be given another class.
+
+        Each model needs one, to tell the stack which positions its loss reads.
+        """
         for module in (*self.models, self.module):
             if why := planning_obstacle(module):
                 return f"in {type(module).__name__}, {why}"
         return None
 
     def obstacle(self) -> str | None:
-        """Why a converted one would keep its padding, whatever it is given."""
+        """Why the converted stack would keep its padding, whatever it is given."""
         if why := replacement_of_forward(self.module) or replacement_of_forward(self.models[-1]):
             return why
         try:
@@ -50,7 +53,7 @@ class Stack(NamedTuple):
         return None
 
     def present_obstacle(self) -> str | None:
-        """Also for its weights as they are now, and for the arguments that it had last."""
+        """`obstacle`, or else one from its weights as they are now, or from its latest call."""
         site = Site(Assumptions(self.blocks[0]))
         try:
             site.require_kernels(site.autocast or site.usual_dtype)

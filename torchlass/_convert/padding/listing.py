@@ -18,8 +18,8 @@ _OF_THE_BLOCK = re.compile(r"\b(self|_m\d+)\b")
 
 @dataclass
 class Listers:
-    # Far quicker than `parameters`. It is None if a layer or a norm is left to its own code, whose
-    # tensors may be anywhere.
+    # Lists the parameters, far quicker than `Module.parameters`. It is None if a layer or a norm is
+    # left to its own code, whose tensors may be anywhere.
     parameters: Lister | None
     # Each tensor and setting that the plan reads. It is None if the plan does more than compute
     # its result from those, since no tape could then stand for it.
@@ -50,7 +50,10 @@ def _parameter_lister(plan: Plan, block: nn.Module) -> Lister | None:
 
 
 def _reads(block: Block, plan: Plan, lookups: dict[Value, str]) -> Iterator[str]:
-    """Code for each. If one is a module, that makes its block unlike any other."""
+    """Code for each tensor and setting that the nodes read.
+
+    If one is a module, no two blocks read equal values, and so none share a tape.
+    """
     for node in block.nodes:
         codes = [x.code if x.is_fixed else lookups.get(x) for x in node.inputs]
         callee = node.op == "call" and plan.scope.constants.get(codes[0] or "")

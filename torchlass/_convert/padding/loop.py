@@ -81,7 +81,7 @@ def _assigned(*nodes: ast.AST) -> set[str]:
 
 
 def _without_unwrapping(body: list[ast.stmt]) -> list[ast.stmt]:
-    """A block that can be packed returns a tensor, so a test for a tuple changes nothing."""
+    """Drops a last `x = out[0] if isinstance(out, tuple) else out`: `out` is a tensor if packed."""
     match body:
         case [*others, ast.Assign([ast.Name(out)], call), ast.Assign([target], value)] if (
             ast.unparse(value) == f"{out}[0] if isinstance({out}, tuple) else {out}"
@@ -91,9 +91,10 @@ def _without_unwrapping(body: list[ast.stmt]) -> list[ast.stmt]:
 
 
 def _detour(loop: ast.For, later: list[ast.stmt], module: str) -> list[ast.stmt] | None:
-    """For `for block in self.blocks: x = block(x, ...)`, whose other arguments are just looked up.
+    """The statements that replace the loop, and first offer its calls to `_torchlass_run`.
 
-    Nothing but the blocks then sees the hidden states, from the first block to the last.
+    It returns None unless the loop is `for block in self.blocks: x = block(x, ...)`, with other
+    arguments that are just looked up. Only the blocks then see the hidden states.
     """
     *before, last = _without_unwrapping(loop.body)
     match last:
@@ -129,7 +130,7 @@ def _detour(loop: ast.For, later: list[ast.stmt], module: str) -> list[ast.stmt]
 
 
 def _drawing_once(run: Callable[..., Any], *arguments: Any) -> Any:
-    """If the model's own loop has to run, it draws the numbers that the listing drew."""
+    """Restores the random state if `run` declines, so that the model's own loop draws the same."""
     state = torch.get_rng_state()
     if (hidden := run(*arguments)) is None:
         torch.set_rng_state(state)
@@ -181,7 +182,7 @@ def _around(wrapper: Any, inner: FunctionType) -> FunctionType:
 
 @functools.cache
 def _copy_or_reason(forward: Any, code: CodeType | None, run: Any) -> FunctionType | str:
-    """`code` is only a key, since a reload gives the same function new code."""
+    """The copy, or why there is none. `code` is only a cache key: a reload changes a function's."""
     try:
         return _around(forward, _rewritten(inspect.unwrap(forward), run))
     except Obstacle as obstacle:

@@ -20,7 +20,7 @@ from .listing import Lister
 from .tapes import Inputs, Results, Tapes, inputs_of
 
 # A block's input, as a leaf unless there is a second derivative, and its output.
-Graph = tuple[Tensor, Tensor]
+AutogradGraph = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -48,7 +48,7 @@ class BlockCall:
 
 @contextlib.contextmanager
 def _without_hooks(parameters: Sequence[Tensor]) -> Iterator[None]:
-    """They run when the outer backward gets these gradients, and must not run twice."""
+    """Suspends the parameters' hooks, which run when the outer backward gets these gradients."""
     held = [(hooks, dict(hooks)) for x in parameters if (hooks := x._backward_hooks)]
     for hooks, _ in held:
         hooks.clear()
@@ -66,7 +66,7 @@ def _note_call(ctx: Any, call: BlockCall, hidden: Tensor, parameters: Sequence[T
     ctx.call, ctx.parameters = call, parameters
 
 
-def _graph(ctx: Any, hidden: Tensor) -> Graph:
+def _graph(ctx: Any, hidden: Tensor) -> AutogradGraph:
     has_second_derivative, dtype = torch.is_grad_enabled(), ctx.autocast
     autocast = torch.autocast(hidden.device.type, dtype, dtype is not None, cache_enabled=False)
     with torch.enable_grad(), autocast:
@@ -79,7 +79,7 @@ def _graph(ctx: Any, hidden: Tensor) -> Graph:
 
 @contextlib.contextmanager
 def _as_in_forward(ctx: Any) -> Iterator[None]:
-    """For running the block again. It then draws the same random numbers."""
+    """Restores forward's random state, so that running the block again draws the same numbers."""
     if not set(map(id, ctx.call.list_parameters(ctx.call.block))).issuperset(
         map(id, ctx.parameters)
     ):
@@ -102,8 +102,8 @@ def _totals(ctx: Any) -> tuple[Tensor | None, ...] | None:
     return None
 
 
-def _gradients(ctx: Any, graph: Graph, grad: Tensor, totals: Any, retains: bool) -> Results:
-    """Those of the input and the parameters, less the ones that have gone into a total."""
+def _gradients(ctx: Any, graph: AutogradGraph, grad: Tensor, totals: Any, retains: bool) -> Results:
+    """The gradients of the input and the parameters, with None for those added to a total."""
     hidden, output = graph
     if not output.requires_grad:
         return [None] * (1 + len(ctx.parameters))

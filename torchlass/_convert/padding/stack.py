@@ -57,10 +57,10 @@ def _run(stack: nn.Module, hidden: Tensor, calls: list[Call], model: ModelCall) 
 
 
 def expects_packing(hidden: Tensor) -> bool:
-    """Whether the running stack's mask should be made without asking the device if it is needed.
+    """Whether to make the stack's mask at once, without asking the device if it hides anything.
 
-    The stack's own wait is then the only one, and the host does all before it while the GPU still
-    has work. A mask that turns out to be idle changes no result.
+    That question would be a second wait for the device, beside the stack's own. A mask that turns
+    out to hide nothing changes no result.
     """
     model = current_call.get()
     if model is None or latest_obstacles.get(model.model, "") is not None:
@@ -71,7 +71,10 @@ def expects_packing(hidden: Tensor) -> bool:
 
 
 def offer(stack: nn.Module, hidden: Any, list_calls: Callable[[], list[Call]]) -> Tensor | None:
-    """It steps aside for one token, and wherever the host cannot wait for the device."""
+    """Runs the blocks on packed tokens, or returns None to leave them to the model's own loop.
+
+    It declines for one token, and wherever the host cannot wait for the device.
+    """
     model = current_call.get()
     if model is None or type(hidden) is not Tensor or is_tracing() or fallback_reason(hidden):
         return None
@@ -83,7 +86,7 @@ def offer(stack: nn.Module, hidden: Any, list_calls: Callable[[], list[Call]]) -
 
 
 def call_skipping(module: Any, planned: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A call of a stack, or of a model around one."""
+    """Calls a stack that skips padding, or a model around one."""
     original = module._stock_class.forward
     try:
         forward: Callable[..., Any] = with_detour(original, offer)

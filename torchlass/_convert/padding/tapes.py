@@ -19,7 +19,7 @@ _TENSORS = Tensor, nn.Parameter
 
 
 class Inputs(NamedTuple):
-    """All that a function reads. Those with one key differ only in their tensors' values."""
+    """All that a function reads. Inputs with equal keys differ only in their tensors' values."""
 
     tensors: list[Tensor]
     # None if no tape can take them.
@@ -28,7 +28,7 @@ class Inputs(NamedTuple):
     others: list[Any]
 
     def joined(self, *values: Any) -> "Inputs":
-        """Those of a function that reads these values too."""
+        """These inputs, and the given values too."""
         if self.key is None:
             return self
         tensors, others, key = [*self.tensors], [*self.others], [*self.key]
@@ -55,7 +55,7 @@ def _flatten(values: Iterable[Any], tensors: list[Any], others: list[Any], key: 
 
 
 def is_watched() -> bool:
-    """Whether something waits for calls that only Python makes."""
+    """Whether `record`, a function mode or a saved-tensor hook would miss a replay's calls."""
     return bool(record.active or count_function_modes() or innermost_saving_hooks(True))
 
 
@@ -64,7 +64,7 @@ def inputs_of(*values: Any) -> Inputs:
 
 
 class Tapes:
-    """They last for one call of a stack and its backward, so none can go stale."""
+    """The tapes of blocks that are alike. They last for one call of a stack and its backward."""
 
     def __init__(self, give_up: Callable[[], None] | None) -> None:
         """It calls `give_up` if a function cannot be recorded. Without one, it only runs them."""
@@ -82,7 +82,10 @@ class Tapes:
     def record(
         self, inputs: Inputs, function: Callable[[], Results], keeps: bool = False
     ) -> Results:
-        """With `keeps`, the memory that the function has left alive follows its results."""
+        """Runs the function, and records a tape if it can.
+
+        With `keeps`, the memory that the function has left alive is returned after its results.
+        """
         if inputs.key is None or self._give_up is None or is_watched():
             return function()
         recorded: tuple[Results, Any] = binding.record_tape(function, inputs.tensors, keeps)

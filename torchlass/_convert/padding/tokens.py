@@ -13,12 +13,13 @@ from ..patterns import assume, item_of, maker, match, number
 
 # What a dimension counts, or a size is. None stands for any other.
 BATCH, POSITION, TOKEN = "the batch's size", "the number of positions", "their product"
-# It gives a number of elements for each token. Few graphs need one, and each is an assumption.
+# Returns the number of elements that each token has. It is lazy, since few graphs need it and each
+# answer is an assumption.
 Width = Callable[[], int]
 
 OF_THE_TYPE = frozenset({"is", "is not", "isinstance", ".dtype", ".device", ".ndim", "dim"})
 IN_PLACE = frozenset({"add_", "sub_", "mul_", "div_", "scatter_"})
-# They take no more than a dtype and a device from their other inputs.
+# Casts, which take no more than a dtype and a device from their other inputs.
 _CASTS = frozenset({"bfloat16", "bool", "float", "half", "to", "type", "type_as"})
 _OF_EACH_ELEMENT = frozenset(
     {"clone", "contiguous", "dropout", "zeros_like", "masked_fill", "invert"}
@@ -56,8 +57,8 @@ class Tokens:
         return self.dims[-1] is None and all(self.dims[:-1])
 
 
-def widest(widths: list[Width]) -> Width:
-    """Of vectors that are broadcast together."""
+def broadcast_width(widths: list[Width]) -> Width:
+    """The width of vectors that are broadcast together."""
     return widths[0] if len(set(widths)) == 1 else lambda: max(width() for width in widths)
 
 
@@ -147,7 +148,7 @@ class Operations:
         return lambda: int(self.seen.fix(f"{known.code}.shape[0]"))
 
     def has_elementwise_form(self, node: Node) -> bool:
-        """With other arguments, these look at the whole tensor."""
+        """Whether `min`, `max` or `where` has the arguments that make it elementwise."""
         if node.op in ("min", "max") and len(node.inputs) == 2:
             other = node.inputs[1]
             is_known = other.known and isinstance(other.known.value, Tensor)
@@ -164,7 +165,7 @@ class Operations:
                     require(rank == 1 and tokens.dims[-1] is None)
                     widths.append(self.rows(known))
         is_known = tokens.is_vectors or len(widths) == 1
-        return Tokens(tokens.dims, widest(widths) if is_known else unknown_width)
+        return Tokens(tokens.dims, broadcast_width(widths) if is_known else unknown_width)
 
     def linear(self, node: Node, tokens: Tokens) -> Tokens:
         weights, *biases = map(self.sources, node.inputs[1:])
@@ -173,7 +174,7 @@ class Operations:
         return Tokens(tokens.dims, self.rows(weights[0]))
 
     def along(self, node: Node, given: list[Any]) -> Any:
-        """Along a dimension that each token has to itself."""
+        """Describes an operation along a dimension, which must be within each token."""
         first, op, named = given[0], node.op, _argument(node, _ALONG[node.op], "dim")
         dim = -1 if op == "topk" and named is None else self.setting(named)
         require(type(dim) is int and first.dims[dim] is None and set(given) <= {None, first})

@@ -36,10 +36,10 @@ from .tokens import (
     Tokens,
     UnknownError,
     Width,
+    broadcast_width,
     items_of,
     require,
     unknown_width,
-    widest,
 )
 
 # A description is one of these, a size, a `Tokens`, or a tuple of descriptions. None is any other
@@ -56,14 +56,17 @@ _BY_NODES = Scores, Combine
 def _store(
     sequences: Sequences, cache: Any, key: Tensor, value: Tensor, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """The cache gets the padded shapes. It was empty, so attention needs nothing back from it."""
+    """Replaces `cache.update`, and gives the cache padded shapes.
+
+    The cache was empty, so attention needs nothing back from it.
+    """
     padded = (sequences.packing.unpack(x.transpose(1, 2)).transpose(1, 2) for x in (key, value))
     cache.update(*padded, *args, **kwargs)
     return key, value
 
 
 def _either(*widths: Width) -> Width:
-    """Of a value that two branches assign to."""
+    """The width of a value that two branches assign to, which must be the same in both."""
 
     def width() -> int:
         first, *others = {each() for each in widths}
@@ -172,7 +175,7 @@ class _Proof:
             count = len(widths) - step.forks
             widths[:count] = [self.output_width(step, i, first) for i in range(count)]
         if residuals := [each.width for each in given[1:]]:
-            widths = [widest([width, *residuals]) for width in widths]
+            widths = [broadcast_width([width, *residuals]) for width in widths]
         return [replace(first, width=width) for width in widths]
 
     def output_width(self, step: Layers, index: int, input: Tokens) -> Width:
@@ -224,7 +227,7 @@ class _Proof:
         return _HEADS_BY_TOKEN, WEIGHTS
 
     def wrapped_part(self, module: str, input: Tokens) -> Any:
-        """What it returns. Its graph is only looked at, since its wrapper has to be called."""
+        """Describes a wrapped module's result. Its graph is only checked: the wrapper is called."""
         outer = self.graph.seen
         seen = Assumptions(outer.modules[module])
         try:
@@ -265,7 +268,7 @@ def _require_all_unhooked(parent: str, seen: Assumptions) -> None:
 
 
 def _require_only_parameters_to_train(graph: Graph) -> None:
-    """A block that recomputes by itself looks for gradients nowhere else."""
+    """Refuses other tensors that need gradients, since a block's node returns only parameters'."""
     for node in graph.body.walk():
         for known in (value.known for value in node.inputs):
             if not known or not isinstance(known.value, Tensor) or "._parameters[" in known.code:

@@ -29,7 +29,7 @@ _ASKING_ONLY_THE_TYPE = ("is", "is not", "isinstance")
 
 
 def _is_settled(value: object) -> bool:
-    """Whether running the forward leaves it as it is, unlike a list or a tensor."""
+    """Whether the forward cannot change the value in place, as it can a list or a tensor."""
     if isinstance(value, tuple):
         return all(map(_is_settled, value))
     is_frozen = isinstance(value, (str, range, frozenset, MappingProxyType, type, *CONTAINERS))
@@ -99,7 +99,7 @@ class Builder:
         return Value(code=name, known=Known(value, name, True), is_fixed=True)
 
     def without_literal(self, value: Value) -> Value:
-        """For a side of `is`, where Python warns of a number or a string."""
+        """Names a constant by a variable, since Python warns of a literal beside `is`."""
         known = value.known
         if not (known and known.is_constant and type(known.value) in (int, float, str)):
             return value
@@ -136,13 +136,13 @@ class Builder:
         return value
 
     def pack(self, items: Sequence[tuple[str | None, Value]]) -> Value:
-        """An item may be starred."""
+        """Builds a tuple. Each item comes with "*" if it is starred, or else None."""
         stars = [star for star, _ in items]
         code = "(" + "".join(f"{star or ''}{{{i}}}, " for i, star in enumerate(stars)) + ")"
         return self.fold("tuple", code, [value for _, value in items], stars)
 
     def truth(self, value: Value) -> bool | None:
-        """None if it is known only when the forward runs."""
+        """The value's truth, which is then assumed. None if only the running forward knows it."""
         known = value.known
         if known is None or not (is_literal(known.value) or callable(known.value)):
             return None
@@ -250,7 +250,7 @@ class Builder:
         return self.fold("getitem", "{0}[{1}]", [owner, index])
 
     def set_item(self, owner: Value, index: Value, value: Value) -> None:
-        """Nothing can tell that a new tensor is filled in, before its first use."""
+        """Adds `owner[index] = value`, which is pure if it fills a new and still unused tensor."""
         maker, inputs = owner.node, [owner, index, value]
         is_new = maker and maker.op in ("empty_like", "filled") and maker.block is self.block
         if not is_new or owner._users or owner in inputs[1:] or (maker and maker.effect):

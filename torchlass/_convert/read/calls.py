@@ -24,11 +24,11 @@ from .source import source_of
 from .writes import CHILDREN
 
 MOST_DEPTH = 8
-# Idle dropout returns its input.
+# Operations whose result is a new tensor. Dropout is none, since it returns its input when idle.
 _MAKING_A_NEW_TENSOR = ARITHMETIC - {"dropout"} | {"layer"}
-# With torch's own, nothing but its forward runs when a new module is called.
+# If a class inherits these from `nn.Module`, making and calling a module runs only its forward.
 _OF_A_NEW_MODULE = "__init__", "__call__"
-# Its keyword, "*" or "**", or None if it is positional.
+# A call's argument, after its keyword, "*" or "**", or None if it is positional.
 Argument = tuple[str | None, Value]
 
 
@@ -61,7 +61,7 @@ def _inner_block(module: nn.Module) -> tuple[str, ...]:
 
 
 def _may_hold_a_model(function: FunctionType) -> bool:
-    """A plan keeps the functions that it has inlined, so also all that their closures have."""
+    """Whether its closure or defaults may hold a model, which inlining it would keep alive."""
     held = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
     return not all(
         is_literal(value)
@@ -85,7 +85,7 @@ class Calls:
     _depth: int = 0
 
     def known_keywords(self, value: Value) -> Keywords | None:
-        """Any other use of the dictionary could have changed it."""
+        """What is known of a `**kwargs`. None after any use but `**`, which could change it."""
         for user in value._users:
             uses = zip(user.inputs, user.keywords or [None] * len(user.inputs), strict=True)
             if any(each is value and keyword != "**" for each, keyword in uses):
@@ -212,7 +212,7 @@ class Calls:
         if "out" in keywords or "**" in keywords or may_hide_inplace:
             effect = Effect.ANY
         elif "inplace" in given and build.truth(given["inplace"]) is not False:
-            # Nothing can tell that a new tensor is changed, if this is its first use.
+            # Changing a new tensor in place is pure, if this is its first use.
             target = given.get("input")
             maker = target and not target._users and target.node
             is_new = maker and maker.op in _MAKING_A_NEW_TENSOR
@@ -288,7 +288,11 @@ class Calls:
         return is_known is not None and self._is_unhooked(variable)
 
     def _holds_experts(self, variable: str) -> bool:
-        """Such a block is inlined for the sum after it. A hook would cost its parent's plan."""
+        """Whether it has a layer of experts, and neither it nor its inner blocks are hooked.
+
+        Such a module is inlined, so that the experts can add the sum after it. If it were inlined
+        with a hook, its parent would lose its whole plan.
+        """
         seen, children = self.build.seen, self.build.seen.modules[variable]._modules.items()
         managed = [
             name for name, x in children if x is not None and ask(methodcaller("manages", x))
@@ -335,7 +339,10 @@ class Calls:
     def _try_inlining(
         self, function: Any, arguments: list[Argument], module: str, condition: str
     ) -> Value | None:
-        """Code is inlined if it calls a layer, or if all of it is understood."""
+        """Inlines the function if it calls a layer or all of it is understood, or returns None.
+
+        `condition` is the assumption that the call still reaches this function.
+        """
         build, trial = self.build, Block()
         inlined, changed_to = list(self.inlined), dict(build.changed_to)
         build.seen.require(condition)
@@ -367,7 +374,7 @@ class Calls:
         return result
 
     def _without_star(self, signature: inspect.Signature, given: list[Argument]) -> list[Argument]:
-        """A last `*items` has a known length if every parameter that is left needs one of them."""
+        """Unpacks a last `*items`, whose length is known if all parameters left are required."""
         keywords, left = [k for k, _ in given], [*signature.parameters.values()][len(given) - 1 :]
         are_needed = all(x.kind is x.POSITIONAL_OR_KEYWORD and x.default is x.empty for x in left)
         if not (left and are_needed) or keywords != [*[None] * (len(given) - 1), "*"]:

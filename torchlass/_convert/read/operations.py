@@ -38,7 +38,7 @@ OPERATORS: dict[type, tuple[str, str]] = {
     ast.NotIn: ("not in", "not in"),
 }
 
-# Their results may share memory with their first input.
+# Operations whose results may share memory with their first input.
 VIEWS = frozenset(
     {"bfloat16", "float", "half", "to", "type", "type_as", "contiguous"}
     | {"chunk", "getitem", "narrow", "split", "unbind", "expand", "expand_as"}
@@ -58,7 +58,7 @@ SIZE_QUERIES = frozenset({"shape", "size", "dim", "ndim", "numel", "device"})
 PURE = VIEWS | (ARITHMETIC - {"dropout"}) | SIZE_QUERIES
 PURE |= {"empty_like", "linear", "is_tensor", "promote_types"}
 
-# Their results follow from their arguments alone, so the reader may call them.
+# Python functions whose results follow from their arguments alone, so the reader may call them.
 FOLDABLE = (
     *(abs, bool, float, hasattr, int, isinstance, len, max, min, range, slice, tuple),
     inspect.signature,

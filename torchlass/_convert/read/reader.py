@@ -137,7 +137,7 @@ class _Frame:
         self.source, self.variables, self.is_inlined = source_of(function), variables, is_inlined
         self.locals = {*variables, *_names(self.source.body, ast.Store)}
         self.returned: Value | None = None
-        # Those being read, and how many of them hold all the rest of the function.
+        # How many `if` nodes are open, and how many of those contain all the rest of the function.
         self.open_branches = self.final_branches = 0
         # IPython's autoreload gives the same function new code.
         seen = self.build.seen
@@ -187,7 +187,10 @@ class _Frame:
         self.branch(self.expression(test.body), without, lambda: self.statements(body))
 
     def result_of(self, rest: Sequence[ast.stmt]) -> Value:
-        """Each side of an `if` that may return takes in all that follows it."""
+        """Reads statements up to a return, and gives the returned value.
+
+        If an `if` may return, the statements after it are read into each of its sides.
+        """
         self.final_branches, self.returned = self.open_branches, None
         for index, statement in enumerate(rest):
             if isinstance(statement, ast.If) and _has([statement], ast.Return):
@@ -204,7 +207,7 @@ class _Frame:
         return self.build.constant(None)
 
     def final_side(self, rest: Sequence[ast.stmt]) -> Value:
-        """Only its result outlives it."""
+        """Reads one side of such an `if`, and then forgets the variables that it assigned."""
         before = dict(self.variables)
         result, self.variables = self.result_of(rest), before
         return result
@@ -214,7 +217,7 @@ class _Frame:
         self.build.place = Place(path, self.source.quote(statement))
 
     def statements(self, body: Sequence[ast.stmt]) -> bool:
-        """Whether they end in a return or a raise."""
+        """Reads the statements, and returns whether they end in a return or a raise."""
         for statement in body:
             self.move_to(statement)
             if self.statement(statement):
@@ -272,7 +275,7 @@ class _Frame:
         return False
 
     def imported(self, node: ast.ImportFrom) -> Variables | None:
-        """None unless the module is loaded and has the names, so that no code would run."""
+        """The variables that an import binds, or None if importing them could run code."""
         package = self.function.__globals__.get("__package__") or ""
         if node.level > package.count(".") + bool(package):
             return None
@@ -332,7 +335,10 @@ class _Frame:
                 build.set_item(self.expression(owner), self.expression(index), value)
 
     def branch(self, test: Value, *sides: Callable[[], bool]) -> bool:
-        """Each side returns whether it has ended the function."""
+        """Reads the side that a known test picks, or else both into an `if` node.
+
+        Each side returns whether it has ended the function, and so does this.
+        """
         build = self.build
         if (outcome := build.truth(test)) is not None:
             return sides[not outcome]()
@@ -462,7 +468,7 @@ class _Frame:
         return self.variables.pop(_KEPT)
 
     def of_sizes(self, node: ast.ListComp) -> Value | None:
-        """A comprehension has no effect if it is arithmetic on the sizes of a tensor."""
+        """Keeps a comprehension as a pure node, if it is only arithmetic on a tensor's sizes."""
         copied = copy.deepcopy(node)
         loop, *others = copied.generators
         parts = own_parts([copied.elt, loop.target, *loop.ifs])
@@ -497,7 +503,10 @@ class _Frame:
         return [(keyword, self.current(value)) for keyword, value in found]
 
     def keep(self, statement: ast.stmt, effect: Effect = Effect.ANY) -> Node:
-        """Compiles it as a function of the variables that it uses, in the original's scope."""
+        """Adds a statement as one opaque node.
+
+        It is compiled as a function of the variables that it uses, in the original's scope.
+        """
         if _has([statement], ast.Return):
             raise Obstacle(f"it returns from inside `{self.build.place.line}`")
         original, written = self.function, _names([statement], ast.Store)

@@ -22,7 +22,7 @@ _NESTED_CODE = (
 _SEEING_THE_FRAME = {"locals", "globals", "vars", "eval", "exec", "super", "_getframe"}
 # These may change a setting whose name is known only at run time.
 _SETTING_ANY_NAME = {"setattr", "delattr", "__setattr__", "__dict__"}
-# These are done with a generator when they return.
+# Functions that do not keep a generator that they are given.
 _CONSUMING = {"all", "any", "max", "min", "sum", "prod", "next", "sorted", "join", "extend"}
 _CONSUMING |= {"dict", "list", "set", "tuple"}
 
@@ -35,7 +35,7 @@ class Source:
     code: CodeType
 
     def standalone_code(self, node: ast.AST) -> CodeType | None:
-        """That of a function that it defines, if that needs nothing but the same globals."""
+        """The code of a nested function, if it has no decorator, default or free variable."""
         if not isinstance(node, ast.FunctionDef) or node.decorator_list:
             return None
         if node.args.defaults or any(node.args.kw_defaults):
@@ -72,7 +72,10 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=32)
 def _compiled(text: str, by_statement: bool) -> frozenset[CodeType]:
-    """A notebook compiles each statement by itself, which can give other instructions."""
+    """All code objects that the text compiles to, whole or else one statement at a time.
+
+    A notebook does the latter, which can give other instructions.
+    """
     units: list[Any] = [text]
     if by_statement:
         units = [ast.Module([statement], []) for statement in ast.parse(text).body]
@@ -112,7 +115,7 @@ def _is_followable(node: ast.AST, consumed: set[ast.AST]) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def _source(code: CodeType, text: str) -> Source | str:
-    """The text says why there is none."""
+    """The code's source within a file's text, or else the reason why there is none."""
     # `splitlines` would also break at a form feed, which the compiler does not.
     lines = io.StringIO(text).readlines()
     try:
@@ -144,7 +147,7 @@ def _unfollowable(source: Source) -> ast.AST | None:
 
 
 def definition_of(function: Any) -> Source:
-    """Its source, which can be compiled again but may be beyond the reader."""
+    """A function's source, which can be compiled again but may be beyond the reader."""
     if not isinstance(function, FunctionType):
         raise Obstacle(f"{getattr(function, '__name__', 'its forward')} is not written in Python")
     code = function.__code__
@@ -155,6 +158,7 @@ def definition_of(function: Any) -> Source:
 
 
 def source_of(function: Any) -> Source:
+    """A function's source. Raises `Obstacle` unless the reader can follow it."""
     source = definition_of(function)
     if (node := _unfollowable(source)) is not None:
         quoted = source.quote(node)

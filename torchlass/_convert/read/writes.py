@@ -18,7 +18,8 @@ from ..classes import stock_class
 from ..layers import is_layer_or_wrapper
 from .source import codes_in
 
-# It counts as written if what a plan assumes of a child may change: hooks, adapters or a bias.
+# A pseudo-name that counts as written if the forward may change what a plan assumes of a child: its
+# hooks, its adapters or its bias.
 CHILDREN = "<children>"
 
 _STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
@@ -35,7 +36,7 @@ _WRITTEN_BY_CALLING = {
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """Those that it mentions, and those that it assigns to."""
+    """The names that the code mentions, and those that it assigns to."""
     mentioned, written = set[str](), set[str]()
     for part in codes_in(code):
         mentioned.update(part.co_names)
@@ -68,7 +69,7 @@ def _function_in(value: Any) -> FunctionType | None:
 
 
 class Writes:
-    """The names so far. The reader adds each function that it sees called."""
+    """The names found to be written so far. The reader adds each function that it sees called."""
 
     def __init__(self) -> None:
         self._written, self._mentioned = set[str](), set[str]()
@@ -100,7 +101,7 @@ class Writes:
                     yield from self._when_mentioned(name, value)
 
     def _methods_of(self, owner: object) -> Iterator[Any]:
-        """Those that may be called. The others wait until their names are mentioned."""
+        """The object's methods that may be called. Others wait until their names are mentioned."""
         kind = owner if isinstance(owner, type) else type(owner)
         if kind in self._searched or issubclass(kind, Tensor):
             return

@@ -52,7 +52,7 @@ class Options(NamedTuple):
     packed: Conventions | None = None
     # Whether that block may be given a cache.
     has_cache: bool = True
-    # Whether it is recorded only when it is run again, for its backward.
+    # Whether that block is checkpointed, so that autograd records it only when backward reruns it.
     is_recomputed: bool = False
 
 
@@ -72,17 +72,17 @@ _RULES = (
     gated_norm.join_gates,
     scaled_residual.find_sums,
     scaled_residual.join_norms,
-    concatenation.read_parts,
+    concatenation.skip_concatenations,
     layouts.drop_copies,
     head_parts.find_parts,
     decoding.join_rotations,
     router.find_scores,
-    attention.find_torchs,
+    attention.find_multi_head_attention,
 )
 
 
 def apply(graph: Graph, options: Options) -> str | None:
-    """Returns why the model's loss is not fused, if it has one that is not."""
+    """Runs all the rules. Returns why the model's loss is not fused, if it has one that is not."""
     obstacle = loss.find_loss(graph, options.keep_logits) if options.has_head else None
     if not options.has_head:
         own_loss.find_own_losses(graph)

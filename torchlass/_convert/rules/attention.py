@@ -1,4 +1,4 @@
-"""torch's own attention modules, whose projections go past their layers."""
+"""torch's own attention modules, which multiply by their weights without calling their layers."""
 
 import functools
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _ATTENTION = F.multi_head_attention_forward
 
 
 def _separate(*tensors: Any) -> tuple[Tensor, ...]:
-    """Three inputs, their weights, and their biases."""
+    """Projects Q, K and V one by one. It takes three inputs, their weights, and their biases."""
     return tuple(linear(*tensors[i::3]) for i in range(3))
 
 
@@ -36,7 +36,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, weight: Tensor, bias: Tensor | None
 
 @functools.cache
 def _with_our_projections() -> FunctionType:
-    """torch's function, in which only these three names mean something else."""
+    """A copy of `F.multi_head_attention_forward` that calls our projections."""
     ours = {"linear": linear, "_in_projection": _separate, "_in_projection_packed": _packed}
     # Without a name, the compiler looks these up here, and not in torch's module.
     scope = {name: value for name, value in vars(F).items() if name != "__name__"} | ours
@@ -63,7 +63,10 @@ class Projections:
 
 @dataclass(frozen=True)
 class NoFastPath:
-    """In evaluation torch runs the whole module as one op. Inputs with no kernel still may."""
+    """Turns off torch's fast path, which in evaluation runs the whole module as one op.
+
+    An input that has no kernel may still take that path.
+    """
 
     is_incidental = True
 
@@ -75,8 +78,12 @@ class NoFastPath:
         return Launch(lambda input: None if fallback_reason(input) else (False,), ["{0}"], None)
 
 
-def find_torchs(graph: Graph) -> None:
-    """An encoder has no layer of its own, so it still nests padded inputs, and zeroes them."""
+def find_multi_head_attention(graph: Graph) -> None:
+    """Gives torch's attention our projections, in a module that has a converted layer.
+
+    `nn.TransformerEncoder` has no layer of its own. So it keeps its fast path, which makes nested
+    tensors of padded inputs and returns zeros at the padding.
+    """
     if not any(map(is_converted_layer, graph.seen.modules["self"].children())):
         return
     input = list(graph.parameters.values())[1:2]

@@ -1,4 +1,4 @@
-"""In a captured decoding step, attention takes in the append to the cache, and RoPE before that."""
+"""In a captured decoding step, one launch runs RoPE, appends to the cache, and attends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,7 +41,7 @@ def _is_only_for(value: Value, *ops: str) -> bool:
 def _leave_rotation_to(call: Node) -> None:
     query = call.inputs[2]
     for node in query.node.walk() if query.node and query._users == [call] else ():
-        # Without a cache, the keys are copied past its `if`.
+        # "update" is the cache's. "copy" passes the keys through the `if` when there is no cache.
         if isinstance(node.step, Rotate) and node.step.is_usual and node.outputs[0] is query:
             node.step = replace(node.step, may_wait=_is_only_for(node.outputs[1], "update", "copy"))
 

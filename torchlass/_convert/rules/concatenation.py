@@ -1,4 +1,4 @@
-"""A layer on two tensors that are joined for it alone. Each is a stretch of its GEMM's K."""
+"""A layer on `cat((a, b), -1)`, without the `cat`: each part is a segment of the GEMM's K."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ FEWEST_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class OfParts:
+class ConcatenatedInput:
     layers: Layers
     dim: int
     is_shortcut = True
@@ -62,8 +62,8 @@ class OfParts:
         return Launch(run, ["{0}", "{1}", *layer.fields[:2]], str(self))
 
 
-def read_parts(graph: Graph) -> None:
+def skip_concatenations(graph: Graph) -> None:
     for node in filter(is_bare, graph.body.steps(Layers)):
         found = match("cat((A, B), dim=D)", node.inputs[0], graph.seen)
         if found and (dim := number(found["D"], graph.seen)) is not None:
-            fuse(OfParts(node.step, dim), [found["A"], found["B"]], node.outputs)
+            fuse(ConcatenatedInput(node.step, dim), [found["A"], found["B"]], node.outputs)

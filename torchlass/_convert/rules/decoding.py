@@ -15,19 +15,19 @@ from ..site import Launch, Site
 from .heads import for_each_column
 from .layers import Layers
 from .pairs import Angles
-from .projection import sizes_of
+from .projection import view_sizes
 from .rope import Rotate
 
 
 @dataclass(frozen=True)
 class RotatedLayers:
-    """Its inputs are the norm's, the angles, and the sizes by which the outputs become heads."""
+    """Its inputs are the norm's input, the angles, and the sizes that view the outputs as heads."""
 
     layers: Layers
     rotate: Rotate
     # Code for the queries' and the keys' sizes.
     shapes: tuple[str, ...]
-    # Whether or not it runs, the steps inside it do for other calls.
+    # It takes only a few tokens, so the steps inside it still run for other calls.
     is_shortcut = True
 
     def __str__(self) -> str:
@@ -131,7 +131,7 @@ def join_rotations(graph: Graph) -> None:
         inputs: list[Value] = [source.inputs[0], *node.inputs[2:]]
         shapes = []
         for view in views:
-            shapes.append(sizes_of(view, len(inputs)))
+            shapes.append(view_sizes(view, len(inputs)))
             inputs += view.inputs[1:]
         if all(shapes):
             fuse(

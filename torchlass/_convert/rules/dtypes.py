@@ -11,7 +11,8 @@ from ..assumptions import Assumptions
 from ..graph import Value
 from ..patterns import assume, cast_of, is_same
 
-# A dtype is that of a named tensor, or float32, or float32 under autocast on a GPU.
+# The sources of a value's dtype, which is the widest of them. Each is the name of a tensor, FLOAT
+# for float32, or AUTOCAST for float32 under autocast on a GPU.
 FLOAT, AUTOCAST = "float32", "autocast"
 Sources = frozenset[str]
 _WIDENED_BY_AUTOCAST = {"pow", "rsqrt", "square", "layer_norm"}
@@ -27,7 +28,10 @@ def without_cast(value: Value) -> Value:
 
 
 def without_own_cast(result: Value, value: Value) -> Value:
-    """The same, but it stops at a narrowing whose result other code uses too, as of a stream."""
+    """`without_cast`, but stops at a cast to a tensor's dtype that has other users too.
+
+    Such a value, as the residual stream may be, is an input of the formula of `result`.
+    """
     while (source := without_cast(value)) is not value and (cast := cast_of(value)):
         if value is not result and isinstance(cast[1], Value) and len(value.users) > 1:
             return value
@@ -46,7 +50,7 @@ class Typing:
         self.is_understood, self._found = True, dict[Value, Sources]()
 
     def sources_of(self, value: Value) -> Sources:
-        """Its dtype is the widest of these. A cast to any other tensor's is not understood."""
+        """The sources of its dtype. A cast to an unnamed tensor's dtype clears `is_understood`."""
         if value not in self._found:
             self._found[value] = self._follow(value)
         return self._found[value]

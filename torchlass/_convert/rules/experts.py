@@ -10,9 +10,9 @@ from ..graph import Node, Value, fuse
 from ..read.reader import Graph
 from ..registry import ask
 from ..site import Launch, Site
-from .projection import sizes_of
+from .projection import view_sizes
 
-# The pass that combines the experts' rows reads no more.
+# The most that the pass which combines the experts' rows can add.
 _MOST_ADDENDS = 2
 
 
@@ -62,7 +62,7 @@ class Combine:
 
 
 def _sums_after(value: Value) -> list[tuple[Value, Value, Node | None]]:
-    """Each one's result and other term, and the view before it if there has been one."""
+    """The sums that follow a value: each one's result, its other term, and any view before it."""
     sums: list[tuple[Value, Value, Node | None]] = []
     view = None
     while (user := value.only_user) and not user.effect and len(sums) < _MOST_ADDENDS:
@@ -84,7 +84,7 @@ def add_in_combination(graph: Graph) -> None:
         while sums:
             (result, _, view), addends = sums[-1], [addend for _, addend, _ in reversed(sums)]
             inputs = [input, *addends, *routing]
-            sizes = sizes_of(view, len(inputs)) if view else "None"
+            sizes = view_sizes(view, len(inputs)) if view else "None"
             step = Combine(str(module.code), name, tuple(bool(x) for *_, x in sums), sizes)
             if sizes and fuse(step, [*inputs, *(view.inputs[1:] if view else ())], [result]):
                 break

@@ -16,13 +16,13 @@ from .dtypes import AUTOCAST, Sources, Typing, widest, without_cast, without_own
 from .mlp import Term, elementwise_terms, gate_in
 from .norm import Normalize, NormForm
 
-# The product, with a cast before and after.
+# The most nodes after the norm: the product, with a cast before and after.
 _MOST_STEPS = 3
 
 
 @dataclass(frozen=True)
 class GateNorm:
-    """Its inputs are the norm's and the gate."""
+    """Its inputs are the norm's input and the gate."""
 
     form: NormForm
     activation: str
@@ -60,10 +60,10 @@ class GateNorm:
 
 
 def _activation_of(value: Value) -> tuple[str, Term] | None:
-    """If it is an activation of one other value, however that is written."""
+    """The activation's name and its term, if the value is an activation of one other value."""
     nodes = value.node.block.nodes if value.node else []
     source = value
-    # An activation's argument is reached by way of any input that is computed.
+    # Walks back through computed inputs. Any of them leads to the activation's argument.
     while source.node and not source.node.effect and not source.node.blocks:
         given = [each for each in source.node.inputs if not each.known]
         if not given:

@@ -15,14 +15,17 @@ from ..patterns import assume, maker, match, number, without_list
 from ..read.reader import Graph
 from ..site import Launch, Site
 from .layouts import goes_to_attention
-from .projection import sizes_of
+from .projection import view_sizes
 
-# With fewer in the whole, the host's time for a node in Python outweighs the copies'.
+# With fewer elements, an autograd node in Python costs the host more time than the copies take.
 FEWEST_ELEMENTS = 2**23
 
 
 def _are_heads(*tensors: Any) -> bool:
-    """Plain ones that differ only in their widths. The compiler joins them by itself."""
+    """Whether they are large, plain, 4-D, and differ only in their widths.
+
+    It is false under torch.compile, which joins them by itself.
+    """
     if is_compiling() or not all(type(x) is Tensor for x in tensors) or fallback_reason(*tensors):
         return False
     kinds = {(x.shape[:-1], x.dtype, x.device) for x in tensors}
@@ -32,7 +35,7 @@ def _are_heads(*tensors: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Joined:
-    """A `cat` for attention, whose output then has each token's heads together too."""
+    """Replaces a `cat` of attention's inputs, and keeps each token's heads together in memory."""
 
     is_shortcut = True
 
@@ -50,7 +53,7 @@ class _Joined:
 
 @dataclass(frozen=True)
 class _Filled:
-    """Its inputs are the two parts, and then those of `new_empty`."""
+    """Replaces two copies into a new tensor. Its inputs are the parts, then `new_empty`'s."""
 
     split: int
     sizes: str
@@ -97,8 +100,8 @@ class _Cut:
         return Launch(run, ["{0}"], str(self))
 
 
-def _is_a_layers(heads: Value) -> bool:
-    """Whether they are a step's output, viewed as heads."""
+def _is_step_output(heads: Value) -> bool:
+    """Whether the heads are a view of a step's output."""
     view = maker(
         turn.inputs[0] if (turn := maker(heads, "transpose")) else heads, "view", "reshape"
     )
@@ -108,7 +111,7 @@ def _is_a_layers(heads: Value) -> bool:
 def _take_cut(node: Node, graph: Graph) -> None:
     found = match(f"{node.op}(X, N, dim=-1)", node.output, graph.seen)
     parts = node.output.only_user
-    if not (found and _is_a_layers(found["X"]) and parts and parts.op == "unpack"):
+    if not (found and _is_step_output(found["X"]) and parts and parts.op == "unpack"):
         return
     known = without_list(found["N"]).known
     if known and type(known.value) in (int, tuple) and "*" not in parts.code:
@@ -128,7 +131,7 @@ def _take_filled(new: Node, graph: Graph) -> None:
     places = zip(("X[..., :N]", "X[..., N:]"), copies, strict=True)
     found = [match(place, node.inputs[0], seen, X=whole) for place, node in places]
     split, *others = {each and number(each["N"], seen) for each in found}
-    if others or type(split) is not int or not (sizes := sizes_of(new, 3)):
+    if others or type(split) is not int or not (sizes := view_sizes(new, 3)):
         return
     nodes = block.nodes[start : block.nodes.index(copies[1]) + 1]
     inner = [value for node in nodes[1:] for value in node.outputs]

@@ -22,6 +22,7 @@ def is_usual(form: RotationForm) -> bool:
 
 
 def for_each_column(form: RotationForm, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turns the model's angles into the kernel's: a cosine and a sine for each rotated column."""
     if form.angles is Angles.COMPLEX:
         cos, sin = cos.real, sin.imag
     elif form.angles is Angles.FIRST_HALF:
@@ -53,7 +54,10 @@ def _fits(form: RotationForm, query: Tensor, key: Tensor, cos: Tensor, sin: Tens
 def in_any_layout(
     run: Callable[..., Any], form: RotationForm, is_transposed: bool, count: int
 ) -> Callable[..., Any]:
-    """Gives `count` results. The heads are the dimension along which the angles are broadcast."""
+    """Wraps a rotation so that it takes heads in any layout, and returns `count` results.
+
+    The heads' dimension is the one along which the angles are broadcast.
+    """
 
     def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
         if not _fits(form, query, key, cos, sin) or (is_transposed and query.dim() != 4):
@@ -77,7 +81,7 @@ def in_any_layout(
                 return None
             query, key = (x.unflatten(3, (-1, 2)).mT.flatten(3) for x in (query, key))
         if count == 1:
-            # The kernel takes a head of keys at least.
+            # The kernel needs at least one head of keys, so it gets a dummy.
             key = query[:, :1].detach()
         if (results := run(query, key, cos, sin, *weights)) is None:
             return None
@@ -90,7 +94,10 @@ def in_any_layout(
 def as_torch_would(
     run: Callable[..., Any], form: RotationForm, is_transposed: bool
 ) -> Callable[..., Any]:
-    """The kernel keeps each token's heads together, and both its results share a node."""
+    """Wraps a rotation so that its results have the strides and `requires_grad` of torch's.
+
+    The kernel keeps each token's heads together, and both its results share an autograd node.
+    """
 
     def finished(result: Tensor, heads: Tensor, weight: Tensor | None) -> Tensor:
         if not (heads.requires_grad or (weight is not None and weight.requires_grad)):
@@ -106,7 +113,7 @@ def as_torch_would(
 
 
 def for_plain_tensors(run: Callable[..., Any]) -> Callable[..., Any]:
-    """It goes around `in_any_layout`, which asks the heads and the angles for their sizes."""
+    """Refuses subclasses and nested tensors, before `in_any_layout` asks them for their sizes."""
 
     def launch(query: Any, key: Any, cos: Any, sin: Any, *weights: Any) -> Any:
         for tensor in (query, key, cos, sin):

@@ -92,7 +92,7 @@ def checking(
     layers: list[LayerFacts],
     copied: Collection[torch.dtype],
 ) -> Run:
-    """All that is known only at the call: what kind of tensors the input and the residual are."""
+    """The outermost launch: checks the input and the residual, and picks the branch by dtype."""
     depth, width = layers[0].inputs, layers[-1].outputs
 
     def run(input: Any, residual: Any, weight: Any, bias: Any, *rows: Any) -> Any:
@@ -128,7 +128,7 @@ def checking(
 
 
 def plain(activation: str, config: str) -> Run:
-    """`linear` has its node in C++, which takes the host less time."""
+    """Launches plain layers through `linear`, whose autograd node in C++ takes less host time."""
 
     def launch(_: Branch, input: Any, residual: Any, __: Any, ___: Any, rows: Any) -> Any:
         linear = (torch.ops.torchlass if is_dynamo_compiling() else binding).activated_linear
@@ -152,7 +152,7 @@ def in_fp8(some: Branch, is_several: bool) -> Run:
 
 
 def with_adapter_apart(base: Run) -> Run:
-    """The adapter's result becomes its layer's residual."""
+    """Computes the adapter separately, and gives its result to the layer as a residual."""
 
     def launch(branch: Branch, input: Any, residual: Any, _: Any, __: Any, rows: Any) -> Any:
         layer = Layer(*rows[0])
@@ -171,7 +171,7 @@ def activating(layers: Run, activation: str) -> Run:
 
 
 def casting_back(layers: Run, dtype: torch.dtype) -> Run:
-    """For a layer whose result has its input's dtype, whatever it multiplies in."""
+    """Casts the result to `dtype`, for a layer that keeps its input's dtype under autocast."""
 
     def launch(branch: Branch, input: Any, residual: Any, *others: Any) -> Any:
         outputs = layers(branch, input, residual, *others)
@@ -182,7 +182,10 @@ def casting_back(layers: Run, dtype: torch.dtype) -> Run:
 
 
 def dropping(layers: Run) -> Run:
-    """Masks are drawn when the launch is sure to run, or the unfused code would draw again."""
+    """Applies the adapters' dropout to the input.
+
+    It comes after all checks. If the launch then refused, the unfused code would draw again.
+    """
 
     def dropped(input: Any, layer: Layer) -> Layer:
         if layer.dropped is None:
@@ -211,7 +214,11 @@ def checking_cut(layers: Run, cut: Cut) -> Run:
 
 
 def cutting(layers: Run, cut: Cut, layer: LayerFacts, activation: str) -> Run:
-    """The parts of the weight get their gradients from the GEMMs, with no `cat` of the outputs'."""
+    """Launches a packed layer, and returns the parts of its output.
+
+    Where it pays, the weight is split instead, so that backward needs no `cat` of the parts'
+    gradients.
+    """
     widths, width, depth = cut.widths_of(layer), layer.outputs, layer.inputs
     may_stay_whole = layer.is_plain and not cut.is_sliced
 

@@ -18,9 +18,11 @@ from .norm import NormFacts, NormForm
 
 @dataclass(frozen=True)
 class Layers:
-    """Its first input is the norm's or the layers', and a residual may be the second.
+    """Runs `residual + last(activation(first(norm(input))))`, of which only `first` is needed.
 
-    The layers are given by their variables, and `names` has those for `explain`.
+    The step's inputs are the input, and then a residual or the sizes of `cut.heads`. The layers are
+    given by their variables, and `names` has their names for `explain`. With `forks`, its last
+    output is an alias of the input: see `residual.fork_streams`.
     """
 
     first: tuple[str, ...]
@@ -55,7 +57,7 @@ class Layers:
         return (f"{self.norm}, " if self.norm else "") + text + " + residual" * self.has_residual
 
     @property
-    def is_hidden(self) -> bool:
+    def ends_in_activation(self) -> bool:
         """Whether it ends in an activation, with no last layer."""
         return bool(self.activation) and not self.last
 
@@ -110,24 +112,24 @@ class Layers:
         return None
 
     def _launch(self, site: Site, layers: list[LayerFacts], branch: Branch) -> Run:
-        if self.is_hidden and (self.norm or self.forks):
+        if self.ends_in_activation and (self.norm or self.forks):
             raise Obstacle("no layer follows the activation")
         first, is_adapted = layers[0], any(layer.adapter is not None for layer in layers)
         in_fp8 = first.is_marked_fp8 and site.has_fp8_gemms()
         if first.is_marked_fp8 and not in_fp8:
             warn_of_no_fp8()
         is_plain = first.format is DENSE and not (is_adapted or in_fp8)
-        if is_plain and (self.is_hidden or (self.is_lone and first.dtype is branch.dtype)):
+        if is_plain and (self.ends_in_activation or (self.is_lone and first.dtype is branch.dtype)):
             return launches.plain(self.activation, site.config)
         launch = launches.in_fp8(branch, self.has_several_outputs) if in_fp8 else Branch.run
         if obstacle := self._joining_obstacle(layers, branch, in_fp8):
             if not (self.is_lone and is_adapted):
                 raise Obstacle(obstacle)
             launch = launches.with_adapter_apart(launch)
-        return launches.activating(launch, self.activation) if self.is_hidden else launch
+        return launches.activating(launch, self.activation) if self.ends_in_activation else launch
 
     def _around(self, launch: Run, layers: list[LayerFacts]) -> Run:
-        """What comes before and after the GEMMs: the adapters' dropout, and the cut."""
+        """Wraps the GEMMs' launch in the adapters' dropout and the cut."""
         if self.cut:
             launch = launches.cutting(launch, self.cut, layers[0], self.activation)
         if any(layer.drops_input for layer in layers):
@@ -159,7 +161,7 @@ class Layers:
                 launch = self._around(self._launch(site, layers, branch), layers)
                 result = norm.dtypes[given] if norm else given
                 # Q, K, V and a hidden layer stay in autocast's dtype, since GEMMs read them next.
-                is_inner = self.has_several_outputs or self.is_hidden
+                is_inner = self.has_several_outputs or self.ends_in_activation
                 if layers[-1].casts_back and result is not branch.dtype and not is_inner:
                     launch = launches.casting_back(launch, result)
                 choices[given] = branch, launch

@@ -12,7 +12,7 @@ from ..read.reader import Graph
 from ..registry import ask
 from ..site import Launch, Site
 
-# Their results are the same for any strides of their inputs. "update" is a cache's.
+# Operations whose results are the same for any strides of their inputs. "update" is a cache's.
 _HIDING_STRIDES = SIZE_QUERIES | {"dtype", "step", "contiguous", "update"}
 _HIDING_STRIDES |= {"cat", "stack", "matmul", "einsum", "scaled_dot_product_attention"}
 _PASSING_STRIDES = (ARITHMETIC | VIEWS | {"copy"}) - {"view", "view_as", "reshape", "flatten"}
@@ -60,7 +60,7 @@ def _is_private(value: Value) -> bool:
 
 
 def goes_to_attention(heads: Value, graph: Graph) -> bool:
-    """And nowhere else, but for a cache on the way."""
+    """Whether the heads go only to an attention that takes any strides, perhaps through a cache."""
 
     def takes(user: Node) -> bool:
         if user.op in ("copy", "unpack") or (user.op == "update" and heads in user.inputs[1:3]):

@@ -20,7 +20,7 @@ from ..._runtime.routing import fallback_reason, is_plain
 
 
 class Logits:
-    """Where it cannot follow, it hands the model a real tensor."""
+    """A stand-in for logits. An operation that it cannot put off gives the model a real tensor."""
 
     dtype: torch.dtype
     device: Any
@@ -42,7 +42,7 @@ class Logits:
         raise NotImplementedError
 
     def to(self, dtype: torch.dtype) -> Any:
-        """It is float32, since no other cast is let through."""
+        """The dtype is always float32, since `loss.Flow` admits no other cast."""
         return self.float()
 
     type = to
@@ -96,7 +96,7 @@ def _cross_entropy(
 
 
 def criterion(*args: Any, **kwargs: Any) -> Any:
-    """`nn.CrossEntropyLoss`, for which the compiler has a copy that takes only tensors."""
+    """Replaces `nn.CrossEntropyLoss`, since torch.compile's own copy of that takes only tensors."""
     if not is_dynamo_compiling():
         return torch.nn.CrossEntropyLoss(*args, **kwargs)
     return lambda input, target: F.cross_entropy(input, target, *args, **kwargs)
@@ -128,7 +128,7 @@ class Stored(Logits):
         return replace(self, dtype=torch.float32)
 
     def _after(self, step: Callable[[Tensor], Tensor]) -> Any:
-        """The origin keeps the step, so that must not hold these values."""
+        """Applies a function to the values. The origin keeps it, so it must not hold them."""
         return stored(step(self.values), None if self.origin is None else self.origin.then(step))
 
     def _computed(self, step: Callable[[Tensor], Tensor]) -> Any:
@@ -175,7 +175,7 @@ class Deferred(Logits):
     in_head: Callable[[Tensor, Callable[..., Tensor]], Tensor]
     classes: int
     dtype: torch.dtype
-    # No more labels than this count, if the host knows that.
+    # An upper bound on the number of labels that are not ignored, if the host knows one.
     most_counted: int | None = None
     inner: Any = 1.0
     outer: Any = None
@@ -277,7 +277,10 @@ def _for_the_caller(value: Any) -> Any:
 
 
 def without_stand_ins(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """It goes around the forward's decorators, which would drop a None from a tuple."""
+    """Wraps a forward so that it returns real logits, or None for ones that were never computed.
+
+    It goes outside the forward's decorators, which would drop a None from a tuple.
+    """
 
     def run(*args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)

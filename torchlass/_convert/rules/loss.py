@@ -40,7 +40,7 @@ def head_of(module: nn.Module) -> nn.Module | None:
 
 
 def wanted_modules(model: nn.Module) -> list[nn.Module]:
-    """Those on the way to its head, which have to be part of its graph."""
+    """The modules between the model and its head, which must be inlined to reach the head."""
     head = head_of(model)
     path = next((name for name, module in model.named_modules() if module is head), "").split(".")
     return [model.get_submodule(".".join(path[:depth])) for depth in range(1, len(path))]
@@ -60,12 +60,12 @@ def _origin(source: Tensor, head: Any) -> Origin | None:
 
 @dataclass(frozen=True)
 class Head:
-    """Its inputs are the head's, and the labels."""
+    """Runs the output layer, and returns a stand-in. Its inputs are the layer's and the labels."""
 
     layer: str
     name: str
     keeps_logits: bool
-    # Attributes of the model, each of which has to be one of its functions.
+    # The model's attributes that compute the loss, each with the functions that it may hold.
     loss_functions: tuple[tuple[str, tuple[Any, ...]], ...]
     # Modules that are given the logits.
     loss_modules: tuple[str, ...]
@@ -107,7 +107,7 @@ class Head:
         def run(input: Any, labels: Any, model: Any, head: Any) -> Any:
             if labels is None or fallback_reason(input) or input.numel() == 0:
                 return None
-            # They are not read earlier, since that logs a warning for some models.
+            # The attributes are read only now, since reading them logs a warning for some models.
             for name, known in loss_functions:
                 if not any(getattr(model, name) is function for function in known):
                     if defers:
@@ -148,6 +148,7 @@ class Flow:
         raise Obstacle(f"its logits are also used by `{node.place.line}`")
 
     def follow(self, logits: Value, is_model: bool) -> None:
+        """`is_model` is for a forward that may return the logits, as opposed to a loss function."""
         # The loss skips a float32 copy, so it would not depend on one that the model returns.
         passing = {"copy", "view", "reshape", "flatten", "contiguous", "tanh", "div"}
         passing |= set() if is_model else {"getitem"}
@@ -171,7 +172,7 @@ class Flow:
                 self.refuse(node)
 
     def leave(self, holder: Node) -> None:
-        """What holds the logits may be joined to other tuples, and returned."""
+        """Checks that a tuple or an output that holds the logits is only extended and returned."""
         holders = list(holder.outputs)
         for value in holders:
             for node in value.users:
@@ -232,7 +233,7 @@ class Flow:
 
 
 def find_loss(graph: Graph, keeps_logits: bool) -> str | None:
-    """Returns why it is not fused, if it is not."""
+    """Puts a `Head` in the place of the model's output layer, or returns why it cannot."""
     seen, head = graph.seen, head_of(graph.seen.modules["self"])
     calls = [
         node

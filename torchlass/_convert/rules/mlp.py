@@ -74,7 +74,7 @@ def elementwise_terms(nodes: Sequence[Node], sources: Sequence[Value]) -> dict[V
 
 
 def gate_in(terms: dict[Value, Term], value: Value) -> tuple[str, tuple[Value, ...]] | None:
-    """The activation for which the value is that of its first source, times any second."""
+    """If the value is `activation(gate)` or `activation(gate) * up`: the name, and those values."""
     term = terms[value]
     for gate, *up in itertools.permutations(term.sources):
         factor = terms[up[0]].formula if up else 1
@@ -103,9 +103,10 @@ class _GateSecond(Layers):
 
 
 def _note_multipliers(block: Block, terms: dict[Value, Term], graph: Graph) -> None:
-    """One that is not 1 prevents a fusion, but only for the modules where it is not.
+    """Assumes of each setting that scales a term only whether it is 1.
 
-    Its value is not assumed, since a schedule may change that at every step.
+    Another value prevents a fusion, and that reading must not serve modules where it is 1. The
+    value itself is not assumed, since a schedule may change it at every step.
     """
     for node in block.nodes:
         if node.op in ("mul", "div") and any(value in terms for value in node.inputs):
@@ -172,7 +173,7 @@ def join_last_layers(graph: Graph) -> None:
     for node in graph.body.steps(Layers):
         last = node.step
         hidden = _before_cast(node.inputs[0], last.first[0]).node if last.is_lone else None
-        if hidden and isinstance(step := hidden.step, Layers) and step.is_hidden:
+        if hidden and isinstance(step := hidden.step, Layers) and step.ends_in_activation:
             names, inputs = (*step.names, *last.names), [*hidden.inputs, *node.inputs[1:]]
             mlp = replace(step, last=last.first[0], names=names, has_residual=last.has_residual)
             if hidden.output not in inputs:

@@ -14,15 +14,15 @@ from ..site import Launch, Site
 from .dtypes import Sources, Typing, widest, without_cast
 from .norm import Normalize
 
-# N is the norm's result, A the scale and B the shift. Each with the offset of its scale.
+# N is the norm's result, A the scale and B the shift. Each form maps to what it adds to A.
 _FORMS = {"N * (1 + A) + B": 1.0, "N * A + B": 0.0}
-# The product and the sum, with a cast before, between and after.
+# The most nodes after the norm: the product and the sum, with a cast before, between and after.
 _MOST_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Modulate:
-    """Its inputs are the norm's, the scale and the shift."""
+    """Its inputs are the norm's input, the scale and the shift."""
 
     norm: Normalize
     offset: float

@@ -29,14 +29,14 @@ _DIVISIONS = [
     *("{x} / sqrt({mean} + E)", "{x} / pow({mean} + E, 0.5)"),
 ]
 # torch's own functions, each with its parameters in order.
-_TORCHS = {
+_TORCH_NORMS = {
     "layer_norm": dict(input="X", normalized_shape="S", weight="W", bias="B", eps="E"),
     "rms_norm": dict(input="X", normalized_shape="S", weight="W", eps="E"),
 }
 # The shape, if it is taken from the input.
 _LAST_SIZES = ["X.shape[-1:]", "size(X)[-1:]", "(X.shape[-1],)", "(size(X, dim=-1),)"]
 _CENTRED = "(X - mean(X, dim=-1, keepdim=True))"
-# Each with the offset of its weight.
+# The ways to apply the weight and the bias, each with what it adds to W.
 _AFFINE = {"{} * W + B": 0.0, "{} * (1 + W)": 1.0, "{} * W": 0.0, "{}": 0.0}
 
 
@@ -63,7 +63,7 @@ class NormFacts:
     dtypes: dict[torch.dtype, torch.dtype]
     # The input's dtypes with which the model's own code would save the input too.
     saved_dtypes: tuple[torch.dtype, ...]
-    # The weights', if it has any.
+    # The device of the weight and the bias, if it has either.
     device: torch.device | None
 
     def takes(self, input: Tensor, most_width: int = MAX_WIDTH) -> bool:
@@ -85,7 +85,7 @@ class NormForm:
     weight: str | None
     bias: str | None
     # Whether it is torch's own function. That checks a width, unless it is given the input's.
-    is_torchs: bool
+    is_torch_op: bool
     width: int | None
     has_casts: bool
     sources: Sources
@@ -114,11 +114,11 @@ class NormForm:
         given = {"W": getattr(weight, "dtype", None), "B": getattr(bias, "dtype", None)}
         given[AUTOCAST] = torch.float32 if widens else None
         dtypes = {dtype: widest(self.sources, given | {"X": dtype}) for dtype in KERNEL_DTYPES}
-        is_torchs = self.is_torchs and not self.has_casts
-        if is_torchs and not (widens and AUTOCAST in self.sources):
+        is_torch_op = self.is_torch_op and not self.has_casts
+        if is_torch_op and not (widens and AUTOCAST in self.sources):
             # torch's function may refuse mixed dtypes.
             dtypes = {x: y for x, y in dtypes.items() if {given["W"], given["B"]} <= {x, None}}
-        if is_torchs and self.centers:
+        if is_torch_op and self.centers:
             saved = (torch.float32,) if widens else tuple(KERNEL_DTYPES)
         else:
             saved = () if self.centers else (torch.float32,)
@@ -129,7 +129,7 @@ class NormForm:
 
 @dataclass(frozen=True)
 class Normalize:
-    """Its inputs are the norm's, and perhaps a residual that is added to the result."""
+    """Its inputs are the norm's input, and perhaps a residual that is added to the result."""
 
     form: NormForm
     has_residual: bool = False
@@ -173,7 +173,7 @@ def _vector(value: Value | None, seen: Assumptions) -> str | None:
 
 
 def _width(found: Found, seen: Assumptions) -> int | None:
-    """The one that torch's function is given. It is None if that is the input's own."""
+    """The width that torch's function is given, or None if the code takes it from the input."""
     if match(_LAST_SIZES, found["S"], seen, without_cast, X=without_cast(found["X"])):
         return None
     known = without_list(found["S"]).known
@@ -193,22 +193,24 @@ def _epsilon(found: Found, centers: bool, seen: Assumptions) -> Any:
 
 
 def _form(found: Found, result: Value, centers: bool, offset: float, seen: Assumptions) -> NormForm:
-    eps, is_torchs = _epsilon(found, centers, seen), "S" in found
-    width = _width(found, seen) if is_torchs else None
+    eps, is_torch_op = _epsilon(found, centers, seen), "S" in found
+    width = _width(found, seen) if is_torch_op else None
     weight, bias = (_vector(found.get(name), seen) for name in "WB")
     typing = Typing({name: found[name] for name in "XWB" if name in found}, seen)
     sources = typing.sources_of(result)
     if eps is None or not typing.is_understood:
         raise Obstacle
     has_casts = without_cast(result) is not result or "X" not in sources
-    return NormForm(float(eps), offset, centers, weight, bias, is_torchs, width, has_casts, sources)
+    return NormForm(
+        float(eps), offset, centers, weight, bias, is_torch_op, width, has_casts, sources
+    )
 
 
-def _readings(result: Value, seen: Assumptions) -> Iterator[tuple[Found, bool, float]]:
-    """As `_forms`, with what was found in the place of each pattern."""
+def _matches(result: Value, seen: Assumptions) -> Iterator[tuple[Found, bool, float]]:
+    """Each way to read the value as a norm: the match, whether it centres, and the offset."""
     skip = functools.partial(without_own_cast, result)
-    if call := maker(skip(result), *_TORCHS):
-        letters = _TORCHS[call.op]
+    if call := maker(skip(result), *_TORCH_NORMS):
+        letters = _TORCH_NORMS[call.op]
         names = [name or place for name, place in zip(call.keywords, letters, strict=False)]
         is_whole = len(names) == len(call.inputs) and names[:1] == ["input"]
         if is_whole and {"normalized_shape"} <= {*names} <= {*letters}:
@@ -221,7 +223,7 @@ def _readings(result: Value, seen: Assumptions) -> Iterator[tuple[Found, bool, f
 
 
 def _take(node: Node, seen: Assumptions) -> None:
-    for found, centers, offset in _readings(node.output, seen):
+    for found, centers, offset in _matches(node.output, seen):
         try:
             form = _form(found, node.output, centers, offset, seen)
         except Obstacle:

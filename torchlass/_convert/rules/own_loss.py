@@ -17,7 +17,7 @@ FEWEST_CLASSES = 1024
 
 @dataclass(frozen=True)
 class OwnHead(Head):
-    """It keeps the logits if they go to the caller too, whatever the module's mode."""
+    """A `Head` that defers logits which it need not keep, in evaluation as in training."""
 
     def defers(self, site: Site) -> bool:
         return not self.keeps_logits
@@ -34,7 +34,7 @@ def _is_loss(node: Node) -> bool:
 
 
 def _may_write(node: Node) -> bool:
-    """To a head's input or its weight. A tensor's methods say so by their names."""
+    """Whether the node may change a head's input or weight. An in-place method ends in "_"."""
     if node.op == "if" or node.effect is not Effect.ANY or node.op == "return" or _is_loss(node):
         return False
     is_method = node.code.startswith(f"{{0}}.{node.op}(") and hasattr(Tensor, node.op)
@@ -42,7 +42,7 @@ def _may_write(node: Node) -> bool:
 
 
 def _chain_of(head: Node) -> list[Node]:
-    """It, and the pure nodes of its block that follow from it before the next `if`."""
+    """The head, and the pure nodes that depend on it, up to the next `if` or effect."""
     chain, made = [head], set(head.outputs)
     for node in head.block.nodes[head.block.nodes.index(head) + 1 :]:
         if node.op == "if" or node.effect:
@@ -54,7 +54,7 @@ def _chain_of(head: Node) -> list[Node]:
 
 
 def _repeat(chain: list[Node], block: Block, index: int) -> None:
-    """Puts copies of the nodes there, which the rest of the block then uses."""
+    """Inserts copies of the chain at `index`, and has the rest of the block use those."""
     later, copies = block.nodes[index:], dict[Value, Value]()
     for offset, node in enumerate(chain):
         copy = replace(node, inputs=[copies.get(value, value) for value in node.inputs], outputs=[])
@@ -101,7 +101,7 @@ def _flow_of(head: Node, graph: Graph, is_returned: bool) -> Flow | None:
 
 
 def _may_wait(head: Node, graph: Graph) -> bool:
-    """Whether its product is the same at the last use of its logits."""
+    """Whether the head's GEMM can be put off: nothing writes before its logits' last use."""
     nodes, made, is_written = [*graph.body.walk()], set(head.outputs), False
     for node in nodes[nodes.index(head) + 1 :]:
         if not made.isdisjoint(node.inputs):

@@ -31,7 +31,8 @@ class Angles(enum.Enum):
 
 @dataclass(frozen=True)
 class RotationForm:
-    # Whether the result's pairs are neighbours, or else one from each half. And the input's.
+    # Whether a pair is two neighbouring columns, rather than one from each half: in the result, and
+    # in the input.
     interleaved: bool
     reads_interleaved: bool
     angles: Angles
@@ -66,7 +67,7 @@ class _Half(NamedTuple):
     whole: Value
     column: int
     interleaved: bool
-    # Values that have to be the last dimension, and half of its size.
+    # The code's `dim` and split size, which must be the last dimension and half of its size.
     dim: Value | None = None
     size: Value | None = None
     rank: int | None = None
@@ -91,7 +92,7 @@ def _with_last_as(sizes: str) -> list[str]:
 
 
 _IN_PAIRS = _with_last_as("-1, 2")
-# Each with its index in the pair, and whether pairs are neighbours.
+# Slices that take a column of each pair: which of the two, and whether they are neighbours.
 _SLICES = {":N": (0, False), "0:N": (0, False), "N:": (1, False)}
 _SLICES |= {"::2": (0, True), "0::2": (0, True), "1::2": (1, True)}
 _SPLITS = {"chunk(X, 2, dim=D)": False, "split(X, N, dim=D)": False}
@@ -150,7 +151,7 @@ def _leaves(value: Value, seen: Assumptions, depth: int = _MOST_DEPTH) -> Iterat
 
 @dataclass
 class _Pairs:
-    """Writes values as formulas of these heads' columns. All that is not of them is an angle."""
+    """Writes values as formulas of these heads' columns. Any other value counts as an angle."""
 
     heads: Value
     seen: Assumptions
@@ -196,7 +197,10 @@ class _Pairs:
         return variable((next(i for i, x in enumerate(self.angles) if is_same(value, x)), index))
 
     def column(self, value: Value, index: int | None) -> Formula:
-        """One of each pair's in a whole value. With no index, the value has one for each pair."""
+        """The formula for column `index` of each pair, in a value that has both columns.
+
+        If `index` is None, the value is half as wide, with one element for each pair.
+        """
         value = without_cast(value)
         if not (self.is_of_heads(value) or maker(value, "neg")):
             return self.angle(value, index)
@@ -225,7 +229,7 @@ class _Pairs:
         return _ARITHMETIC[value.node.op, len(operands)](*(self.column(x, index) for x in operands))
 
     def keeps_strides(self, value: Value) -> bool:
-        """Arithmetic follows its first operand that is not broadcast."""
+        """Whether torch gives it the heads' strides. Arithmetic follows its first full operand."""
         value = without_cast(value)
         first = next(filter(self.is_of_heads, _operands(value)), None)
         is_like_them = is_same(value, self.heads) or maker(value, "filled") is not None
@@ -305,7 +309,7 @@ def _with_angles_as_given(rotated: Rotated, seen: Assumptions) -> Rotated:
 
 
 def views_in_pairs(heads: Value, seen: Assumptions) -> Iterator[tuple[Value, str]]:
-    """What a rotation makes of its heads first, each with code for a view of the same shape."""
+    """The views of the heads as pairs, each with code that makes a view of the same shape."""
     for value in [user.output for user in heads.users if len(user.outputs) == 1]:
         if without_cast(value) is without_cast(heads):
             yield from views_in_pairs(value, seen)

@@ -13,7 +13,7 @@ from .norm import Normalize
 
 
 def take_layers(graph: Graph) -> None:
-    """Each becomes a step by itself, which the other rules join to more."""
+    """Makes each call of a layer a step, which later rules join to others."""
     for node in graph.body.each("layer"):
         module, input = node.inputs
         path = graph.seen.scope.path_of(str(module.code))
@@ -45,8 +45,11 @@ def share_inputs(graph: Graph) -> None:
 _Parts = tuple[Cut, list[Value], list[Value]]
 
 
-def sizes_of(view: Node, first: int) -> str:
-    """Code for them as a tuple, from a step's inputs. It is empty unless they are surely sizes."""
+def view_sizes(view: Node, first: int) -> str:
+    """Code for a view's sizes as a tuple, which are a step's inputs from the `first` on.
+
+    It is empty unless they are surely sizes, since `view` also takes a dtype.
+    """
     is_one = len(view.inputs) == 2 and not view.keywords[1]
     if set(view.keywords) - {None, "*"} or (is_one and not maker(view.inputs[1], "tuple", "add")):
         return ""
@@ -72,7 +75,7 @@ def _unbound(whole: Value, graph: Graph) -> _Parts | None:
         dim, stacked = number(found["D"], graph.seen) if "D" in found else 0, user.output
     items = [(item_of(part, 3), part) for user in stacked.users for part in user.outputs]
     parts = {item[1]: part for item, part in items if item and item[0] is stacked}
-    if not (sizes := sizes_of(view, 1)) or dim is None or not len(items) == len(parts) == 3:
+    if not (sizes := view_sizes(view, 1)) or dim is None or not len(items) == len(parts) == 3:
         return None
     cut = Cut(
         (None,) * 3, heads=Unbinding(sizes, order, dim), is_sliced=not maker(stacked, "unbind")
@@ -142,7 +145,7 @@ def join_norms(graph: Graph) -> None:
             or node.inputs[0] is not norm.output
         ):
             continue
-        if step.is_lone or step.is_hidden or step.forks or norm.step.has_residual:
+        if step.is_lone or step.ends_in_activation or step.forks or norm.step.has_residual:
             continue
         # The norm's alias of the stream may be this step's residual, and is then no longer needed.
         (stream,), (normed, *alias) = norm.inputs, norm.outputs

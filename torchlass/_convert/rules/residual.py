@@ -50,7 +50,7 @@ def fork_streams(graph: Graph) -> None:
     aliases = aliases_in(graph)
     for node in graph.body.each("step"):
         step, stream = node.step, node.inputs[0]
-        is_layers = isinstance(step, Layers) and not step.is_hidden
+        is_layers = isinstance(step, Layers) and not step.ends_in_activation
         if not (is_layers or isinstance(step, Normalize)) or (step.has_residual and not is_layers):
             continue
         others = [x for x in stream.users if x is not node and x.op.lstrip(".") not in SIZE_QUERIES]

@@ -29,7 +29,7 @@ _NEAREST = 6
 class Rotate:
     """Its inputs are the queries, the keys, and the cosines and sines.
 
-    A rotation with one result has the same heads for both.
+    If it rotates only one tensor, that is given as both the queries and the keys.
     """
 
     form: RotationForm
@@ -59,7 +59,7 @@ class Rotate:
         return len(self.norms)
 
     def dtypes(self, site: Site) -> dict[tuple[torch.dtype, torch.dtype], torch.dtype]:
-        """The results', for each of the queries' and the angles'."""
+        """The results' dtype, for each pair of the queries' dtype and the angles'."""
         normed = {dtype: dtype for dtype in KERNEL_DTYPES}
         if self.norms:
             normed, others = (self.norms[i].facts(site).dtypes for i in (0, -1))
@@ -142,7 +142,10 @@ def _is_cast(angles: Value) -> bool:
 
 
 def _ask_the_heads_for_sizes(heads: Value, graph: Graph) -> None:
-    """The angles may be shaped after a tensor inside the rotation, which a step never makes."""
+    """Points size queries of a tensor inside the rotation to a new view of the heads.
+
+    The code may shape its angles after that tensor, which the step never makes.
+    """
     for inner, code in [*views_in_pairs(heads, graph.seen)]:
         queries = [user for user in inner.users if user.op.lstrip(".") in SIZE_QUERIES]
         if queries and inner.node and inner.node.outermost is inner.node:
@@ -169,7 +172,7 @@ def _pick_once(angles: Value) -> None:
 
 
 def _take(graph: Graph, *rotations: Rotated) -> bool:
-    """Those of the queries and the keys, or one by itself."""
+    """Fuses the rotations of the queries and the keys, or a single one. Returns whether it did."""
     query, key, results = rotations[0], rotations[-1], [each.result for each in rotations]
     if any(not x.node or x.node.step or x.node.outermost is not x.node for x in results):
         return False

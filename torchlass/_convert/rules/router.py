@@ -28,7 +28,7 @@ class Scores:
 
 
 def find_scores(graph: Graph) -> None:
-    """It is a router if the module then chooses among the results."""
+    """Takes `F.linear` for a router's if the same module also calls `topk`."""
     choosing = {node.place.path for node in graph.body.each("topk")}
     for node in graph.body.each("linear"):
         if node.place.path not in choosing or any(node.keywords):

@@ -15,7 +15,7 @@ _HOLDING = {"copy", "tuple", "list", "dict", "unpack", "pop", "dropout"}
 
 
 def _shared_inputs(node: Node) -> list[Value]:
-    """Those that its outputs may share memory with."""
+    """The node's inputs that its outputs may share memory with."""
     if node.op in _HOLDING:
         return node.inputs
     if node.op.startswith("."):
@@ -28,7 +28,7 @@ def _shared_inputs(node: Node) -> list[Value]:
 
 
 def aliases_in(graph: Graph) -> dict[Value, list[Value]]:
-    """Values that may share memory have the same list, of them all."""
+    """Maps a value to the list of all values that may share memory with it, itself included."""
     groups: dict[Value, list[Value]] = {}
     for node in graph.body.walk():
         for given in _shared_inputs(node):
@@ -59,10 +59,14 @@ def copy_what_may_change(graph: Graph) -> None:
 
 
 def skip_unread_output(graph: Graph) -> None:
-    """Recomputation is for what the steps save, so the GEMM that ends the graph is wasted."""
+    """Lets the last step skip its last GEMM, since recomputation needs only what steps save."""
     (value,) = graph.body.nodes[-1].inputs
     while (node := value.node) and len(value.users) == 1:
-        if isinstance(step := node.step, Layers) and step.has_residual and not step.is_hidden:
+        if (
+            isinstance(step := node.step, Layers)
+            and step.has_residual
+            and not step.ends_in_activation
+        ):
             node.step = replace(step, is_output_unread=value is node.outputs[0])
         if node.op != "copy":
             return

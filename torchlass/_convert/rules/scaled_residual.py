@@ -27,7 +27,7 @@ _DROPOUTS = [
 
 
 def _can_add(branch: Any, stream: Any) -> bool:
-    """With other strides, torch's sum would keep those and the kernel would need copies."""
+    """Whether the kernel takes both terms. They must be contiguous, or it would need copies."""
     return (
         has_rows(branch)
         and (stream.shape, stream.device) == (branch.shape, branch.device)
@@ -41,18 +41,18 @@ class _Sum:
     """Its inputs are the branch, what that is dropped out or scaled by, and the stream."""
 
     sources: Sources
-    # The nodes inside it show that it keeps tokens apart.
+    # So padding/tokenwise.py checks the nodes inside it, which show that it keeps tokens apart.
     is_shortcut = True
 
     def dtypes(self, names: str) -> dict[tuple[torch.dtype, ...], torch.dtype]:
-        """The sum's, for those of the named tensors."""
+        """The sum's dtype, for each combination of the named tensors' dtypes."""
         choices = itertools.product(KERNEL_DTYPES, repeat=len(names))
         return {x: widest(self.sources, dict(zip(names, x, strict=True))) for x in choices}
 
 
 @dataclass(frozen=True)
 class _ByNumber(_Sum):
-    """The number is not assumed, since a schedule may change it at every step."""
+    """`stream + branch * number`. The number is not assumed, since a schedule may change it."""
 
     @staticmethod
     def numbers(amount: Any) -> tuple[float, float] | None:
@@ -88,7 +88,10 @@ class _AfterDropout(_ByNumber):
 
 @dataclass(frozen=True)
 class _ByVector(_Sum):
-    """The scale is one row, or has one for each sample. Only a call shows which factor it is."""
+    """`stream + branch * scale`, where the scale is one row, or has one for each sample.
+
+    Only the shapes at a call show which of the two factors is the scale.
+    """
 
     # Whether the model's own product would save casts of its factors.
     has_casts: bool
@@ -149,7 +152,7 @@ class _NormedSum:
 
 
 def _is_stream(value: Value) -> bool:
-    """Any other term is a part of some formula, such as a rotation."""
+    """Whether a term looks like the residual stream, and not a part of a formula such as RoPE."""
     is_passed_on = value.node is None or value.node.op in ("step", "call") or len(value.users) > 1
     return is_passed_on and not value.known
 
@@ -166,10 +169,10 @@ def _is_branch(term: Value, stream: Value) -> bool:
     return False
 
 
-def _readings(
+def _matches(
     term: Value, stream: Value, result: Value, graph: Graph
 ) -> Iterator[tuple[_Sum, Value, Value]]:
-    """A step, its branch and the amount."""
+    """Each way to read the term: its step, the branch, and the probability or the scale."""
 
     def sources(**tensors: Value) -> Sources | None:
         typing = Typing({**tensors, "R": stream}, graph.seen)
@@ -196,7 +199,7 @@ def _take(node: Node, graph: Graph) -> None:
     if total is None or len(total.inputs) != 2:
         return
     for term, stream in itertools.permutations(without_own_cast(result, x) for x in total.inputs):
-        for step, *inputs in _readings(term, stream, result, graph) if _is_stream(stream) else ():
+        for step, *inputs in _matches(term, stream, result, graph) if _is_stream(stream) else ():
             if fuse(step, [*inputs, stream], [result]):
                 return
 
