@@ -10,7 +10,7 @@ from .liger import Liger
 from .peft.experts import ExpertAdapters
 from .peft.wrappers import Peft
 from .quantizing import Quantization
-from .transformers.expert_formats import Experts
+from .transformers.expert_formats import TransformersExperts
 from .transformers.library import Transformers
 
 LIBRARIES += [
@@ -18,7 +18,7 @@ LIBRARIES += [
     CompressedTensors(),
     Bitsandbytes(),
     Transformers(),
-    Experts(),
+    TransformersExperts(),
     Peft(),
     ExpertAdapters(),
     Accelerate(),

@@ -43,7 +43,7 @@ def _around(wrapper: Any, old: Any, new: Any) -> Any:
 
 
 class _BySavedName(Mapping[str, Tensor]):
-    """FP8 values have another name in a `state_dict`."""
+    """Finds `weight_packed` under `weight` too, which is FP8 values' name in a `state_dict`."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = tensors

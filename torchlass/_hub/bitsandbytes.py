@@ -52,7 +52,10 @@ def _obstacle(layer: Any) -> str | None:
         return f"its weight is {state.quant_type} in blocks of {state.blocksize}"
     if state.nested and (state.state2.nested or state.state2.blocksize != SCALES_IN_BLOCK):
         return f"its scales are not quantised once, in blocks of {SCALES_IN_BLOCK}"
-    if state.shape != (layer.out_features, layer.in_features) or not _weight_of(layer).is_whole():
+    if (
+        state.shape != (layer.out_features, layer.in_features)
+        or not _weight_of(layer).has_exact_sizes()
+    ):
         return "its quant_state does not match its weight"
     if not layer.compute_type_is_set:
         return "its first call has yet to choose its compute_dtype"
@@ -92,7 +95,7 @@ class Bitsandbytes(Library):
         return {getattr(source, name): _KIND for name in _CLASSES if hasattr(source, name)}
 
     def advice(self, model: nn.Module) -> Iterator[str]:
-        """A plan cannot know its input's dtype, but the embeddings tell what that will be."""
+        """Reports a `compute_dtype` that prevents fusion. The embeddings give the inputs' dtype."""
         modules: list[Any] = list(model.modules())
         table = next((x.weight for x in modules if type(x) is nn.Embedding), None)
         if table is None or autocast_dtype(table):

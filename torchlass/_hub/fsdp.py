@@ -26,7 +26,8 @@ def _between_hooks(layer: Any, input: Tensor, function: Callable[..., Tensor]) -
     for hook in tuple(layer._forward_hooks.values()):
         changed = hook(layer, arguments[0], seen)
         seen = seen if changed is None else changed
-    # They may round what they return. Adding none of it still makes backward wait for them.
+    # The hooks may cast their result, so ours is returned. Adding an empty sum of theirs makes
+    # backward run their nodes first.
     return result + seen.flatten()[:0].sum()
 
 
@@ -40,7 +41,7 @@ def _is_bare_unit(module: nn.Module) -> bool:
 class Fsdp(Library):
     def around_hooks(self, layer: nn.Module) -> Callable[..., Any] | None:
         if isinstance(layer, Converted) and encoding_of(layer):
-            # Its `weight` holds codes.
+            # Its `weight` is quantised, and the loss needs a plain one.
             return None
         is_converted = isinstance(layer, nn.Linear) and reverted_class(layer) is not type(layer)
         return _between_hooks if is_converted and _is_bare_unit(layer) else None

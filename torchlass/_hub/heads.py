@@ -1,4 +1,4 @@
-"""The layers whose outputs are choices, and so are kept in their own precision."""
+"""Finds output heads and routers. Their outputs pick classes or experts, so they stay precise."""
 
 import sys
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ def task_heads_of(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def heads_of(model: nn.Module) -> Iterator[nn.Module]:
-    """What transformers or timm names so, or a last layer that has an embedding's shape."""
+    """The output head that transformers or timm names, or a last layer shaped as an embedding."""
     modules = list(model.modules())
     for module in modules:
         for name in ("get_output_embeddings", "get_classifier"):
@@ -32,7 +32,7 @@ def heads_of(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def routers_of(model: nn.Module) -> Iterator[nn.Module]:
-    """Layers beside a block's experts that have no more outputs than there are of those."""
+    """Layers beside a block's experts that have at most one output for each expert."""
     for block in model.modules():
         experts: Any = block._modules.get("experts")
         if experts is not None:

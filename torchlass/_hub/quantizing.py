@@ -26,7 +26,7 @@ from .._nn.packed_module import (
 from .._nn.quantized import QuantizedLinear
 from .._runtime.routing import KERNEL_DTYPES, is_plain
 from .._weights.packed import GROUP_SIZES, PackedWeight
-from .._weights.rounding import FORMATS, round_to_nearest
+from .._weights.rounding import QUANTIZED_DTYPES, round_to_nearest
 from .compressed_tensors import layers as compressed
 from .heads import heads_of, routers_of, task_heads_of
 from .peft import freezing
@@ -74,7 +74,7 @@ def _weight_obstacle(weight: Any, users: Counter[int]) -> str | None:
 
 
 def _obstacle(module: Any, users: Counter[int]) -> str | None:
-    """At any group size."""
+    """Why it cannot be quantised at any group size, if it cannot."""
     if obstacle := _class_obstacle(module):
         return obstacle
     obstacles = (_weight_obstacle(weight, users) for weight in _weights_of(module).values())
@@ -151,7 +151,7 @@ def quantize(
     """
     check_model("quantize", model)
     check_filter(module_filter_fn)
-    if not isinstance(dtype, str) or dtype not in FORMATS:
+    if not isinstance(dtype, str) or dtype not in QUANTIZED_DTYPES:
         raise ValueError(f"torchlass: dtype must be 'int4', 'int8' or 'fp8', got {dtype!r}")
     if group_size not in (*GROUP_SIZES, None):
         raise ValueError(f"torchlass: group_size must be 32, 64, 128 or None, got {group_size!r}")
@@ -209,7 +209,7 @@ def _pack(module: Any, packed_weights: dict[str, PackedWeight]) -> None:
 
 
 def _pack_as_loaded(module: nn.Module, loaded: dict[str, Any]) -> str | None:
-    """Returns why not, if it cannot."""
+    """Packs experts with their checkpoint's own scales. Returns why not, if it cannot."""
     weights = {
         name: expert_loading.packed_again(weight, *loaded[name]) if name in loaded else None
         for name, weight in _weights_of(module).items()
@@ -222,7 +222,7 @@ def _pack_as_loaded(module: nn.Module, loaded: dict[str, Any]) -> str | None:
 
 
 def _pack_loaded_experts(model: nn.Module) -> None:
-    """Those that transformers has unpacked from a checkpoint."""
+    """Packs the experts again that transformers unpacked as it loaded a checkpoint."""
     modules = [module for module in model.modules() if expert_loading.LOADED in vars(module)]
     if not modules:
         return
@@ -236,7 +236,7 @@ def _pack_loaded_experts(model: nn.Module) -> None:
 
 
 def restore(model: nn.Module) -> None:
-    """Gives every packed module its decoded weights. A layer is then a converted one."""
+    """Gives every packed module its decoded weights. A layer becomes a `torchlass.Linear`."""
     for module in model.modules():
         packed_experts.upgrade(module)
     packed = {name: m for name, m in model.named_modules() if isinstance(m, PackedModule)}

@@ -6,7 +6,7 @@ from .._runtime import flags
 
 # An attribute of the layer, so that copies and pickles keep it and the state_dict does not.
 MARK = "_runs_in_fp8"
-# With fewer, rounding the weight takes longer than FP8 saves.
+# With fewer tokens, rounding the weight takes longer than FP8 saves.
 FEWEST_TOKENS = 1024
 
 

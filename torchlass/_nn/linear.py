@@ -12,7 +12,10 @@ from .fp8_selection import wants_fp8
 
 
 def _can_be_a_leaf(layer: torch.nn.Module, input: Any) -> bool:
-    """torch.fx keeps only torch's own layers whole. By now it has traced any hooks as well."""
+    """Whether torch.fx may record it as one call, which fx itself does only for torch's layers.
+
+    Any hooks have been traced by now, and such a call would run them again.
+    """
     has_hooks = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
     root = getattr(input.tracer, "root", layer)
     return type(layer) is Linear and not has_hooks and root is not layer

@@ -16,7 +16,7 @@ SUFFIXES = ("_scale", "_packed", "_zero_point", "_shape")
 WAS_PACKED = "_was_packed"
 # An attribute with the reason why a module is not packed, for `explain`.
 NOT_QUANTIZED = "_not_quantized_as"
-# Each is told the name and the value of any other attribute that a packed module is given.
+# Each is called with the name and value of any attribute, but a weight, set on a packed module.
 ATTRIBUTE_OBSERVERS: list[Callable[[str, Any], None]] = []
 _STORED_DTYPES = (torch.int32, torch.float8_e4m3fn, torch.int64)
 
@@ -80,7 +80,7 @@ class PackedModule(nn.Module):
     # Those of them that required a gradient before they were packed.
     was_trainable: tuple[str, ...] = ()
     _unpacked_class: ClassVar[type[nn.Module]]
-    # `_convert` puts its own here, which also updates the forwards that wrappers hold.
+    # `_hub/quantizing.py` sets this to `_convert`'s function, which this folder may not import.
     change_class: ClassVar[Callable[[nn.Module, Any], None]]
 
     def depth_of(self, name: str) -> int:
@@ -163,7 +163,7 @@ class PackedModule(nn.Module):
         return nn.Module.requires_grad_(self, requires_grad)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """A cast of the model reaches only the scales."""
+        """Packed values follow a move to another device, but not a cast such as `half()`."""
 
         def move(tensor: Tensor) -> Tensor:
             if tensor.dtype in _STORED_DTYPES and is_plain(tensor):
@@ -216,7 +216,7 @@ class PackedStack(PackedModule):
     packed_depths: tuple[int, ...]
 
     def __init_subclass__(cls) -> None:
-        """Hides the class from the stock one's hook."""
+        """Keeps the stock class's own `__init_subclass__` from running."""
 
     def depth_of(self, name: str) -> int:
         return self.packed_depths[self.packed_names.index(name)]

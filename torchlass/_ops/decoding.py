@@ -30,16 +30,17 @@ this_thread = _ThreadState()
 class History:
     """What all layers know of the batch. Positions count padding too."""
 
-    # The new token's, in int32.
+    # The new token's position, in int32.
     position: Tensor
-    # Whether each position is a token, and each row's first that is.
+    # Whether each position is a token rather than padding, and where each row's first token is.
     mask: Tensor
     starts: Tensor
+    # The kernel's scratch, one for each row and head. They are zero between launches.
     counters: Tensor
 
     @staticmethod
     def of(mask: Tensor, room: int, heads: int) -> "History":
-        """The mask ends with the new token. There is room for this many, all of them tokens."""
+        """`mask` ends with the new token. `room` counts that token and those that may follow."""
         (batch, length), device = mask.shape, mask.device
         whole = torch.ones(batch, length - 1 + room, dtype=torch.bool, device=device)
         whole[:, :length] = mask != 0
@@ -80,7 +81,7 @@ class Visible(Tensor):
     """A mask. It passes for a tensor of four dimensions, as one that a caller has made would."""
 
     history: History
-    # The positions that a token sees, with its own. Zero is all.
+    # How many positions a token sees, its own included. Zero is no limit.
     window: int
 
     @staticmethod
@@ -112,7 +113,7 @@ def attend(
     scale: float,
     cap: float,
 ) -> Tensor:
-    """The heads are `[batch, heads, 1, width]`, and the result is by token. A cap of 0 is none."""
+    """From `[batch, heads, 1, width]` to `[batch, 1, heads, width]`. A cap of 0 is none."""
     rotation, key_rotation = (getattr(each, "rotation", None) for each in (query, key.new))
     if key.slots is not value.slots or rotation is not key_rotation:
         raise TypeError("its queries, keys and values do not belong together")

@@ -105,7 +105,7 @@ def linear(
         raise ValueError("torchlass: fp8=True takes neither a config nor an Epilogue")
     if fp8 and out_dtype in (None, torch.float32, input.dtype):
         layer = Layer(weight, bias)
-        # What is empty, odd or wrong is left to the 16-bit code.
+        # The 16-bit code takes empty or mismatched tensors, and raises any error.
         if fit_each_other(input, [layer]) and has_fp8_kernels(input):
             return _fp8_linear(input, layer, activation, residual, out_dtype)
     text = _config_text(config)

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._runtime.flags import config_prefix
 from .._runtime.routing import KERNEL_DTYPES, announce_fallback, fallback_reason
 from .._weights.blocks import (
-    FORMATS,
+    FP8_DTYPES,
     SQUARES,
     STRIPS,
     Blocks,
@@ -16,7 +16,7 @@ from .._weights.blocks import (
 )
 from .linear import matmul
 
-# With no more rows, memory sets the pace, and promoting the sums is free.
+# Up to this many rows the GEMM is bound by memory, so `use_fast_accum` would gain nothing.
 _FEW_ROWS = 128
 
 
@@ -26,7 +26,7 @@ def _check(a: Tensor, b: Tensor, scales: list[Tensor], bias: Tensor | None, dtyp
             "torchlass: mat_a and mat_b must be matrices whose inner dimensions match, but have "
             f"shapes {list(a.shape)} and {list(b.shape)}"
         )
-    if a.dtype not in FORMATS or b.dtype not in FORMATS:
+    if a.dtype not in FP8_DTYPES or b.dtype not in FP8_DTYPES:
         raise RuntimeError(
             "torchlass: mat_a and mat_b must be float8_e4m3fn or float8_e5m2, but are "
             f"{a.dtype} and {b.dtype}"
@@ -71,7 +71,7 @@ def _scale_rows(m: int, n: int, k: int, scale_a: Tensor, scale_b: Tensor) -> int
 def _decoded_product(
     a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, scale_rows: int | None, dtype: torch.dtype
 ) -> Tensor:
-    """In float32, from operands in `dtype`."""
+    """The float32 product without FP8 kernels, from operands that are decoded to `dtype`."""
     if scale_rows is None:
         left, right = a.to(dtype), b.to(dtype)
     else:
@@ -109,7 +109,7 @@ def scaled_mm(
     else:
         of_a, of_b = scale_a, scale_b.t()
 
-    # The routing asks of a tensor in a dtype that every kernel takes.
+    # `fallback_reason` checks its first tensor's dtype, so that is a bfloat16 stand-in.
     reason = fallback_reason(scale_a.new_empty(0, dtype=torch.bfloat16), mat_a, mat_b, of_a, of_b)
     if reason or not has_fp8_kernels(mat_a):
         if reason:

@@ -33,13 +33,13 @@ class Packing:
         return rows.index_select(0, self.places.to(rows.device)).unsqueeze(0)
 
     def unpack(self, packed: Tensor) -> Tensor:
-        """The padding is zeros."""
+        """The inverse of `pack`, with zeros for the padding."""
         rows = packed.new_zeros(self.shape[0] * self.shape[1], *packed.shape[2:])
         rows.index_copy_(0, self.places.to(rows.device), packed.squeeze(0))
         return rows.view(*self.shape, *rows.shape[1:])
 
     def cleared(self, padded: Tensor) -> Tensor:
-        """With zeros for its padding, if it is of this batch."""
+        """Zeroes the padding of `[batch, positions, features]`. Any other shape is left alone."""
         if padded.dim() != 3 or padded.shape[:2] != self.shape:
             return padded
         is_padding = padded.new_ones(self.shape[0] * self.shape[1], dtype=torch.bool)
@@ -62,7 +62,7 @@ def _reach(mask: Tensor) -> list[Tensor]:
     """For each query: whether it is real, its first and last key, and whether it sees exactly the
     real keys between those."""
     if mask.is_floating_point():
-        # It is added to the scores. Any value between these two is a bias.
+        # It is added to the scores. A value other than 0, the dtype's lowest or -inf is a bias.
         is_seen = mask == 0
         *reach, is_exact = _reach(is_seen)
         return [*reach, is_exact & (is_seen | (mask <= torch.finfo(mask.dtype).min)).all(-1)]
@@ -99,13 +99,13 @@ def _bands(reach: np.ndarray) -> tuple[np.ndarray, Window] | None:
 
 
 class NotPackableError(ValueError):
-    """Its text follows "as"."""
+    """Its message is a clause that `explain` prints after the word "as"."""
 
 
 def sequences_of(
     masks: Sequence[Tensor | None], hidden: Tensor, needed: Tensor | None
 ) -> list[Sequences]:
-    """Those of each `[batch, 1, positions, positions]` mask. It waits for the device once.
+    """Reads each `[batch, 1, positions, positions]` mask. It waits for the device once.
 
     A mask is boolean, or is added to the scores. `needed` marks the positions that must not be
     skipped.
@@ -174,7 +174,7 @@ def attend(
     dropout: float,
     scale: float | None,
 ) -> Tensor:
-    """The queries, keys and values are `[1, heads, tokens, width]`, and the result is by token."""
+    """From Q, K and V of `[1, heads, tokens, width]` to `[1, tokens, heads, width]`."""
     query, _, value = heads
     width = query.shape[3]
     is_usual = query.is_cuda and value.shape[3] == width

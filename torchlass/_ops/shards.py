@@ -1,4 +1,4 @@
-"""The way between a DTensor and a rank's shard, differentiable any number of times.
+"""Conversions between a DTensor and a rank's shard, differentiable any number of times.
 
 In torch 2.11 the backward of `to_local` and of `redistribute` cuts the graph, which silently drops
 second-order terms. Here each step's backward is another of these steps.
@@ -52,7 +52,7 @@ class _ToLocal(Function):
     def forward(ctx: Any, tensor: Any, layout: Layout) -> Any:
         ctx.layout = layout
         local = tensor.to_local()
-        # One rank's part of a sum is the whole value. Dividing it would round.
+        # To make a Partial, rank 0 keeps the value and the others get zeros. Dividing would round.
         for dim, placement in enumerate(layout.placements):
             if placement.is_partial() and layout.mesh.get_local_rank(dim) > 0:
                 return torch.zeros_like(local)

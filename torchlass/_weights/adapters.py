@@ -1,7 +1,8 @@
 """The LoRA adapters of layers that share an input, run as one adapter that has all their ranks.
 
 One launch rounds them to 16 bits and joins them (`csrc/torch/adapters.h`). Backward does that
-again, so no copy is saved. `low` is the joined down's output, with a slot for each adapter.
+again, so no copy is saved. `down` and `up` are LoRA's A and B. `low` is `input @ down.T` of the
+joined adapter, in which each one has a slot of columns: its rank, rounded up to a multiple of 8.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ def _slots(layers: Sequence[Layer]) -> list[int]:
 
 
 def adapter_operands(input: Tensor, layers: Sequence[Layer], settings: Settings) -> list[Tensor]:
-    """Each layer's b for a second segment along K, and then `low`, which is their a."""
+    """Each layer's scaled `up`, and then `low`. That layer's adapter adds `low @ up.T`."""
     downs, ups, scales, drops = [], [], [], False
     for weight, _, down, up, dropped, scale in layers:
         downs.append(input.new_empty(0, input.size(-1)) if down is None else down)
@@ -42,7 +43,7 @@ class AdapterBackward:
     def __init__(
         self, layers: dict[int, Layer], grads: dict[int, Tensor], settings: Settings
     ) -> None:
-        """Both are by the layer's index, and some adapted layer has a gradient."""
+        """Both dicts are keyed by layer index. At least one of `layers` must be in `grads`."""
         self.layers, self.grads, self.config = layers, grads, settings.config
         _, _, downs, self.ups, dropped, self.scales = zip(*layers.values(), strict=True)
         down, *ups = binding.join_adapters(downs, self.ups, self.scales, settings.dtype)
@@ -54,7 +55,7 @@ class AdapterBackward:
         self.grad_low = sum_of_products(operands, None, None, self.config)
         # With dropout: each adapter's down, and its part of that gradient.
         self.apart: dict[int, tuple[Tensor, Tensor]] = {}
-        # A b and an a, whose product is the adapters' part of the input's gradient.
+        # `[b, a]`, where `a @ b.T` is the adapters' part of the input's gradient.
         self.to_input = [down.t(), self.grad_low]
         if set(map(type, dropped)) != ABSENT:
             slots = _slots([*layers.values()])
@@ -75,7 +76,7 @@ class AdapterBackward:
     def gradients(
         self, input: Any, low: Tensor, wanted: Sequence[Layer], totals: Sequence[Layer]
     ) -> dict[int, tuple[Any, Any, Any]]:
-        """Those of each layer's down, up and dropped input."""
+        """The gradients of each layer's down, up and dropped input."""
         used = [i for i in self.layers if i in self.grads]
         of_down = self._of_down(input) if any([wanted[i].down for i in used]) else None
         of_ups = {i: self.grads[i] for i in used if wanted[i].up}

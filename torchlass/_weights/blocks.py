@@ -13,21 +13,22 @@ from .._runtime.flags import config_prefix
 from .._spec.float8_families import SCALE_BLOCK
 from .packed import PackedWeight
 
-# How many rows share a scale, which serves 128 values of each. With none, a copy is not made.
+# Values of `scale_rows`. A scale covers a strip of 1x128 values, or a square of 128x128. NO_COPY
+# tells `to_fp8` to leave that copy out.
 NO_COPY, STRIPS, SQUARES = 0, 1, SCALE_BLOCK
-FORMATS = torch.float8_e4m3fn, torch.float8_e5m2
+FP8_DTYPES = torch.float8_e4m3fn, torch.float8_e5m2
 _FAMILIES = {None: "fp8_rows", STRIPS: "fp8_strips", SQUARES: "fp8_squares"}
 
 
 class Blocks(NamedTuple):
-    """`[..., rows, k]`, with scales of `[rows / scale_rows, k / 128]` or with rows to spare."""
+    """FP8 values of `[..., rows, k]`, and scales of at least `[rows / scale_rows, k / 128]`."""
 
     values: Tensor
     scales: Tensor
     scale_rows: int
 
     def rows(self, first: int, count: int) -> "Blocks":
-        """`first` is the start of a block."""
+        """A slice of its rows. `first` must be a multiple of `scale_rows`."""
         scales = self.scales[first // self.scale_rows :] if first else self.scales
         is_whole = first == 0 and count == self.values.size(0)
         values = self.values if is_whole else self.values[first : first + count]
@@ -49,7 +50,7 @@ class Blocks(NamedTuple):
         return wide
 
     def can_pack(self, dtype: torch.dtype) -> bool:
-        """Scales need float32's range, which float16 lacks, and groups must be whole."""
+        """Whether `packed` applies. float16 lacks the scales' range, and groups must be whole."""
         is_e4m3, cols = self.values.dtype is torch.float8_e4m3fn, self.values.size(-1)
         return dtype is torch.bfloat16 and is_e4m3 and cols > 0 and cols % SCALE_BLOCK == 0
 
@@ -67,14 +68,14 @@ def blocks_in(size: int) -> int:
 
 
 def starts_of(sizes: Sequence[int]) -> list[int]:
-    """Each of the matrices that are joined takes whole blocks."""
+    """Where each of some joined matrices starts. Each is padded to a multiple of 128."""
     return [SCALE_BLOCK * sum(blocks_in(size) for size in sizes[:i]) for i in range(len(sizes))]
 
 
 class Copies(NamedTuple):
     plain: Blocks
     transposed: Blocks
-    # Its rows add up to the columns' sums, from before the rounding.
+    # Partial sums of the columns before rounding. `sums.sum(0)` gives a bias's gradient.
     sums: Tensor
 
 
@@ -94,7 +95,10 @@ def to_fp8(
     stacks: bool = False,
     sums: bool = False,
 ) -> Copies:
-    """In one pass, with the matrices side by side, or above each other."""
+    """Joins the matrices side by side, or above each other if `stacks`, and rounds them to FP8.
+
+    One pass makes both copies. `plain` and `transposed` are each one's `scale_rows`.
+    """
     results = torch.ops.torchlass.to_fp8.default(matrices, stacks, plain, transposed, sums)
     return copies_of(results, plain, transposed)
 
@@ -102,7 +106,7 @@ def to_fp8(
 def hidden_to_fp8(
     pre: Sequence[Tensor], activation: str, keeps_pre: bool = False
 ) -> tuple[Blocks, list[Tensor]]:
-    """Also the pre-activations' values and scales, if they are to be kept."""
+    """An MLP's hidden layer in FP8, and if `keeps_pre` the pre-activations' values and scales."""
     values, scales, *kept = torch.ops.torchlass.hidden_to_fp8.default(pre, activation, keeps_pre)
     return Blocks(values, scales, STRIPS), kept
 
@@ -155,7 +159,7 @@ def warn_of_no_fp8() -> None:
 
 
 def has_fp8_kernels(input: Any) -> bool:
-    """For a tensor on a device that has torchlass's other kernels."""
+    """Whether its device, which has the 16-bit kernels, has FP8 ones too. Warns once if not."""
     has_them = has_fp8_gemms(input.get_device())
     if not has_them and not torch.compiler.is_compiling():
         warn_of_no_fp8()

@@ -41,8 +41,8 @@ class CodebookWeight(NamedTuple):
     def size(self, dim: int) -> int:
         return self.depth if dim else self.rows
 
-    def is_whole(self) -> bool:
-        """Whether its tensors hold just its rows. The operators ask only for enough, and raise."""
+    def has_exact_sizes(self) -> bool:
+        """Whether its tensors have just the sizes that its rows need, and the right dtypes."""
         values, count = self.values, self.rows * self.depth
         blocks, device = -(-count // self.block), values.device
         expected: list[tuple[Any, torch.dtype, int]] = [(self.scales, torch.float32, blocks)]
@@ -64,11 +64,13 @@ class CodebookWeight(NamedTuple):
         return [CodebookWeight(*self[:-2], self.first_row + end - n, n) for end, n in ends]
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
-        found: Tensor = torch.ops.torchlass.decode_codebook.default(*_fields([self]), dtype)
+        found: Tensor = torch.ops.torchlass.decode_codebook.default(
+            *_operator_arguments([self]), dtype
+        )
         return found
 
 
-def _fields(weights: Sequence[CodebookWeight]) -> tuple[list[Any], list[Any]]:
+def _operator_arguments(weights: Sequence[CodebookWeight]) -> tuple[list[Any], list[Any]]:
     """Their tensors, and their sizes, as `csrc/torch/codebook.h` reads them."""
     flat = [CODEBOOK.flatten(weight) for weight in weights]
     return [x for tensors, _ in flat for x in tensors], [x for _, sizes in flat for x in sizes]
@@ -89,7 +91,10 @@ def _few_rows(
 ) -> list[Tensor]:
     if record.active:
         note_call(input, layers, activation)
-    weights, biases = _fields([layer.weight for layer in layers]), [x.bias for x in layers]
+    weights, biases = (
+        _operator_arguments([layer.weight for layer in layers]),
+        [x.bias for x in layers],
+    )
     outputs: list[Tensor] = torch.ops.torchlass.codebook_few_rows.default(
         input, *weights, biases, *norm, activation, residual, *rotating
     )

@@ -40,7 +40,7 @@ class Dense:
         return tensors[0]
 
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
-        """float32 tensors are cast in one launch. Autocast caches the copies."""
+        """Casts to the GEMMs' dtype: float32 tensors in one launch. Autocast caches the copies."""
         dtype = settings.dtype
         for weight, bias, _, _, dropped, _ in layers:
             if (

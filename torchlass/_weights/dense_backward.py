@@ -10,9 +10,11 @@ from .._runtime.native import binding
 from .adapters import AdapterBackward
 from .format import Backward, Layer, Saved, Settings, as_layer
 
-# A weight's gradient of no more elements has too few tiles for the chip, so it shares a launch.
+# Weights' gradients share a launch if the smallest has at most this many elements, since alone it
+# has too few tiles to fill the GPU.
 MOST_OF_SMALLEST = 2**21
-# That launch cannot split K finely enough for fewer in all, nor even out the waves of more.
+# Their total must be in this range. Below it, that launch cannot split K finely enough. Above it,
+# the launch cannot even out its waves.
 FEWEST_TOGETHER, MOST_TOGETHER = 2**19, 2**23
 _NO_ADAPTER = None, None, None
 
@@ -50,7 +52,7 @@ class DenseBackward:
             self.to_input = self.adapters.to_input
 
     def _input_operands(self) -> list[Tensor]:
-        """Their products add up to the input's gradient."""
+        """The input's gradient as a sum of products, in the order that `sum_of_products` takes."""
         operands = []
         for i, grad in self.grads.items():
             operands += [self.layers[i].weight.t(), grad]
@@ -63,7 +65,7 @@ class DenseBackward:
         return total
 
     def _own_gradients(self, input: Any, totals: Sequence[Layer]) -> list[tuple[Any, Any]]:
-        """Those of each layer's weight and bias."""
+        """The gradients of each layer's weight and bias."""
         if not any([wanted.weight or wanted.bias for wanted in self.wanted]):
             return [(None, None)] * len(self.layers)
         layers = []

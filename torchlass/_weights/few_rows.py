@@ -1,4 +1,4 @@
-"""What the formats that have decoding's kernel share."""
+"""When a call may use the kernel for a few rows (`gemm/normed.h`), which serves decoding."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -26,10 +26,10 @@ class Footprint(NamedTuple):
     other_bytes: int
 
     def holds(self, input: Tensor) -> bool:
-        """Also whether the kernel may be chosen for it, as `may_choose` says."""
+        """Whether the input fits, and `may_choose` allows choosing the kernel by that."""
         depth, room = input.shape[-1], (LEAST_SHARED_BYTES - self.other_bytes) // 2
         padded = depth + -depth % self.step
-        # Each decoded token comes here for every layer, and most need not ask the card.
+        # This runs for each layer of each token, so the GPU is asked only if K is long.
         if MAX_ROWS * padded > room:
             room = min(_MOST_INPUTS, (sm_shared_bytes(input.get_device()) - self.other_bytes) // 2)
         fits = input.numel() <= min(MAX_ROWS, room // padded) * depth
@@ -43,9 +43,12 @@ SIXTEEN_BITS, FEW_BITS = Footprint(512, 27 * 1024), Footprint(2048, 44 * 1024)
 
 
 def may_choose(by_size: Any) -> bool:
-    """Whether a condition on the rows holds, and may decide how their sums are rounded."""
+    """Whether a condition on the number of rows holds, and may be used to choose a kernel.
+
+    Kernels round differently, so `batch_invariant` forbids that.
+    """
     if is_dynamo_compiling() or type(by_size) is not bool:
-        # A size that is symbolic has to stay so. The import is too slow to be made earlier.
+        # `bool` would add a guard on a symbolic size. This import is too slow for the top.
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
         by_size = statically_known_true(by_size)

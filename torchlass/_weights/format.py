@@ -15,7 +15,7 @@ from torch import Tensor
 
 # A gated MLP has three layers, and so do Q, K and V.
 MAX_LAYERS = 3
-# The types in a field of some layers, if none of them has it.
+# `set(map(type, values)) == ABSENT` tests that all are None, with no Python frame.
 ABSENT = {type(None)}
 Saved = tuple[Tensor | None, ...]
 Gradients = list[Tensor | None]
@@ -35,7 +35,7 @@ class Layer(NamedTuple):
     scale: Any = 1.0
 
     def split(self, widths: Sequence[int]) -> list["Layer"]:
-        """The layers that make up a packed one."""
+        """Cuts it by output features, such as a fused QKV layer into its three parts."""
         absent = [None] * len(widths)
         weights, biases, ups = (
             absent if t is None else t.split(widths) for t in (self.weight, self.bias, self.up)
@@ -59,7 +59,7 @@ class Rotating(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    # That of the GEMMs' outputs, and in 16 bits of their operands too.
+    # The dtype of the GEMMs' outputs, and of their operands unless those are quantised.
     dtype: torch.dtype
     # An MLP's, between its last layer and the others.
     activation: str = ""
@@ -81,7 +81,7 @@ class Keep(enum.Enum):
 
 
 class Backward(Protocol):
-    """Of layers that share an input, given their outputs' gradients.
+    """The backward pass of layers that share an input, given their outputs' gradients.
 
     `wanted` has a `Layer` for each, whose fields are the dtypes of the gradients that it needs.
     """
@@ -89,19 +89,20 @@ class Backward(Protocol):
     def grad_input(self, dtype: torch.dtype, addend: Tensor | None) -> Tensor: ...
 
     def grad_layers(self, input: Saved, saved: Saved, totals: Sequence[Layer]) -> list[Layer]:
-        """`input` is from `read` or `through_activation`, and `saved` from the layers' forward.
+        """For each layer, a `Layer` of its gradients.
 
-        A gradient that has a total may be added to that, and is then None.
+        `input` is from `read` or `through_activation`, and `saved` from the layers' forward.
+        `totals` has the `.grad` tensors that may be added to. A gradient that was added is None.
         """
 
     def through_activation(
         self, first: Sequence[Layer], wanted: Sequence[Layer], wants_input: bool, saved: Saved
     ) -> tuple["Backward | None", Saved]:
-        """Of an MLP's last layer: the first layers' backward if it is needed, and its input."""
+        """For an MLP's last layer: the first layers' backward if needed, and the hidden layer."""
 
 
 class WeightFormat(Protocol):
-    # Exported programs hold it.
+    # Exported programs store it, so it must not change.
     name: str
     # Whether backward can be differentiated again, by multiplying with `decoded` weights.
     has_second_derivative: bool
@@ -114,15 +115,15 @@ class WeightFormat(Protocol):
     def decoded(self, weight: Any, dtype: torch.dtype) -> Tensor: ...
 
     def flatten(self, weight: Any) -> tuple[Sequence[Tensor | None], Sequence[int]]:
-        """For an operator's arguments."""
+        """The weight as tensors and integers, which an operator can take as arguments."""
 
     def unflatten(self, tensors: Sequence[Tensor | None], sizes: Sequence[int]) -> Any: ...
 
     def load(self, layers: Sequence[Layer], settings: Settings) -> tuple[Sequence[Layer], Saved]:
-        """The layers as forward multiplies by them."""
+        """The layers, made ready for forward's GEMMs, and the copies that `reload` will need."""
 
     def reload(self, layers: Sequence[Layer], saved: Saved, settings: Settings) -> Sequence[Layer]:
-        """The same for backward."""
+        """The layers, made ready for backward's GEMMs. `saved` is from `load`."""
 
     def read(
         self, input: Tensor, norm: NormArguments | None, settings: Settings, saves: bool
@@ -135,7 +136,7 @@ class WeightFormat(Protocol):
         """Each layer's output. Only a lone layer takes a residual."""
 
     def saved_by_project(self, operand: Any, layers: Sequence[Layer], settings: Settings) -> Saved:
-        """For outputs that nothing will read."""
+        """What `project` would save, without computing the outputs."""
 
     def activate(
         self, operand: Any, layers: Sequence[Layer], last: Layer, settings: Settings, keep: Keep
@@ -150,7 +151,7 @@ class WeightFormat(Protocol):
         activation: str,
         rotating: Rotating,
     ) -> Sequence[Tensor] | None:
-        """Decoding's one launch for an RMSNorm and the layers after it, if it has that."""
+        """An RMSNorm and the layers after it in one launch, or None if no kernel takes them."""
 
     def backward(
         self,

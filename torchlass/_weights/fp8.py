@@ -1,8 +1,8 @@
 """Training in FP8: plain weights of any kernel dtype, which are rounded on every call.
 
-The left operand of each GEMM is in strips, and the right one in squares. Backward keeps the input,
-transposed, and an MLP's pre-activations in FP8. It rounds the weights again, since a saved copy
-would outlive FSDP's gathering.
+Each GEMM's left operand has a scale for each strip of 1x128, and its right one for each square of
+128x128. Backward keeps the input, transposed, and an MLP's pre-activations in FP8. It rounds the
+weights again, since a saved copy would stay in memory after FSDP has freed the gathered weight.
 """
 
 import functools
@@ -30,7 +30,7 @@ from .format import Backward, Keep, Layer, NormArguments, Rotating, Saved, Setti
 
 
 def _needs(wanted: Sequence[Layer], wants_input: bool) -> tuple[bool, bool, bool]:
-    """Which copies of the outputs' gradient are read, and whether its columns' sums are."""
+    """Whether backward needs the outputs' gradient as it is, transposed, and summed over rows."""
     return wants_input, any(x.weight for x in wanted), any(x.bias for x in wanted)
 
 
@@ -43,7 +43,7 @@ class Fp8Backward:
         wants_input: bool,
         settings: Settings,
     ) -> None:
-        """`grads` are each output's, or their rounded copies."""
+        """`grads` is each output's gradient, or the `Copies` of them all in FP8."""
         self.count, self.settings, self.given = len(layers), settings, grads
         self.used = [
             i for i in range(self.count) if isinstance(grads, Copies) or grads[i] is not None
@@ -83,7 +83,7 @@ class Fp8Backward:
 
         given = {i: totals[i].weight for i in self.used}
         fitting = {i: x for i, x in given.items() if x is not None and x.is_contiguous()}
-        # A GEMM for each total is still one launch fewer than one GEMM and a sum for each.
+        # With totals, a GEMM that adds to each takes fewer launches than one GEMM and then sums.
         is_one_gemm = len(spans) > 1 and len(dtypes) == 1 and self.needs[1] and not fitting
         joined: Any = grad_weight(0, sum(spans[-1]), dtypes.pop()) if is_one_gemm else None
         sums: Any = self.grad.sums.sum(0) if self.needs[2] else None

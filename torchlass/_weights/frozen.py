@@ -30,7 +30,7 @@ this_thread = _ThreadState()
 
 @contextlib.contextmanager
 def before_backward() -> Iterator[None]:
-    """Around the recomputation of one block, whose backward follows at once."""
+    """Marks a block's recomputation. Backward follows at once, so decoded weights may be saved."""
     outer, this_thread.is_before_backward = this_thread.is_before_backward, True
     try:
         yield
@@ -38,7 +38,7 @@ def before_backward() -> Iterator[None]:
         this_thread.is_before_backward = outer
 
 
-class _Decoding:
+class _LazyWeight:
     """A weight in backward, which is decoded only when a GEMM reads it."""
 
     def __init__(self, weight: Any, dtype: torch.dtype) -> None:
@@ -77,7 +77,7 @@ class Frozen(Dense):
     def launch(
         self, input: Tensor, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> Sequence[Tensor] | None:
-        """The same with no float32 residual, if one launch can take all these layers."""
+        """`multiply` in one launch, or None if no kernel takes it. The residual is not float32."""
         return None
 
     def decoded(self, weight: Any, dtype: torch.dtype) -> Tensor:
@@ -98,7 +98,7 @@ class Frozen(Dense):
 
     def reload(self, layers: Sequence[Layer], saved: Saved, settings: Settings) -> Sequence[Layer]:
         dtype = settings.dtype
-        return [_cast(layer, _Decoding(layer.weight, dtype), dtype) for layer in layers]
+        return [_cast(layer, _LazyWeight(layer.weight, dtype), dtype) for layer in layers]
 
     def _dense(self, layers: Sequence[Layer], settings: Settings) -> list[Layer]:
         if isinstance(layers[0].weight, Tensor):

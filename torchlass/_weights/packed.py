@@ -12,14 +12,14 @@ GROUP_SIZES = (32, 64, 128)
 HALVES = (torch.float16, torch.bfloat16)
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """A further dimension has each word's, from the lowest."""
+def _unpack_words(words: Tensor, bits: int) -> Tensor:
+    """Each int32 word's unsigned values, along a new last dimension, from the lowest bits up."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
     return words.unsqueeze(-1) >> shifts & (1 << bits) - 1
 
 
 def pack(fields: Tensor, bits: int) -> Tensor:
-    """Unsigned values into int32 words, along the last dimension."""
+    """Packs unsigned values into int32 words, along the last dimension."""
     fields = torch.nn.functional.pad(fields.to(torch.uint8), (0, -fields.size(-1) % (32 // bits)))
     return (
         (fields[..., ::2] | fields[..., 1::2] << 4 if bits == 4 else fields)
@@ -46,7 +46,7 @@ class PackedWeight(NamedTuple):
 
     def _zero_fields(self) -> Tensor:
         words: Any = self.zero_points
-        return _fields(words.mT, self.bits).flatten(-2).mT[..., : self.size(0), :]
+        return _unpack_words(words.mT, self.bits).flatten(-2).mT[..., : self.size(0), :]
 
     def batch(self, start: int, end: int) -> "PackedWeight":
         """Some matrices of a batch."""
@@ -56,7 +56,7 @@ class PackedWeight(NamedTuple):
     def signed(self) -> tuple[Tensor, Tensor | None]:
         """The integers and their zero points, each in an int8."""
         middle = 1 << self.bits - 1
-        values = _fields(self.values, self.bits).flatten(-2)[..., : self.depth] - middle
+        values = _unpack_words(self.values, self.bits).flatten(-2)[..., : self.depth] - middle
         zeros = None if self.zero_points is None else (self._zero_fields() - middle).char()
         return values.char(), zeros
 
@@ -89,7 +89,7 @@ class PackedWeight(NamedTuple):
             weight: Tensor = torch.ops.torchlass.unpack.default(self.values, scales, *self[2:])
             return weight
         is_float = self.values.is_floating_point()
-        values = self.values if is_float else _fields(self.values, self.bits).flatten(-2)
+        values = self.values if is_float else _unpack_words(self.values, self.bits).flatten(-2)
         groups = values[..., : self.depth].to(dtype).unflatten(-1, (scales.size(-1), -1))
         if self.zero_points is not None:
             groups = groups - self._zero_fields().to(dtype).unsqueeze(-1)

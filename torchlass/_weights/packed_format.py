@@ -28,7 +28,7 @@ def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
 
 
 def _takes_few_rows(input: Tensor, layers: Sequence[Layer], passes: int = 0) -> bool:
-    """`passes` are those that any other kernel would need beside it."""
+    """Whether to use the kernel for a few rows. `passes` counts the launches that it saves."""
     is_bare = all([layer.down is None for layer in layers])
     if not (is_bare and fits_few_bits(input, layers) and _can_share_a_launch(layers)):
         return False

@@ -16,7 +16,7 @@ def gemm(a: Tensor, b: Tensor, config: str) -> Tensor:
 def sum_of_products(
     operands: list[Tensor], bias: Tensor | None, addend: Tensor | None, config: str
 ) -> Tensor:
-    """The operands are a and b, and then each further b and a. A float32 addend is not rounded."""
+    """Sums each `a @ b.T` of `[a0, b0, b1, a1, b2, a2, ...]`. A float32 addend is not rounded."""
     total: Tensor = binding.sum_of_products(operands, bias, addend, config)
     return total
 

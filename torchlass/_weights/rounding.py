@@ -7,14 +7,14 @@ from .packed import PackedWeight, pack
 
 # The bits, and the size that a group's largest weight is scaled to. Integers reach one further
 # below zero than above it, so theirs is half a step over the largest, as in compressed-tensors.
-FORMATS = {"int4": (4, 7.5), "int8": (8, 127.5), "fp8": (8, 448.0)}
-# A part of a weight has this many values or fewer, and this share of them, so that its float32
+QUANTIZED_DTYPES = {"int4": (4, 7.5), "int8": (8, 127.5), "fp8": (8, 448.0)}
+# A weight is rounded in parts of at most 2**24 values and a 16th of its rows, so that the float32
 # copies take less room than the weight.
 _LARGEST_PART, _PARTS = 2**24, 16
 
 
 def _round_rows(rows: Tensor, dtype: str, group_size: int) -> tuple[Tensor, Tensor]:
-    bits, largest = FORMATS[dtype]
+    bits, largest = QUANTIZED_DTYPES[dtype]
     groups = rows.unflatten(-1, (-1, group_size))
     scales = (groups.abs().amax(-1, keepdim=True).float() / largest).to(rows.dtype)
     scales = scales.clamp_(min=2**-24 if rows.dtype is torch.float16 else 2**-100)
@@ -38,4 +38,4 @@ def round_to_nearest(weight: Tensor, dtype: str, group_size: int | None) -> Pack
         for whole, part in zip(wholes, parts, strict=True):
             whole[start : start + count] = part
     values, scales = (whole.unflatten(0, weight.shape[:-1]) for whole in wholes)
-    return PackedWeight(values, scales, None, FORMATS[dtype][0], depth)
+    return PackedWeight(values, scales, None, QUANTIZED_DTYPES[dtype][0], depth)

@@ -63,7 +63,7 @@ class ScaledWeight(NamedTuple):
         return Blocks(values.to(torch.float8_e4m3fn), scales, STRIPS)
 
 
-def _share_a_launch(layers: Sequence[Layer]) -> bool:
+def _can_share_a_launch(layers: Sequence[Layer]) -> bool:
     return all(
         layer.weight.input_scale is None and layer.weight.scale_rows == SQUARES for layer in layers
     )
@@ -94,7 +94,7 @@ class Scaled(Frozen):
     def multiply(
         self, input: Any, layers: Sequence[Layer], residual: Tensor | None, settings: Settings
     ) -> Sequence[Tensor]:
-        if len(layers) > 1 and not _share_a_launch(layers):
+        if len(layers) > 1 and not _can_share_a_launch(layers):
             return [self.multiply(input, [layer], None, settings)[0] for layer in layers]
         weight = layers[0].weight
         rounded = input if isinstance(input, Blocks) else weight.rounded(input)
@@ -110,7 +110,7 @@ class Scaled(Frozen):
     ) -> tuple[Any, Saved]:
         if packed := self._as_packed(operand, layers, settings):
             return PACKED.activate(operand, packed, last, settings, keep)
-        is_rounded_here = keep is Keep.NOTHING and last.down is None and _share_a_launch([last])
+        is_rounded_here = keep is Keep.NOTHING and last.down is None and _can_share_a_launch([last])
         if not (is_rounded_here and self.has_kernels(operand, settings)):
             return super().activate(operand, layers, last, settings, keep)
         pre, _ = self.project(operand, layers, None, settings)

@@ -37,7 +37,11 @@ def unpacks_on_loading(skeleton: Any) -> bool:
 def scheme_of(
     weight: PackedWeight, group_sizes: Container[int] = (), *, in_words: bool = True
 ) -> Scheme:
-    """A row that is one group of these sizes shares that scheme. Integers fill words or bytes."""
+    """The scheme that describes a weight. Unless `in_words`, each integer takes a byte.
+
+    A row with one scale counts as a group if its length is in `group_sizes`, so that the layer
+    can share a scheme with others.
+    """
     is_float, groups = weight.values.is_floating_point(), weight.scales.size(-1)
     is_grouped = groups > 1 or weight.depth in group_sizes
     return {
@@ -53,13 +57,13 @@ def scheme_of(
 
 
 def scheme_in(layer: Any) -> Scheme:
-    """Of a layer that the library holds."""
+    """The scheme of a layer that compressed-tensors still manages."""
     scheme: Scheme = json.loads(layer.quantization_scheme.model_dump_json(exclude={"targets"}))
     return scheme
 
 
 def _patterns(names: list[str], skeleton: Any) -> list[str]:
-    """They match only these modules, also in a model of the family that has another head."""
+    """Regular expressions that match only these modules, even under another task's head."""
     prefix = f"{skeleton.base_model_prefix}."
     everything = [name for name, _ in skeleton.named_modules(remove_duplicate=False)]
     if len({name.removeprefix(prefix) for name in everything}) < len(everything):

@@ -65,7 +65,7 @@ def _forward_obstacle(layer: Any) -> str | None:
 
 
 def adopt(layer: Any) -> None:
-    """Without its scheme, the library no longer unpacks it.
+    """Makes it a `QuantizedLinear`, and removes its scheme so that the library leaves it packed.
 
     Its tensors stay as they are, except that integers of a byte each are packed into words.
     """
@@ -111,7 +111,7 @@ def holding_obstacle(module: nn.Module) -> str | None:
 
 
 def unwrap(modules: list[nn.Module]) -> None:
-    """Removes those wrappers if they have nothing to move."""
+    """Removes the library's offloading wrappers, if they all name one device."""
     if len(set().union(*map(_devices_of, modules))) != 1:
         return
     from compressed_tensors.offload.module import remove_module_offload

@@ -23,7 +23,7 @@ from ..transformers import expert_formats, experts, packed_experts
 from .adapters import adapter_parts
 from .factors import active_names, check_release, joined, low_rank
 
-# The class of the wrappers, once it is known what this release's compute.
+# PEFT's `ParamWrapper`, once `check_release` has passed it.
 _known: list[type] = []
 _NO_KERNELS = "the experts have no kernels for this dtype or device"
 
@@ -48,7 +48,7 @@ def _is_encoded(base: nn.Module) -> bool:
 
 
 def _is_hooked(module: Any) -> bool:
-    """accelerate's forward only moves tensors."""
+    """Whether it has a hook or a replaced forward, besides accelerate's, which moves tensors."""
     if any(getattr(module, f"_{name}") for name in HOOKS):
         return True
     forward = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
@@ -63,7 +63,10 @@ def _would_underflow(wrapper: Any, input: Tensor) -> bool:
 
 
 def _obstacle(wrapper: Any, input: Tensor) -> str | None:
-    """Why the adapters have to be added to the weight. Encoded experts would lose them there."""
+    """Why the adapters have to be added to the weight, if they do.
+
+    Quantised experts do not read that sum, so they take the adapters even if they are hooked.
+    """
     base = wrapper.get_base_layer()
     if (why := expert_formats.obstacle(base)) or _is_encoded(base):
         return why
@@ -97,7 +100,10 @@ def _hand_over(wrapper: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_on_sum(wrapper: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """For packed experts in another implementation. They have no parameter to parametrise."""
+    """Runs packed experts in another implementation, on the decoded weight plus the adapters.
+
+    PEFT's own forward cannot, since they have no parameter to parametrise.
+    """
     attributes, name = vars(wrapper.get_base_layer()), wrapper.parameter_name
     deltas = map(wrapper.get_delta_weight, active_names(wrapper))
     attributes[name] = sum(deltas, wrapper.get_param())
@@ -130,7 +136,7 @@ def _wrap_forward(source: ModuleType) -> None:
 
 
 def _present_obstacle(wrapper: Any) -> str | None:
-    """For an input like the weight, which may be sharded until the call."""
+    """The obstacle that `explain` reports, for an input of the weight's dtype and device."""
     if not is_understood(wrapper):
         return "it is a layer of PEFT whose code is not known"
     base, weight = wrapper.get_base_layer(), wrapper.get_param()

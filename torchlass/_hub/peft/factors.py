@@ -18,7 +18,7 @@ def active_names(wrapper: Any) -> list[str]:
 
 
 def _factors(wrapper: Any, name: str) -> tuple[Tensor, Tensor]:
-    """Their product is added to the weight as that is stored."""
+    """Two matrices for each expert, whose product is added to the weight in its stored layout."""
     count = wrapper.num_experts
     a = wrapper.lora_A[name].weight.unflatten(0, (count, -1))
     b = wrapper.lora_B[name].weight.unflatten(1, (-1, count)).permute(2, 0, 1)
@@ -35,7 +35,7 @@ def joined(adapters: Sequence[LowRank]) -> LowRank:
 
 
 def low_rank(wrapper: Any, name: str, dtype: torch.dtype) -> LowRank:
-    """Its rank is filled up to a multiple of 8, and its factors lie as the weight does.
+    """One adapter, with its rank padded to a multiple of 8 and its factors in the weight's layout.
 
     The kernels then need no copy of either.
     """
@@ -45,7 +45,7 @@ def low_rank(wrapper: Any, name: str, dtype: torch.dtype) -> LowRank:
     )
     if missing := -right.size(1) % 8:
         left, right = F.pad(left, (0, missing)), F.pad(right, (0, 0, 0, missing))
-    # `to` leaves a tensor as it lies if that has the dtype already.
+    # `to` ignores `memory_format` for a tensor that has the dtype already.
     left, right = left.contiguous(), right.contiguous()
     is_transposed = wrapper.get_base_layer().is_transposed
     return LowRank(right.mT, left.mT) if is_transposed else LowRank(left, right)

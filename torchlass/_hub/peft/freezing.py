@@ -1,4 +1,4 @@
-"""Whether a weight was frozen while it was packed.
+"""Whether the user froze a weight during the time that it was packed.
 
 Packed parameters never require a gradient, so freezing leaves no sign on them. It shows on the
 plain parameters around them, or in the adapters that came with it.

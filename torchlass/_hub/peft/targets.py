@@ -22,7 +22,7 @@ def parametrised_modules(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _show_weights_to(owner: Any, function: str) -> None:
-    """While it runs, each packed weight of its `model` is listed among the parameters."""
+    """Patches a function of PEFT, so that it sees its `model`'s packed weights as parameters."""
     if (stock := getattr(owner, function, None)) is None:
         return
 

@@ -23,7 +23,7 @@ _SHARED_STEPS = {
     "scaling = self.scaling[active_adapter]",
     "x = self._cast_input_dtype(x, lora_A.weight.dtype)",
 }
-# All of them, by the module that has the forward. The second is that around a 4-bit layer.
+# All such assignments, by the Python module that defines the forward. `bnb` wraps 4-bit layers.
 _STEPS = {
     "peft.tuners.lora.layer": {
         *_SHARED_STEPS,

@@ -93,7 +93,11 @@ class Checkpoint:
             self._replace(key, {key: self._decoded_weights[identity]})
 
     def _is_needed(self, rule: Any) -> bool:
-        """Whether to reverse it. Tensors load unchanged unless it takes the model's own names."""
+        """Whether saving must reverse this rule.
+
+        One that reshapes is needed only if it matches the model's own keys. Otherwise tensors that
+        are saved under those keys load unchanged.
+        """
         if not loader.reshapes(rule):
             return True
         return not loader.joins_experts(rule) and bool(loader.matches(rule, self._plain_keys))

@@ -32,7 +32,7 @@ def computes_attention(
     mask: Tensor | None = None,
 ) -> bool:
     """Tries it on the host, with small scores that show a sink, and large ones that show a cap."""
-    # Anyone else's may have a window or a bound that so few keys never meet.
+    # A function from elsewhere may have a window or a bound that so few keys would not reveal.
     if not getattr(function, "__globals__", {}).get("__name__", "").startswith("transformers."):
         raise Obstacle("its eager attention is not transformers' own")
     (heads, key_heads, width), generator = shape, torch.Generator().manual_seed(0)
@@ -54,8 +54,8 @@ def computes_attention(
     return torch.allclose(found, (weights @ values).transpose(1, 2), atol=1e-4)
 
 
-class _Settings:
-    """Stands in for the attention module, so that all that a trial rests on is assumed."""
+class _ModuleStandIn:
+    """Stands in for the attention module in a trial. Each attribute read becomes an assumption."""
 
     def __init__(self, code: str, seen: Assumptions) -> None:
         self._code, self._seen = code, seen
@@ -81,7 +81,7 @@ def _keywords_read(function: Any) -> dict[str, Any]:
 def require_plain_attention(
     function: Any, module: str, given: dict[str | None, Value], seen: Assumptions
 ) -> None:
-    """That it is a softmax of scaled scores plus the mask, with dropout in training."""
+    """Raises unless it is a softmax of scaled scores plus the mask, with dropout in training."""
     read, keywords = _keywords_read(function), dict[str, Any]()
     seen.fix(f"{seen.scope.name_of(function)}.__code__")
     for name, value in given.items():
@@ -96,10 +96,10 @@ def require_plain_attention(
         if keywords.get(name, read[name] if name in CHANGING_ATTENTION else ...) is not None:
             raise Obstacle(f"its eager attention uses {name}")
 
-    settings = _Settings(module, seen)
+    settings = _ModuleStandIn(module, seen)
     groups, width = getattr(settings, "num_key_value_groups", 1), getattr(settings, "head_dim", 16)
     shape, scale = (2 * groups, 2, width), keywords.get("scaling") or width**-0.5
-    # No triangle, so that a function which is causal by itself fails.
+    # The mask is not triangular, so that a function which is causal by itself fails.
     hides = torch.arange(2 * _KEYS**2, device="cpu").view(2, 1, _KEYS, _KEYS) % 3 == 0
     for mask in (None, hides.double() * torch.finfo(torch.float32).min):
         try:

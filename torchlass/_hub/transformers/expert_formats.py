@@ -1,4 +1,4 @@
-"""The experts implementation "torchlass", for packed experts and for transformers' FP8 ones."""
+"""Registers the experts implementation "torchlass", which takes plain, packed and FP8 weights."""
 
 import sys
 from collections.abc import Callable
@@ -100,7 +100,7 @@ def obstacle(module: Any) -> str | None:
 
 
 def _report(module: Any) -> Report:
-    """For experts of any kind."""
+    """`experts.report`, with the weights' format added."""
     for part, why in experts.report(module):
         if packed_experts.is_packed(module):
             yield f"{part}, in {describe(packed_experts.weights_of(module)[0])}", why
@@ -110,7 +110,7 @@ def _report(module: Any) -> Report:
             yield part, why
 
 
-class Experts(Library):
+class TransformersExperts(Library):
     def manages(self, module: nn.Module) -> bool:
         return experts.has_experts(module)
 

@@ -1,4 +1,4 @@
-"""transformers' experts implementation "torchlass", and how `convert` selects it."""
+"""How `convert` selects the experts implementation "torchlass", and how it runs plain weights."""
 
 import copy
 import sys
@@ -30,7 +30,7 @@ _PREVIOUS = "_experts_implementation_before_torchlass"
 
 
 def has_experts(module: nn.Module) -> bool:
-    """Of transformers, also in a release whose experts we cannot run."""
+    """Whether it is transformers' module of experts, even of a release that we cannot run."""
     source = getattr(class_forward(type(module)), "__globals__", {}).get("__name__")
     return source == SOURCE or (source == FP8_SOURCE and "down_proj" in module._parameters)
 
@@ -63,7 +63,7 @@ def _models_choice(module: Any) -> str | None:
 def is_switched_off(module: Any) -> bool:
     """Whether the user has chosen another implementation since ours was selected."""
     choice, previous = _models_choice(module), module.__dict__.get(_PREVIOUS)
-    # On a GPU, `generate` makes that change by itself.
+    # On a GPU, `generate` itself changes "grouped_mm" to "batched_mm".
     return choice not in (NAME, previous) and (previous, choice) != ("grouped_mm", "batched_mm")
 
 
@@ -94,7 +94,7 @@ def select(modules: list[Any]) -> None:
 
 
 def restore(module: Any) -> bool:
-    """Whether `convert` had selected it."""
+    """Undoes `select`. Returns whether the module had been selected."""
     attributes = vars(module)
     if _PREVIOUS not in attributes:
         return False
@@ -124,8 +124,8 @@ def has_kernels(module: Any, input: Tensor, experts: Experts) -> bool:
     )
 
 
-def _saved(tensor: Tensor, is_needed: bool) -> Tensor:
-    """Stock's code saves only the rows that it has gathered, so its caller may change its own."""
+def _copy_if(tensor: Tensor, is_needed: bool) -> Tensor:
+    """Copies what backward saves. Stock code saves a copy too, so callers may write to theirs."""
     return tensor.clone() if is_needed else tensor
 
 
@@ -138,7 +138,7 @@ def experts_forward(
         output: Tensor = forward(self, hidden_states, top_k_index, top_k_weights)
         return output.to(hidden_states.dtype)
     saves = is_recorded((hidden_states, top_k_weights, *experts, *factors))
-    given = _saved(hidden_states, saves), top_k_index, _saved(top_k_weights, saves)
+    given = _copy_if(hidden_states, saves), top_k_index, _copy_if(top_k_weights, saves)
     if (gate := as_in_forward(self, gate_of(self))) is not None:
         output = gated_layer(*given, experts, gate, self.is_transposed, adapters=adapters)
     else:
@@ -170,7 +170,7 @@ def with_addends(
     if gate is None or not has_kernels(module, input, experts):
         return None
     saves = is_recorded((input, weights, *experts))
-    given = _saved(input, saves and copies_input), indices, _saved(weights, saves)
+    given = _copy_if(input, saves and copies_input), indices, _copy_if(weights, saves)
     return gated_layer(*given, experts, gate, module.is_transposed, addends)
 
 

@@ -36,7 +36,7 @@ def _bound(value: Value, seen: Assumptions) -> Any:
 
 
 def _clamped(value: Value, seen: Assumptions) -> tuple[Value, Any, Any]:
-    """What later code uses of it, with its lower and upper bounds."""
+    """The value after its clamp, if that is its only use, and the lower and upper bounds."""
     node = value.only_user
     if node is None or node.op not in ("clamp", "clip") or node.inputs[0] is not value:
         return value, None, None
@@ -71,7 +71,7 @@ def _read_gate(function: Any, seen: Assumptions) -> Gate | None:
 
 
 def gate_of(module: Any) -> Gate | None:
-    """None if its own function has to run between two grouped GEMMs."""
+    """The `Gate` that it computes. If None, its own function runs between two grouped GEMMs."""
     if not module.has_gate or "_apply_gate" in module.__dict__:
         return None
     key = type(module)._apply_gate, type(module._modules.get("act_fn"))

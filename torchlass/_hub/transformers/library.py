@@ -33,7 +33,7 @@ _DECORATORS = {
 
 
 def _public(module: str, name: str) -> Any:
-    """No model can hold one unless its module is already imported."""
+    """A name in transformers, or None if its module is not imported, and so no model uses it."""
     return getattr(sys.modules.get(f"transformers.{module}"), name, None)
 
 
@@ -43,7 +43,7 @@ def _home_of(function: FunctionType) -> str:
 
 
 def _is_made_by(function: FunctionType, name: str) -> bool:
-    """A file may have several decorators whose wrappers have one name."""
+    """Whether this decorator defines it. Several in one file may give their wrappers one name."""
     codes = [function.__globals__[name].__code__] if name in function.__globals__ else []
     for code in codes:
         codes += [inner for inner in code.co_consts if inspect.iscode(inner)]
@@ -51,7 +51,10 @@ def _is_made_by(function: FunctionType, name: str) -> bool:
 
 
 def _is_kernelized(owner: str, function: str, seen: Assumptions) -> bool:
-    """Each model has its own copy of the module that the kernel hub makes of a function."""
+    """Whether the kernel hub's module for a function has another forward, or a hook.
+
+    Each model has its own copy of that module, so those are checked too.
+    """
     copies = f"{owner}.__dict__.get('_kernel_funcs', ())"
     names = seen.fix(f"tuple({copies})")
     modules = [function, *(f"{copies}[{name!r}]" for name in names)]
@@ -90,7 +93,7 @@ class Transformers(Library):
         return inspect.getclosurevars(forward).nonlocals.get("func")
 
     def class_in(self, table: Any, code: str, key: str, seen: Assumptions) -> Any:
-        """Of `ACT2FN`, whose `get` gives the class itself."""
+        """Looks a key up in `ACT2FN`, whose `get` gives the class itself."""
         if type(table) is not _public("activations", "ClassInstantier"):
             return None
         seen.fix(f"type({code})")

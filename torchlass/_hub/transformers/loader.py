@@ -37,7 +37,7 @@ def can_load(model: Any, plain_keys: set[str]) -> bool:
         return False
     if not hasattr(CompressedTensorsHfQuantizer, "serialized_names"):
         return True
-    # Releases that have those fail to extend a rule which splits a weight into plain ones.
+    # Releases with `serialized_names` fail on a rule that splits a weight into plain ones.
     is_dense = compressed_config.unpacks_on_loading(model)
     return not any(
         is_dense or matches(rule.reverse_transform(), plain_keys)
@@ -77,7 +77,7 @@ def widens_scales(skeleton: Any, name: str, dtype: torch.dtype) -> bool:
 
 
 def initialised_layers(skeleton: Any, names: Iterable[str]) -> tuple[set[str], set[str]]:
-    """Those whose `weight` the family's `_init_weights` asks for, and those that it changes.
+    """The layers whose `weight` the family's `_init_weights` reads, and those that it changes.
 
     It runs after loading. A layer of packed words has no `weight`, so asking for it raises.
     """
@@ -111,13 +111,16 @@ def default_rules(model: Any) -> list[Any]:
 
 
 def unpacks(rule: Any) -> bool:
-    """Such a rule was made for a quantised checkpoint, and cannot be reversed."""
+    """Whether the rule decompresses a quantised checkpoint. It then cannot be reversed."""
     kinds = {type(operation).__name__ for operation in getattr(rule, "operations", ())}
     return bool(kinds & {"DecompressExperts", "CompressedTensorsDequantize"})
 
 
 def joins_experts(rule: Any) -> bool:
-    """For a compressed-tensors checkpoint, transformers makes such a rule take only packed ones."""
+    """Whether the rule stacks the experts' separate weights.
+
+    For a compressed-tensors checkpoint, transformers makes such a rule take only packed ones.
+    """
     sources = rule.source_patterns
     is_of_experts = all("experts" in name for name in sources)
     return reshapes(rule) and is_of_experts and any(name.endswith(".weight") for name in sources)
@@ -128,7 +131,7 @@ def reshapes(rule: Any) -> bool:
 
 
 def saving_rules(model: Any) -> list[Any]:
-    """Those that `save_pretrained` should reverse if the model had plain weights."""
+    """The rules that `save_pretrained` would reverse if the model had plain weights."""
     used = getattr(model, "_weight_conversions", None)
     if used is None:
         return default_rules(model)

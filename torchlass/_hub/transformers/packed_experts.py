@@ -28,7 +28,7 @@ def obstacle(module: Any) -> str | None:
 
 
 def shape_of(name: str, weight: PackedWeight) -> torch.Tensor:
-    """That of each of an expert's matrices, side by side."""
+    """The `_shape` parameter: for each expert, its matrices' shapes side by side."""
     parts = 2 if name == "gate_up_proj" else 1
     shape = torch.tensor([weight.size(0) // parts, weight.depth], device=weight.values.device)
     return shape.repeat(len(weight.values), parts)

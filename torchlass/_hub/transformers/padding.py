@@ -24,7 +24,7 @@ from .eager import CHANGING_ATTENTION, require_plain_attention
 # SDPA's function either follows these keywords as `_attention` does, or ignores them.
 _KEYWORDS = {"dropout", "scaling", "is_causal", "sliding_window", "position_ids", "**"}
 _MASK_MAKERS = frozenset({"create_causal_mask", "create_sliding_window_causal_mask"})
-# Unless this is false, those wait for the device, to return None if nothing is padded.
+# Unless this keyword is false, those makers wait for the device, to return None without padding.
 _SKIPS = "allow_is_causal_skip"
 _OTHER_TARGETS = "start_positions", "next_sentence_label", "sentence_order_label", "mc_labels"
 
@@ -51,7 +51,7 @@ def _attention(
 def _eager_attention(
     is_training: bool, *args: Any, dropout: float = 0.0, scaling: float | None = None, **_: Any
 ) -> tuple[Tensor, None]:
-    """Only its mask makes it causal."""
+    """Unlike SDPA, eager attention is causal only if its mask is."""
     return _attention(False, *args, dropout * is_training, scaling)  # type: ignore[call-arg]
 
 
@@ -74,7 +74,7 @@ def mask_makers(forward: Any) -> dict[str, Callable[..., Any]]:
 
 
 def _pooled_positions(model: Any, ids: Tensor | None, hidden: Tensor) -> Tensor:
-    """A decoder's classifier reads the last token but for pad tokens, and others the first."""
+    """What a classifier reads: a decoder's last token that is not padding, or else the first."""
     positions = torch.arange(hidden.size(1), device=hidden.device).expand(hidden.shape[:2])
     if not hasattr(model, "score"):
         return positions == 0

@@ -31,7 +31,7 @@ _plain = outside_transforms(binding and binding.branch)
 
 @dataclass(frozen=True, kw_only=True)
 class Branch(Parts):
-    """Its tensors must have kernels, and fit each other."""
+    """It checks nothing: the caller must know that kernels take its tensors, and shapes match."""
 
     def run(
         self,
@@ -50,7 +50,7 @@ class Branch(Parts):
         has_gradients, own = torch.is_grad_enabled(), self.norm
         is_plain = self.format is DENSE and not (self.recomputes or self.is_output_unread)
         if is_plain and own and not (own[2] or (has_gradients and input.requires_grad)):
-            # Decoding's launch may take an RMSNorm of a few rows. A symbolic size stays so.
+            # A few rows go on to `few_rows`. `is True` avoids a guard on a symbolic size.
             is_plain = (input.numel() > MAX_ROWS * input.shape[-1]) is True
         if is_plain:
             # In C++, which takes the host less time.
@@ -86,7 +86,7 @@ class Branch(Parts):
         return (*found, input) if self.forks else found
 
     def run_as_operator(self, input: Tensor, *arguments: Any) -> list[Tensor]:
-        """An operator may not return its own argument."""
+        """`run`, with a view in the input's place, since an operator may not return an argument."""
         outputs = self.run(input, *arguments, in_operator=True)
         return [input.view_as(input) if output is input else output for output in outputs]
 
@@ -109,7 +109,7 @@ class Branch(Parts):
 
 
 def branch_for(dtype: torch.dtype, format: WeightFormat = DENSE, **parts: Any) -> Branch:
-    """Under the present flags."""
+    """A `Branch` whose config follows the current flags."""
     return Branch(dtype=dtype, format=format, config=config_prefix(), **parts)
 
 

@@ -32,8 +32,8 @@ _OWN, _FIELDS = 4, len(Layer._fields)
 _WEIGHTS, _SCALES = slice(_OWN, None, _FIELDS), slice(_OWN + _FIELDS - 1, None, _FIELDS)
 _NO_TOTALS = [Layer(None)] * MAX_LAYERS
 
-# For a residual that is the input. Compiled autograd needs a gradient along every edge, so one
-# tensor gets one edge.
+# Stands for a residual that is the input itself. Passing that tensor twice would give it two edges,
+# and compiled autograd needs a gradient along each.
 THE_INPUT = object()
 
 
@@ -131,7 +131,7 @@ class _BranchNode(torch.autograd.Function):
                     source = _stand_in(input)
         elif of_input[0] is source:
             of_input = ()
-        # The scales are no tensors, and nor are a frozen format's weights.
+        # The scales and a frozen format's weights are not tensors, so they go on `ctx` itself.
         tensors, nothing = [source, None, *arguments[2:]], [None] * len(given)
         ctx.scales, tensors[_SCALES] = arguments[_SCALES], nothing
         ctx.weights = None if isinstance(given[0].weight, Tensor) else arguments[_WEIGHTS]
@@ -244,7 +244,7 @@ def _composed(
 
 
 def _composed_backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend: Any) -> Gradients:
-    """The same, for a backward that is differentiated again or runs under a vmap."""
+    """`_backward`, for a backward that is differentiated again or runs under a vmap."""
     parts: Parts = ctx.parts
     arguments, dtype = saved.arguments, parts.dtype
     if not parts.format.has_second_derivative:
@@ -274,7 +274,7 @@ def _composed_backward(ctx: Any, saved: _Unpacked, grads: Sequence[Any], addend:
 def _composed_gradients(
     tensors: list[Any], wanted: list[bool], grads: Any, norm: Any, activation: str, dtype: Any
 ) -> Gradients:
-    """For the node in C++."""
+    """What the node in C++ calls in the place of `_composed_backward`."""
     parts = Parts(dtype=dtype, activation=activation, format=DENSE, norm=norm)
 
     def composition(*tensors: Any) -> list[Tensor]:

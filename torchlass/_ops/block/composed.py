@@ -16,7 +16,7 @@ from .nodes import applier, autocast_dtype
 def plain_linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    """For tensors that have kernels."""
+    """`linear` with no fallback to torch, so the kernels must take these tensors."""
     output: Tensor = operators().activated_linear(
         input, weight, bias, residual, None, config_prefix(), "", [], [], [], []
     )
@@ -24,7 +24,7 @@ def plain_linear(
 
 
 class _Activation(torch.autograd.Function):
-    """torch's own derivatives overflow on large inputs, where the kernels' do not."""
+    """An activation with the kernels' derivative, since torch's overflows on large inputs."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, name: str) -> Tensor:
@@ -41,7 +41,7 @@ _activate = applier(_Activation)
 
 
 def composed_hidden(activation: str, pre: Sequence[Tensor]) -> Tensor:
-    """Of an MLP's first layers' outputs: gate and up, or up alone."""
+    """An MLP's hidden layer, from its first layers' outputs: gate and up, or up alone."""
     first: Tensor = _activate(pre[0], activation)
     return first * pre[1] if len(pre) > 1 else first
 

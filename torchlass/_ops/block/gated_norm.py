@@ -55,7 +55,7 @@ def _gated_norm(*arguments: Any) -> Any:
 
 
 def gated_norm(input: Tensor, gate: Tensor, norm: Norm, activation: str) -> Tensor:
-    """For tensors that the kernel takes."""
+    """It has no fallback, so the caller must check that the kernel takes these tensors."""
     result: Tensor = (_OPERATOR if is_compiling() else _gated_norm)(input, gate, *norm, activation)
     return result
 

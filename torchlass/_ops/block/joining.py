@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .nodes import applier, needs_composition
 
-# It stands for any 16 bytes.
+# A copy between views of this dtype moves 16 bytes at a time.
 _WIDE = torch.complex128
 
 
@@ -36,7 +36,7 @@ def _fill(whole: Tensor, parts: Sequence[Tensor | None], widths: Sequence[int]) 
 
 
 def _empty(like: Tensor, shape: Sequence[int], is_by_token: bool) -> Tensor:
-    """Heads of `[batch, heads, positions, width]` are by token if each token's lie together."""
+    """If `is_by_token`, `[batch, heads, positions, width]` has each token's heads adjacent."""
     order = (0, 2, 1, 3) if is_by_token else range(len(shape))
     return torch.empty_permuted(shape, [*order], dtype=like.dtype, device=like.device)
 
@@ -54,7 +54,7 @@ class _Join(torch.autograd.Function):
 
 
 class _Cut(torch.autograd.Function):
-    """The parts are views. Their gradients are joined as the whole lies, so it needs no copy."""
+    """Cuts a tensor into views. Backward joins their gradients in its layout, to save a copy."""
 
     @staticmethod
     def forward(ctx: Any, whole: Tensor, cut: Callable[[Tensor], Any]) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from .nodes import autocast_dtype, fit_each_other
 
 
 def frozen_linear(input: Tensor, format: WeightFormat, layer: Layer) -> Tensor:
-    """For a weight of few bits, and any input."""
+    """`linear` for a quantised weight. It is decoded for an input that no kernel takes."""
     weight, bias, dtype = layer.weight, layer.bias, autocast_dtype(input) or input.dtype
     if (
         fallback_reason(input, weight[0], bias)
@@ -20,7 +20,7 @@ def frozen_linear(input: Tensor, format: WeightFormat, layer: Layer) -> Tensor:
         or input.numel() * weight.size(0) == 0
         or input.size(-1) != weight.size(1)
     ):
-        # This also names what is wrong with the call.
+        # If the shapes do not match, `linear` raises the error.
         return linear(input, weight.decoded(dtype), bias if bias is None else bias.to(dtype))
     return branch_for(dtype, format=format).run(input, None, None, None, [layer])[0]
 

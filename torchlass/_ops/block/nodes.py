@@ -22,14 +22,14 @@ _library = torch.library.Library("torchlass", "FRAGMENT")
 
 
 def define_operator(schema: str, function: Callable[..., Any]) -> Any:
-    """For compilers, which see one operator and trace the node inside it. Eager calls skip it."""
+    """Defines `function` as an operator, which compilers see as one call and then trace into."""
     name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     _library.impl(name, function, "CompositeImplicitAutograd")
     return getattr(torch.ops.torchlass, name).default
 
 
 def outside_transforms(record: Any) -> Callable[..., Any]:
-    """For a function that records a node, which torch.func would refuse."""
+    """Wraps a function to run with torch.func's transforms off, which would refuse its node."""
 
     def apply(*arguments: Any) -> Any:
         if not are_transforms_active():
@@ -87,7 +87,7 @@ def fit_each_other(input: Tensor, layers: Sequence[Layer]) -> bool:
 
 
 def gradient_dtypes(tensors: Iterable[Any], wanted: Iterable[bool]) -> list[torch.dtype | None]:
-    """None for each that takes no gradient."""
+    """The dtype to compute each tensor's gradient in, or None if it is not wanted."""
     dtypes: list[torch.dtype | None] = []
     for tensor, is_wanted in zip(tensors, wanted, strict=False):
         dtype = tensor.dtype if is_wanted else None

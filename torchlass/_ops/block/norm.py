@@ -36,7 +36,7 @@ def as_vector_for(input: Tensor, tensor: Tensor) -> Tensor | None:
 
 
 def has_rows(input: Tensor, most_width: int = MAX_WIDTH) -> bool:
-    """Whether the row kernels can hold each one."""
+    """Whether the row kernels take the width of its last dimension."""
     shape = input.shape
     return len(shape) > 0 and 0 < shape[-1] <= most_width and shape[-1] % 8 == 0
 
@@ -89,9 +89,9 @@ class Norm(NamedTuple):
     def gradients(
         self, grad: Tensor, input: Tensor, statistics: Tensor, addend: Any, dtypes: Sequence[Any]
     ) -> Gradients:
-        """The input's plus `addend`, the weight's, the bias's, and then the result again.
+        """The gradients of the input (plus `addend`), weight and bias, then the norm's result.
 
-        Each is computed only if `dtypes` gives it one.
+        Each is computed only if its entry in `dtypes` is not None.
         """
         settings = self.weight_offset, self.centers, *dtypes
         results = binding.normalize_backward(grad, input, statistics, *self[:2], addend, *settings)

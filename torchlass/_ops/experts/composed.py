@@ -28,7 +28,7 @@ class LowRank(NamedTuple):
     down: Tensor
 
     def outputs(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """Its part of the layer's, in its own dtype."""
+        """What the adapter adds to the layer's outputs, in the adapter's dtype."""
         low = grouped_mm(rows.to(self.down.dtype), self.down.mT, offs=ends)
         return grouped_mm(low, self.up.mT, offs=ends)
 
@@ -57,12 +57,12 @@ NO_ADAPTERS = Adapters()
 
 
 def with_adapter(outputs: Tensor, adapter: LowRank | None, rows: Tensor, ends: Tensor) -> Tensor:
-    """`outputs` are the layer's own, for these rows."""
+    """Adds the adapter's result for `rows` to the layer's `outputs`, if there is an adapter."""
     return outputs if adapter is None else (outputs + adapter.outputs(rows, ends)).to(outputs.dtype)
 
 
 def sorted_rows(input: Tensor, order: Tensor, top_k: int) -> Tensor:
-    """Rows move only by permutations, so no gradient is a sum in an open order."""
+    """Each choice's token, by expert. Backward is deterministic, as no index is picked twice."""
     return input.repeat_interleave(top_k, 0).index_select(0, order)
 
 

@@ -1,4 +1,4 @@
-"""A layer of experts whose weights are packed, or FP8 in squares."""
+"""A layer of experts whose weights are packed, or FP8 with a scale for each 128x128."""
 
 from collections.abc import Callable
 from typing import Any
@@ -64,7 +64,7 @@ def encoded_layer(
     between: Between,
     adapters: Adapters,
 ) -> Tensor:
-    """The rows of choices that name no expert hold anything, which no other row meets."""
+    """A choice that names no expert gets an uninitialised row, which never reaches the output."""
     is_packed, factors = isinstance(first, PackedWeight), adapters.tensors()
 
     def decoded(input: Tensor, weights: Tensor) -> Tensor:

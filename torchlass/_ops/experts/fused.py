@@ -19,11 +19,13 @@ from .gate import Gate
 from .grouped import multiply
 from .unsorted import run_unsorted, suits_unsorted
 
-# Loads that gather are slower than TMA, so rows that meet many tiles of weights are copied first.
-# With few rows for each expert, only reading the weights takes time.
+# The first GEMM gathers its own rows if the hidden layer is no wider than this, or if the experts
+# have this few rows on average, so that reading the weights takes all the time. Otherwise a pass
+# copies the rows first, since gathering is slower than TMA and each row meets many tiles.
 WIDEST_GATHERING, FEW_ROWS = 1024, 64
-# TMA needs this much room before the pre-activations, and gains from it after the hidden rows.
-_LEAD = binding.window_rows() if binding else 0
+# TMA needs this many rows of memory before the pre-activations (`epilogue/group_window.h`), and
+# gains from as many after the hidden rows.
+_SPARE_ROWS = binding.window_rows() if binding else 0
 _ARGUMENTS = (
     "Tensor input, Tensor weights, Tensor first_weight, Tensor last_weight, Tensor? first_bias, "
     "Tensor? last_bias, Tensor? first_up, Tensor? first_down, Tensor? last_up, Tensor? last_down, "
@@ -87,7 +89,7 @@ class _Layer(NamedTuple):
     def operands(
         self, rows: Tensor, weight: Tensor, adapter: LowRank | None, low: Any, ends: Tensor
     ) -> list[Tensor]:
-        """Those of one layer. It writes an adapter's `low`."""
+        """The operands of one layer's GEMM. With an adapter, it first computes `low` in place."""
         if adapter is None:
             return [rows, weight]
         self.launch("grouped", [rows, adapter.down], ends, [low])
@@ -96,7 +98,7 @@ class _Layer(NamedTuple):
     def backward_operands(
         self, grads: Tensor, weight: Tensor, adapter: LowRank | None, ends: Tensor
     ) -> list[Tensor]:
-        """Those of the gradient of one layer's input. The third is the gradient of `low`."""
+        """The operands for a layer's input gradient. With an adapter, the third is `low`'s."""
         if adapter is None:
             return [grads, weight.mT]
         return [grads, weight.mT, self.product([grads, adapter.up.mT], ends), adapter.down.mT]
@@ -132,10 +134,12 @@ def _write_hidden(
 
 
 def _empty_kept(layer: _Layer, keeps: bool) -> tuple[Tensor, Tensor]:
-    """For the pre-activations, and for the adapters' `low` side by side."""
+    """Empty tensors for the pre-activations, and for the adapters' `low` side by side."""
     count, width = layer.indices.numel(), layer.experts.first_weight.size(1)
     empty = layer.input.new_empty
-    return empty(_LEAD + count if keeps else 0, width), empty(count, sum(layer.adapters.ranks()))
+    return empty(_SPARE_ROWS + count if keeps else 0, width), empty(
+        count, sum(layer.adapters.ranks())
+    )
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -150,8 +154,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         output = run_unsorted(input, weights, *experts, indices, gate.activation)
         return binding.combine_slots(output, None, None, addends) if addends else output, pre, lows
     sorting = ends, slots, _, _ = binding.sort_choices(indices, experts.last_weight.size(0))
-    hidden, (first_low, last_low) = input.new_empty(count + _LEAD, width), layer.split(lows)
-    _write_hidden(layer, hidden[:count], pre[_LEAD:] if keeps else None, first_low, sorting)
+    hidden, (first_low, last_low) = input.new_empty(count + _SPARE_ROWS, width), layer.split(lows)
+    _write_hidden(layer, hidden[:count], pre[_SPARE_ROWS:] if keeps else None, first_low, sorting)
     rows = input.new_empty(count, features)
     operands = layer.operands(hidden, experts.last_weight, adapters.last, last_low, ends)
     layer.launch("grouped", operands, ends, [rows], bias=experts.last_bias)
@@ -207,7 +211,7 @@ def _gradients(
     *arguments: Any,
     totals: Sequence[Any] = (),
 ) -> list[Tensor]:
-    """Those that are wanted, in the order of the arguments. A weight's is added to its total."""
+    """The wanted gradients, in the order of `_ARGUMENTS`. A weight's is added to its total."""
     layer = _Layer.of(arguments)
     input, weights, (first_weight, last_weight, _, last_bias), adapters, indices, *_ = layer
     ends, slots, order, _ = binding.sort_choices(indices, first_weight.size(0))
@@ -231,7 +235,7 @@ def _gradients(
     grads = binding.spread_tokens(grad, slots)
     operands = layer.backward_operands(grads, last_weight, adapters.last, ends)
     of_pre, of_slots, hidden = _through_gate(
-        layer, operands, pre[_LEAD:], by_slot, ends, wanted[3] or wanted[9]
+        layer, operands, pre[_SPARE_ROWS:], by_slot, ends, wanted[3] or wanted[9]
     )
     if wanted[1]:
         of_weights = of_slots[slots.clamp(min=0)]
@@ -242,7 +246,7 @@ def _gradients(
     if wanted[3]:
         found[3] = of_weight(grads, hidden, found[3])
     if wanted[5]:
-        # The weights go in as two pieces, which costs no more than one.
+        # Each float32 routing weight is split into two 16-bit pieces, which cost no more than one.
         high = by_slot.to(dtype)
         pieces = torch.nn.functional.pad(torch.stack((high, (by_slot - high).to(dtype)), 1), (0, 6))
         found[5] = multiply(pieces.t(), grads, ends, None, torch.float32, "").sum(1).to(dtype)
@@ -292,7 +296,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _weights_totals(ctx: Any, dtype: torch.dtype) -> list[Tensor | None]:
-    """For the arguments that have gradients. Only the two weights' GEMMs can add to theirs."""
+    """Each argument's `.grad` that backward may add to, or None. Only two weights have one."""
     totals = totals_of(ctx, [dtype if is_wanted else None for is_wanted in ctx.needs_input_grad])
     fitting = [x if x is not None and x.is_contiguous() else None for x in totals[2:4]]
     return [None, None, *(fitting or (None, None)), *[None] * (_LEAVES - 4)]
@@ -338,7 +342,7 @@ _forward_operator.register_autograd(_backward, setup_context=_save)
 
 
 class _Node(torch.autograd.Function):
-    """For eager calls. The operator's own node reads its schema anew for each argument."""
+    """A quicker node for eager calls. The operator's own reads its schema for each argument."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -367,7 +371,7 @@ def fused_layer(
     keeps = is_recorded(leaves)
     run: Any = _forward_operator
     if type(input) is Tensor and not (torch.compiler.is_compiling() or count_dispatch_modes()):
-        # Decode's time is the host's, so it skips the operator unless something may be tracing.
+        # Decoding is bound by the host, so it skips the operator unless something may be tracing.
         run = _apply if keeps or is_recorded(addends) else _forward
     terms = (None, None, *addends)[-2:]
     arguments = *leaves, indices, *gate, is_transposed, config, keeps, *terms

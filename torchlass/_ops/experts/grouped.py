@@ -32,7 +32,7 @@ def multiply(
 def _one_by_one(
     a: Tensor, b: Tensor, ends: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """It waits for the device, to learn the sizes."""
+    """One `matmul` for each group. It waits for the device, to learn their sizes."""
     size = a.size(0 if b.dim() == 3 else 1)
     bounds = list(itertools.accumulate((min(end, size) for end in ends.tolist()), max, initial=0))
     wide = (
@@ -106,7 +106,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     of_a = of_b = of_bias = None
     if wants_a:
         of_a = product(grad, b.mT) if ctx.of_rows else product(b, grad.mT).t()
-    # A weight's gradient lies as the weight does, or accumulating it would cost a transpose.
+    # A weight's gradient gets the weight's layout, or accumulating it would cost a transpose.
     if wants_b and ctx.of_rows:
         of_b = product(grad.t(), a).mT if ctx.b_is_transposed else product(a.t(), grad)
     elif wants_b:

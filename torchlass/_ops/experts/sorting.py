@@ -1,22 +1,14 @@
 """The passes around a layer's GEMMs, as operators. They record no gradient."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from ..._runtime.native import binding
 
 
-class Sorting(NamedTuple):
-    # Where each expert's rows end, each choice's row, and each row's choice.
-    ends: Tensor
-    slots: Tensor
-    order: Tensor
-
-
 @torch.library.custom_op("torchlass::sort_choices", mutates_args=())
 def sort_choices(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Where each expert's rows end, each choice's row (its slot), and each row's choice."""
     ends, slots, order, _ = binding.sort_choices(indices, experts)
     return ends, slots, order
 
@@ -31,7 +23,7 @@ sort_choices.register_fake(_empty_sorting)
 
 @torch.library.custom_op("torchlass::rows_by_expert", mutates_args=())
 def rows_by_expert(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each choice's token in the order of the experts, where each one's end, and their places."""
+    """Each choice's token, sorted by expert, and the first two results of `sort_choices`."""
     ends, slots, *_ = binding.sort_choices(indices, experts)
     return binding.spread_tokens(input, slots), ends, slots
 

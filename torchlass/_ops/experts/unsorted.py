@@ -12,7 +12,7 @@ _CONFIG = Config(kernel="experts", tile=(1, 8, 8), schedule="direct")
 
 
 def suits_unsorted(indices: Tensor, first_weight: Tensor, last_weight: Tensor) -> bool:
-    """Each choice reads its expert's weights anew, along their rows."""
+    """Whether to skip the sort. Each choice then reads its expert's weights, row by row."""
     (tokens, top_k), (experts, _, width) = indices.shape, last_weight.shape
     return (
         4 * (tokens - 1) * top_k <= experts

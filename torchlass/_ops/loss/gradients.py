@@ -38,7 +38,7 @@ def _(matrix: Tensor, factors: Tensor, dtype: torch.dtype, *_: Tensor | None) ->
 
 @torch.library.custom_op("torchlass::add_to_rows", mutates_args=["total"])
 def _add_to_rows(total: Tensor, index: Tensor, rows: Tensor, factors: Tensor) -> None:
-    """Rows whose factor is not zero have different places."""
+    """`total[index] += rows * factors`. Rows whose factor is not zero must not share an index."""
     if rows.numel():
         binding.add_rows_into(total, total, index, None, with_dense_rows(rows), None, factors)
 
@@ -60,7 +60,10 @@ def _add_product(a: Tensor, b: Tensor, total: Tensor, is_first: bool) -> None:
 
 
 class Plain(NamedTuple):
-    """`stored` is the gradient, measured in `unit` if there is one. So are the last two results."""
+    """The gradient is `stored`, times `unit` if there is one.
+
+    Only `of_input` applies `unit`. The caller does so for the weight's and the bias's gradients.
+    """
 
     stored: Tensor
     unit: Tensor | None
@@ -83,7 +86,7 @@ class Factored(NamedTuple):
 
     The factors go into a rounded copy of the input. That rounding would show in a class that is the
     target of one token alone, since its gradient is little but that token. Such an entry is in
-    `lone` instead, and the rest of `lone` is zero, so adding it to a row has no order.
+    `lone` instead. The rest of `lone` is zero, so no class gets two and the sum is deterministic.
     """
 
     stored: Tensor
@@ -122,7 +125,7 @@ class Factored(NamedTuple):
         _add_to_rows(total, self.target, input, self.lone * self.factors)
 
     def of_bias(self) -> Tensor:
-        """The factors go in as two pieces, which costs no more than one."""
+        """Each float32 factor is split into two 16-bit pieces, which cost no more than one."""
         high = self.factors.to(self.stored.dtype)
         pieces = torch.stack((high, (self.factors - high).to(high.dtype)), 1)
         sums = self._sum_over_tokens(pieces, self.factors.new_empty(self.stored.size(1), 2), True)

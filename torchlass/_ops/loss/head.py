@@ -20,7 +20,7 @@ SCRATCH_BYTES = 2_400_000_000
 _LARGEST_EXPONENT = 44.0
 # The epilogue's capped logits are off by up to 2**-21 of the cap, however small they are.
 _LARGEST_CAP = 1024.0
-# With fewer, the GEMMs have too few tiles to gain from leaving some out.
+# With fewer, the GEMMs have too few tiles to gain from skipping ignored tokens.
 _FEWEST_TOKENS, _FEWEST_CLASSES = 2048, 4096
 
 
@@ -49,25 +49,28 @@ class Head(NamedTuple):
         return self.input.dtype != torch.float32 and cap <= _LARGEST_CAP
 
     def stores_exponentials(self, smooths: bool, cap: float) -> bool:
-        """float16 lacks the range, and smoothing's gradient is no multiple of them."""
+        """Whether forward can store the exponentials for backward, as a `Factored` gradient.
+
+        float16 lacks their range, and with label smoothing the gradient is no multiple of them.
+        """
         return self.input.dtype == torch.bfloat16 and not smooths and self.has_epilogue(cap)
 
     def has_few_classes(self) -> bool:
-        """Whether its logits are far smaller than its input, which the fused loss reads more often.
+        """Whether the logits are so much smaller than the input that an unfused loss is quicker.
 
-        In float16 their gradient would underflow.
+        The fused one reads the input more often. In float16 the unfused gradient would underflow.
         """
         classes, features = self.weight.shape
         return 16 * classes <= features and self.input.dtype != torch.float16
 
     def can_skip_tokens(self) -> bool:
-        """A traced program does so at any length."""
+        """Whether skipping ignored tokens pays. A symbolic number of tokens counts as enough."""
         tokens, classes = self.input.size(0), self.weight.size(0)
         is_traced = isinstance(tokens, torch.SymInt)
         return classes >= _FEWEST_CLASSES and (is_traced or tokens >= _FEWEST_TOKENS)
 
     def leading_tokens(self, is_counted: Tensor) -> Tensor | None:
-        """How many it takes to reach the last that counts, and at least one. None is all."""
+        """The number of tokens up to the last that counts, at least one. None means all."""
         if not self.can_skip_tokens():
             return None
         places = torch.arange(1, len(is_counted) + 1, dtype=torch.int32, device=is_counted.device)
@@ -82,18 +85,18 @@ class Head(NamedTuple):
         return max(1, (SCRATCH_BYTES - held_bytes) // (logits + max(parts, 8 * features) + 256))
 
     def fits_whole(self, trains_weight: bool) -> bool:
-        """One chunk needs no fp32 sum of the weight's gradient, so it may take that room too."""
+        """Whether all tokens fit in one chunk, which may use the room of the weight's fp32 sum."""
         spare_bytes = 4 * self.weight.numel() if trains_weight else 0
         return self.input.size(0) <= self.tokens_that_fit(held_bytes=-spare_bytes)
 
     def can_hold_float_gradient(self) -> bool:
-        """Whether the input's may wait for backward in float32, as part of the scratch."""
+        """Whether the scratch has room to keep the input's gradient in float32 until backward."""
         return 4 * self.input.numel() <= SCRATCH_BYTES // 2
 
     def chunks(self, held_bytes: int = 0) -> list[slice]:
-        """Of equal size, and of whole tiles where they can be."""
+        """Slices of the tokens that each fit the scratch: even, and whole tiles if possible."""
         tokens, most = self.input.size(0), self.tokens_that_fit(held_bytes)
-        # The weight's fp32 sum then takes the room that smaller chunks leave.
+        # Several chunks are half as large, to leave room for the fp32 sum of the weight's gradient.
         most = most if tokens <= most else -(-most // 2)
         size = -(-tokens // -(-tokens // most))
         size = min(size + -size % 256, most)

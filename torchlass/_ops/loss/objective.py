@@ -86,7 +86,7 @@ class _Permuted(torch.autograd.Function):
 
 
 def counted_first(input: Tensor, settings: Settings) -> tuple[Tensor, Settings, Tensor]:
-    """With the tokens that count at the front, and then where each token has gone."""
+    """Moves the tokens that count to the front. The last result is each token's new place."""
     is_counted = settings.target != settings.ignore_index
     counted = is_counted.cumsum(0)
     tokens = torch.arange(len(counted), device=counted.device)
@@ -97,7 +97,7 @@ def counted_first(input: Tensor, settings: Settings) -> tuple[Tensor, Settings, 
 
 
 def counted_rows(input: Tensor, settings: Settings, most: int) -> tuple[Tensor, Settings]:
-    """`most` of the tokens, with all those that count. It does not wait for the device."""
+    """Keeps `most` tokens, which must include all that count. It does not wait for the device."""
     (input, settings, _), most = counted_first(input, settings), max(most, 1)
     are_ignored = (settings.target[most:] == settings.ignore_index).all()
     torch._assert_async(are_ignored, "torchlass: the loss counts labels that are -100")
@@ -113,7 +113,7 @@ class Statistics(NamedTuple):
     """Of each token's logits."""
 
     at_target: Tensor
-    # The other columns' sum of exp(logit - shift). Together, they would lose bits of it.
+    # `others` sums exp(logit - shift) over all columns but the target's, which could swamp it.
     shift: Tensor
     others: Tensor
     # The sum of all, less `centre_of` the target's, each times its class's smoothing weight.
@@ -136,7 +136,7 @@ class Objective:
     @staticmethod
     def of(settings: Settings, classes: int) -> "Objective":
         target, is_counted = settings.counted_targets()
-        # torch reports a target out of range, in its own way for each device.
+        # A dummy loss, so that torch itself reports a target that is out of range.
         blank = torch.zeros(2, classes, device=target.device, dtype=torch.float32)
         F.nll_loss(blank, torch.stack(target.aminmax()), ignore_index=settings.ignore_index)
         target.clamp_(0, classes - 1)
@@ -179,7 +179,7 @@ class Objective:
         return fields
 
     def factor(self, statistics: Statistics, exponentials: Tensor) -> tuple[Tensor, Tensor]:
-        """Makes those a `Factored` gradient's `stored`, and returns its `lone` and its factors."""
+        """Turns `exponentials` into `Factored.stored` in place. Returns `lone` and `factors`."""
         counts = exponentials.new_zeros(exponentials.size(1), dtype=torch.int32)
         counts.index_add_(0, self.target, self.is_counted.int())
         lone, factors = binding.token_factors(
@@ -188,7 +188,7 @@ class Objective:
         return lone, factors
 
     def float16_unit(self, grad: Tensor) -> Tensor:
-        """Measured in this, the gradients of logits use all of float16's narrow range."""
+        """What to divide the logits' gradients by, so that they use float16's whole range."""
         total = self._smoothing_total()
         spread = self.target_weights if total is None else self.target_weights + total
         bounds = grad * self.scale * spread

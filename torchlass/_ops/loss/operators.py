@@ -25,7 +25,7 @@ def _operator(name: str, schema: str) -> Callable[[Callable[..., Any]], CustomOp
     return torch.library.custom_op(f"torchlass::{name}", mutates_args=(), schema=schema)
 
 
-def _unpack(arguments: tuple[Any, ...]) -> tuple[Head, Objective]:
+def _head_and_objective(arguments: tuple[Any, ...]) -> tuple[Head, Objective]:
     head = Head(*arguments[:3])
     return head, Objective.of(Settings(*arguments[3:]), head.weight.size(0))
 
@@ -37,7 +37,7 @@ def _per_token(input: Tensor) -> Tensor:
 @_operator("head_losses", f"({_ARGUMENTS}) -> Tensor")
 def _head_losses(*arguments: Any) -> Tensor:
     """It keeps nothing, so backward makes the logits again."""
-    head, objective = _unpack(arguments)
+    head, objective = _head_and_objective(arguments)
     return torch.cat([head.part(rows).losses(objective.part(rows)) for rows in head.chunks()])
 
 
@@ -48,7 +48,7 @@ def _(input: Tensor, *_: Any) -> Tensor:
 
 @_operator("head_gradients", f"(Tensor grad, bool[] wanted, {_ARGUMENTS}) -> {_FOUR}")
 def _head_gradients(grad: Tensor, wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
-    head, objective = _unpack(arguments)
+    head, objective = _head_and_objective(arguments)
     return tuple(head.sweep(objective, grad, wanted, head.input.dtype))
 
 
@@ -66,7 +66,7 @@ def _recompute(
 @_operator("head_losses_and_exponentials", f"({_ARGUMENTS}) -> {_FOUR}")
 def _with_exponentials(*arguments: Any) -> tuple[Tensor, ...]:
     """For tokens that fit in one chunk. Backward is then two GEMMs, whatever its gradient."""
-    head, objective = _unpack(arguments)
+    head, objective = _head_and_objective(arguments)
     losses, gradient = head.losses_and_exponentials(objective)
     return losses, gradient.stored, gradient.lone, gradient.factors
 
@@ -86,6 +86,7 @@ def _multiply(
     total: Tensor | None,
     *kept: Tensor,
 ) -> Gradients:
+    """The backward of `_with_exponentials`."""
     stored, lone, factors = kept
     is_counted = settings.target != settings.ignore_index
     factors, target = (
@@ -105,7 +106,7 @@ def _multiply(
 @_operator("head_loss_and_gradients", f"(bool[] wanted, {_ARGUMENTS}) -> {_FOUR}")
 def _with_gradients(wanted: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     """The losses' sum. Backward's gradient is one number, so all the rest can be done now."""
-    head, objective = _unpack(arguments)
+    head, objective = _head_and_objective(arguments)
     ones = _per_token(head.input).fill_(1)
     losses, *gradients = head.sweep(objective, ones, wanted, torch.float32)
     return losses.sum(), *gradients
@@ -125,6 +126,7 @@ def _scale(
     total: Tensor | None,
     *kept: Tensor,
 ) -> Gradients:
+    """The backward of `_with_gradients`, which only has to scale what that computed."""
     # A program that was traced with a frozen tensor may be run with a trained one.
     if any(is_wanted and not part.numel() for is_wanted, part in zip(wanted, kept, strict=True)):
         return _recompute(head, settings, grad.expand(head.input.size(0)), wanted, total)
@@ -179,7 +181,7 @@ when_imported("torch.utils.flop_counter", register_formulas)
 
 
 def _loss(head: Head, settings: Settings, reduction: str) -> Tensor:
-    """In three GEMMs, unless the tokens need several chunks and backward's gradient for each."""
+    """Picks an operator. `_head_losses` comes last, since its backward takes a fourth GEMM."""
     is_recording = torch.is_grad_enabled()
     wanted = [is_recording and tensor is not None and tensor.requires_grad for tensor in head]
     if any(wanted):

@@ -1,6 +1,6 @@
 """Cross-entropy of logits that a model also returns, so that its caller may change them in place.
 
-Stock's loss saves a float32 copy. This one saves the logits themselves, and if they have been
+transformers' loss saves a float32 copy. This one saves the logits themselves, and if they have been
 changed by the time of backward, it makes them again from the head's input.
 """
 
@@ -80,7 +80,7 @@ _unchecked, _apply = applier(_Unchecked), applier(_LossNode)
 def restoring_cross_entropy(
     logits: Tensor, origin: Origin | None, settings: Settings, reduction: str
 ) -> Tensor:
-    """In float32, for a matrix that is not empty and has kernels."""
+    """A float32 loss. The logits must be a matrix that the kernels take, and not empty."""
     if origin is None or not logits.requires_grad:
         return cross_entropy(logits, settings, reduction)
     recipe = origin.remake, _Watch(logits), _Watch(origin.source)

@@ -10,7 +10,7 @@ from .objective import SETTINGS_SCHEMA, Objective, Settings, Statistics
 
 
 def padded_matrix(like: Tensor, rows: int, cols: int) -> Tensor:
-    """TMA can read and write its rows, whatever their length."""
+    """An empty matrix whose row stride is padded, so that TMA can read and write any width."""
     return like.new_empty(rows, cols + -cols % 64 if cols % 8 else cols)[:, :cols]
 
 
@@ -48,7 +48,7 @@ def _(logits: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
     schema=f"(Tensor grad, Tensor per_unit, Tensor logits, {SETTINGS_SCHEMA}) -> Tensor",
 )
 def _logit_gradient(grad: Tensor, per_unit: Tensor, logits: Tensor, *settings: Any) -> Tensor:
-    # The chip waits for this, so it makes no Objective. Forward has checked the targets.
+    # The GPU is idle until this launches, so it skips `Objective.of`. Forward checked the targets.
     given = Settings(*settings)
     target, is_counted = given.counted_targets()
     tokens = per_unit.clone(memory_format=torch.contiguous_format)
@@ -98,5 +98,5 @@ token_losses.register_autograd(_backward, setup_context=save_for_backward)
 
 
 def cross_entropy(logits: Tensor, settings: Settings, reduction: str) -> Tensor:
-    """In float32, for a matrix that is not empty and has kernels."""
+    """A float32 loss. The logits must be a matrix that the kernels take, and not empty."""
     return settings.reduce(token_losses(logits, *settings)[0], reduction)

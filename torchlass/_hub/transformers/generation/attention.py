@@ -54,7 +54,7 @@ def cached_attention(
 
 
 class _WithoutCudnn:
-    """cuDNN plans attention for each new length, which takes longer than most prompts do.
+    """Turns cuDNN's attention off, whose plan for each new length takes longer than most prompts.
 
     torch has one switch for all threads, so the last prefill to end puts it back.
     """

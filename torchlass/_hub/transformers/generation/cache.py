@@ -22,7 +22,7 @@ def require_dynamic(cache: Any) -> None:
 
 
 def masks_for(config: Any, history: History) -> Visible | dict[str, Visible]:
-    """As transformers makes them ahead of the model for a static cache."""
+    """Stand-in masks, in the form that transformers passes to a model with a static cache."""
     window, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     windows = {"full_attention": 0, "sliding_attention": window}
     is_chunked = kinds is None and not window and getattr(config, "attention_chunk_size", None)
@@ -45,7 +45,7 @@ def _with_room(held: Tensor, room: int) -> Tensor:
 
 
 class GrownCache:
-    """It moves a cache's tensors, a layer at a time, and `publish` brings that cache up to date."""
+    """Copies a cache's layers into larger tensors. `publish` updates the cache's views of those."""
 
     def __init__(self, cache: Any, room: int) -> None:
         self.cache, self.length = cache, cache.get_seq_length()
@@ -83,7 +83,7 @@ class CacheInStep:
         return Appended(slots, key), Appended(slots, value)
 
     def get_seq_length(self, *_: Any, **__: Any) -> object:
-        """Some models ask without using it."""
+        """An opaque value, since some models ask for the length and never use it."""
         return object()
 
     def require_written(self) -> None:

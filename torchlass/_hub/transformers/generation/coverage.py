@@ -46,7 +46,10 @@ def _runs_our_forward(module: nn.Module) -> bool:
 
 
 def _passes_on(forward: Any, module: nn.Module) -> bool:
-    """accelerate's mixed precision only sets autocast, and TRL's head acts only when asked to."""
+    """Whether this forward only calls the module's own.
+
+    accelerate's mixed precision only sets autocast, and TRL's head acts only when asked to.
+    """
     if is_own_forward(forward, module):
         return True
     wrapper, inner = getattr(forward, "__func__", forward), None
@@ -58,7 +61,7 @@ def _passes_on(forward: Any, module: nn.Module) -> bool:
 
 
 def _only_marks_inputs(hook: Any) -> bool:
-    """Checkpointing hooks the embeddings, so that they require a gradient."""
+    """Whether it is checkpointing's hook, which makes the embeddings' output require a gradient."""
     return _library_of(hook) in _TRUSTED and hook.__name__.startswith("make_inputs_require_grad")
 
 
@@ -88,7 +91,7 @@ def snapshot_of(modules: list[nn.Module]) -> "Snapshot":
 
 
 def require_covered(modules: list[nn.Module]) -> torch.device:
-    """Of a whole model. Returns its one device."""
+    """Raises unless a model with these modules can be captured. Returns its one device."""
     if not flags.current.graphs or flags.current.batch_invariant:
         raise Obstacle("batch_invariant=True" if flags.current.graphs else "graphs=False")
     if has_global_hook():

@@ -76,7 +76,7 @@ class _Replaying:
             step.start()
         elif not self._has_started:
             step.start(inputs["input_ids"], inputs["position_ids"])
-        # This takes the host long, so the GPU is already at work.
+        # Checking the model is slow, so it comes after the GPU has been given its work.
         if not all(each.holds() for each in self._snapshots[:1]):
             raise Obstacle("it changed between two tokens")
         output, self._has_started = step.finish(), False
@@ -164,7 +164,7 @@ def _noting(stock_loop: Callable[..., Any], why: str) -> Callable[..., Any]:
 
 
 def generation_members(stock: Any) -> dict[str, Any]:
-    """None if the model has a loop of its own, or transformers is too old to have these parts."""
+    """Methods for a converted class. Empty if it has its own loop, or transformers is too old."""
     mixin = _mixin()
     if not hasattr(mixin, "_prefill") or getattr(stock, "_sample", None) is not mixin._sample:
         return {}

@@ -15,7 +15,8 @@ from ...._runtime import graphs
 from ..padding import TEXT_MODELS
 from .cache import CacheInStep, GrownCache, masks_for, require_dynamic
 
-# Growing copies the cache and captures again, so it goes by at least this many tokens, or a share.
+# Growing copies the cache and captures again, so it adds at least this many tokens, or this share
+# of its length if that is more.
 LEAST_GROWTH, _GROWTH = 512, 0.25
 _TENSORS = "input_ids", "position_ids", "attention_mask"
 _SETTINGS = frozenset({"use_cache", "return_dict", "logits_to_keep"})
@@ -41,7 +42,7 @@ def _check(inputs: dict[str, Any], cache: Any, device: torch.device) -> None:
 
 @contextlib.contextmanager
 def _failures_as_obstacles() -> Iterator[None]:
-    """A stand-in raises whatever its misuse leads to, and CUDA raises if the host waits."""
+    """Any error refuses the capture: a misused stand-in may raise anything, as may a host wait."""
     try:
         yield
     except Obstacle:
@@ -51,7 +52,7 @@ def _failures_as_obstacles() -> Iterator[None]:
 
 
 class Step:
-    """`inputs` are those of the first call. At most `calls` are made."""
+    """One captured decoding step. `inputs` are its first call's, and at most `calls` are made."""
 
     def __init__(
         self, model: nn.Module, inputs: dict[str, Any], device: torch.device, calls: int
@@ -95,19 +96,19 @@ class Step:
         return is_alike and inputs["input_ids"].shape == self._tokens.shape
 
     def start(self, tokens: Tensor | None = None, positions: Tensor | None = None) -> None:
-        """The first call's are known already, and later positions follow from them."""
+        """Starts a replay. By default it keeps the last tokens, and the positions have advanced."""
         for own, given in ((self._tokens, tokens), (self._positions, positions)):
             if given is not None:
                 own.copy_(given)
         self._graph.start()
 
     def finish(self) -> Any:
-        """The output's logits last until the next start. Until now, the step may be abandoned."""
+        """Commits the step, which could be abandoned until now. Its logits last until `start`."""
         self._graph.join()
         self.cache.length += 1
         return self._graph.result
 
     def close(self) -> None:
-        """The cache's layers are then the only owners of their memory."""
+        """Frees the graph. The cache's layers are then the only owners of their memory."""
         self._graph.close()
         self.cache.slots.clear()
