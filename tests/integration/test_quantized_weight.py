@@ -335,6 +335,8 @@ def test_the_weights_of_experts(device, dtype):
     with counting_decodes() as decodes:
         assert torch.equal(ours.gate_up_proj[2].T, theirs.gate_up_proj[2].T)
     assert [len(call.args[0].values) for call in decodes.call_args_list] == [1]
+    for viewed in torch.uint8, torch.int32:
+        assert torch.equal(ours.down_proj.view(viewed)[1], theirs.down_proj.view(viewed)[1])
     assert torch.equal(reloaded(model)(ids).logits, logits)
     for side in (ours, theirs):
         side.down_proj[1].zero_()

@@ -27,13 +27,13 @@ class Storage:
         self.plain: Tensor | None = None
 
     def read(self, start: int, end: int) -> tuple[Tensor, int]:
-        """A tensor that covers these elements, and the index of its first."""
+        """A tensor that covers these bytes, and the offset of its first."""
         if self.plain is not None:
             return self.plain, 0
         weight, first = self.owner.packed_weight(self.name), 0
         if weight.values.dim() == 3:
             # A loop over experts must not decode all of them for each one.
-            size = weight.size(0) * weight.depth
+            size = weight.size(0) * weight.depth * weight.scales.itemsize
             weight, first = weight.batch(start // size, -(-end // size)), start - start % size
         return weight.decoded(weight.scales.dtype).contiguous(), first
 
@@ -96,7 +96,7 @@ class DecodedWeight(Tensor):
 
     def _within(self, whole: Tensor, first: int) -> Tensor:
         flat = whole.view(-1).view(self.dtype)
-        offset = flat.storage_offset() + self._layout.storage_offset() - first
+        offset = flat.storage_offset() + self._layout.storage_offset() - first // self.itemsize
         return flat.as_strided(self.shape, self._layout.stride(), offset)
 
     def decode(self) -> Tensor:
@@ -104,7 +104,9 @@ class DecodedWeight(Tensor):
         last = sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
         if self.numel() == 0:
             return torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        return self._within(*self._shared.read(start, start + last + 1))
+        # In bytes, since a view may have another dtype than the weight.
+        span = start * self.itemsize, (start + last + 1) * self.itemsize
+        return self._within(*self._shared.read(*span))
 
     def is_all_of(self, owner: Owner, name: str) -> bool:
         """Whether it is the whole of this weight, which is still packed."""
