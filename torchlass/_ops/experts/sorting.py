@@ -6,31 +6,17 @@ from torch import Tensor
 from ..._runtime.native import binding
 
 
-@torch.library.custom_op("torchlass::sort_choices", mutates_args=())
-def sort_choices(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Where each expert's rows end, each choice's row (its slot), and each row's choice."""
-    ends, slots, order, _ = binding.sort_choices(indices, experts)
-    return ends, slots, order
-
-
-def _empty_sorting(indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    ends, slots = (indices.new_empty(s, dtype=torch.int32) for s in (experts, indices.shape))
-    return ends, slots, indices.new_empty(indices.numel(), dtype=torch.int64)
-
-
-sort_choices.register_fake(_empty_sorting)
-
-
 @torch.library.custom_op("torchlass::rows_by_expert", mutates_args=())
 def rows_by_expert(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each choice's token, sorted by expert, and the first two results of `sort_choices`."""
+    """The choices' tokens sorted by expert, where each expert's rows end, and each choice's row."""
     ends, slots, *_ = binding.sort_choices(indices, experts)
     return binding.spread_tokens(input, slots), ends, slots
 
 
 @rows_by_expert.register_fake
 def _(input: Tensor, indices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    return input.new_empty(indices.numel(), input.size(1)), *_empty_sorting(indices, experts)[:2]
+    ends, slots = (indices.new_empty(s, dtype=torch.int32) for s in (experts, indices.shape))
+    return input.new_empty(indices.numel(), input.size(1)), ends, slots
 
 
 @torch.library.custom_op("torchlass::combine_slots", mutates_args=())
