@@ -59,6 +59,7 @@ SPELLINGS = {
     "layer_norm alone": lambda m, x: F.layer_norm(x, [x.shape[-1]]),
     "layer_norm with a weight": lambda m, x: F.layer_norm(x, (WIDTH,), m.weight),
     "layer_norm with a bias": lambda m, x: F.layer_norm(x, (WIDTH,), bias=m.bias),
+    "its input last": lambda m, x: F.layer_norm(normalized_shape=(WIDTH,), input=x),
 }
 NEAR_MISSES = {
     "another power": lambda m, x: x * torch.pow(x.pow(2).mean(-1, keepdim=True) + 1e-6, -0.25),
@@ -67,7 +68,9 @@ NEAR_MISSES = {
     "epsilon outside": lambda m, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + 1e-3),
     "not centred": lambda m, x: x * torch.rsqrt(x.var(-1, False, True) + 1e-6),
     "unbiased": lambda m, x: (x - x.mean(-1, True)) * torch.rsqrt(x.var(-1, True, True) + 1e-6),
-    "its input last": lambda m, x: F.layer_norm(normalized_shape=(WIDTH,), input=x),
+    "divided the other way": lambda m, x: torch.div(
+        other=x, input=torch.sqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+    ),
     "two dimensions": lambda m, x: F.rms_norm(x, x.shape[-2:]),
 }
 

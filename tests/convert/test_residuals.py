@@ -137,6 +137,22 @@ def test_the_plan_follows_the_mode_and_the_numbers(device):
         assert compare(ours, stock, run) == passes
 
 
+class Adding(nn.Module):
+    def __init__(self, child):
+        super().__init__()
+        self.child = child
+
+    def forward(self, x, residual=None):
+        return self.child(x) + residual
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(WIDTH, WIDTH), lambda: nn.LayerNorm(WIDTH)])
+def test_a_residual_of_none_raises_as_in_the_stock_model(make, device):
+    ours = torchlass.convert(Adding(make()).to(device, torch.bfloat16))
+    with pytest.raises(TypeError, match="NoneType"):
+        ours(torch.ones(SAMPLES, WIDTH, device=device, dtype=torch.bfloat16))
+
+
 def test_a_hook_on_the_dropout_runs(device):
     ours, stock, run = pair("dropout and a norm", device)
     for model in (ours, stock):

@@ -27,6 +27,11 @@ _HALVES = torch.float16, torch.bfloat16
 _OWN_FORWARDS = {kind: kind.forward for kind in (Linear, QuantizedLinear)}
 
 
+# A launch's argument for the step's residual. To the launch, None means that there is no residual,
+# so a model's None becomes a value that it refuses, and the model's own sum raises.
+RESIDUAL = "False if {1} is None else {1}"
+
+
 class Launch(NamedTuple):
     """A step, made ready for one module."""
 

@@ -195,6 +195,9 @@ class Calls:
 
     def _torch_op(self, name: str, function: Any, arguments: list[Argument]) -> Value:
         build, given = self.build, {}
+        if all(keyword not in (None, "*") for keyword, _ in arguments):
+            # Rules take a node's first input for the operation's.
+            arguments = sorted(arguments, key=lambda argument: argument[0] != "input")
         keywords, inputs = [k for k, _ in arguments], [value for _, value in arguments]
         if isinstance(function, FunctionType) and not {"*", "**"} & set(keywords):
             positional = inputs[: keywords.count(None)]

@@ -10,7 +10,7 @@ from ..._runtime.routing import KERNEL_DTYPES
 from ..._weights.blocks import warn_of_no_fp8
 from ..._weights.dense import DENSE
 from ..assumptions import Obstacle
-from ..site import Launch, LayerFacts, Site
+from ..site import RESIDUAL, Launch, LayerFacts, Site
 from . import launches
 from .launches import Branches, Cut, Run
 from .norm import NormFacts, NormForm
@@ -172,7 +172,7 @@ class Layers:
         copied = self._copied_dtypes(layers, norm, branches)
         run = launches.checking(choices, site.device, layers, copied)
 
-        arguments = ["{0}", "{1}" if self.has_residual else "None"]
+        arguments = ["{0}", RESIDUAL if self.has_residual else "None"]
         arguments += norm.arguments if norm else ["None", "None"]
         arguments.append(f"({', '.join(layer.row for layer in layers)},)")
         if self.cut and self.cut.heads:

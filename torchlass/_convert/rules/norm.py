@@ -15,7 +15,7 @@ from ..assumptions import Assumptions, Obstacle
 from ..graph import Node, Value, fuse
 from ..patterns import Found, assume, maker, match, number, without_list
 from ..read.reader import Graph
-from ..site import Launch, Site
+from ..site import RESIDUAL, Launch, Site
 from .dtypes import AUTOCAST, Sources, Typing, widest, without_cast, without_own_cast
 
 # X is the input, E is epsilon, W the weight, B the bias, and S the shape. Casts are looked through.
@@ -158,7 +158,7 @@ class Normalize:
             return norm.fork(input) if forks else (norm.run(input, residual),)
 
         return Launch(
-            run, ["{0}", "{1}" if self.has_residual else "None", *facts.arguments], str(self)
+            run, ["{0}", RESIDUAL if self.has_residual else "None", *facts.arguments], str(self)
         )
 
 
