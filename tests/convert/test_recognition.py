@@ -522,9 +522,12 @@ def test_a_rebound_name_is_honoured(rebound, compiled, monkeypatch):
 def test_fusion_resumes_when_a_hook_is_removed():
     ours, _ = pair(Gated())
     called = []
-    for register in (ours.up.register_forward_hook, nn.modules.module.register_module_forward_hook):
+    for register, gemms in [
+        (ours.up.register_forward_hook, {"activation": 1, "plain": 2}),
+        (nn.modules.module.register_module_forward_hook, {"plain": 3}),
+    ]:
         with register(lambda module, *_: called.append(module)):
-            assert forward_gemms(ours, tokens()) == {"plain": 3}
+            assert forward_gemms(ours, tokens()) == gemms
         assert ours.up in called
         called.clear()
         assert forward_gemms(ours, tokens()) == {"gated": 1, "plain": 1}

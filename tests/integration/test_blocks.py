@@ -406,9 +406,10 @@ def test_explain_follows_the_models_state(reference_kernels):
     ours, stock = pair("llama")
     assert len(str(torchlass.explain(ours)).splitlines()) <= 9
     with ours.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None):
-        mlp = "RMSNorm, down_proj(silu(gate_proj) * up_proj) + residual"
+        line = "down_proj = self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))"
         assert dict(problems_of(ours)) == {
-            f"not fused ({mlp}), as mlp.up_proj is hooked": ["model.layers.1"]
+            "not fused (up_proj), as mlp.up_proj is hooked": ["model.layers.1"],
+            f"left to torch: `{line}` in mlp": ["model.layers.1"],
         }
     assert not problems_of(ours)
     assert not any(

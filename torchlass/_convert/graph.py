@@ -78,6 +78,10 @@ class Node:
     era: int = 0
     # Whether it has to run even if nothing uses its result.
     must_run: bool = False
+    # For a layer, whose hooks could change what other nodes read: whether a rule has moved a node
+    # across it, and whether no rule may.
+    is_crossed: bool = False
+    is_pinned: bool = False
 
     def __post_init__(self) -> None:
         for value in self.inputs:
@@ -203,11 +207,22 @@ def _between(inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Node] | 
     return list(reversed(inside))
 
 
+def _crossed_layers(old: list[Node], new: list[Node]) -> list[Node]:
+    """The layers' calls that have other nodes before them in the new order than in the old."""
+    places, found, latest = {node: place for place, node in enumerate(old)}, list[Node](), -1
+    for place, node in enumerate(new):
+        if places[node] != place or latest >= place:
+            found += [inner for inner in node.walk() if inner.op == "layer"]
+        latest = max(latest, places[node])
+    return found
+
+
 def fuse(step: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> Node | None:
     """Puts `step` in the place of the nodes that make `outputs` from `inputs`.
 
     It changes nothing and returns None if other code uses a value in between, or if the nodes could
-    only come together by crossing code that is not understood, or by reordering random draws.
+    only come together by crossing code that is not understood or a pinned layer, or by reordering
+    random draws.
     """
     nodes = _between(inputs, outputs)
     if not nodes or any(value.node not in nodes for value in outputs):
@@ -244,6 +259,11 @@ def fuse(step: object, inputs: Sequence[Value], outputs: Sequence[Value]) -> Nod
             late.update(node.outputs)
             postponed.update(node.outputs)
 
+    crossed = _crossed_layers(block.nodes[start:end], [*before, *nodes, *after])
+    if any(layer.is_pinned for layer in crossed):
+        return None
+    for layer in crossed:
+        layer.is_crossed = True
     fused = enclose(step, inputs, outputs, nodes)
     block.nodes[start:end] = [*before, fused, *after]
     return fused

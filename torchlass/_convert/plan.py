@@ -35,6 +35,8 @@ MOST_KEPT = 64
 # How many plans a module remembers: for training and evaluation, with and without autocast, and
 # packed or not.
 _RECENT = 6
+# The names that lead from a plan's module to a submodule.
+Path = tuple[str, ...]
 
 
 @dataclass(eq=False)
@@ -126,7 +128,11 @@ def _old_keywords(module: nn.Module) -> frozenset[str]:
     return found
 
 
-def _read(module: nn.Module, options: rules.Options) -> Reading:
+def _path_of(layer: Node, scope: Scope) -> Path:
+    return scope.path_of(str(layer.inputs[0].code))
+
+
+def _read(module: nn.Module, options: rules.Options, pinned: frozenset[Path]) -> Reading:
     stock, seen = _stock_of(module), Assumptions(module)
     forward = class_forward(stock)
     seen.require_value(f"{seen.scope.name_of(stock)}.forward", forward)
@@ -137,6 +143,8 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
         else:
             old = old if options.has_head else _old_keywords(module) - renamed
             graph = read(function, seen, renamed=renamed | old, wanted=rules.wanted_modules(module))
+        for layer in graph.body.each("layer"):
+            layer.is_pinned = _path_of(layer, seen.scope) in pinned
         loss_obstacle = rules.apply(graph, options)
         if options.packed:
             pack_attention(graph, options.packed)
@@ -152,8 +160,12 @@ def _read(module: nn.Module, options: rules.Options) -> Reading:
     return Reading(seen.guard(), seen.scope, dict(seen.conditions), forward, *found, old)
 
 
-def reading_of(module: nn.Module, options: rules.Options) -> Reading:
-    return _cached(_readings, (_stock_of(module), options), module, lambda: _read(module, options))
+def reading_of(
+    module: nn.Module, options: rules.Options, pinned: frozenset[Path] = frozenset()
+) -> Reading:
+    """No code moves across the calls of the `pinned` layers."""
+    key = _stock_of(module), options, pinned
+    return _cached(_readings, key, module, lambda: _read(module, options, pinned))
 
 
 def _resolve(block: Block, site: Site, plan: Plan) -> None:
@@ -166,9 +178,20 @@ def _resolve(block: Block, site: Site, plan: Plan) -> None:
         _resolve(node.blocks[0], site, plan)
 
 
-def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) -> Plan:
+def _called_out_of_order(body: Block, plan: Plan) -> set[Path]:
+    """The layers that code has moved across, but that no launch takes, so their hooks would run."""
+    launched = {node for step in plan.launches for node in step.walk()}
+    return {_path_of(x, plan.scope) for x in body.walk() if x.is_crossed and x not in launched}
+
+
+def make_plan(
+    module: nn.Module,
+    options: rules.Options,
+    gathers: bool = False,
+    pinned: frozenset[Path] = frozenset(),
+) -> Plan:
     """Resolves the module's reading and emits its function. See `Site` for `gathers`."""
-    reading = reading_of(module, options)
+    reading = reading_of(module, options, pinned)
     seen = Assumptions(module, reading.scope, reading.conditions)
     plan = Plan(reading.holds, reading.forward, options, reading, seen.scope, {}, {})
     if options.packed and reading.body is None:
@@ -190,6 +213,8 @@ def make_plan(module: nn.Module, options: rules.Options, gathers: bool = False) 
     else:
         _resolve(reading.body, site, plan)
     if plan.launches or options.packed:
+        if called := _called_out_of_order(reading.body, plan):
+            return make_plan(module, options, gathers, pinned | called)
         original = undecorated(reading.forward)[0]
         function = emit(original, reading.body, seen.scope, plan.launches, reading.old_keywords)
         plan.run = with_decorators_of(reading.forward, function)

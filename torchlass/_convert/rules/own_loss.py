@@ -82,7 +82,8 @@ def _sink(head: Node) -> None:
         # Each way through must still run the head once, and before any other effect.
         if uses == goes_on or (goes_on and any(node.effect for node in side.nodes)):
             return
-    if sum(is_used) > 1:
+    if sum(is_used) > 1 and not head.is_pinned:
+        head.is_crossed = True
         for (each, start), uses in zip(places, is_used, strict=True):
             if uses:
                 _repeat(chain, each, start)
